@@ -1,0 +1,55 @@
+//! aotload's CPU maths: matrix products, attention and elementwise functions.
+//!
+//! Operands are byte slices with a type and strides, so they may lie at any address. Every sum
+//! is accumulated in `f32`. This crate is internal to aotload and promises no stable interface.
+
+#[cfg(not(all(target_arch = "x86_64", target_os = "linux")))]
+compile_error!("aotload runs on x86-64 Linux only");
+
+mod attention;
+mod batch;
+mod float;
+pub mod math;
+mod matmul;
+mod matrix;
+mod pool;
+mod scratch;
+mod simd;
+
+pub use attention::{Attention, attention};
+pub use batch::{Batch, BatchMut, Layout};
+pub use float::Float;
+pub use matmul::{Product, matmul};
+pub use pool::{Pool, Serial};
+pub use simd::Isa;
+
+/// The instructions and threads that a kernel may use.
+#[derive(Clone, Copy)]
+pub struct Cpu<'a> {
+    /// The instruction set.
+    pub isa: Isa,
+    /// The threads.
+    pub pool: &'a dyn Pool,
+}
+
+/// Why a kernel did not run.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Error {
+    /// The operands' sizes do not belong together.
+    #[error("the shapes {0:?} do not fit together")]
+    Shapes(Vec<[usize; 4]>),
+    /// A layout reaches past its slice.
+    #[error("{layout:?} reaches past its {bytes} bytes")]
+    OutOfBounds {
+        /// The layout.
+        layout: Layout,
+        /// The length of the slice.
+        bytes: usize,
+    },
+    /// Two elements of an output may share an address.
+    #[error("the elements of the output overlap: {0:?}")]
+    OverlappingOutput(Layout),
+    /// Working memory could not be allocated.
+    #[error("out of memory for {0} bytes of working space")]
+    OutOfMemory(usize),
+}

@@ -1,0 +1,47 @@
+//! Vectors as plain arrays, for CPUs without AVX2.
+
+use std::{array, slice};
+
+use super::Simd;
+use crate::Float;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Portable;
+
+impl Simd for Portable {
+    const LANES: usize = 4;
+    const FUSED: bool = false;
+    type Vector = [f32; 4];
+
+    #[inline(always)]
+    fn splat(self, value: f32) -> [f32; 4] {
+        [value; 4]
+    }
+
+    #[inline(always)]
+    fn add(self, a: [f32; 4], b: [f32; 4]) -> [f32; 4] {
+        array::from_fn(|lane| a[lane] + b[lane])
+    }
+
+    #[inline(always)]
+    fn mul_add(self, a: [f32; 4], b: [f32; 4], c: [f32; 4]) -> [f32; 4] {
+        array::from_fn(|lane| a[lane] * b[lane] + c[lane])
+    }
+
+    #[inline(always)]
+    fn sum(self, [a, b, c, d]: [f32; 4]) -> f32 {
+        (a + c) + (b + d)
+    }
+
+    #[inline(always)]
+    fn store(self, vector: [f32; 4], target: &mut [f32]) {
+        target[..4].copy_from_slice(&vector);
+    }
+
+    #[inline(always)]
+    unsafe fn load_unchecked(self, float: Float, source: *const u8) -> [f32; 4] {
+        // SAFETY: the caller promises four readable elements.
+        let bytes = unsafe { slice::from_raw_parts(source, 4 * float.size()) };
+        array::from_fn(|lane| float.read(&bytes[lane * float.size()..]))
+    }
+}

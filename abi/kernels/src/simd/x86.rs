@@ -1,0 +1,125 @@
+//! AVX2 and AVX-512 vectors. Only `detect` makes a token, so `self` proves the CPU's features.
+
+use std::arch::x86_64::*;
+
+use super::Simd;
+use crate::Float;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Avx2(());
+
+impl Avx2 {
+    pub(crate) fn detect() -> Option<Self> {
+        let present = is_x86_feature_detected!("avx2")
+            && is_x86_feature_detected!("fma")
+            && is_x86_feature_detected!("f16c");
+        present.then_some(Self(()))
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Avx512(());
+
+impl Avx512 {
+    pub(crate) fn detect() -> Option<Self> {
+        (Avx2::detect().is_some() && is_x86_feature_detected!("avx512f")).then_some(Self(()))
+    }
+}
+
+/// The methods that are one intrinsic each.
+macro_rules! arithmetic {
+    ($splat:ident, $add:ident, $mul_add:ident, $store:ident) => {
+        const FUSED: bool = true;
+
+        #[inline(always)]
+        fn splat(self, value: f32) -> Self::Vector {
+            // SAFETY: `self` proves the features.
+            unsafe { $splat(value) }
+        }
+
+        #[inline(always)]
+        fn add(self, a: Self::Vector, b: Self::Vector) -> Self::Vector {
+            // SAFETY: `self` proves the features.
+            unsafe { $add(a, b) }
+        }
+
+        #[inline(always)]
+        fn mul_add(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector {
+            // SAFETY: `self` proves the features.
+            unsafe { $mul_add(a, b, c) }
+        }
+
+        #[inline(always)]
+        fn store(self, vector: Self::Vector, target: &mut [f32]) {
+            // SAFETY: `self` proves the features, and the slicing checks the length.
+            unsafe { $store(target[..Self::LANES].as_mut_ptr(), vector) }
+        }
+    };
+}
+
+impl Simd for Avx2 {
+    const LANES: usize = 8;
+    type Vector = __m256;
+
+    arithmetic!(_mm256_set1_ps, _mm256_add_ps, _mm256_fmadd_ps, _mm256_storeu_ps);
+
+    #[inline(always)]
+    fn sum(self, vector: __m256) -> f32 {
+        // SAFETY: `self` proves the features.
+        unsafe {
+            let four = _mm_add_ps(_mm256_castps256_ps128(vector), _mm256_extractf128_ps(vector, 1));
+            let two = _mm_add_ps(four, _mm_movehl_ps(four, four));
+            _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)))
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn load_unchecked(self, float: Float, source: *const u8) -> __m256 {
+        // SAFETY: `self` proves the features, and the caller promises eight readable elements.
+        unsafe {
+            match float {
+                Float::F32 => _mm256_loadu_ps(source.cast()),
+                Float::F16 => _mm256_cvtph_ps(_mm_loadu_si128(source.cast())),
+                Float::Bf16 => {
+                    let words = _mm256_cvtepu16_epi32(_mm_loadu_si128(source.cast()));
+                    _mm256_castsi256_ps(_mm256_slli_epi32(words, 16))
+                }
+            }
+        }
+    }
+}
+
+impl Simd for Avx512 {
+    const LANES: usize = 16;
+    type Vector = __m512;
+
+    arithmetic!(_mm512_set1_ps, _mm512_add_ps, _mm512_fmadd_ps, _mm512_storeu_ps);
+
+    #[inline(always)]
+    fn sum(self, vector: __m512) -> f32 {
+        // SAFETY: `self` proves the features.
+        unsafe { _mm512_reduce_add_ps(vector) }
+    }
+
+    #[inline(always)]
+    unsafe fn load_unchecked(self, float: Float, source: *const u8) -> __m512 {
+        // SAFETY: `self` proves the features, and the caller promises 16 readable elements.
+        unsafe {
+            match float {
+                Float::F32 => _mm512_loadu_ps(source.cast()),
+                Float::F16 => _mm512_cvtph_ps(_mm256_loadu_si256(source.cast())),
+                Float::Bf16 => {
+                    let words = _mm512_cvtepu16_epi32(_mm256_loadu_si256(source.cast()));
+                    _mm512_castsi512_ps(_mm512_slli_epi32(words, 16))
+                }
+            }
+        }
+    }
+}
+
+/// Asks for the cache line at `address`, which need not be readable.
+#[inline(always)]
+pub(crate) fn prefetch(address: *const u8) {
+    // SAFETY: SSE is part of x86-64, and a prefetch never faults.
+    unsafe { _mm_prefetch(address.cast(), _MM_HINT_T0) }
+}

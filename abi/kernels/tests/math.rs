@@ -1,0 +1,49 @@
+//! The elementwise functions against `f64`, across all of `f32`.
+
+use aotload_kernels::math;
+
+fn assert_within_one_ulp(function: fn([f32; 1]) -> [f32; 1], reference: fn(f64) -> f64) {
+    let edges = [0.0, -0.0, f32::INFINITY, f32::NEG_INFINITY, 88.72, 88.73, -103.9, -87.4, 1.0];
+    for x in (0..=u32::MAX).step_by(4099).map(f32::from_bits).chain(edges) {
+        let ([found], exact) = (function([x]), reference(x.into()));
+        let rounded = exact as f32;
+        let ulp = f64::from(rounded.abs().next_up() - rounded.abs());
+        let right = if exact.is_nan() {
+            found.is_nan()
+        } else {
+            (found == rounded || (f64::from(found) - exact).abs() <= ulp)
+                && found.is_sign_negative() == rounded.is_sign_negative()
+        };
+        assert!(right, "at {x:e}: {found:e} is not {exact:e}");
+    }
+}
+
+#[test]
+fn exp() {
+    assert_within_one_ulp(math::exp, f64::exp);
+}
+
+#[test]
+fn log() {
+    assert_within_one_ulp(math::log, f64::ln);
+}
+
+#[test]
+fn tanh() {
+    assert_within_one_ulp(math::tanh, f64::tanh);
+}
+
+#[test]
+fn erf() {
+    assert_within_one_ulp(math::erf, libm::erf);
+}
+
+#[test]
+fn sin() {
+    assert_within_one_ulp(math::sin, f64::sin);
+}
+
+#[test]
+fn cos() {
+    assert_within_one_ulp(math::cos, f64::cos);
+}
