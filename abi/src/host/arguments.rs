@@ -1,0 +1,67 @@
+//! Types for the C arguments of host functions, so that their bodies can be safe code.
+//!
+//! Only the artifact makes values of these types, and it is trusted to keep to torch's `shim.h`.
+
+use std::borrow::Cow;
+use std::ffi::{CStr, c_char};
+use std::marker::PhantomData;
+use std::mem::MaybeUninit;
+use std::slice;
+
+use crate::tensor::Dims;
+use crate::{Error, Tensor};
+
+/// Where a result goes. Null means that the caller does not want it.
+#[repr(transparent)]
+pub(super) struct Out<'a, T>(Option<&'a mut MaybeUninit<T>>);
+
+impl<T> Out<'_, T> {
+    pub(super) fn set(self, value: T) -> Result<(), Error> {
+        if let Some(slot) = self.0 {
+            slot.write(value);
+        }
+        Ok(())
+    }
+}
+
+/// A new handle, which the artifact then owns.
+pub(super) type NewTensor<'a> = Out<'a, Box<Tensor>>;
+
+/// A tensor that may be absent, passed as a pointer to its handle.
+pub(super) type OptionalTensor<'a> = Option<&'a Option<&'a Tensor>>;
+
+/// An `int64_t` for each dimension.
+#[repr(transparent)]
+pub(super) struct DimsPointer(*const i64);
+
+impl DimsPointer {
+    /// `rank` must be the one that the artifact passed with the pointer.
+    pub(super) fn read(self, rank: i64) -> Result<Dims, Error> {
+        let values = match non_negative(rank)? {
+            0 => &[],
+            // SAFETY: the artifact passes `rank` values.
+            rank => unsafe { slice::from_raw_parts(self.0, rank) },
+        };
+        values.iter().map(|&value| non_negative(value)).collect()
+    }
+}
+
+pub(super) fn non_negative(value: i64) -> Result<usize, Error> {
+    value.try_into().map_err(|_| Error::Invalid(format!("a size, stride or offset is {value}")))
+}
+
+/// A C string, or null.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub(super) struct Text<'a>(*const c_char, PhantomData<&'a CStr>);
+
+impl<'a> Text<'a> {
+    pub(super) fn as_c_str(self) -> &'a CStr {
+        // SAFETY: the artifact passes a string that ends in a NUL and outlives the call.
+        if self.0.is_null() { c"" } else { unsafe { CStr::from_ptr(self.0) } }
+    }
+
+    pub(super) fn lossy(self) -> Cow<'a, str> {
+        self.as_c_str().to_string_lossy()
+    }
+}

@@ -1,0 +1,126 @@
+//! The functions that an artifact imports, and the state behind them.
+
+mod arguments;
+mod constants;
+mod failure;
+mod interposed;
+mod operators;
+mod sleef;
+mod table;
+mod tensors;
+
+use std::cell::{Cell, RefCell};
+use std::ptr;
+
+pub use constants::ConstantRecord;
+use constants::Loading;
+use memmap2::MmapMut;
+
+use crate::system::CapturedStream;
+use crate::{Backend, Error, System};
+
+/// What the host functions must know about one artifact.
+pub struct Settings {
+    /// Who supplies the operators.
+    pub backend: Backend,
+    /// The artifact's weights as the file holds them, which must outlive the host.
+    pub weights: *mut [u8],
+    /// The size of the OpenMP team.
+    pub threads: usize,
+    /// Whether the artifact is told to check its inputs.
+    pub check_inputs: bool,
+}
+
+/// One artifact's side of the host functions.
+///
+/// They get no model argument, so a thread-local names the host around each call into the
+/// artifact. OpenMP workers have none.
+pub struct Host {
+    settings: Settings,
+    system: &'static System,
+    stderr: CapturedStream,
+    /// The first failure of a host function in this call. The artifact only learns a status.
+    failure: Cell<Option<Error>>,
+    /// Set while a container is being created.
+    loading: RefCell<Option<Loading>>,
+    /// The address ranges that stand in for the container's copies of the weights.
+    reservations: RefCell<Vec<MmapMut>>,
+}
+
+thread_local! {
+    static CURRENT: Cell<*const Host> = const { Cell::new(ptr::null()) };
+}
+
+impl Host {
+    /// A host that no artifact is bound to yet.
+    pub fn new(system: &'static System, settings: Settings) -> Self {
+        Self {
+            settings,
+            system,
+            stderr: CapturedStream::new(&system.cxx),
+            failure: Cell::new(None),
+            loading: RefCell::new(None),
+            reservations: RefCell::default(),
+        }
+    }
+
+    /// Whether `backend` has the function called `symbol`, and this CPU can run it.
+    pub fn supplies(backend: Backend, symbol: &str) -> bool {
+        function(backend, symbol).is_some()
+    }
+
+    /// The address that the artifact must get for `symbol`, if the host supplies it.
+    pub fn binding(&self, symbol: &str) -> Option<usize> {
+        match symbol {
+            "_ZSt4cerr" => Some(self.stderr.address().expose_provenance()),
+            _ => function(self.settings.backend, symbol).map(<*const ()>::expose_provenance),
+        }
+    }
+
+    /// Calls into the artifact, with this as the current host.
+    pub(crate) fn enter<T>(&self, call: impl FnOnce() -> T) -> T {
+        let openmp = &self.system.openmp;
+        let (outer_host, outer_threads) = (CURRENT.replace(self), openmp.max_threads());
+        openmp.set_threads(self.settings.threads);
+        let result = call();
+        openmp.set_threads(outer_threads);
+        CURRENT.set(outer_host);
+        result
+    }
+
+    /// Like [`Host::enter`], for a call that returns a status.
+    pub(crate) fn call(&self, call: impl FnOnce() -> i32) -> Result<(), Error> {
+        let status = self.enter(call);
+        let (failure, printed) = (self.failure.take(), self.stderr.take_text());
+        if status == 0 {
+            failure::print(&printed);
+            return Ok(());
+        }
+        let reason = printed.trim().trim_start_matches("Error: ");
+        let reason = if reason.is_empty() { "it gave no reason" } else { reason };
+        Err(failure.unwrap_or_else(|| Error::Artifact(reason.into())))
+    }
+
+    /// Like [`Host::call`], for the call that creates a container and loads its constants.
+    pub(crate) fn call_loading(
+        &self,
+        addresses: Vec<*mut u8>,
+        call: impl FnOnce() -> i32,
+    ) -> Result<Vec<ConstantRecord>, Error> {
+        self.loading.replace(Some(Loading::new(self.settings.weights, addresses)));
+        let outcome = self.call(call);
+        let loading = self.loading.take();
+        outcome.map(|()| loading.map(Loading::into_records).unwrap_or_default())
+    }
+}
+
+fn function(backend: Backend, symbol: &str) -> Option<*const ()> {
+    match backend {
+        Backend::Native => table::find(symbol).or_else(|| sleef::find(symbol)),
+    }
+}
+
+fn with_current<T>(use_host: impl FnOnce(&Host) -> T) -> Option<T> {
+    // SAFETY: only `Host::enter` sets the pointer, for a time in which it borrows the host.
+    unsafe { CURRENT.get().as_ref() }.map(use_host)
+}

@@ -1,0 +1,97 @@
+//! The Sleef vector functions that an artifact's kernels call, for AVX2 and AVX-512.
+//!
+//! A name is `Sleef_`, the function, the vector type and an optional error bound: `Sleef_expf8_u10`.
+//! What language models use in `f32` is vectorized. The rest goes lane by lane through `f64`.
+
+#![expect(
+    improper_ctypes_definitions,
+    reason = "with the target feature, vectors are passed as in C"
+)]
+
+use std::arch::x86_64::{__m256, __m256d, __m512, __m512d};
+use std::{array, mem};
+
+use aotload_kernels::{Isa, math};
+
+/// The entry point for one vector type. `$body` works on its arguments as arrays.
+macro_rules! entry {
+    ($features:literal, $vector:ty, $lanes:ty, |$($arg:ident),*| $body:expr) => {{
+        #[target_feature(enable = $features)]
+        extern "C" fn entry($($arg: $vector),*) -> $vector {
+            // SAFETY: a vector and the array of its lanes have the same size and valid values.
+            $(let $arg = unsafe { mem::transmute::<$vector, $lanes>($arg) };)*
+            let result = $body;
+            // SAFETY: as above.
+            unsafe { mem::transmute::<$lanes, $vector>(result) }
+        }
+        entry as *const ()
+    }};
+}
+
+macro_rules! sleef_functions {
+    ($($name:ident($($arg:ident),*) = $double:path $(, $single:expr)?;)*) => {
+        fn find_entry(function: &str, vector: &str) -> Option<*const ()> {
+            Some(match function {
+                $(stringify!($name) => sleef_functions!(
+                    @vectors vector, ($($arg),*), $double $(, $single)?
+                ),)*
+                _ => return None,
+            })
+        }
+    };
+    (@vectors $vector:ident, ($($arg:ident),*), $double:path) => {
+        sleef_functions!(@vectors $vector, ($($arg),*), $double,
+            array::from_fn(|lane| $double($($arg[lane].into()),*) as f32))
+    };
+    (@vectors $vector:ident, ($($arg:ident),*), $double:path, $single:expr) => {
+        match $vector {
+            "f8" => entry!("avx2,fma", __m256, [f32; 8], |$($arg),*| $single),
+            "f16" => entry!("avx512f", __m512, [f32; 16], |$($arg),*| $single),
+            "d4" => entry!("avx2,fma", __m256d, [f64; 4], |$($arg),*|
+                array::from_fn(|lane| $double($($arg[lane]),*))),
+            _ => entry!("avx512f", __m512d, [f64; 8], |$($arg),*|
+                array::from_fn(|lane| $double($($arg[lane]),*))),
+        }
+    };
+}
+
+sleef_functions! {
+    exp(x) = libm::exp, math::exp(x);
+    log(x) = libm::log, math::log(x);
+    tanh(x) = libm::tanh, math::tanh(x);
+    erf(x) = libm::erf, math::erf(x);
+    sin(x) = libm::sin, math::sin(x);
+    cos(x) = libm::cos, math::cos(x);
+    acos(x) = libm::acos;
+    acosh(x) = libm::acosh;
+    asin(x) = libm::asin;
+    asinh(x) = libm::asinh;
+    atan(x) = libm::atan;
+    atanh(x) = libm::atanh;
+    cosh(x) = libm::cosh;
+    erfc(x) = libm::erfc;
+    exp2(x) = libm::exp2;
+    expm1(x) = libm::expm1;
+    lgamma(x) = libm::lgamma;
+    log10(x) = libm::log10;
+    log1p(x) = libm::log1p;
+    log2(x) = libm::log2;
+    sinh(x) = libm::sinh;
+    tan(x) = libm::tan;
+    atan2(y, x) = libm::atan2;
+    copysign(x, sign) = libm::copysign;
+    fmod(x, y) = libm::fmod;
+    hypot(x, y) = libm::hypot;
+    pow(x, y) = libm::pow;
+    nextafter(x, y) = libm::nextafter, array::from_fn(|lane| libm::nextafterf(x[lane], y[lane]));
+}
+
+/// The entry point for `symbol`, if this CPU can run it.
+pub(super) fn find(symbol: &str) -> Option<*const ()> {
+    let name = symbol.strip_prefix("Sleef_")?.split('_').next()?;
+    let vectors =
+        [("f8", Isa::avx2()), ("d4", Isa::avx2()), ("f16", Isa::avx512()), ("d8", Isa::avx512())];
+    vectors
+        .into_iter()
+        .find_map(|(vector, isa)| isa.and(find_entry(name.strip_suffix(vector)?, vector)))
+}

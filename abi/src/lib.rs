@@ -1,0 +1,23 @@
+//! The boundary between aotload and an AOTInductor artifact, in both directions.
+//!
+//! [`Container`] makes the calls that an artifact exports, and [`Backend`] supplies the functions
+//! that it imports. This crate is internal to aotload and promises no stable interface.
+
+mod backend;
+mod container;
+mod dtype;
+mod error;
+mod host;
+mod library;
+mod storage;
+mod system;
+mod tensor;
+
+pub use backend::Backend;
+pub use container::Container;
+pub use dtype::DType;
+pub use error::Error;
+pub use host::{ConstantRecord, Host, Settings};
+pub use library::Library;
+pub use system::System;
+pub use tensor::Tensor;
