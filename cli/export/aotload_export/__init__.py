@@ -1,0 +1,1 @@
+"""Exports Llama-architecture models from Hugging Face as AOTInductor artifacts."""
