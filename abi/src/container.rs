@@ -105,9 +105,8 @@ impl Container {
         if library.folded(handle)?.contains(&true) {
             let (stream, proxy) = (ptr::null_mut(), ptr::null_mut());
             // SAFETY: the handle is live, and the CPU needs no stream.
-            library
-                .host()
-                .call(|| unsafe { (api.fold_constants)(handle, false, stream, proxy) })?;
+            let fold = || unsafe { (api.fold_constants)(handle, false, stream, proxy) };
+            library.host().call(fold)?;
         }
         Ok(container)
     }

@@ -162,7 +162,7 @@ pub fn log<const N: usize>(lanes: [f32; N]) -> [f32; N] {
         let series = polynomial(s * s, [2.0, 2.0 / 3.0, 0.4, 2.0 / 7.0, 2.0 / 9.0, 2.0 / 11.0]);
         f64::from(n).mul_add(LN_2, s * series)
     }
-    lanewise(lanes, |x| (x >= f32::MIN_POSITIVE) & (x <= f32::MAX), fast, libm::log)
+    lanewise(lanes, |x| (f32::MIN_POSITIVE..=f32::MAX).contains(&x), fast, libm::log)
 }
 
 /// `sin(x + quarter_turns * π/2)`

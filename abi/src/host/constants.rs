@@ -71,7 +71,9 @@ impl Loading {
             _ if view.is_empty() => 0,
             Some(start) if view.end <= self.weights.len() - start => start,
             _ => {
-                return Err(Error::Invalid("a constant lies outside the artifact's weights".into()));
+                return Err(Error::Invalid(
+                    "a constant lies outside the artifact's weights".into(),
+                ));
             }
         };
         // The container tells the name only once it exists.

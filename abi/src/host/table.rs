@@ -75,6 +75,7 @@ host_functions! {
         aoti_torch_clone_preserve_strides(tensor: &Tensor, out: NewTensor) =
             out.set(tensor.copy_with_strides()?.into());
 
+        aoti_torch_is_defined(_tensor: &Tensor, out: Out<bool>) = out.set(true);
         aoti_torch_get_data_ptr(tensor: &Tensor, out: Out<*mut u8>) = out.set(tensor.data());
         aoti_torch_get_dtype(tensor: &Tensor, out: Out<i32>) = out.set(tensor.dtype().code());
         aoti_torch_get_device_type(_tensor: &Tensor, out: Out<i32>) = out.set(DEVICE_CPU);
@@ -111,6 +112,7 @@ host_functions! {
 
     written out {
         aoti_torch_delete_tensor_object = delete_tensor;
+        aoti_torch_dtype_element_size = element_size;
         aoti_torch_grad_mode_is_enabled = grad_mode_is_enabled;
         aoti_torch_grad_mode_set_enabled = set_grad_mode;
         aoti_torch_check = failure::check;
@@ -133,6 +135,10 @@ extern "C" fn code<const CODE: i32>() -> i32 {
 /// It must always succeed, since its callers are destructors that throw otherwise.
 extern "C" fn delete_tensor(_handle: Option<Box<Tensor>>) -> i32 {
     0
+}
+
+extern "C" fn element_size(dtype: i32) -> usize {
+    DType::from_code(dtype).map_or(0, DType::size)
 }
 
 /// There is no autograd here, so it is always off.

@@ -86,11 +86,11 @@ impl CapturedStream {
     pub(crate) fn take_text(&self) -> String {
         let mut text = Vec::new();
         let mut piece = [0; 256];
-        let buffer = self.buffer.address();
+        let (buffer, read_streambuf) = (self.buffer.address(), self.cxx.read_streambuf);
         // SAFETY: the buffer is constructed, and `piece` has room for what is asked.
-        while let count @ 1.. =
-            unsafe { (self.cxx.read_streambuf)(buffer, piece.as_mut_ptr(), 256) }
-        {
+        let read =
+            |piece: &mut [u8; 256]| unsafe { read_streambuf(buffer, piece.as_mut_ptr(), 256) };
+        while let count @ 1.. = read(&mut piece) {
             text.extend_from_slice(&piece[..count as usize]);
         }
         if !text.is_empty() {
