@@ -1,0 +1,56 @@
+//! The check step: can this artifact run here, and on which backend? None of its code runs.
+
+use aotload_abi::{Host, System};
+use object::elf::STB_WEAK;
+
+use crate::open::Artifact;
+use crate::{Backend, ErrorKind};
+
+pub(crate) fn backend_for(artifact: &Artifact, system: &System) -> Result<Backend, ErrorKind> {
+    check_device(artifact)?;
+    check_instructions(artifact)?;
+    check_imports(artifact, Backend::Native, system)?;
+    Ok(Backend::Native)
+}
+
+fn check_device(artifact: &Artifact) -> Result<(), ErrorKind> {
+    if artifact.elf.imports().any(|symbol| symbol.name.starts_with("cuda")) {
+        let problem = "it was compiled for CUDA, and aotload runs only CPU artifacts";
+        return Err(ErrorKind::Unsupported(problem.into()));
+    }
+    Ok(())
+}
+
+/// The file does not say what `-march=native` meant, but its vector functions tell their width.
+fn check_instructions(artifact: &Artifact) -> Result<(), ErrorKind> {
+    let sets = [
+        ("AVX-512", ["f16", "d8"], is_x86_feature_detected!("avx512f")),
+        ("AVX2", ["f8", "d4"], is_x86_feature_detected!("avx2")),
+    ];
+    let functions = artifact
+        .elf
+        .imports()
+        .filter_map(|symbol| symbol.name.strip_prefix("Sleef_")?.split('_').next());
+    for function in functions {
+        for (set, vectors, present) in sets {
+            if !present && vectors.iter().any(|vector| function.ends_with(vector)) {
+                let problem = format!(
+                    "it was compiled for {set}, which this CPU lacks; export it on this machine"
+                );
+                return Err(ErrorKind::Unsupported(problem));
+            }
+        }
+    }
+    Ok(())
+}
+
+fn check_imports(artifact: &Artifact, backend: Backend, system: &System) -> Result<(), ErrorKind> {
+    // libtorch versions none of its symbols, so one with a version is for the dynamic linker.
+    let mut missing: Vec<String> = (artifact.elf.imports())
+        .filter(|symbol| !symbol.versioned && symbol.entry.st_info.st_bind() != STB_WEAK)
+        .filter(|symbol| !Host::supplies(backend, symbol.name) && !system.defines(symbol.name))
+        .map(|symbol| symbol.name.into())
+        .collect();
+    missing.sort();
+    if missing.is_empty() { Ok(()) } else { Err(ErrorKind::UnsupportedImports(missing)) }
+}

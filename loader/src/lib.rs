@@ -1,0 +1,51 @@
+//! Loads and runs the `.so` and `.pt2` files that PyTorch's AOTInductor compiles, with no
+//! libtorch and no copy of the weights.
+//!
+//! ```
+//! use aotload::{LoadOptions, Tensor};
+//!
+//! # std::env::set_current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/.."))?;
+//! // SAFETY: we trust this artifact, and give it the inputs that it was exported for.
+//! let mut model = unsafe { LoadOptions::new().threads(2).load("fixtures/demo/stories.pt2") }?;
+//!
+//! let tokens = Tensor::from_slice(&[1, 3], &[0i32, 48, 79])?;
+//! let positions = Tensor::from_slice(&[3], &[0i32, 1, 2])?;
+//! let logits = &model.run(&[tokens, positions])?[0];
+//! assert_eq!(logits.shape(), [1, 3, 768]);
+//!
+//! drop(model); // Results outlive the model.
+//! assert_eq!(logits.select(1, 2)?.to_f32_vec()?.len(), 768);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! # What it asks of your process
+//!
+//! - A range check that fails inside one of the artifact's OpenMP regions cannot be unwound. It
+//!   is printed, and **the process exits** with status 1. Validate indices, such as token ids,
+//!   before [`Model::run`].
+//! - Other failed checks are C++ exceptions that pass through a Rust frame, so build with the
+//!   default `panic = "unwind"`.
+//! - The first load installs a handler for `SIGBUS`, so that truncating a loaded file is an error
+//!   and no crash. It passes on any signal that is not about a loaded file.
+
+mod check;
+mod error;
+mod link;
+mod load;
+mod memory;
+mod model;
+mod open;
+mod place;
+mod plan;
+mod report;
+mod survey;
+mod tensor;
+
+pub use aotload_abi::{Backend, DType};
+pub use error::{Error, ErrorKind};
+pub use load::LoadOptions;
+pub use memory::{MemoryMonitor, MemoryPeaks};
+pub use model::Model;
+pub use report::{Device, LoadReport};
+pub use survey::Constant;
+pub use tensor::{Element, Tensor};

@@ -1,0 +1,82 @@
+//! Memory peaks, as the kernel reports them.
+
+use std::fs;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::mpsc::{self, RecvTimeoutError, Sender};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+const SAMPLE_INTERVAL: Duration = Duration::from_millis(5);
+
+/// The most memory that the whole process has held. A figure that Linux does not give is 0.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct MemoryPeaks {
+    /// The kernel's `VmHWM`: the most that was ever resident, since the process began. It counts
+    /// the pages of mapped weights that were read, which the kernel can share and reclaim.
+    pub host_bytes: u64,
+    /// The most of `RssAnon + RssShmem`, the memory that no file backs, since the monitor began.
+    /// It is sampled every 5 ms, so a shorter spike can be missed.
+    pub host_private_bytes: u64,
+    /// The most that was allocated on a GPU: 0 for a model on the CPU.
+    pub device_bytes: u64,
+}
+
+/// Watches the process's memory from a thread of its own, until it is dropped.
+///
+/// ```
+/// let monitor = aotload::MemoryMonitor::start();
+/// let held = std::hint::black_box(vec![1u8; 32 << 20]);
+/// assert!(monitor.peaks().host_private_bytes >= held.len() as u64);
+/// ```
+#[derive(Debug)]
+pub struct MemoryMonitor {
+    private_peak: Arc<AtomicU64>,
+    sampler: Option<(Sender<()>, JoinHandle<()>)>,
+}
+
+impl MemoryMonitor {
+    /// Starts watching.
+    pub fn start() -> Self {
+        let private_peak = Arc::new(AtomicU64::new(0));
+        let (stop, stopped) = mpsc::channel();
+        let peak = Arc::clone(&private_peak);
+        let sampler = thread::Builder::new().name("aotload-memory".into()).spawn(move || {
+            sample(&peak);
+            while stopped.recv_timeout(SAMPLE_INTERVAL) == Err(RecvTimeoutError::Timeout) {
+                sample(&peak);
+            }
+        });
+        // Without a thread, the samples that `peaks` takes are still true.
+        Self { private_peak, sampler: sampler.ok().map(|sampler| (stop, sampler)) }
+    }
+
+    /// The peaks so far, this moment included.
+    pub fn peaks(&self) -> MemoryPeaks {
+        sample(&self.private_peak)
+    }
+}
+
+impl Drop for MemoryMonitor {
+    fn drop(&mut self) {
+        if let Some((stop, sampler)) = self.sampler.take() {
+            drop(stop);
+            let _ = sampler.join();
+        }
+    }
+}
+
+fn sample(private_peak: &AtomicU64) -> MemoryPeaks {
+    // Not read as text, since it starts with the process's name, which can be any bytes.
+    let status = fs::read("/proc/self/status").unwrap_or_default();
+    let status = String::from_utf8_lossy(&status);
+    let bytes = |field: &str| {
+        let value = status.lines().find_map(|line| line.strip_prefix(field));
+        let kibibytes = value.and_then(|value| value.trim_end_matches("kB").trim().parse().ok());
+        kibibytes.unwrap_or(0u64) * 1024
+    };
+    let private = bytes("RssAnon:") + bytes("RssShmem:");
+    let host_private_bytes = private_peak.fetch_max(private, Ordering::Relaxed).max(private);
+    MemoryPeaks { host_bytes: bytes("VmHWM:"), host_private_bytes, device_bytes: 0 }
+}

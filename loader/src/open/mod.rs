@@ -1,0 +1,33 @@
+//! The open step: finds the code and the weights as byte ranges of the user's file.
+
+mod elf;
+mod file;
+mod package;
+mod truncation;
+
+use std::ops::Range;
+
+pub(crate) use elf::{Elf, WEIGHTS_SYMBOL};
+pub(crate) use file::MappedFile;
+
+use crate::ErrorKind;
+
+/// An artifact, understood but not yet run.
+pub(crate) struct Artifact<'a> {
+    pub elf: Elf<'a>,
+    /// Where the weights lie in the user's file.
+    pub weights: Range<usize>,
+}
+
+pub(crate) fn artifact(file: &[u8]) -> Result<Artifact<'_>, ErrorKind> {
+    let library = if file.starts_with(b"\x7fELF") {
+        0..file.len()
+    } else if file.starts_with(b"PK") {
+        package::find_library(file)?
+    } else {
+        return Err(ErrorKind::NotAnArtifact("neither a shared library nor a .pt2 package".into()));
+    };
+    let elf = Elf::parse(&file[library.clone()])?;
+    let weights = library.start + elf.weights.start..library.start + elf.weights.end;
+    Ok(Artifact { elf, weights })
+}
