@@ -1,0 +1,40 @@
+//! The last resort: a crash still ends in a message and status 1.
+//!
+//! An artifact is native code, and no check can foresee all that a corrupt one will do.
+
+use std::ffi::c_int;
+use std::{mem, panic, process, ptr};
+
+use crate::failure::tell;
+
+pub fn report_as_errors() {
+    panic::set_hook(Box::new(|panic| {
+        tell(format_args!("error: an internal check failed: {panic}"));
+        process::exit(1);
+    }));
+    for signal in
+        [libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFPE, libc::SIGABRT, libc::SIGTRAP]
+    {
+        // SAFETY: zeros are a valid `sigaction`, and the handler only makes calls that are safe
+        // in one.
+        unsafe {
+            let mut action: libc::sigaction = mem::zeroed();
+            action.sa_sigaction = on_crash as *const () as usize;
+            action.sa_flags = libc::SA_ONSTACK;
+            libc::sigaction(signal, &action, ptr::null_mut());
+        }
+    }
+}
+
+extern "C" fn on_crash(signal: c_int) {
+    let message = if signal == libc::SIGILL {
+        "error: the artifact uses an instruction that this CPU lacks\n  help: export it on this machine\n"
+    } else {
+        "error: the run crashed\n  help: the artifact may be damaged, or made for other inputs; export it again\n"
+    };
+    // SAFETY: the message is readable for its length, and ending the process is always sound.
+    unsafe {
+        libc::write(libc::STDERR_FILENO, message.as_ptr().cast(), message.len());
+        libc::_exit(1);
+    }
+}

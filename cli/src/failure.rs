@@ -1,0 +1,46 @@
+//! Errors as the user sees them: what is wrong, then what to do.
+
+use std::fmt;
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+/// An error that knows a way out.
+#[derive(Debug)]
+struct Advised {
+    problem: String,
+    help: String,
+}
+
+impl fmt::Display for Advised {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str(&self.problem)
+    }
+}
+
+pub fn with_help(problem: impl Into<String>, help: impl Into<String>) -> anyhow::Error {
+    anyhow::Error::msg(Advised { problem: problem.into(), help: help.into() })
+}
+
+pub fn report(error: &anyhow::Error) -> ExitCode {
+    // The reader has all that it wants, as with `| head`.
+    if error
+        .downcast_ref::<io::Error>()
+        .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
+    {
+        return ExitCode::SUCCESS;
+    }
+    let help = match error.downcast_ref::<aotload::Error>() {
+        Some(error) => error.help(),
+        None => error.downcast_ref::<Advised>().map(|advised| advised.help.as_str()),
+    };
+    tell(format_args!("error: {error:#}"));
+    if let Some(help) = help {
+        tell(format_args!("  help: {help}"));
+    }
+    ExitCode::FAILURE
+}
+
+/// A line on stderr. Unlike `eprintln!`, it does not panic if nobody is listening.
+pub fn tell(line: impl fmt::Display) {
+    let _ = writeln!(io::stderr(), "{line}");
+}
