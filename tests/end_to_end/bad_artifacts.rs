@@ -1,0 +1,139 @@
+//! Files that cannot be run: each gets one clear error.
+
+use std::path::Path;
+use std::process::Command;
+
+use aotload::{ErrorKind, LoadOptions};
+use zip::CompressionMethod::{Deflated, Stored};
+
+use crate::command::{assert_refused, generate, succeed};
+use crate::fixtures::{self, *};
+
+#[track_caller]
+fn assert_path_refused(path: &Path, phrases: &[&str]) {
+    assert_refused(
+        &mut generate(path, "--prompt-ids 1"),
+        &[phrases, &[path.to_str().unwrap()]].concat(),
+    );
+}
+
+#[track_caller]
+fn assert_bytes_refused(bytes: impl AsRef<[u8]>, phrases: &[&str]) {
+    assert_path_refused(&scratch("model.so", bytes).path, phrases);
+}
+
+#[test]
+fn a_missing_file() {
+    assert_path_refused(&fixtures::path("absent.so"), &["No such file"]);
+}
+
+#[test]
+fn an_empty_file() {
+    assert_bytes_refused("", &["it is empty"]);
+}
+
+#[test]
+fn a_folder_or_a_pipe() {
+    let beside = scratch("other", "");
+    assert_path_refused(beside.path.parent().unwrap(), &["it is a folder"]);
+    let pipe = beside.path.with_file_name("pipe");
+    succeed(Command::new("mkfifo").arg(&pipe));
+    assert_path_refused(&pipe, &["it is a pipe"]);
+}
+
+#[test]
+fn a_file_of_another_kind() {
+    assert_bytes_refused(read(DEMO_TOKENIZER), &["not an AOTInductor artifact"]);
+    assert_bytes_refused(zip(&[("archive/data.pkl", b".")], Stored), &["no compiled model"]);
+    assert_bytes_refused(
+        zip(&[("data/aotinductor/model/m.so", &[7; 99])], Stored),
+        &["not in Linux's format"],
+    );
+    assert_path_refused(
+        Path::new(env!("CARGO_BIN_EXE_aotload")),
+        &["without AOTInductorModelContainerRun"],
+    );
+}
+
+#[test]
+fn an_artifact_cut_short_anywhere() {
+    for artifact in LANGUAGE_MODELS {
+        let bytes = read(artifact);
+        let sparse = (100..bytes.len()).step_by(bytes.len() / 40);
+        for len in sparse.chain([4, 63, bytes.len() - 8, bytes.len() - 1]) {
+            let error =
+                try_load(LoadOptions::new(), &scratch("cut", &bytes[..len]).path).unwrap_err();
+            assert!(matches!(error.kind(), ErrorKind::Damaged(_)), "{artifact} at {len}: {error}");
+        }
+        assert_bytes_refused(&bytes[..bytes.len() - 100], &["truncated", "help:"]);
+    }
+}
+
+#[test]
+fn appended_weights_with_something_after_them() {
+    assert_bytes_refused([read(APPENDED), vec![0; 4096]].concat(), &["does not end with its"]);
+}
+
+#[test]
+fn missing_imports_are_all_named() {
+    let mut bytes = read(STATIC);
+    replace(&mut bytes, "aoti_torch_cpu_mm_out\0", "aoti_torch_cpu_qr_out\0");
+    replace(&mut bytes, "Sleef_expf8_u10\0", "Sleef_abcf8_u10\0");
+    assert_bytes_refused(bytes, &["Sleef_abcf8_u10, aoti_torch_cpu_qr_out"]);
+}
+
+#[test]
+fn a_missing_system_library() {
+    let mut bytes = read(STATIC);
+    replace(&mut bytes, "libgcc_s.so.1\0", "libnone0.so.1\0");
+    assert_bytes_refused(bytes, &["libnone0.so.1"]);
+}
+
+#[test]
+fn an_artifact_for_another_device_or_processor() {
+    let mut cuda = read(STATIC);
+    replace(&mut cuda, "Sleef_expf8_u10\0", "cudaMalloc\0\0\0\0\0\0");
+    assert_bytes_refused(cuda, &["compiled for CUDA"]);
+    let mut arm = read(STATIC);
+    arm[18] = 183; // e_machine
+    assert_bytes_refused(arm, &["another processor"]);
+}
+
+#[test]
+fn a_package_that_cannot_be_used_in_place() {
+    let library = read(STATIC);
+    assert_bytes_refused(
+        zip(&[("data/aotinductor/model/m.so", &library)], Deflated),
+        &["compressed"],
+    );
+}
+
+#[test]
+fn a_package_with_no_obvious_model() {
+    let library = &read(STATIC)[..];
+    let members = [("data/aotinductor/one/m.so", library), ("data/aotinductor/two/m.so", library)];
+    assert_bytes_refused(zip(&members, Stored), &["several models (one, two)"]);
+}
+
+#[test]
+fn a_model_that_is_no_language_model() {
+    assert_path_refused(&fixtures::path(OPERATORS), &["not a language model", "takes 4 inputs"]);
+    let mut stateless = read(STATIC);
+    replace(&mut stateless, "_cache\0", "_other\0");
+    assert_bytes_refused(stateless, &["has no KV cache"]);
+}
+
+#[test]
+fn code_that_crashes_still_ends_in_an_error() {
+    let mut bytes = read(STATIC);
+    let word = |at: usize| u64::from_le_bytes(bytes[at..][..8].try_into().unwrap()) as usize;
+    // The second program header is the code's.
+    let (start, len) = (word(64 + 56 + 8), word(64 + 56 + 32));
+    for (instruction, phrase) in [(0x06, "an instruction that this CPU lacks"), (0xf4, "crashed")] {
+        bytes[start..][..len].fill(instruction);
+        assert_refused(
+            &mut generate(&scratch("model.so", &bytes).path, "--prompt-ids 1"),
+            &[phrase],
+        );
+    }
+}

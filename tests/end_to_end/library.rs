@@ -1,0 +1,139 @@
+//! The library's own promises.
+
+use std::process::Command;
+use std::{env, fs, thread};
+
+use aotload::{DType, ErrorKind, LoadOptions, Model, Tensor};
+
+use crate::answers::Answers;
+use crate::fixtures::{self, *};
+
+#[test]
+fn it_lists_inputs_outputs_and_constants() {
+    let model = load(&fixtures::path(STATIC));
+    assert_eq!((model.input_names().len(), model.output_names().len()), (2, 1));
+    let constant = |name: &str| {
+        let found = model.constants().iter().find(|constant| constant.name() == name).unwrap();
+        (found.dtype(), found.shape(), found.bytes())
+    };
+    assert_eq!(
+        constant("layers.1.self_attn.cache.v_cache"),
+        (DType::F32, &[1, 2, 160, 10][..], 12_800)
+    );
+    // It is a view of a quarter of its storage.
+    assert_eq!(constant("layers.0.self_attn.k_proj.weight"), (DType::F32, &[20, 40][..], 3_200));
+}
+
+/// What the kernel says of our mapping of `file`: the resident and the private kibibytes.
+fn mapped_kibibytes(file: &Scratch) -> [u64; 2] {
+    let maps = fs::read_to_string("/proc/self/smaps").unwrap();
+    let entry = maps.split_once(file.path.to_str().unwrap()).unwrap().1;
+    ["Rss:", "Anonymous:"].map(|field| {
+        entry.split_once(field).unwrap().1.split_whitespace().next().unwrap().parse().unwrap()
+    })
+}
+
+#[test]
+fn weights_are_read_from_the_file_and_only_the_kv_cache_becomes_private() {
+    let copy = scratch("stories.pt2", read(DEMO));
+    let mut model = load(&copy.path);
+    assert_eq!(mapped_kibibytes(&copy)[1], 0);
+    logits(&mut model, &[1; 256], 0).unwrap();
+    let [resident, private] = mapped_kibibytes(&copy);
+    assert!(resident * 1024 >= model.report().weight_bytes);
+    // Six caches of 32 KiB, each of which may straddle one more page.
+    assert!((192..=216).contains(&private), "{private} KiB");
+}
+
+#[test]
+fn two_loads_of_one_file_share_no_state() {
+    for artifact in LANGUAGE_MODELS.map(fixtures::path) {
+        let continuation = |model: &mut Model| logits(model, &[9], 1).unwrap();
+        let (mut first, mut second) = (load(&artifact), load(&artifact));
+        logits(&mut first, &[1], 0).unwrap();
+        let expected = continuation(&mut first);
+        logits(&mut second, &[2], 0).unwrap();
+        assert_ne!(continuation(&mut second), expected);
+        drop(second);
+        assert_eq!(continuation(&mut first), expected);
+    }
+}
+
+#[test]
+fn models_load_run_and_drop_on_any_thread() {
+    let run = |model: &mut Model| {
+        (0..20).map(|position| logits(model, &[position], position).unwrap()).last()
+    };
+    thread::scope(|scope| {
+        for artifact in LANGUAGE_MODELS.map(fixtures::path) {
+            let mut moved = load(&artifact);
+            scope.spawn(move || assert_eq!(run(&mut moved), run(&mut load(&artifact))));
+        }
+    });
+}
+
+#[test]
+fn a_failed_range_check_is_an_error_and_the_model_goes_on() {
+    for artifact in [STATIC, APPENDED, DYNAMIC, BIASED].map(fixtures::path) {
+        let mut model = load(&artifact);
+        let expected = logits(&mut model, &[1], 0).unwrap();
+        for (token, position) in [(VOCABULARY, 0), (1, CONTEXT)] {
+            let error = logits(&mut model, &[token as i32], position as i32).unwrap_err();
+            assert!(
+                matches!(error.kind(), ErrorKind::Execution(why) if why.contains("out of bounds")),
+                "{error}"
+            );
+        }
+        assert_eq!(logits(&mut model, &[1], 0).unwrap(), expected);
+    }
+}
+
+#[test]
+fn a_failed_range_check_in_a_parallel_region_exits_with_1() {
+    const CHILD: &str = "AOTLOAD_TEST_CHILD";
+    if env::var_os(CHILD).is_some() {
+        let artifact = fixtures::path(OPERATORS);
+        let mut inputs = Answers::of(&artifact).calls().remove(0).inputs;
+        inputs[3] = Tensor::from_slice(&[8192], &[1000i64; 8192]).unwrap();
+        panic!("the run returned {:?}", load(&artifact).run(&inputs));
+    }
+    let mut this_test = Command::new(env::current_exe().unwrap());
+    let output = this_test
+        .args(["--exact", thread::current().name().unwrap()])
+        .env(CHILD, "1")
+        .output()
+        .unwrap();
+    let stderr = String::from_utf8(output.stderr).unwrap();
+    assert_eq!((output.status.code(), stderr.lines().count()), (Some(1), 1), "{stderr}");
+    assert!(stderr.starts_with("error: ") && stderr.contains("out of bounds"), "{stderr}");
+}
+
+#[test]
+fn wrong_inputs_are_errors_by_default() {
+    for artifact in [APPENDED, DYNAMIC, DEMO].map(fixtures::path) {
+        let mut model = try_load(LoadOptions::new(), &artifact).unwrap();
+        let error = model.run(&[]).unwrap_err();
+        assert!(error.to_string().ends_with("takes 2 inputs, not 0"), "{error}");
+        let wide = [Tensor::from_slice(&[1, 2], &[1i64, 2]), Tensor::from_slice(&[2], &[0i64, 1])];
+        let error = model.run(&wide.map(Result::unwrap)).unwrap_err();
+        assert!(error.to_string().contains("unmatched dtype"), "{error}");
+        logits(&mut model, &[1, 2], 0).unwrap();
+    }
+}
+
+#[test]
+fn tensors_refuse_what_does_not_fit() {
+    let tensor = Tensor::from_slice(&[2], &[true, false]).unwrap();
+    assert_eq!(tensor.to_vec::<bool>().unwrap(), [true, false]);
+    for error in [
+        Tensor::from_slice(&[3], &[1f32, 2.0]).unwrap_err(),
+        Tensor::from_bytes(DType::F32, &[usize::MAX, 2], &[]).unwrap_err(),
+        tensor.select(0, 2).unwrap_err(),
+        tensor.select(1, 0).unwrap_err(),
+        tensor.to_vec::<u8>().unwrap_err(),
+        tensor.to_f32_vec().unwrap_err(),
+        try_load(LoadOptions::new().threads(usize::MAX), &fixtures::path(DEMO)).unwrap_err(),
+    ] {
+        assert!(matches!(error.kind(), ErrorKind::InvalidInput(_)), "{error}");
+    }
+}

@@ -1,0 +1,11 @@
+//! The command and the library, on real artifacts.
+
+mod against_torch;
+mod answers;
+mod bad_artifacts;
+mod bad_requests;
+mod changed_file;
+mod command;
+mod fixtures;
+mod generate;
+mod library;
