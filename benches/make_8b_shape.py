@@ -57,8 +57,13 @@ def compile_code(output: Path) -> list[Tensor]:
         with inductor_config.patch({"aot_inductor.package_constants_in_so": True}):
             write_constructor(wrapper)
 
-    options = {"aot_inductor.package_constants_in_so": False, "aot_inductor.force_mmap_weights": True}
-    with mock.patch.object(CppWrapperCpu, "codegen_model_constructor", constructor_that_loads_weights):
+    options = {
+        "aot_inductor.package_constants_in_so": False,
+        "aot_inductor.force_mmap_weights": True,
+    }
+    with mock.patch.object(
+        CppWrapperCpu, "codegen_model_constructor", constructor_that_loads_weights
+    ):
         compile_llama(untouched_model(), output, options=options)
     return constants
 

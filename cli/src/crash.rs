@@ -30,7 +30,7 @@ extern "C" fn on_crash(signal: c_int) {
     let message = if signal == libc::SIGILL {
         "error: the artifact uses an instruction that this CPU lacks\n  help: export it on this machine\n"
     } else {
-        "error: the run crashed\n  help: the artifact may be damaged, or made for other inputs; export it again\n"
+        "error: the run crashed\n  help: the artifact may be damaged, or made for fewer --threads; export it again here\n"
     };
     // SAFETY: the message is readable for its length, and ending the process is always sound.
     unsafe {

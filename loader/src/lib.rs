@@ -40,6 +40,7 @@ mod plan;
 mod report;
 mod survey;
 mod tensor;
+mod threads;
 
 pub use aotload_abi::{Backend, DType};
 pub use error::{Error, ErrorKind};

@@ -1,7 +1,6 @@
 //! A load, from top to bottom.
 
 use std::path::Path;
-use std::thread;
 use std::time::Instant;
 
 use aotload_abi::{Host, Settings, System};
@@ -9,10 +8,8 @@ use aotload_abi::{Host, Settings, System};
 use crate::open::{self, MappedFile};
 use crate::{
     Device, Error, ErrorKind, LoadReport, MemoryMonitor, Model, check, link, place, plan, survey,
+    threads,
 };
-
-/// libgomp ends the process if it cannot start a thread, so an absurd request is refused.
-const MOST_THREADS: usize = 1024;
 
 /// How to load an artifact.
 #[derive(Clone, Debug)]
@@ -33,7 +30,7 @@ impl LoadOptions {
         Self::default()
     }
 
-    /// The number of threads that compute, up to 1,024.
+    /// The number of threads that compute: up to 1,024, and no more than a package has room for.
     ///
     /// The default, 0, means one for each physical core, within the process's CPU limits and
     /// `OMP_NUM_THREADS`. An artifact's own kernels ignore this if a count is compiled into them.
@@ -61,6 +58,7 @@ impl LoadOptions {
     /// An artifact is native code, and loading it runs it. The caller promises that:
     ///
     /// - the file is what AOTInductor compiled, for instructions that this CPU has;
+    /// - a bare `.so` from torch 2.16 gets no more threads than its exporting machine had cores;
     /// - every [`Model::run`] gets inputs of the types and shapes that the model was exported
     ///   for, as far as [`LoadOptions::check_inputs`] does not catch a mistake;
     /// - if the model writes to an input, no other thread uses that tensor during the run.
@@ -79,7 +77,7 @@ impl LoadOptions {
             let artifact = open::artifact(file.bytes())?;
             let system = System::get().map_err(ErrorKind::of_abi)?;
             let backend = check::backend_for(&artifact, system)?;
-            let threads = self.team_size(system)?;
+            let threads = threads::team_size(self.threads, &artifact, system)?;
             let weights = file.writable(artifact.weights.clone());
             let host = Host::new(
                 system,
@@ -104,18 +102,5 @@ impl LoadOptions {
         })?;
         report.memory = monitor.peaks();
         Ok(Model { instance, file, path: path.into(), constants, report })
-    }
-
-    fn team_size(&self, system: &System) -> Result<usize, ErrorKind> {
-        match self.threads {
-            0 => {
-                let allowed = thread::available_parallelism().map_or(1, usize::from);
-                Ok(num_cpus::get_physical().min(allowed).min(system.default_threads()))
-            }
-            threads @ ..=MOST_THREADS => Ok(threads),
-            threads => Err(ErrorKind::InvalidInput(format!(
-                "cannot be run on {threads} threads; the most is {MOST_THREADS}"
-            ))),
-        }
     }
 }

@@ -1,7 +1,7 @@
 //! Our results beside those of torch's own runner on the same file.
 
 use std::path::{Path, PathBuf};
-use std::{env, fs};
+use std::{env, fs, thread};
 
 use aotload::{DType, ErrorKind, LoadOptions, Tensor};
 use zip::CompressionMethod;
@@ -139,6 +139,17 @@ fn fresh_exports_give_torchs_results() {
             assert_same_greedy_tokens(&artifact);
         }
     }
+}
+
+#[test]
+#[ignore = "needs PyTorch: tests/torch/run"]
+fn fresh_export_with_parallel_sums_is_right_on_the_most_threads_that_it_accepts() {
+    let artifact = exports().join("wide.pt2");
+    let more_than_the_cores = 8 + thread::available_parallelism().unwrap().get();
+    let accepted =
+        |&threads: &usize| try_load(LoadOptions::new().threads(threads), &artifact).is_ok();
+    let threads = (1..=more_than_the_cores).rfind(accepted).unwrap();
+    assert_replays(&artifact, &Answers::of(&artifact), threads);
 }
 
 #[test]

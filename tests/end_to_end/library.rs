@@ -122,6 +122,26 @@ fn wrong_inputs_are_errors_by_default() {
 }
 
 #[test]
+fn a_package_gets_no_more_threads_than_its_parallel_sums_have_slots() {
+    let threads = |slots: &str, pragma: &str, requested: usize| {
+        let source =
+            format!(" float sum_arr[{slots}];\n sum_arr[i] = 0;\n {pragma}\n sum_arr[tid] = own;");
+        let members = [
+            ("data/aotinductor/model/m.so", &read(STATIC)[..]),
+            ("data/aotinductor/model/m.kernel.cpp", source.as_bytes()),
+        ];
+        let package = scratch("model.pt2", zip(&members, zip::CompressionMethod::Stored));
+        try_load(LoadOptions::new().threads(requested), &package.path)
+            .map(|model| model.report().threads)
+    };
+    assert_eq!(threads("1", "#pragma omp parallel", 0).unwrap(), 1);
+    let error = threads("3", "#pragma omp parallel", 4).unwrap_err();
+    assert!(error.to_string().ends_with("at most 3 threads, not 4"), "{error}");
+    assert_eq!(threads("3", "#pragma omp parallel num_threads(3)", 4).unwrap(), 4);
+    assert_eq!(threads("max_threads", "#pragma omp parallel", 4).unwrap(), 4);
+}
+
+#[test]
 fn tensors_refuse_what_does_not_fit() {
     let tensor = Tensor::from_slice(&[2], &[true, false]).unwrap();
     assert_eq!(tensor.to_vec::<bool>().unwrap(), [true, false]);

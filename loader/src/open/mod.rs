@@ -9,6 +9,7 @@ use std::ops::Range;
 
 pub(crate) use elf::{Elf, WEIGHTS_SYMBOL};
 pub(crate) use file::MappedFile;
+use package::Members;
 
 use crate::ErrorKind;
 
@@ -17,17 +18,19 @@ pub(crate) struct Artifact<'a> {
     pub elf: Elf<'a>,
     /// Where the weights lie in the user's file.
     pub weights: Range<usize>,
+    /// The C++ that its kernels were compiled from, if it is a package that has it.
+    pub kernel_source: Option<&'a [u8]>,
 }
 
 pub(crate) fn artifact(file: &[u8]) -> Result<Artifact<'_>, ErrorKind> {
-    let library = if file.starts_with(b"\x7fELF") {
-        0..file.len()
+    let Members { library, kernel_source } = if file.starts_with(b"\x7fELF") {
+        Members { library: 0..file.len(), kernel_source: None }
     } else if file.starts_with(b"PK") {
-        package::find_library(file)?
+        package::find_model(file)?
     } else {
         return Err(ErrorKind::NotAnArtifact("neither a shared library nor a .pt2 package".into()));
     };
     let elf = Elf::parse(&file[library.clone()])?;
     let weights = library.start + elf.weights.start..library.start + elf.weights.end;
-    Ok(Artifact { elf, weights })
+    Ok(Artifact { elf, weights, kernel_source: kernel_source.map(|range| &file[range]) })
 }
