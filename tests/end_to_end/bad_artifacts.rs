@@ -75,6 +75,13 @@ fn appended_weights_with_something_after_them() {
 }
 
 #[test]
+fn segments_out_of_order() {
+    let mut bytes = read(STATIC);
+    bytes[64 + 56 + 16 + 3] = 0x7f; // the second program header's address
+    assert_bytes_refused(bytes, &["segments overlap"]);
+}
+
+#[test]
 fn missing_imports_are_all_named() {
     let mut bytes = read(STATIC);
     replace(&mut bytes, "aoti_torch_cpu_mm_out\0", "aoti_torch_cpu_qr_out\0");

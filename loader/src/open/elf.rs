@@ -51,16 +51,7 @@ impl<'a> Elf<'a> {
     pub fn parse(bytes: &'a [u8]) -> Result<Self, ErrorKind> {
         let header = parse_header(bytes)?;
         let mut elf = Self::parse_tables(header, bytes).map_err(ErrorKind::damaged)?;
-        for segment in elf.segments.iter().filter(|segment| segment.p_type(Le) == elf::PT_LOAD) {
-            let end = segment.p_offset(Le).saturating_add(segment.p_filesz(Le)) as usize;
-            elf.loaded_len = elf.loaded_len.max(end);
-        }
-        if elf.loaded_len > bytes.len() {
-            let (needed, found) = (elf.loaded_len, bytes.len());
-            return Err(ErrorKind::Damaged(format!(
-                "its segments take {needed} bytes, and it has {found}"
-            )));
-        }
+        elf.loaded_len = elf.check_segments()?;
         if elf.definition(ENTRY_POINT).is_none() {
             return Err(ErrorKind::NotAnArtifact(format!(
                 "a program or library without {ENTRY_POINT}"
@@ -99,6 +90,29 @@ impl<'a> Elf<'a> {
             weights: 0..0,
             weights_appended: false,
         })
+    }
+
+    fn loaded_segments(&self) -> impl Iterator<Item = &ProgramHeader64<Le>> {
+        self.segments.iter().filter(|segment| segment.p_type(Le) == elf::PT_LOAD)
+    }
+
+    /// Gives where the segments end in the file. glibc reserves addresses from the first segment
+    /// to the last, so it would map one that is out of order over something else in the process.
+    fn check_segments(&self) -> Result<usize, ErrorKind> {
+        let (mut file_end, mut memory_end) = (0, 0);
+        for segment in self.loaded_segments() {
+            let (start, stored, size) =
+                (segment.p_vaddr(Le), segment.p_filesz(Le), segment.p_memsz(Le));
+            let end = start.checked_add(size).filter(|_| start >= memory_end && stored <= size);
+            memory_end = end.ok_or_else(|| ErrorKind::damaged("its segments overlap"))?;
+            file_end = file_end.max(segment.p_offset(Le).saturating_add(stored) as usize);
+        }
+        match self.bytes.len() {
+            len if len < file_end => Err(ErrorKind::Damaged(format!(
+                "its segments take {file_end} bytes, and it has {len}"
+            ))),
+            _ => Ok(file_end),
+        }
     }
 
     pub fn imports(&self) -> impl Iterator<Item = &Symbol<'a>> {
@@ -146,14 +160,12 @@ impl<'a> Elf<'a> {
 
     fn file_range(&self, addresses: Range<u64>) -> Option<Range<usize>> {
         let len = addresses.end.checked_sub(addresses.start)?;
-        self.segments.iter().filter(|segment| segment.p_type(Le) == elf::PT_LOAD).find_map(
-            |segment| {
-                let skip = addresses.start.checked_sub(segment.p_vaddr(Le))?;
-                let start = segment.p_offset(Le).checked_add(skip)?;
-                (skip.checked_add(len)? <= segment.p_filesz(Le))
-                    .then(|| start as usize..(start + len) as usize)
-            },
-        )
+        self.loaded_segments().find_map(|segment| {
+            let skip = addresses.start.checked_sub(segment.p_vaddr(Le))?;
+            let start = segment.p_offset(Le).checked_add(skip)?;
+            (skip.checked_add(len)? <= segment.p_filesz(Le))
+                .then(|| start as usize..(start + len) as usize)
+        })
     }
 }
 
