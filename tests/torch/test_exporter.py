@@ -6,6 +6,7 @@ import sys
 
 import pytest
 import torch
+import torch._inductor.codecache  # torch 2.10 uses it in a load without importing it
 import transformers
 
 from aotload_export.checkpoint import load_pretrained

@@ -28,7 +28,7 @@ def compile_module(
     dynamic_shapes: Any = None,
     options: dict[str, Any] | None = None,
 ) -> None:
-    """Writes a .so or a .pt2, by the suffix of `output`."""
+    """Writes a .so or a .pt2, by the suffix of `output`. A .so gets its cubins beside it."""
     check_output(output)
     options = dict(options or {})
     program = torch.export.export(module, inputs, dynamic_shapes=dynamic_shapes)
@@ -42,6 +42,8 @@ def compile_module(
         else:
             options["aot_inductor.output_path"] = str(draft)
             torch._inductor.aot_compile(program.module(), inputs, options=options)
+            for cubin in draft.parent.glob("*.cubin"):
+                cubin.replace(output.with_name(cubin.name))
         draft.replace(output)
 
 
@@ -56,7 +58,8 @@ def compile_llama(
     """A static artifact takes one token a call; a dynamic one up to the whole context."""
     # torch specializes on an example of length 1.
     positions = torch.arange(1 if static else min(5, model.context), dtype=torch.int32)
+    inputs = tuple(t.to(model.rotary.device, copy=True) for t in (positions[None], positions))
     length = torch.export.Dim("length", min=1, max=model.context)
     shapes = None if static else ({1: length}, {0: length})
     with sdpa_kernel(SDPBackend.MATH) if math_attention else contextlib.nullcontext():
-        compile_module(model, (positions[None].clone(), positions), output, shapes, options)
+        compile_module(model, inputs, output, shapes, options)

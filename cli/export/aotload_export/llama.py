@@ -106,8 +106,8 @@ class Layer(nn.Module):
 
     def forward(self, x: Tensor, positions: Tensor, rotary: Tensor, mask: Tensor) -> Tensor:
         x = x + self.self_attn(self.input_layernorm(x), positions, rotary, mask)
-        update: Tensor = self.mlp(self.post_attention_layernorm(x))
-        return x + update
+        updated: Tensor = x + self.mlp(self.post_attention_layernorm(x))
+        return updated
 
 
 class Llama(nn.Module):
