@@ -3,8 +3,9 @@
 use std::ffi::{CStr, c_char};
 use std::ptr;
 
+use crate::host::{self, Loading};
 use crate::library::{GetCount, GetItem, Handle, TensorHandle};
-use crate::{ConstantRecord, Error, Library, Tensor};
+use crate::{ConstantRecord, Error, Gpu, Library, Tensor};
 
 /// A model that is ready to run.
 pub struct Container {
@@ -12,6 +13,7 @@ pub struct Container {
     handle: Handle,
     input_names: Vec<String>,
     output_names: Vec<String>,
+    constants: Vec<Tensor>,
 }
 
 // SAFETY: neither the container nor its host keeps anything per thread between calls.
@@ -21,7 +23,7 @@ impl Library {
     /// Lists the stored constants by creating a container, whose copies are only recorded.
     /// Gives `None` if the container has constants but does not load them.
     pub fn survey(&self) -> Result<Option<Vec<ConstantRecord>>, Error> {
-        let (handle, mut records) = self.create(Vec::new())?;
+        let (handle, Loading { mut records, .. }) = self.create(Vec::new())?;
         let names = self.stored_constant_names(handle);
         self.delete(handle);
         let names = names?;
@@ -32,17 +34,38 @@ impl Library {
         Ok(complete.then_some(records))
     }
 
-    fn create(&self, addresses: Vec<*mut u8>) -> Result<(Handle, Vec<ConstantRecord>), Error> {
+    fn create(&self, addresses: Vec<*mut u8>) -> Result<(Handle, Loading), Error> {
         let mut handle = ptr::null_mut();
+        let device = if self.gpu().is_some() { c"cuda" } else { c"cpu" };
         // SAFETY: one model instance, a C string, and no folder of GPU kernels.
-        let create = || unsafe { (self.api.create)(&mut handle, 1, c"cpu".as_ptr(), ptr::null()) };
-        let records = self.host().call_loading(addresses, create)?;
-        Ok((handle, records))
+        let create = || unsafe { (self.api.create)(&mut handle, 1, device.as_ptr(), ptr::null()) };
+        let loading = self.host().call_loading(addresses, create)?;
+        Ok((handle, loading))
     }
 
     fn delete(&self, handle: Handle) {
         // SAFETY: our callers pass a handle from `create`, and do not use it again.
-        let _ = self.host().call(|| unsafe { (self.api.delete)(handle) });
+        let delete = || self.host().call(|| unsafe { (self.api.delete)(handle) });
+        match self.gpu() {
+            Some(gpu) => gpu.context().release(|_| delete()),
+            None => drop(delete()),
+        }
+    }
+
+    /// Makes a call that computes, giving it the stream, and waits until it has been carried out.
+    /// Returns what the artifact printed.
+    fn compute(&self, call: impl FnOnce(Handle) -> i32) -> Result<String, Error> {
+        let Some(gpu) = self.gpu() else {
+            return self.host().call_quietly(|| call(ptr::null_mut()));
+        };
+        let context = gpu.context();
+        let queued = (context.enter())
+            .and_then(|_current| self.host().call_quietly(|| call(context.stream.cast())));
+        // A kernel that has faulted is the cause of whatever else went wrong.
+        match gpu.finish() {
+            Err(error) if error.poisons_context() || queued.is_ok() => Err(error),
+            _ => queued,
+        }
     }
 
     /// One value for each input, output or constant of a live container.
@@ -95,18 +118,19 @@ impl Container {
     /// There must be an address for each record of [`Library::survey`], from which the record's
     /// `view` holds its bytes. They must stay valid and writable until the container is dropped.
     pub unsafe fn create(library: Library, addresses: Vec<*mut u8>) -> Result<Self, Error> {
-        let (handle, _) = library.create(addresses)?;
+        let (handle, Loading { tensors: constants, .. }) = library.create(addresses)?;
         let mut container =
-            Self { library, handle, input_names: Vec::new(), output_names: Vec::new() };
+            Self { library, handle, input_names: Vec::new(), output_names: Vec::new(), constants };
         let (library, api) = (&container.library, &container.library.api);
         container.input_names = library.names(handle, api.input_count, api.input_name)?;
         container.output_names = library.names(handle, api.output_count, api.output_name)?;
-        // Left to the first run, a failure here would make the second wait for ever.
-        if library.folded(handle)?.contains(&true) {
-            let (stream, proxy) = (ptr::null_mut(), ptr::null_mut());
-            // SAFETY: the handle is live, and the CPU needs no stream.
-            let fold = || unsafe { (api.fold_constants)(handle, false, stream, proxy) };
-            library.host().call(fold)?;
+        // Left to the first run, a failure here would make the second wait for ever. On a GPU it
+        // can fail with nothing to fold, of which the artifact would warn.
+        if library.gpu().is_some() || library.folded(handle)?.contains(&true) {
+            // SAFETY: the handle is live, and the stream is the model's.
+            library.compute(|stream| unsafe {
+                (api.fold_constants)(handle, false, stream, ptr::null_mut())
+            })?;
         }
         Ok(container)
     }
@@ -121,19 +145,38 @@ impl Container {
         &self.output_names
     }
 
-    /// Runs the model. No output borrows from it.
+    /// The device of a CUDA artifact.
+    pub fn gpu(&self) -> Option<&Gpu> {
+        self.library.gpu()
+    }
+
+    /// A copy on the host of what the container holds for a record of [`Library::survey`].
+    pub fn read_constant(&self, index: usize) -> Result<Tensor, Error> {
+        match self.constants.get(index) {
+            Some(constant) if constant.is_on_gpu() => constant.to_host(),
+            Some(constant) => constant.copy_dense(),
+            None => Err(Error::Invalid(format!("there is no constant {index}"))),
+        }
+    }
+
+    /// Runs the model, with its inputs moved to its device. No output borrows from it.
     ///
     /// # Safety
     /// The inputs must be of a kind that the model was compiled for, as far as its own checks do
     /// not tell. Nothing else may be reading an input that the model writes.
     pub unsafe fn run(&mut self, inputs: Vec<Tensor>) -> Result<Vec<Tensor>, Error> {
         // The artifact nulls the handles that it takes, so the others are dropped here.
+        let handle = |input: Tensor| match self.gpu() {
+            Some(gpu) => input.to_device(&gpu.pool).map(|input| Some(input.into())),
+            None if input.is_on_gpu() => input.to_host().map(|input| Some(input.into())),
+            None => Ok(Some(input.into())),
+        };
         let mut inputs: Vec<TensorHandle> =
-            inputs.into_iter().map(|input| Some(input.into())).collect();
+            inputs.into_iter().map(handle).collect::<Result<_, _>>()?;
         let mut outputs: Vec<TensorHandle> = vec![None; self.output_names.len()];
-        let (stream, proxy) = (ptr::null_mut(), ptr::null_mut());
+        let proxy = ptr::null_mut();
         // SAFETY: the handle is live, each array has its length, and the caller vouches for the rest.
-        self.library.host().call(|| unsafe {
+        let printed = self.library.compute(|stream| unsafe {
             let (input_count, output_count) = (inputs.len(), outputs.len());
             let (inputs, outputs) = (inputs.as_mut_ptr(), outputs.as_mut_ptr());
             (self.library.api.run)(
@@ -146,6 +189,7 @@ impl Container {
                 proxy,
             )
         })?;
+        host::print(&printed);
         let own = |output: TensorHandle| match output {
             Some(tensor) if tensor.storage().is_borrowed() => tensor.copy_dense(),
             Some(tensor) => Ok(*tensor),

@@ -1,5 +1,9 @@
 //! What can go wrong at the boundary.
 
+use std::borrow::Cow;
+
+use cudarc::driver::sys::CUresult;
+
 /// A failure at the boundary.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -18,6 +22,60 @@ pub enum Error {
     /// The artifact's own code reported a failure.
     #[error("{0}")]
     Artifact(String),
+    /// No GPU can be used.
+    #[error(transparent)]
+    NoGpu(#[from] GpuProblem),
+    /// The device had no room for an allocation.
+    #[error("out of GPU memory for {asked} bytes")]
+    #[allow(missing_docs)]
+    OutOfDeviceMemory { asked: usize, free: usize, total: usize },
+    /// A call into the CUDA driver failed.
+    #[error("{call}: {text} (CUDA error {code})")]
+    #[allow(missing_docs)]
+    Driver { call: &'static str, code: u32, text: Cow<'static, str> },
+    /// A call into cuBLAS failed.
+    #[error("{call}: {text}")]
+    #[allow(missing_docs)]
+    Cublas { call: &'static str, text: Cow<'static, str> },
+}
+
+/// Why a CUDA artifact cannot use a GPU on this machine.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum GpuProblem {
+    /// The driver is absent or does not start, for the reason in the text.
+    #[error("no working CUDA driver was found: {0}")]
+    NoDriver(String),
+    /// The driver supports only this version of CUDA.
+    #[error("the driver supports only CUDA {0}, and 12.0 or later is needed")]
+    DriverTooOld(String),
+    /// The device that was asked for does not exist.
+    #[error("there is no cuda:{index}: the driver shows {count} device{}", if *.count == 1 { "" } else { "s" })]
+    NoSuchDevice {
+        /// What was asked for.
+        index: usize,
+        /// How many there are.
+        count: usize,
+    },
+    /// No cuBLAS suits the driver and the device, for the reason in the text.
+    #[error("it needs cuBLAS, and {0}")]
+    NoCublas(String),
+}
+
+impl Error {
+    pub(crate) fn is(&self, result: CUresult) -> bool {
+        matches!(self, Self::Driver { code, .. } if *code == result as u32)
+    }
+
+    /// Whether a kernel has faulted. CUDA then fails every later call in the process.
+    pub fn poisons_context(&self) -> bool {
+        matches!(self, Self::Driver { code: 700 | 702 | 710 | 714..=719, .. })
+    }
+
+    /// Whether the driver refuses a kernel's code for this device.
+    pub fn rejects_image(&self) -> bool {
+        matches!(self, Self::Driver { code: 200 | 209 | 218 | 221 | 222 | 300, .. })
+    }
 }
 
 impl From<aotload_kernels::Error> for Error {

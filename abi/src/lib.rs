@@ -5,6 +5,7 @@
 
 mod backend;
 mod container;
+mod cuda;
 mod dtype;
 mod error;
 mod host;
@@ -15,8 +16,9 @@ mod tensor;
 
 pub use backend::Backend;
 pub use container::Container;
+pub use cuda::{DEVICE_ALIGNMENT, DeviceMemory, DeviceWatch, Gpu, GpuFacts, Uploader};
 pub use dtype::DType;
-pub use error::Error;
+pub use error::{Error, GpuProblem};
 pub use host::{ConstantRecord, Host, Settings};
 pub use library::Library;
 pub use system::System;

@@ -6,7 +6,7 @@ use std::mem::ManuallyDrop;
 use libloading::os::unix::{self, RTLD_LOCAL, RTLD_NOW};
 
 use crate::system::function;
-use crate::{Error, Host, Tensor};
+use crate::{Error, Gpu, Host, Tensor};
 
 pub(crate) type Handle = *mut c_void;
 pub(crate) type TensorHandle = Option<Box<Tensor>>;
@@ -75,6 +75,11 @@ impl Library {
             host.enter(|| unsafe { unix::Library::open(Some(path), RTLD_NOW | RTLD_LOCAL) })?;
         let image = Image { code: ManuallyDrop::new(code), host };
         Ok(Self { api: Api::find(&image.code)?, image })
+    }
+
+    /// The device of a CUDA artifact.
+    pub fn gpu(&self) -> Option<&Gpu> {
+        self.host().gpu()
     }
 
     pub(crate) fn host(&self) -> &Host {

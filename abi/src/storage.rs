@@ -1,8 +1,10 @@
 //! The memory behind tensors.
 
 use std::alloc::{self, Layout};
+use std::sync::Arc;
 
 use crate::Error;
+use crate::cuda::{Block, Pool};
 
 /// What PyTorch's allocator gives, and so what compiled kernels may count on.
 const ALIGNMENT: usize = 64;
@@ -11,8 +13,15 @@ const ALIGNMENT: usize = 64;
 pub(crate) struct Storage {
     start: *mut u8,
     len: usize,
-    /// What to free, unless the bytes are borrowed.
-    allocation: Option<(*mut u8, Layout)>,
+    owner: Owner,
+    /// Set if the bytes are on a device, where the host cannot dereference them.
+    pool: Option<Arc<Pool>>,
+}
+
+enum Owner {
+    Borrowed,
+    Heap(*mut u8, Layout),
+    Pool { _block: Block },
 }
 
 // SAFETY: the bytes belong to no thread. They are only written while being filled, or during a
@@ -22,8 +31,16 @@ unsafe impl Send for Storage {}
 unsafe impl Sync for Storage {}
 
 impl Storage {
+    /// On the device of `pool`, or else on the host.
+    pub(crate) fn allocate(pool: Option<&Arc<Pool>>, len: usize) -> Result<Self, Error> {
+        let Some(pool) = pool else { return Self::allocate_on_host(len) };
+        let block = pool.allocate(len)?;
+        let (start, pool) = (block.start(), Some(Arc::clone(pool)));
+        Ok(Self { start, len, owner: Owner::Pool { _block: block }, pool })
+    }
+
     /// Zeroed, because the artifact may leave parts unwritten that are later read as bytes.
-    pub(crate) fn allocate(len: usize) -> Result<Self, Error> {
+    fn allocate_on_host(len: usize) -> Result<Self, Error> {
         // Aligning by hand lets `calloc` serve it, which does not touch fresh pages.
         let layout = len.checked_add(ALIGNMENT).and_then(|len| Layout::array::<u8>(len).ok());
         let layout = layout.ok_or(Error::OutOfMemory(len))?;
@@ -33,13 +50,18 @@ impl Storage {
             return Err(Error::OutOfMemory(len));
         }
         let start = block.wrapping_add(block.addr().wrapping_neg() % ALIGNMENT);
-        Ok(Self { start, len, allocation: Some((block, layout)) })
+        Ok(Self { start, len, owner: Owner::Heap(block, layout), pool: None })
     }
 
     /// # Safety
-    /// The range must stay readable and writable for as long as a tensor uses it.
-    pub(crate) unsafe fn borrow(start: *mut u8, len: usize) -> Self {
-        Self { start, len, allocation: None }
+    /// The range must stay readable and writable for as long as a tensor uses it, on the device
+    /// of `pool` or else on the host.
+    pub(crate) unsafe fn borrow(pool: Option<Arc<Pool>>, start: *mut u8, len: usize) -> Self {
+        Self { start, len, owner: Owner::Borrowed, pool }
+    }
+
+    pub(crate) fn pool(&self) -> Option<&Arc<Pool>> {
+        self.pool.as_ref()
     }
 
     pub(crate) fn start(&self) -> *mut u8 {
@@ -51,14 +73,14 @@ impl Storage {
     }
 
     pub(crate) fn is_borrowed(&self) -> bool {
-        self.allocation.is_none()
+        matches!(self.owner, Owner::Borrowed)
     }
 }
 
 impl Drop for Storage {
     fn drop(&mut self) {
-        if let Some((block, layout)) = self.allocation {
-            // SAFETY: `allocate` got this block with this layout.
+        if let Owner::Heap(block, layout) = self.owner {
+            // SAFETY: `allocate_on_host` got this block with this layout.
             unsafe { alloc::dealloc(block, layout) }
         }
     }

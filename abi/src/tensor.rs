@@ -6,6 +6,7 @@ use std::{ptr, slice};
 
 use smallvec::{SmallVec, smallvec};
 
+use crate::cuda::Pool;
 use crate::storage::Storage;
 use crate::{DType, Error};
 
@@ -40,7 +41,17 @@ impl Tensor {
     }
 
     pub(crate) fn allocate(dtype: DType, sizes: Dims, strides: Dims) -> Result<Self, Error> {
-        let storage = Storage::allocate(extent(dtype, &sizes, &strides, 0)?)?;
+        Self::allocate_in(None, dtype, sizes, strides)
+    }
+
+    /// On the device of `pool`, or else on the host.
+    pub(crate) fn allocate_in(
+        pool: Option<&Arc<Pool>>,
+        dtype: DType,
+        sizes: Dims,
+        strides: Dims,
+    ) -> Result<Self, Error> {
+        let storage = Storage::allocate(pool, extent(dtype, &sizes, &strides, 0)?)?;
         Ok(Self::over(storage, dtype, sizes, strides, 0))
     }
 
@@ -105,6 +116,10 @@ impl Tensor {
         &self.storage
     }
 
+    pub(crate) fn is_on_gpu(&self) -> bool {
+        self.storage.pool().is_some()
+    }
+
     pub(crate) fn numel(&self) -> usize {
         self.sizes.iter().fold(1, |count, &size| count.saturating_mul(size))
     }
@@ -129,9 +144,23 @@ impl Tensor {
         })
     }
 
-    /// The bytes of [`Tensor::span`]. Nothing may write them while they are held.
+    /// [`Tensor::span`], checked to lie in host memory.
+    pub(crate) fn host_span(&self) -> Result<Range<*mut u8>, Error> {
+        if self.is_on_gpu() {
+            return Err(Error::Invalid("a CPU operator was given a tensor on the GPU".into()));
+        }
+        self.span()
+    }
+
+    /// Whether writing one could change the other.
+    pub(crate) fn overlaps(&self, other: &Self) -> Result<bool, Error> {
+        let (own, other) = (self.span()?, other.span()?);
+        Ok(own.start < other.end && other.start < own.end)
+    }
+
+    /// The bytes of [`Tensor::host_span`]. Nothing may write them while they are held.
     pub(crate) fn bytes(&self) -> Result<&[u8], Error> {
-        let span = self.span()?;
+        let span = self.host_span()?;
         // SAFETY: the span lies in our storage. Whoever writes storage, in an `unsafe` block of
         // its own, must see to it that no such slice is alive.
         Ok(unsafe { slice::from_raw_parts(span.start, span.end.addr() - span.start.addr()) })
@@ -139,6 +168,9 @@ impl Tensor {
 
     /// A copy of the elements in row-major order.
     pub fn to_bytes(&self) -> Result<Vec<u8>, Error> {
+        if self.is_on_gpu() {
+            return self.to_host()?.to_bytes();
+        }
         let source = self.bytes()?;
         let len = self.numel().saturating_mul(self.dtype.size());
         let mut bytes = Vec::new();
@@ -158,6 +190,9 @@ impl Tensor {
 
     /// A copy in storage of its own, with the same strides.
     pub(crate) fn copy_with_strides(&self) -> Result<Self, Error> {
+        if self.is_on_gpu() {
+            return self.copy_on_device(self.strides.clone());
+        }
         let source = self.bytes()?;
         let copy = Self::allocate(self.dtype, self.sizes.clone(), self.strides.clone())?;
         // SAFETY: the storage is new, and the same sizes and strides give it the same length.
@@ -167,6 +202,9 @@ impl Tensor {
 
     /// A copy with no gaps and the same order of dimensions in memory, like `torch.clone`.
     pub(crate) fn copy_dense(&self) -> Result<Self, Error> {
+        if self.is_on_gpu() {
+            return self.copy_on_device(self.dense_strides()?);
+        }
         let order = self.memory_order();
         let pick = |dims: &Dims| order.iter().map(|&dimension| dims[dimension]).collect::<Dims>();
         let ordered = self.reinterpret(pick(&self.sizes), pick(&self.strides), 0)?;
@@ -286,6 +324,6 @@ mod tests {
     fn a_view_past_its_storage_cannot_be_read() {
         assert!(view(&[4], &[8], 0).to_bytes().is_err());
         assert!(view(&[3], &[usize::MAX / 2 + 1], 0).to_bytes().is_err());
-        assert_eq!(view(&[0, 4], &[9, 9], 30).to_bytes().unwrap(), []);
+        assert_eq!(view(&[0, 4], &[9, 9], 30).to_bytes().unwrap(), b"");
     }
 }

@@ -1,4 +1,4 @@
-//! The last resort: a crash still ends in a message and status 1.
+//! The last resort: a crash, or Ctrl-C, still ends in a message and status 1.
 //!
 //! An artifact is native code, and no check can foresee all that a corrupt one will do.
 
@@ -24,6 +24,17 @@ pub fn report_as_errors() {
             libc::sigaction(signal, &action, ptr::null_mut());
         }
     }
+    // SAFETY: as above. A background job, for which the shell ignores the signal, stays so.
+    unsafe {
+        if libc::signal(libc::SIGINT, on_interrupt as *const () as usize) == libc::SIG_IGN {
+            libc::signal(libc::SIGINT, libc::SIG_IGN);
+        }
+    }
+}
+
+/// Nothing needs saving, and the driver frees a process's GPU memory when it ends.
+extern "C" fn on_interrupt(_signal: c_int) {
+    exit_with("\nerror: interrupted\n");
 }
 
 extern "C" fn on_crash(signal: c_int) {
@@ -32,6 +43,10 @@ extern "C" fn on_crash(signal: c_int) {
     } else {
         "error: the run crashed\n  help: the artifact may be damaged, or made for fewer --threads; export it again here\n"
     };
+    exit_with(message);
+}
+
+fn exit_with(message: &str) {
     // SAFETY: the message is readable for its length, and ending the process is always sound.
     unsafe {
         libc::write(libc::STDERR_FILENO, message.as_ptr().cast(), message.len());

@@ -5,6 +5,7 @@ mod crash;
 mod failure;
 mod generation;
 mod load_arguments;
+mod progress;
 mod report;
 
 use std::env;

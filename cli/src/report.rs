@@ -3,7 +3,7 @@
 use std::fmt;
 use std::time::Duration;
 
-use aotload::MemoryPeaks;
+use aotload::{ByteSize, GpuReport, LoadMode, MemoryPeaks};
 use serde::Serialize;
 
 use crate::generation::{Generated, LanguageModel, StopReason};
@@ -28,8 +28,39 @@ struct Load {
     seconds: f64,
     weight_bytes: u64,
     misaligned_weight_bytes: u64,
+    mode: String,
     #[serde(flatten)]
     peaks: Peaks,
+    gpu: Option<Gpu>,
+}
+
+#[derive(Serialize)]
+struct Gpu {
+    name: String,
+    cuda_version: String,
+    cublas_version: Option<String>,
+    free_memory_change_bytes: u64,
+    upload_bytes: u64,
+    upload_seconds: f64,
+    readers: usize,
+    chunk_bytes: u64,
+    pinned_bytes: u64,
+}
+
+impl From<&GpuReport> for Gpu {
+    fn from(gpu: &GpuReport) -> Self {
+        Self {
+            name: gpu.name.clone(),
+            cuda_version: gpu.cuda_version.clone(),
+            cublas_version: gpu.cublas_version.clone(),
+            free_memory_change_bytes: gpu.free_memory_change_bytes,
+            upload_bytes: gpu.upload.bytes,
+            upload_seconds: gpu.upload.duration.as_secs_f64(),
+            readers: gpu.upload.readers,
+            chunk_bytes: gpu.upload.chunk_bytes,
+            pinned_bytes: gpu.upload.pinned_bytes,
+        }
+    }
 }
 
 #[derive(Serialize)]
@@ -84,7 +115,9 @@ impl GenerateReport {
                 seconds: load.duration.as_secs_f64(),
                 weight_bytes: load.weight_bytes,
                 misaligned_weight_bytes: load.misaligned_weight_bytes,
+                mode: load.gpu.as_ref().map_or(LoadMode::Mmap, |gpu| gpu.upload.mode).to_string(),
                 peaks: load.memory.into(),
+                gpu: load.gpu.as_ref().map(Gpu::from),
             },
             run: Run {
                 first_token_seconds: prefill.as_secs_f64(),
@@ -104,21 +137,15 @@ fn rate(tokens: usize, time: Duration) -> f64 {
 impl fmt::Display for GenerateReport {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         let Self { load, run, backend, device, threads, .. } = self;
-        writeln!(out, "\nbackend       {backend} on {device}, {}", counted(*threads, "thread"))?;
-        let weights = Size(load.weight_bytes);
-        writeln!(
-            out,
-            "load          {:.3} s, {weights} of weights mapped from the file",
-            load.seconds
-        )?;
-        if load.misaligned_weight_bytes > 0 {
-            let misaligned = Size(load.misaligned_weight_bytes);
-            writeln!(
-                out,
-                "misaligned    {misaligned} of them, read in place at no cost in memory"
-            )?;
+        write!(out, "\nbackend       {backend} on {device}, ")?;
+        match &load.gpu {
+            Some(Gpu { name, cuda_version, cublas_version, .. }) => {
+                let cublas = cublas_version.as_ref().map(|version| format!(", cuBLAS {version}"));
+                writeln!(out, "{name}, CUDA {cuda_version}{}", cublas.unwrap_or_default())?;
+            }
+            None => writeln!(out, "{}", counted(*threads, "thread"))?,
         }
-        write!(out, "load peak     {}", load.peaks)?;
+        write!(out, "{load}")?;
         if self.tokens.is_empty() {
             return Ok(());
         }
@@ -151,26 +178,53 @@ impl fmt::Display for GenerateReport {
     }
 }
 
+impl fmt::Display for Load {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        write!(out, "load          {:.3} s, ", self.seconds)?;
+        match &self.gpu {
+            Some(gpu) => writeln!(
+                out,
+                "{} of weights streamed at {:.1} GB/s ({}, {}, {} pinned)",
+                ByteSize(gpu.upload_bytes),
+                gpu.upload_bytes as f64 / gpu.upload_seconds / 1e9,
+                self.mode,
+                counted(gpu.readers, "reader"),
+                ByteSize(gpu.pinned_bytes),
+            )?,
+            None => {
+                writeln!(out, "{} of weights mapped from the file", ByteSize(self.weight_bytes))?;
+            }
+        }
+        if self.misaligned_weight_bytes > 0 {
+            let misaligned = ByteSize(self.misaligned_weight_bytes);
+            writeln!(
+                out,
+                "misaligned    {misaligned} of them, read in place at no cost in memory"
+            )?;
+        }
+        write!(out, "load peak     {}", self.peaks)?;
+        match &self.gpu {
+            Some(gpu) => {
+                let change = ByteSize(gpu.free_memory_change_bytes);
+                write!(out, "; the driver's free memory fell by {change}")
+            }
+            None => Ok(()),
+        }
+    }
+}
+
 impl fmt::Display for Peaks {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        let (resident, private) = (Size(self.peak_host_bytes), Size(self.peak_host_private_bytes));
-        write!(out, "{resident} resident (VmHWM, with file pages), {private} private (sampled)")
+        let (resident, private) =
+            (ByteSize(self.peak_host_bytes), ByteSize(self.peak_host_private_bytes));
+        write!(out, "{resident} resident (VmHWM, with file pages), {private} private (sampled)")?;
+        match self.peak_device_bytes {
+            0 => Ok(()),
+            bytes => write!(out, "\n              {} on the GPU (our ledger)", ByteSize(bytes)),
+        }
     }
 }
 
 fn counted(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
-}
-
-struct Size(u64);
-
-impl fmt::Display for Size {
-    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        let (unit, shift) = match self.0 {
-            ..0x10_0000 => ("KiB", 10),
-            0x10_0000..0x4000_0000 => ("MiB", 20),
-            _ => ("GiB", 30),
-        };
-        write!(out, "{:.1} {unit}", self.0 as f64 / f64::from(1 << shift))
-    }
 }

@@ -3,6 +3,10 @@
 use std::path::{Path, PathBuf};
 use std::{fmt, io};
 
+use aotload_abi::Error as Abi;
+
+use crate::{ByteSize, Device, GpuProblem};
+
 /// Why a load or a run failed.
 #[derive(Debug)]
 pub struct Error {
@@ -35,6 +39,37 @@ pub enum ErrorKind {
     /// The system could not load the artifact's code, or a library that it needs.
     #[error("cannot be linked: {0}")]
     Link(String),
+    /// The artifact was compiled for another kind of device than this one, which was asked for.
+    #[error("was compiled for {}, and cannot run on {}", if *.0 == Device::Cpu { "CUDA" } else { "the CPU" }, .0)]
+    WrongDevice(Device),
+    /// The artifact was compiled for CUDA, and this machine cannot run that.
+    #[error("cannot use a GPU: {0}")]
+    NoGpu(GpuProblem),
+    /// The files with these names hold the artifact's GPU kernels, and were not found.
+    #[error("lacks {} of its GPU kernels, such as {}", .0.len(), .0.first().map_or("", |name| name))]
+    CubinsMissing(Vec<String>),
+    /// The driver refuses the code of a GPU kernel, usually as it is for another architecture.
+    #[error("cannot run on this GPU: {0}")]
+    CubinRejected(String),
+    /// The weights do not fit in the device's free memory. None have been read.
+    #[error("needs {} on {device}, and {} of its {} are free", ByteSize(*.needed_bytes), ByteSize(*.free_bytes), ByteSize(*.total_bytes))]
+    #[non_exhaustive]
+    DoesNotFit {
+        /// The device.
+        device: Device,
+        /// What the model needs there.
+        needed_bytes: u64,
+        /// What is free.
+        free_bytes: u64,
+        /// The device's whole memory.
+        total_bytes: u64,
+    },
+    /// [`LoadMode::Direct`](crate::LoadMode::Direct) was asked for, and the file system lacks it.
+    #[error("cannot be read with O_DIRECT: {0}")]
+    NoDirectReads(io::Error),
+    /// The observer of the progress ended the load.
+    #[error("was not loaded: the load was cancelled")]
+    Cancelled,
     /// The file was written to while it was loaded, so its weights cannot be trusted.
     #[error("was changed, or became unreadable, while it was loaded")]
     FileChanged,
@@ -44,7 +79,20 @@ pub enum ErrorKind {
     /// An allocation of this many bytes failed.
     #[error("ran out of memory, asking for {0} bytes")]
     OutOfMemory(usize),
-    /// The artifact's code, or an operator that it called, reported a failure.
+    /// An allocation on the GPU failed.
+    #[error("ran out of GPU memory, asking for {} with {} free", ByteSize(*.asked_bytes), ByteSize(*.free_bytes))]
+    #[non_exhaustive]
+    OutOfDeviceMemory {
+        /// What was asked for.
+        asked_bytes: u64,
+        /// What was free.
+        free_bytes: u64,
+    },
+    /// A GPU kernel has faulted or failed an assertion. CUDA then fails every later call on that
+    /// device, for every model, until the process ends.
+    #[error("cannot use the GPU any more, because a fault has poisoned its CUDA context: {0}")]
+    GpuPoisoned(String),
+    /// The artifact's code, or an operator or a driver that it called, reported a failure.
     #[error("failed: {0}")]
     Execution(String),
 }
@@ -76,6 +124,32 @@ impl Error {
             ErrorKind::Link(_) => {
                 "an artifact needs libgomp, and a glibc and libstdc++ as new as where it was exported"
             }
+            ErrorKind::WrongDevice(_) => {
+                "an artifact runs only on the kind of device that it was exported for; --device auto picks that"
+            }
+            ErrorKind::NoGpu(GpuProblem::NoDriver(_)) => {
+                "install NVIDIA's driver, start a container with --gpus, or export the model for the CPU"
+            }
+            ErrorKind::NoGpu(GpuProblem::DriverTooOld(_)) => "install NVIDIA's driver 525 or later",
+            ErrorKind::NoGpu(GpuProblem::NoSuchDevice { .. }) => {
+                "devices count from cuda:0, among those that CUDA_VISIBLE_DEVICES leaves"
+            }
+            ErrorKind::NoGpu(GpuProblem::NoCublas(_)) => {
+                "activate an environment that has pip's nvidia-cublas (13) or nvidia-cublas-cu12, or set AOTLOAD_CUBLAS to the library"
+            }
+            ErrorKind::CubinsMissing(_) => {
+                "copy the export's .cubin files into the artifact's folder, or export a .pt2, which holds them"
+            }
+            ErrorKind::CubinRejected(_) => {
+                "export it on this kind of GPU, with a PyTorch whose CUDA is no newer than the driver's"
+            }
+            ErrorKind::DoesNotFit { .. } => {
+                "free the GPU's memory, or choose another with --device"
+            }
+            ErrorKind::NoDirectReads(_) => "use --load-mode read on this file system",
+            ErrorKind::GpuPoisoned(_) => {
+                "restart the process; an index out of range among the inputs is the usual cause"
+            }
             ErrorKind::FileChanged => {
                 "load it again; to replace a file that is in use, rename a new one over it"
             }
@@ -87,26 +161,37 @@ impl Error {
         Self { path: Some(path.into()), kind }
     }
 
-    /// For a tensor operation, in which only the caller can be at fault.
-    pub(crate) fn of_tensor(error: aotload_abi::Error) -> Self {
-        let kind = match error {
-            aotload_abi::Error::OutOfMemory(bytes) => ErrorKind::OutOfMemory(bytes),
-            other => ErrorKind::InvalidInput(other.to_string()),
-        };
-        Self { path: None, kind }
+    /// For a tensor operation, in which a call that makes no sense is the caller's.
+    pub(crate) fn of_tensor(error: Abi) -> Self {
+        match error {
+            Abi::Invalid(_) | Abi::Unsupported(_) => Self::of_argument(error.to_string()),
+            other => Self { path: None, kind: other.into() },
+        }
+    }
+
+    pub(crate) fn of_argument(problem: String) -> Self {
+        Self { path: None, kind: ErrorKind::InvalidInput(problem) }
+    }
+}
+
+#[doc(hidden)]
+impl From<Abi> for ErrorKind {
+    fn from(error: Abi) -> Self {
+        match error {
+            Abi::Link(reason) => Self::Link(reason),
+            Abi::OutOfMemory(bytes) => Self::OutOfMemory(bytes),
+            Abi::Unsupported(_) => Self::Unsupported(error.to_string()),
+            Abi::NoGpu(problem) => Self::NoGpu(problem),
+            Abi::OutOfDeviceMemory { asked, free, .. } => {
+                Self::OutOfDeviceMemory { asked_bytes: asked as u64, free_bytes: free as u64 }
+            }
+            _ if error.poisons_context() => Self::GpuPoisoned(error.to_string()),
+            other => Self::Execution(other.to_string()),
+        }
     }
 }
 
 impl ErrorKind {
-    pub(crate) fn of_abi(error: aotload_abi::Error) -> Self {
-        match error {
-            aotload_abi::Error::Link(reason) => Self::Link(reason),
-            aotload_abi::Error::OutOfMemory(bytes) => Self::OutOfMemory(bytes),
-            aotload_abi::Error::Unsupported(_) => Self::Unsupported(error.to_string()),
-            other => Self::Execution(other.to_string()),
-        }
-    }
-
     pub(crate) fn damaged(reason: impl fmt::Display) -> Self {
         Self::Damaged(reason.to_string())
     }
@@ -116,7 +201,8 @@ impl fmt::Display for Error {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         match &self.path {
             Some(path) => write!(formatter, "{} {}", path.display(), self.kind),
-            None => self.kind.fmt(formatter),
+            None if matches!(self.kind, ErrorKind::InvalidInput(_)) => self.kind.fmt(formatter),
+            None => write!(formatter, "a tensor operation {}", self.kind),
         }
     }
 }

@@ -29,24 +29,29 @@
 //!   and no crash. It passes on any signal that is not about a loaded file.
 
 mod check;
+mod device;
 mod error;
 mod link;
 mod load;
 mod memory;
 mod model;
 mod open;
+mod options;
 mod place;
 mod plan;
 mod report;
+mod size;
 mod survey;
 mod tensor;
 mod threads;
 
-pub use aotload_abi::{Backend, DType};
+pub use aotload_abi::{Backend, DType, GpuProblem};
+pub use device::Device;
 pub use error::{Error, ErrorKind};
-pub use load::LoadOptions;
 pub use memory::{MemoryMonitor, MemoryPeaks};
 pub use model::Model;
-pub use report::{Device, LoadReport};
+pub use options::{LoadMode, LoadOptions, Progress};
+pub use report::{GpuReport, LoadReport, UploadReport};
+pub use size::ByteSize;
 pub use survey::Constant;
 pub use tensor::{Element, Tensor};

@@ -18,7 +18,7 @@ use crate::ErrorKind;
 use crate::open::{Artifact, Elf, WEIGHTS_SYMBOL};
 
 /// The libraries that we stand in for.
-const REPLACED_LIBRARIES: [&[u8]; 2] = [b"libtorch", b"libc10"];
+const REPLACED_LIBRARIES: [&[u8]; 4] = [b"libtorch", b"libc10", b"libcuda.so", b"libcudart.so"];
 
 pub(crate) struct Linked {
     pub library: Library,
@@ -68,9 +68,7 @@ impl<'a> Image<'a> {
         };
         // The artifact finds appended weights by counting back from the end.
         file.set_len(elf.bytes.len() as u64)?;
-        let [hole_start, hole_end] =
-            [elf.weights.start, elf.weights.end].map(|at| at.min(elf.loaded_len));
-        for part in [0..hole_start, hole_end..elf.loaded_len] {
+        for part in elf.code() {
             file.write_all_at(&elf.bytes[part.clone()], part.start as u64)?;
         }
         Ok(Self { elf, file })

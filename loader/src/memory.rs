@@ -7,6 +7,8 @@ use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
+use aotload_abi::DeviceWatch;
+
 const SAMPLE_INTERVAL: Duration = Duration::from_millis(5);
 
 /// The most memory that the whole process has held. A figure that Linux does not give is 0.
@@ -19,7 +21,8 @@ pub struct MemoryPeaks {
     /// The most of `RssAnon + RssShmem`, the memory that no file backs, since the monitor began.
     /// It is sampled every 5 ms, so a shorter spike can be missed.
     pub host_private_bytes: u64,
-    /// The most that was allocated on a GPU: 0 for a model on the CPU.
+    /// The most that aotload had allocated on GPUs at once, since the monitor began: weights and
+    /// working memory, by its own exact ledger. The driver's context and cuBLAS are not in it.
     pub device_bytes: u64,
 }
 
@@ -33,6 +36,7 @@ pub struct MemoryPeaks {
 #[derive(Debug)]
 pub struct MemoryMonitor {
     private_peak: Arc<AtomicU64>,
+    device: DeviceWatch,
     sampler: Option<(Sender<()>, JoinHandle<()>)>,
 }
 
@@ -49,12 +53,13 @@ impl MemoryMonitor {
             }
         });
         // Without a thread, the samples that `peaks` takes are still true.
-        Self { private_peak, sampler: sampler.ok().map(|sampler| (stop, sampler)) }
+        let sampler = sampler.ok().map(|sampler| (stop, sampler));
+        Self { private_peak, device: DeviceWatch::start(), sampler }
     }
 
     /// The peaks so far, this moment included.
     pub fn peaks(&self) -> MemoryPeaks {
-        sample(&self.private_peak)
+        MemoryPeaks { device_bytes: self.device.peak(), ..sample(&self.private_peak) }
     }
 }
 

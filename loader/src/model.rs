@@ -10,7 +10,7 @@ use crate::{Constant, Error, ErrorKind, LoadReport, Tensor};
 /// A loaded artifact, from [`LoadOptions::load`](crate::LoadOptions::load).
 ///
 /// Each model has its own code and state, even if another was loaded from the same file. Dropping
-/// it unloads the code and unmaps the file.
+/// it unloads the code, unmaps the file and frees its GPU memory.
 pub struct Model {
     // Dropped in this order: the instance points into the file.
     pub(crate) instance: Instance,
@@ -24,10 +24,14 @@ impl Model {
     /// Runs the model on `inputs`, in the order of [`Model::input_names`].
     ///
     /// Buffers that the model changes, such as a KV cache, carry over to the next run. If the
-    /// file has been written to since the load, the result is [`ErrorKind::FileChanged`].
+    /// weights are in the file's mapping, and the file has been written to since the load, the
+    /// result is [`ErrorKind::FileChanged`].
+    ///
+    /// On a GPU, inputs are copied there, so the caller does not see a write to one. The call
+    /// waits for the device. Outputs stay there until they are read.
     pub fn run(&mut self, inputs: &[Tensor]) -> Result<Vec<Tensor>, Error> {
-        let container = &mut self.instance.container;
-        let outcome = self.file.while_unchanged(|| {
+        let (container, reads_file) = (&mut self.instance.container, self.instance.reads_file);
+        let outcome = self.file.while_unchanged_if(reads_file, || {
             let (expected, given) = (container.input_names().len(), inputs.len());
             if given != expected {
                 return Err(ErrorKind::InvalidInput(format!(
@@ -36,7 +40,7 @@ impl Model {
             }
             let inputs = inputs.iter().map(|input| input.0.clone()).collect();
             // SAFETY: whoever loaded the model vouched for its inputs.
-            unsafe { container.run(inputs) }.map_err(ErrorKind::of_abi)
+            Ok(unsafe { container.run(inputs) }?)
         });
         let outputs = outcome.map_err(|kind| Error::about(&self.path, kind))?;
         Ok(outputs.into_iter().map(Tensor).collect())
@@ -55,6 +59,16 @@ impl Model {
     /// The parameters and buffers that the file holds.
     pub fn constants(&self) -> &[Constant] {
         &self.constants
+    }
+
+    /// A copy of the present values of one of [`Model::constants`], in host memory.
+    pub fn read_constant(&self, name: &str) -> Result<Tensor, Error> {
+        let outcome = self.file.while_unchanged_if(self.instance.reads_file, || {
+            let index = self.constants.iter().position(|constant| constant.name() == name);
+            let absent = || ErrorKind::InvalidInput(format!("has no constant called {name}"));
+            Ok(self.instance.container.read_constant(index.ok_or_else(absent)?)?)
+        });
+        outcome.map(Tensor).map_err(|kind| Error::about(&self.path, kind))
     }
 
     /// What the load chose, and what it cost.

@@ -1,25 +1,10 @@
 //! What a load chose, and what it cost.
 
-use std::fmt;
 use std::time::Duration;
 
-use crate::{Backend, MemoryPeaks};
+use aotload_abi::Gpu;
 
-/// Where a model computes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Device {
-    /// The processor.
-    Cpu,
-}
-
-impl fmt::Display for Device {
-    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        formatter.write_str(match self {
-            Self::Cpu => "cpu",
-        })
-    }
-}
+use crate::{Backend, Device, ErrorKind, LoadMode, MemoryPeaks};
 
 /// What a load chose, and what it cost.
 #[derive(Clone, Debug)]
@@ -36,8 +21,60 @@ pub struct LoadReport {
     /// The weights whose elements do not lie at multiples of their size, as in torch 2.6's `.pt2`.
     /// They are read in place like the rest, so they cost no memory.
     pub misaligned_weight_bytes: u64,
-    /// How long the load took. It reads no weights: the first run does.
+    /// The GPU's part, for a CUDA artifact.
+    pub gpu: Option<GpuReport>,
+    /// How long the load took. On the CPU it reads no weights: the first run does.
     pub duration: Duration,
     /// The peaks of the whole process when the load ended.
     pub memory: MemoryPeaks,
+}
+
+/// The GPU's part of a load.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct GpuReport {
+    /// The device's name, as its driver gives it.
+    pub name: String,
+    /// The newest CUDA that the driver supports, such as "12.4".
+    pub cuda_version: String,
+    /// The version of the cuBLAS that was found, if the artifact needs one.
+    pub cublas_version: Option<String>,
+    /// How far the driver's figure for free memory fell from when the context was ready until the
+    /// load ended. Beyond [`MemoryPeaks::device_bytes`], it counts cuBLAS, the kernels' code, the
+    /// driver's rounding, and whatever other programs allocated meanwhile.
+    pub free_memory_change_bytes: u64,
+    /// How the weights got there.
+    pub upload: UploadReport,
+}
+
+/// How weights were streamed to a GPU.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct UploadReport {
+    /// How the file was read.
+    pub mode: LoadMode,
+    /// What crossed the bus: the constants' own bytes, and the padding between small ones.
+    pub bytes: u64,
+    /// From before the ring was pinned until the last copy had ended.
+    pub duration: Duration,
+    /// The threads that read.
+    pub readers: usize,
+    /// The most that went in one copy.
+    pub chunk_bytes: u64,
+    /// The host memory of the ring, which is freed before the load ends.
+    pub pinned_bytes: u64,
+}
+
+impl GpuReport {
+    pub(crate) fn of(gpu: &Gpu, upload: UploadReport) -> Result<Self, ErrorKind> {
+        let report = Self {
+            name: gpu.facts().name.clone(),
+            cuda_version: gpu.facts().cuda_version.clone(),
+            cublas_version: gpu.cublas_version(),
+            free_memory_change_bytes: gpu.free_memory_change()? as u64,
+            upload,
+        };
+        gpu.finish()?;
+        Ok(report)
+    }
 }

@@ -16,6 +16,7 @@ pub struct Constant {
     pub(crate) storage_offset: usize,
     /// The bytes of its storage that it reaches.
     pub(crate) view: Range<usize>,
+    pub(crate) on_gpu: bool,
 }
 
 impl Constant {
@@ -41,14 +42,14 @@ impl Constant {
 }
 
 pub(crate) fn survey(linked: &Linked, artifact: &Artifact) -> Result<Vec<Constant>, ErrorKind> {
-    let records =
-        linked.library.survey().map_err(ErrorKind::of_abi)?.ok_or(ErrorKind::WeightsAbsent)?;
+    let records = linked.library.survey()?.ok_or(ErrorKind::WeightsAbsent)?;
     let constants = records.into_iter().map(|record| Constant {
         name: record.name,
         dtype: record.dtype,
         shape: record.sizes,
         storage_offset: artifact.weights.start + record.storage_start,
         view: record.view,
+        on_gpu: record.on_gpu,
     });
     Ok(constants.collect())
 }

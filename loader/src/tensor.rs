@@ -5,6 +5,9 @@ use std::fmt;
 use crate::{DType, Error};
 
 /// An input or an output of a model.
+///
+/// The output of a model on a GPU lies there. Reading it copies only its own elements to the host,
+/// so [`Tensor::select`] first what you need.
 pub struct Tensor(pub(crate) aotload_abi::Tensor);
 
 impl Tensor {
@@ -44,7 +47,7 @@ impl Tensor {
     pub fn to_vec<T: Element>(&self) -> Result<Vec<T>, Error> {
         if self.dtype() != T::DTYPE {
             let problem = format!("the tensor holds {}, not {}", self.dtype(), T::DTYPE);
-            return Err(Error::of_tensor(aotload_abi::Error::Invalid(problem)));
+            return Err(Error::of_argument(problem));
         }
         Ok(T::decode(&self.to_bytes()?))
     }

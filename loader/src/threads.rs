@@ -32,7 +32,7 @@ pub(crate) fn team_size(
     Ok(num_cpus::get_physical().min(allowed).min(system.default_threads()).min(most))
 }
 
-/// torch 2.16 lets a parallel sum run on any number of threads, yet gives it an array with one
+/// From 2.12, torch lets a parallel sum run on any number of threads, yet gives it an array with one
 /// slot for each core of the exporting machine. More threads overwrite the stack. Only the
 /// kernels' source shows the size.
 fn room_for_threads(source: &str) -> Option<usize> {

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::{env, fs, thread};
 
-use aotload::{DType, ErrorKind, LoadOptions, Tensor};
+use aotload::{DType, ErrorKind, LoadOptions, Model, Tensor};
 use zip::CompressionMethod;
 
 use crate::answers::Answers;
@@ -40,7 +40,7 @@ fn deviation(ours: &Tensor, torchs: &Tensor) -> f64 {
 
 /// Sums in another order differ by some `f32` roundings. In a narrower type that is one rounding
 /// for each operator, and a model chains a few.
-fn assert_close(ours: &Tensor, torchs: &Tensor, what: &str) {
+pub fn assert_close(ours: &Tensor, torchs: &Tensor, what: &str) {
     let allowed = if ours.dtype().size() == 2 { 3.0 } else { 12.0 };
     let deviation = deviation(ours, torchs);
     assert!(deviation <= allowed, "{what} is {deviation} epsilons from torch's");
@@ -48,7 +48,10 @@ fn assert_close(ours: &Tensor, torchs: &Tensor, what: &str) {
 
 fn assert_replays(artifact: &Path, answers: &Answers, threads: usize) {
     let options = LoadOptions::new().check_inputs(false).threads(threads);
-    let mut model = try_load(options, artifact).unwrap();
+    assert_model_replays(&mut try_load(options, artifact).unwrap(), artifact, answers);
+}
+
+pub fn assert_model_replays(model: &mut Model, artifact: &Path, answers: &Answers) {
     for (step, call) in answers.calls().iter().enumerate() {
         let outputs = model.run(&call.inputs).unwrap();
         assert_eq!(outputs.len(), call.outputs.len());
@@ -122,7 +125,7 @@ fn weights_are_right_at_every_misalignment() {
 }
 
 /// The folder that `tests/torch/run` has exported into.
-fn exports() -> PathBuf {
+pub fn exports() -> PathBuf {
     env::var_os("AOTLOAD_EXPORTS").expect("tests/torch/run sets AOTLOAD_EXPORTS").into()
 }
 

@@ -97,10 +97,7 @@ fn a_missing_system_library() {
 }
 
 #[test]
-fn an_artifact_for_another_device_or_processor() {
-    let mut cuda = read(STATIC);
-    replace(&mut cuda, "Sleef_expf8_u10\0", "cudaMalloc\0\0\0\0\0\0");
-    assert_bytes_refused(cuda, &["compiled for CUDA"]);
+fn an_artifact_for_another_processor() {
     let mut arm = read(STATIC);
     arm[18] = 183; // e_machine
     assert_bytes_refused(arm, &["another processor"]);

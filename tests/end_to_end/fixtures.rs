@@ -94,8 +94,9 @@ pub fn zip(members: &[(&str, &[u8])], method: zip::CompressionMethod) -> Vec<u8>
 }
 
 fn all_files() -> Vec<Vec<u8>> {
-    let entries =
-        ["artifacts", "demo"].into_iter().flat_map(|folder| fs::read_dir(path(folder)).unwrap());
+    let entries = ["artifacts", "cuda", "demo"]
+        .into_iter()
+        .flat_map(|folder| fs::read_dir(path(folder)).unwrap());
     entries.map(|entry| fs::read(entry.unwrap().path()).unwrap()).collect()
 }
 

@@ -8,4 +8,5 @@ mod changed_file;
 mod command;
 mod fixtures;
 mod generate;
+mod gpu;
 mod library;

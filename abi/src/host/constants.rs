@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use crate::{DType, Error};
+use crate::{DType, Error, Tensor};
 
 /// A constant that the artifact stores, as opposed to one that it folds from others.
 pub struct ConstantRecord {
@@ -19,6 +19,8 @@ pub struct ConstantRecord {
     pub storage_start: usize,
     /// The bytes of its storage that it reaches. A view of a larger tensor reaches only some.
     pub view: Range<usize>,
+    /// Whether it belongs on the GPU. A CUDA artifact can also have constants on the CPU.
+    pub on_gpu: bool,
 }
 
 struct SkippedCopy {
@@ -26,21 +28,25 @@ struct SkippedCopy {
     source_offset: usize,
 }
 
-pub(super) struct Loading {
+pub(crate) struct Loading {
     weights: *mut [u8],
     /// The storage for each constant in turn. A survey has none, and reads no constant.
     addresses: std::vec::IntoIter<*mut u8>,
     last_copy: Option<SkippedCopy>,
-    records: Vec<ConstantRecord>,
+    pub records: Vec<ConstantRecord>,
+    /// The container's view of each constant.
+    pub tensors: Vec<Tensor>,
 }
 
 impl Loading {
     pub(super) fn new(weights: *mut [u8], addresses: Vec<*mut u8>) -> Self {
-        Self { weights, addresses: addresses.into_iter(), last_copy: None, records: Vec::new() }
-    }
-
-    pub(super) fn into_records(self) -> Vec<ConstantRecord> {
-        self.records
+        Self {
+            weights,
+            addresses: addresses.into_iter(),
+            last_copy: None,
+            records: Vec::new(),
+            tensors: Vec::new(),
+        }
     }
 
     fn offset_in_weights(&self, address: *const u8) -> Option<usize> {
@@ -64,6 +70,7 @@ impl Loading {
         dtype: DType,
         sizes: &[usize],
         view: Range<usize>,
+        on_gpu: bool,
     ) -> Result<*mut u8, Error> {
         let copied = self.last_copy.take().filter(|copy| copy.target == data);
         let storage_start = copied.map(|copy| copy.source_offset).or(self.offset_in_weights(data));
@@ -83,6 +90,7 @@ impl Loading {
             sizes: sizes.to_vec(),
             storage_start,
             view,
+            on_gpu,
         });
         Ok(self.addresses.next().unwrap_or(self.weights.cast::<u8>().wrapping_add(storage_start)))
     }

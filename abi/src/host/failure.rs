@@ -53,6 +53,6 @@ pub(super) extern "C" fn warn(_function: Text, _file: Text, _line: u32, message:
 }
 
 /// Unlike `eprint!`, this cannot panic.
-pub(super) fn print(text: &str) {
+pub(crate) fn print(text: &str) {
     let _ = io::stderr().write_all(text.as_bytes());
 }

@@ -7,11 +7,22 @@ use std::ptr;
 use memmap2::MmapOptions;
 
 use super::arguments::Text;
-use super::{Host, Loading, with_current};
+use super::{Host, while_loading, with_current};
 
-/// `None` unless a container is being created on this thread.
-fn while_loading<T>(action: impl FnOnce(&Host, &mut Loading) -> T) -> Option<T> {
-    with_current(|host| Some(action(host, host.loading.try_borrow_mut().ok()?.as_mut()?)))?
+/// Addresses for the container's copy of the weights. They stay untouched, so they count against
+/// no limit of memory.
+pub(super) fn reserve(host: &Host, len: usize) -> Option<*mut c_void> {
+    let mut range = MmapOptions::new().len(len).no_reserve_swap().map_anon().ok()?;
+    let start = range.as_mut_ptr();
+    host.reservations.borrow_mut().push(range);
+    Some(start.cast())
+}
+
+/// Whether `start` came from [`reserve`], in which case it is given back.
+pub(super) fn release(host: &Host, start: *mut c_void) -> bool {
+    let mut reservations = host.reservations.borrow_mut();
+    let index = reservations.iter().position(|range| ptr::addr_eq(range.as_ptr(), start));
+    index.map(|index| reservations.swap_remove(index)).is_some()
 }
 
 pub(super) unsafe extern "C" fn memcpy(
@@ -26,28 +37,17 @@ pub(super) unsafe extern "C" fn memcpy(
     unsafe { libc::memcpy(target, source, len) }
 }
 
-/// The container's one large allocation is for its copy of the weights. It stays untouched, so
-/// it gets addresses that count against no limit of memory.
+/// The container's one large allocation is for its copy of the weights.
 pub(super) unsafe extern "C" fn malloc(len: usize) -> *mut c_void {
     const LARGE: usize = 1 << 16;
-    let reserve = |host: &Host, _: &mut Loading| {
-        let mut range = MmapOptions::new().len(len).no_reserve_swap().map_anon().ok()?;
-        let start = range.as_mut_ptr();
-        host.reservations.borrow_mut().push(range);
-        Some(start.cast())
-    };
-    let reserved = if len < LARGE { None } else { while_loading(reserve).flatten() };
+    let reserved =
+        if len < LARGE { None } else { while_loading(|host, _| reserve(host, len)).flatten() };
     // SAFETY: the artifact's own call.
     reserved.unwrap_or_else(|| unsafe { libc::malloc(len) })
 }
 
 pub(super) unsafe extern "C" fn free(start: *mut c_void) {
-    let released = with_current(|host| {
-        let mut reservations = host.reservations.borrow_mut();
-        let index = reservations.iter().position(|range| ptr::addr_eq(range.as_ptr(), start))?;
-        Some(reservations.swap_remove(index))
-    });
-    if released.flatten().is_none() {
+    if with_current(|host| release(host, start)) != Some(true) {
         // SAFETY: the artifact's own call, on memory that is not ours.
         unsafe { libc::free(start) }
     }
@@ -83,6 +83,10 @@ pub(super) extern "C" fn getenv(name: Text) -> *const c_char {
     if name == c"AOTI_RUNTIME_CHECK_INPUTS" {
         let checked = with_current(|host| host.settings.check_inputs) == Some(true);
         return if checked { c"1".as_ptr() } else { ptr::null() };
+    }
+    // These make torch 2.16 split or bypass the copies that tell us where each constant lies.
+    if [&b"AOTI_COPY_"[..], b"AOTI_CUDA_COPY_"].iter().any(|it| name.to_bytes().starts_with(it)) {
+        return ptr::null();
     }
     // SAFETY: the artifact's own call.
     unsafe { libc::getenv(name.as_ptr()) }

@@ -2,6 +2,7 @@
 
 mod arguments;
 mod constants;
+mod cuda;
 mod failure;
 mod interposed;
 mod operators;
@@ -13,11 +14,12 @@ use std::cell::{Cell, RefCell};
 use std::ptr;
 
 pub use constants::ConstantRecord;
-use constants::Loading;
+pub(crate) use constants::Loading;
+pub(crate) use failure::print;
 use memmap2::MmapMut;
 
 use crate::system::CapturedStream;
-use crate::{Backend, Error, System};
+use crate::{Backend, Error, Gpu, System};
 
 /// What the host functions must know about one artifact.
 pub struct Settings {
@@ -29,6 +31,8 @@ pub struct Settings {
     pub threads: usize,
     /// Whether the artifact is told to check its inputs.
     pub check_inputs: bool,
+    /// The device of a CUDA artifact.
+    pub gpu: Option<Gpu>,
 }
 
 /// One artifact's side of the host functions.
@@ -77,6 +81,10 @@ impl Host {
         }
     }
 
+    pub(crate) fn gpu(&self) -> Option<&Gpu> {
+        self.settings.gpu.as_ref()
+    }
+
     /// Calls into the artifact, with this as the current host.
     pub(crate) fn enter<T>(&self, call: impl FnOnce() -> T) -> T {
         let openmp = &self.system.openmp;
@@ -88,13 +96,17 @@ impl Host {
         result
     }
 
-    /// Like [`Host::enter`], for a call that returns a status.
+    /// Like [`Host::enter`], for a call that returns a status. What it prints is passed on.
     pub(crate) fn call(&self, call: impl FnOnce() -> i32) -> Result<(), Error> {
+        self.call_quietly(call).map(|printed| print(&printed))
+    }
+
+    /// Like [`Host::call`], and gives what the artifact printed.
+    pub(crate) fn call_quietly(&self, call: impl FnOnce() -> i32) -> Result<String, Error> {
         let status = self.enter(call);
         let (failure, printed) = (self.failure.take(), self.stderr.take_text());
         if status == 0 {
-            failure::print(&printed);
-            return Ok(());
+            return Ok(printed);
         }
         let reason = printed.trim().trim_start_matches("Error: ");
         let reason = if reason.is_empty() { "it gave no reason" } else { reason };
@@ -106,11 +118,12 @@ impl Host {
         &self,
         addresses: Vec<*mut u8>,
         call: impl FnOnce() -> i32,
-    ) -> Result<Vec<ConstantRecord>, Error> {
-        self.loading.replace(Some(Loading::new(self.settings.weights, addresses)));
+    ) -> Result<Loading, Error> {
+        let new = |addresses| Loading::new(self.settings.weights, addresses);
+        self.loading.replace(Some(new(addresses)));
         let outcome = self.call(call);
         let loading = self.loading.take();
-        outcome.map(|()| loading.map(Loading::into_records).unwrap_or_default())
+        outcome.map(|()| loading.unwrap_or_else(|| new(Vec::new())))
     }
 }
 
@@ -123,4 +136,14 @@ fn function(backend: Backend, symbol: &str) -> Option<*const ()> {
 fn with_current<T>(use_host: impl FnOnce(&Host) -> T) -> Option<T> {
     // SAFETY: only `Host::enter` sets the pointer, for a time in which it borrows the host.
     unsafe { CURRENT.get().as_ref() }.map(use_host)
+}
+
+/// `None` unless a container is being created on this thread.
+fn while_loading<T>(action: impl FnOnce(&Host, &mut Loading) -> T) -> Option<T> {
+    with_current(|host| Some(action(host, host.loading.try_borrow_mut().ok()?.as_mut()?)))?
+}
+
+fn with_gpu<T>(use_gpu: impl FnOnce(&Gpu) -> Result<T, Error>) -> Result<T, Error> {
+    let outcome = with_current(|host| host.gpu().map(use_gpu)).flatten();
+    outcome.unwrap_or_else(|| Err(Error::Unsupported("using a GPU in a CPU artifact".into())))
 }

@@ -75,12 +75,7 @@ fn cpu() -> Result<Cpu<'static>, Error> {
 
 /// `tensor`, or a copy if writing `output` could change it.
 fn apart_from(output: &Tensor, tensor: &Tensor) -> Result<Tensor, Error> {
-    let (written, read) = (output.span()?, tensor.span()?);
-    if written.start < read.end && read.start < written.end {
-        tensor.copy_with_strides()
-    } else {
-        Ok(tensor.clone())
-    }
+    if output.overlaps(tensor)? { tensor.copy_with_strides() } else { Ok(tensor.clone()) }
 }
 
 /// The tensor as the kernels see it, with leading dimensions of size 1 added.
@@ -104,7 +99,7 @@ fn input(tensor: &Tensor) -> Result<Batch<'_>, Error> {
 /// # Safety
 /// Nothing else may use the tensor's span while the result is held.
 unsafe fn exclusive(tensor: &Tensor) -> Result<BatchMut<'_>, Error> {
-    let span = tensor.span()?;
+    let span = tensor.host_span()?;
     // SAFETY: the span lies in the tensor's storage, and the caller vouches that it is ours.
     let bytes =
         unsafe { slice::from_raw_parts_mut(span.start, span.end.addr() - span.start.addr()) };

@@ -1,15 +1,22 @@
 //! The table of host functions. A line gives the C entry point and binds its name.
 
-use std::ffi::c_void;
+use std::ffi::{c_char, c_int, c_uint, c_void};
 
-use super::arguments::{DimsPointer, NewTensor, OptionalTensor, Out};
+use cudarc::driver::sys::{
+    CUdevice, CUevent, CUevent_flags, CUfunction, CUlaunchConfig, CUmodule, CUstream,
+};
+
+use super::arguments::{DimsPointer, NewTensor, OptionalTensor, Out, Text};
 use super::tensors::{self, Blob, DEVICE_CPU, DEVICE_CUDA, LAYOUT_STRIDED};
-use super::{failure, interposed, operators};
+use super::{cuda, failure, interposed, operators};
+use crate::cuda::Code;
 use crate::{DType, Tensor};
 
 macro_rules! host_functions {
     (
         returning a status { $($name:ident($($arg:ident: $type:ty),*) = $body:expr;)* }
+        returning a CUDA code { $($cuda:ident($($cuda_arg:ident: $cuda_type:ty),*) = $cuda_body:expr;)* }
+        passed to the driver { $($passed:ident($($passed_arg:ident: $passed_type:ty),*) = $call:ident;)* }
         returning a code { $($constant:ident = $code:expr;)* }
         written out { $($symbol:ident = $function:path;)* }
     ) => {
@@ -22,6 +29,20 @@ macro_rules! host_functions {
                     }
                     entry as *const ()
                 })*
+                $(stringify!($cuda) => {
+                    extern "C" fn entry($($cuda_arg: $cuda_type),*) -> Code {
+                        cuda::code(stringify!($cuda), || $cuda_body)
+                    }
+                    entry as *const ()
+                })*
+                $(stringify!($passed) => {
+                    unsafe extern "C" fn entry($($passed_arg: $passed_type),*) -> Code {
+                        // SAFETY: the artifact's own call, to the driver's equivalent.
+                        let call = || unsafe { cuda::driver()?.$call($($passed_arg),*) };
+                        cuda::code(stringify!($passed), call)
+                    }
+                    entry as *const ()
+                })*
                 $(stringify!($constant) => code::<{ $code }> as *const (),)*
                 $(stringify!($symbol) => $function as *const (),)*
                 _ => return None,
@@ -30,7 +51,8 @@ macro_rules! host_functions {
     };
 }
 
-// Sizes, strides and counts are `int64_t` in C.
+// Sizes, strides and counts are `int64_t` in C. A line may leave out trailing arguments that it
+// does not read.
 host_functions! {
     returning a status {
         aoti_torch_cpu_mm_out(out: &Tensor, left: &Tensor, right: &Tensor) =
@@ -47,6 +69,24 @@ host_functions! {
             q: &Tensor, k: &Tensor, v: &Tensor, dropout: f64, causal: i32, mask: OptionalTensor,
             scale: Option<&f64>, out: NewTensor, log_sums: NewTensor
         ) = operators::flash_attention(q, k, v, dropout, causal, mask, scale, out, log_sums);
+
+        aoti_torch_cuda_mm_out(out: &Tensor, left: &Tensor, right: &Tensor) =
+            cuda::product(out, left, right, 1.0, None);
+        aoti_torch_cuda_bmm_out(out: &Tensor, left: &Tensor, right: &Tensor) =
+            cuda::product(out, left, right, 1.0, None);
+        aoti_torch_cuda_addmm_out(
+            out: &Tensor, addend: &Tensor, left: &Tensor, right: &Tensor, beta: f64, alpha: f64
+        ) = cuda::product(out, left, right, alpha, Some((beta, addend)));
+        aoti_torch_cuda_baddbmm_out(
+            out: &Tensor, addend: &Tensor, left: &Tensor, right: &Tensor, beta: f64, alpha: f64
+        ) = cuda::product(out, left, right, alpha, Some((beta, addend)));
+
+        aoti_torch_create_cuda_guard(_index: i32, out: Out<*mut c_void>) = cuda::guard(None, out);
+        aoti_torch_create_cuda_stream_guard(stream: CUstream, _index: i32, out: Out<*mut c_void>) =
+            cuda::guard(Some(stream), out);
+        aoti_torch_get_current_cuda_stream(_index: i32, out: Out<CUstream>) =
+            out.set(cuda::current_stream()?);
+        aoti_torch_empty_strided_pinned() = cuda::unsupported("pinning memory");
 
         aoti_torch_empty_strided(
             rank: i64, sizes: DimsPointer, strides: DimsPointer, dtype: i32, device: i32,
@@ -78,7 +118,8 @@ host_functions! {
         aoti_torch_is_defined(_tensor: &Tensor, out: Out<bool>) = out.set(true);
         aoti_torch_get_data_ptr(tensor: &Tensor, out: Out<*mut u8>) = out.set(tensor.data());
         aoti_torch_get_dtype(tensor: &Tensor, out: Out<i32>) = out.set(tensor.dtype().code());
-        aoti_torch_get_device_type(_tensor: &Tensor, out: Out<i32>) = out.set(DEVICE_CPU);
+        aoti_torch_get_device_type(tensor: &Tensor, out: Out<i32>) =
+            out.set(tensors::device_type(tensor));
         aoti_torch_get_dim(tensor: &Tensor, out: Out<usize>) = out.set(tensor.sizes().len());
         aoti_torch_get_numel(tensor: &Tensor, out: Out<usize>) = out.set(tensor.numel());
         aoti_torch_get_sizes(tensor: &Tensor, out: Out<*const usize>) =
@@ -94,7 +135,60 @@ host_functions! {
             out.set(tensor.storage().len());
     }
 
+    returning a CUDA code {
+        cudaGetDevice(out: Out<i32>) = cuda::device_index(out);
+        cudaMalloc(out: Out<*mut c_void>, len: usize) = cuda::allocate(out, len);
+        cudaMemcpy(target: *mut u8, source: *const u8) = cuda::copy(target, source);
+        cudaMemcpyAsync() = cuda::unsupported("copying GPU memory");
+        cudaPointerGetAttributes() = cuda::unsupported("updating weights");
+        cudaStreamCreateWithFlags() = cuda::unsupported("using a second stream");
+        cudaStreamWaitEvent() = cuda::unsupported("using a second stream");
+        // SAFETY: the artifact's own call. It only waits on the event, so it needs no timing.
+        cudaEventCreate(event: *mut CUevent) = unsafe {
+            cuda::driver()?.cuEventCreate(event, CUevent_flags::CU_EVENT_DISABLE_TIMING as _)
+        };
+        // SAFETY: the artifact's own call.
+        cudaEventDestroy(event: CUevent) = unsafe { cuda::destroy_event(event) };
+        cuGetErrorString(code: Code, out: Out<*const c_char>) = out.set(cuda::error_text(code));
+        cuModuleLoad(out: Out<CUmodule>, path: Text) = cuda::module_at_path(out, path);
+        cuModuleLoadData(out: Out<CUmodule>, image: *const c_void) =
+            // SAFETY: the artifact's own call.
+            unsafe { cuda::module_of_image(out, image) };
+    }
+
+    passed to the driver {
+        cudaEventCreateWithFlags(event: *mut CUevent, flags: c_uint) = cuEventCreate;
+        cudaEventRecord(event: CUevent, stream: CUstream) = cuEventRecord;
+        cudaEventQuery(event: CUevent) = cuEventQuery;
+        cudaEventSynchronize(event: CUevent) = cuEventSynchronize;
+        cudaStreamSynchronize(stream: CUstream) = cuStreamSynchronize;
+        cuCtxGetDevice(device: *mut CUdevice) = cuCtxGetDevice;
+        cuDeviceGetAttribute(value: *mut c_int, which: c_uint, device: CUdevice) =
+            cuDeviceGetAttribute;
+        cuModuleGetFunction(function: *mut CUfunction, module: CUmodule, name: *const c_char) =
+            cuModuleGetFunction;
+        cuFuncGetAttribute(value: *mut c_int, which: c_uint, of: CUfunction) = cuFuncGetAttribute;
+        cuFuncSetAttribute(of: CUfunction, which: c_uint, value: c_int) = cuFuncSetAttribute;
+        cuFuncSetCacheConfig(of: CUfunction, choice: c_uint) = cuFuncSetCacheConfig;
+        cuLaunchKernel(
+            function: CUfunction, grid_x: c_uint, grid_y: c_uint, grid_z: c_uint,
+            block_x: c_uint, block_y: c_uint, block_z: c_uint, shared_bytes: c_uint,
+            stream: CUstream, arguments: *mut *mut c_void, extra: *mut *mut c_void
+        ) = cuLaunchKernel;
+        cuLaunchKernelEx(
+            config: *const CUlaunchConfig, function: CUfunction,
+            arguments: *mut *mut c_void, extra: *mut *mut c_void
+        ) = cuLaunchKernelEx;
+    }
+
     returning a code {
+        // These succeed with nothing to do: the device is fixed, and the modules are ours.
+        cudaSetDevice = 0;
+        cuModuleUnload = 0;
+        aoti_torch_cuda_guard_set_index = 0;
+        aoti_torch_delete_cuda_guard = 0;
+        aoti_torch_delete_cuda_stream_guard = 0;
+
         aoti_torch_device_type_cpu = DEVICE_CPU;
         aoti_torch_device_type_cuda = DEVICE_CUDA;
         aoti_torch_layout_strided = LAYOUT_STRIDED;
@@ -117,6 +211,9 @@ host_functions! {
         aoti_torch_grad_mode_set_enabled = set_grad_mode;
         aoti_torch_check = failure::check;
         aoti_torch_warn = failure::warn;
+        cudaFree = cuda::free;
+        cudaGetErrorString = cuda::error_text;
+        cudaGetLastError = cuda::take_last_error;
         memcpy = interposed::memcpy;
         malloc = interposed::malloc;
         free = interposed::free;

@@ -1,7 +1,10 @@
 //! Host functions that make, view and release tensors.
 
+use std::sync::Arc;
+
 use super::arguments::{DimsPointer, NewTensor, Out, non_negative};
-use super::with_current;
+use super::{while_loading, with_gpu};
+use crate::cuda::Pool;
 use crate::storage::Storage;
 use crate::tensor::extent;
 use crate::{DType, Error, Tensor};
@@ -10,12 +13,17 @@ pub(super) const DEVICE_CPU: i32 = 0;
 pub(super) const DEVICE_CUDA: i32 = 1;
 pub(super) const LAYOUT_STRIDED: i32 = 0;
 
-fn require_cpu(device: i32) -> Result<(), Error> {
-    if device == DEVICE_CPU {
-        Ok(())
-    } else {
-        Err(Error::Unsupported("a tensor off the CPU".into()))
+/// The pool of a device type. The CPU has none.
+fn pool(device: i32) -> Result<Option<Arc<Pool>>, Error> {
+    match device {
+        DEVICE_CPU => Ok(None),
+        DEVICE_CUDA => with_gpu(|gpu| Ok(Some(Arc::clone(&gpu.pool)))),
+        _ => Err(Error::Unsupported(format!("the device type with code {device}"))),
     }
+}
+
+pub(super) fn device_type(tensor: &Tensor) -> i32 {
+    if tensor.is_on_gpu() { DEVICE_CUDA } else { DEVICE_CPU }
 }
 
 pub(super) fn empty_strided(
@@ -26,9 +34,9 @@ pub(super) fn empty_strided(
     device: i32,
     result: NewTensor,
 ) -> Result<(), Error> {
-    require_cpu(device)?;
+    let (sizes, strides) = (sizes.read(rank)?, strides.read(rank)?);
     let tensor =
-        Tensor::allocate(DType::from_code(dtype)?, sizes.read(rank)?, strides.read(rank)?)?;
+        Tensor::allocate_in(pool(device)?.as_ref(), DType::from_code(dtype)?, sizes, strides)?;
     result.set(tensor.into())
 }
 
@@ -44,7 +52,7 @@ pub(super) struct Blob {
 }
 
 pub(super) fn from_blob(blob: Blob, layout: i32, result: NewTensor) -> Result<(), Error> {
-    require_cpu(blob.device)?;
+    let pool = pool(blob.device)?;
     if layout != LAYOUT_STRIDED {
         return Err(Error::Unsupported("a tensor that is not strided".into()));
     }
@@ -52,15 +60,15 @@ pub(super) fn from_blob(blob: Blob, layout: i32, result: NewTensor) -> Result<()
     let (dtype, offset) = (DType::from_code(blob.dtype)?, non_negative(blob.offset)?);
     let end = extent(dtype, &sizes, &strides, offset)?;
     let view = offset.saturating_mul(dtype.size()).min(end)..end;
-    let placed = with_current(|host| {
-        let mut loading = host.loading.borrow_mut();
-        Some(loading.as_mut()?.place(blob.data, dtype, &sizes, view))
-    });
-    let start = placed.flatten().unwrap_or(Ok(blob.data))?;
+    let on_gpu = pool.is_some();
+    let placed = while_loading(|_, loading| loading.place(blob.data, dtype, &sizes, view, on_gpu));
+    let start = placed.unwrap_or(Ok(blob.data))?;
     // SAFETY: a constant's place outlives the container. Other memory is the artifact's, which
     // keeps it for as long as the handle, and `Container::run` lets no such tensor out.
-    let storage = unsafe { Storage::borrow(start, end) };
-    result.set(Tensor::over(storage, dtype, sizes, strides, offset).into())
+    let storage = unsafe { Storage::borrow(pool, start, end) };
+    let tensor = Tensor::over(storage, dtype, sizes, strides, offset);
+    while_loading(|_, loading| loading.tensors.push(tensor.clone()));
+    result.set(tensor.into())
 }
 
 pub(super) fn reinterpret(

@@ -107,7 +107,8 @@ impl LanguageModel {
         prompt.iter().map(|&token| Ok(self.check_token(token)?.cast_unsigned())).collect()
     }
 
-    /// An artifact that meets a bad index inside a parallel kernel ends the process.
+    /// An artifact that meets a bad index inside a parallel kernel ends the process, and on a GPU
+    /// it poisons the context.
     fn check_token(&self, token: i64) -> Result<i32> {
         let vocabulary = self.vocabulary.unwrap_or(i32::MAX as usize);
         match i32::try_from(token) {

@@ -1,24 +1,27 @@
 //! The check step: can this artifact run here, and on which backend? None of its code runs.
 
+mod gpu;
+
 use aotload_abi::{Host, System};
+pub(crate) use gpu::ready_gpu;
 use object::elf::STB_WEAK;
 
 use crate::open::Artifact;
-use crate::{Backend, ErrorKind};
+use crate::{Backend, Device, ErrorKind};
 
 pub(crate) fn backend_for(artifact: &Artifact, system: &System) -> Result<Backend, ErrorKind> {
-    check_device(artifact)?;
     check_instructions(artifact)?;
     check_imports(artifact, Backend::Native, system)?;
     Ok(Backend::Native)
 }
 
-fn check_device(artifact: &Artifact) -> Result<(), ErrorKind> {
-    if artifact.elf.imports().any(|symbol| symbol.name.starts_with("cuda")) {
-        let problem = "it was compiled for CUDA, and aotload runs only CPU artifacts";
-        return Err(ErrorKind::Unsupported(problem.into()));
+pub(crate) fn device_for(artifact: &Artifact, asked: Option<Device>) -> Result<Device, ErrorKind> {
+    let is_cuda = artifact.elf.imports().any(|symbol| symbol.name.starts_with("cuda"));
+    match asked {
+        None => Ok(if is_cuda { Device::Cuda(0) } else { Device::Cpu }),
+        Some(device) if (device != Device::Cpu) == is_cuda => Ok(device),
+        Some(device) => Err(ErrorKind::WrongDevice(device)),
     }
-    Ok(())
 }
 
 /// The file does not say what `-march=native` meant, but its vector functions tell their width.

@@ -41,7 +41,7 @@ pub(crate) struct Elf<'a> {
     /// The whole section, with its terminator and any spare entries.
     pub dynamics: Vec<Dynamic<'a>>,
     /// The end of what the dynamic linker reads.
-    pub loaded_len: usize,
+    loaded_len: usize,
     pub weights: Range<usize>,
     /// Whether the weights follow the library, which maps them itself.
     pub weights_appended: bool,
@@ -117,6 +117,17 @@ impl<'a> Elf<'a> {
 
     pub fn imports(&self) -> impl Iterator<Item = &Symbol<'a>> {
         self.symbols.iter().filter(|symbol| symbol.is_import())
+    }
+
+    /// What the dynamic linker reads, without the weights.
+    pub fn code(&self) -> [Range<usize>; 2] {
+        let [start, end] = [self.weights.start, self.weights.end].map(|at| at.min(self.loaded_len));
+        [0..start, end..self.loaded_len]
+    }
+
+    /// The bytes that two symbols frame.
+    pub fn between(&self, start: &str, end: &str) -> Option<Range<usize>> {
+        self.file_range(self.definition(start)?.st_value(Le)..self.definition(end)?.st_value(Le))
     }
 
     fn definition(&self, name: &str) -> Option<&Sym64<Le>> {

@@ -2,14 +2,18 @@
 
 use std::fs::{File, Metadata};
 use std::ops::Range;
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
-use std::{ptr, slice};
+use std::{io, ptr, slice};
 
-use memmap2::{MmapOptions, MmapRaw};
+use memmap2::{Advice, MmapOptions, MmapRaw, UncheckedAdvice};
 
 use super::truncation::Guard;
 use crate::ErrorKind;
+
+/// The size of a page, which is also a multiple of what `O_DIRECT` must be aligned to.
+pub(crate) const PAGE: usize = 4096;
 
 /// Pages are read when first used, and become private memory only when written.
 pub(crate) struct MappedFile {
@@ -74,6 +78,55 @@ impl MappedFile {
             self.mapping.as_mut_ptr().wrapping_add(range.start),
             range.len(),
         )
+    }
+
+    pub fn descriptor(&self) -> &File {
+        &self.file
+    }
+
+    /// The same file, even if its name has gone to another since.
+    pub fn reopen_direct(&self) -> io::Result<File> {
+        let path = format!("/proc/self/fd/{}", self.file.as_raw_fd());
+        File::options().read(true).custom_flags(libc::O_DIRECT).open(path)
+    }
+
+    /// Copies out of the mapping, and takes those pages out of the resident set again. Like
+    /// [`MappedFile::bytes`], it is only for the steps of a load.
+    pub fn copy_and_release(&self, start: usize, target: &mut [u8]) {
+        // One call reads and maps them all, where faults would do so a few at a time.
+        let _ = self.mapping.advise_range(Advice::PopulateRead, start, target.len());
+        target.copy_from_slice(&self.bytes()[start..][..target.len()]);
+        // A fault also maps the neighbouring pages, up to a huge one.
+        const HUGE_PAGE: usize = 2 << 20;
+        let first = start / HUGE_PAGE * HUGE_PAGE;
+        let end = (start + target.len()).next_multiple_of(HUGE_PAGE).min(self.mapping.len());
+        // SAFETY: nothing has been written to the mapping yet, so a page that is read again has
+        // the same bytes.
+        let _ = unsafe {
+            self.mapping.unchecked_advise_range(UncheckedAdvice::DontNeed, first, end - first)
+        };
+    }
+
+    /// The share of `range` that is in the page cache, from a sample of its pages. Linux answers
+    /// 1 for a file that this user neither owns nor may write.
+    pub fn cached_share(&self, range: Range<usize>) -> f64 {
+        let pages = range.start / PAGE..range.end.div_ceil(PAGE);
+        let sample = pages.clone().step_by(pages.len() / 512 + 1);
+        let is_cached = |page: &usize| {
+            let (address, mut state) = (self.mapping.as_mut_ptr().wrapping_add(page * PAGE), 0);
+            // SAFETY: it writes one byte for the one page, and checks the address itself.
+            unsafe { libc::mincore(address.cast(), 1, &mut state) != 0 || state & 1 == 1 }
+        };
+        sample.clone().filter(is_cached).count() as f64 / sample.len().max(1) as f64
+    }
+
+    /// [`MappedFile::while_unchanged`], if `work` reads the file at all.
+    pub fn while_unchanged_if<T>(
+        &self,
+        reads_file: bool,
+        work: impl FnOnce() -> Result<T, ErrorKind>,
+    ) -> Result<T, ErrorKind> {
+        if reads_file { self.while_unchanged(work) } else { work() }
     }
 
     /// The outcome of `work`, provided that the file was as it was opened throughout.

@@ -22,19 +22,24 @@ fn model_of(member: &str) -> Option<&str> {
 pub(super) struct Members {
     pub library: Range<usize>,
     pub kernel_source: Option<Range<usize>>,
+    pub cubins: Vec<(String, Range<usize>)>,
 }
 
 pub(super) fn find_model(file: &[u8]) -> Result<Members, ErrorKind> {
     let mut archive = ZipArchive::new(Cursor::new(file)).map_err(ErrorKind::damaged)?;
     let names: Vec<String> = archive.file_names().flatten().map(String::from).collect();
     let library = choose_library(&names)?;
-    let kernel_source = names
-        .iter()
-        .find(|name| name.ends_with(".kernel.cpp") && model_of(name) == model_of(library));
+    let own = || names.iter().filter(|name| model_of(name) == model_of(library));
+    let kernel_source = own().find(|name| name.ends_with(".kernel.cpp"));
+    let cubins = own().filter(|name| name.ends_with(".cubin") || name.ends_with(".fatbin"));
+    let file_name = |name: &str| name.rsplit('/').next().unwrap_or(name).to_owned();
     let mut locate = |name| locate(&mut archive, name, file.len());
     Ok(Members {
         library: locate(library)?,
         kernel_source: kernel_source.and_then(|name| locate(name).ok()),
+        cubins: cubins
+            .map(|name| locate(name).map(|range| (file_name(name), range)))
+            .collect::<Result<_, _>>()?,
     })
 }
 

@@ -1,0 +1,129 @@
+//! A cuBLAS handle, and its one call that we need.
+
+mod api;
+mod find;
+
+use std::ffi::{c_int, c_void};
+use std::ptr;
+use std::sync::Arc;
+
+use api::{Api, Handle};
+use cudarc::cublas::sys::{cublasComputeType_t, cublasGemmAlgo_t, cublasOperation_t, cudaDataType};
+use cudarc::driver::sys::CUdeviceptr;
+
+use super::Context;
+use crate::{DType, Error};
+
+/// A batch of column-major matrices. Distances are in elements.
+pub(super) struct Matrix {
+    pub address: CUdeviceptr,
+    pub leading: usize,
+    pub transpose: bool,
+    pub batch_stride: usize,
+}
+
+/// `sum = alpha * first × second + beta * sum`, `count` times. `first` is m × k and `second` is
+/// k × n, after any transposing.
+pub(super) struct Gemm {
+    pub count: usize,
+    pub m: usize,
+    pub n: usize,
+    pub k: usize,
+    pub alpha: f64,
+    pub beta: f64,
+    pub first: Matrix,
+    pub second: Matrix,
+    pub sum: Matrix,
+}
+
+/// A handle that queues its work on the context's stream.
+pub(crate) struct Cublas {
+    api: Api,
+    handle: Handle,
+    context: Arc<Context>,
+}
+
+impl Cublas {
+    pub(super) fn start(
+        context: Arc<Context>,
+        driver_version: c_int,
+        architecture: u32,
+    ) -> Result<Self, Error> {
+        let api = find::library(driver_version, architecture)?;
+        let (mut handle, owner) = (ptr::null_mut(), Arc::clone(&context));
+        let _current = context.enter()?;
+        // SAFETY: the context is current, and the handle keeps it alive.
+        api.check("cublasCreate", unsafe { (api.create)(&mut handle) })?;
+        let cublas = Self { api, handle, context: owner };
+        // SAFETY: the handle and the stream belong to the current context.
+        api.check("cublasSetStream", unsafe { (api.set_stream)(handle, context.stream.cast()) })?;
+        Ok(cublas)
+    }
+
+    pub(super) fn version(&self) -> String {
+        let (major, minor) = self.api.version;
+        format!("{major}.{minor}")
+    }
+
+    /// Sums are in `f32`, or in `f64` for that type, and `f32` inputs are not rounded to TF32.
+    ///
+    /// # Safety
+    /// The matrices must lie in the memory of the context, which must be current.
+    pub(super) unsafe fn multiply(&self, dtype: DType, gemm: &Gemm) -> Result<(), Error> {
+        let kind = match dtype {
+            DType::F32 => cudaDataType::CUDA_R_32F,
+            DType::Bf16 => cudaDataType::CUDA_R_16BF,
+            DType::F16 => cudaDataType::CUDA_R_16F,
+            DType::F64 => cudaDataType::CUDA_R_64F,
+            _ => return Err(Error::Unsupported(format!("multiplying {dtype} tensors"))),
+        };
+        let doubles = [gemm.alpha, gemm.beta];
+        let singles = doubles.map(|factor| factor as f32);
+        let (compute, [alpha, beta]): (_, [*const c_void; 2]) = if dtype == DType::F64 {
+            (cublasComputeType_t::CUBLAS_COMPUTE_64F, doubles.each_ref().map(untyped))
+        } else {
+            (cublasComputeType_t::CUBLAS_COMPUTE_32F, singles.each_ref().map(untyped))
+        };
+        let matrices = [&gemm.first, &gemm.second, &gemm.sum];
+        let [a, b, c] = matrices.map(|matrix| ptr::without_provenance_mut(matrix.address as usize));
+        let [stride_a, stride_b, stride_c] = matrices.map(|matrix| matrix.batch_stride as i64);
+        let [op_a, op_b, _] = matrices.map(|matrix| match matrix.transpose {
+            true => cublasOperation_t::CUBLAS_OP_T,
+            false => cublasOperation_t::CUBLAS_OP_N,
+        });
+        let [lda, ldb, ldc] = matrices.map(|matrix| matrix.leading);
+        let sizes = [gemm.count, gemm.m, gemm.n, gemm.k, lda, ldb, ldc];
+        if sizes.iter().any(|&size| c_int::try_from(size).is_err()) {
+            return Err(Error::Unsupported("a matrix with a size or stride of 2^31".into()));
+        }
+        let [count, m, n, k, lda, ldb, ldc] = sizes.map(|size| size as c_int);
+        let (handle, algorithm) = (self.handle, cublasGemmAlgo_t::CUBLAS_GEMM_DFALT);
+        // SAFETY: the caller vouches for the matrices, and the factors are read during the call.
+        let status = unsafe {
+            if count == 1 {
+                (self.api.gemm)(
+                    handle, op_a, op_b, m, n, k, alpha, a, kind, lda, b, kind, ldb, beta, c, kind,
+                    ldc, compute, algorithm,
+                )
+            } else {
+                (self.api.batched_gemm)(
+                    handle, op_a, op_b, m, n, k, alpha, a, kind, lda, stride_a, b, kind, ldb,
+                    stride_b, beta, c, kind, ldc, stride_c, count, compute, algorithm,
+                )
+            }
+        };
+        self.api.check("cublasGemmEx", status)
+    }
+}
+
+fn untyped<T>(value: &T) -> *const c_void {
+    ptr::from_ref(value).cast()
+}
+
+impl Drop for Cublas {
+    fn drop(&mut self) {
+        // SAFETY: the handle is ours, and is not used again.
+        let destroy = || unsafe { (self.api.destroy)(self.handle) };
+        self.context.release(|_| self.api.check("cublasDestroy", destroy()));
+    }
+}

@@ -1,0 +1,47 @@
+//! One allocation from the driver.
+
+use std::ptr;
+use std::sync::Arc;
+
+use cudarc::driver::sys::{CUdeviceptr, CUresult};
+
+use super::{Context, ledger};
+use crate::Error;
+
+/// Device memory, which is entered in the ledger for as long as it lives.
+pub struct DeviceMemory {
+    pub(super) context: Arc<Context>,
+    pub(super) start: CUdeviceptr,
+    pub(super) len: usize,
+}
+
+impl DeviceMemory {
+    pub(super) fn allocate(context: &Arc<Context>, len: usize) -> Result<Self, Error> {
+        let _current = context.enter()?;
+        let (mut start, len) = (0, len.max(1));
+        // SAFETY: the context is current.
+        match unsafe { context.driver.cuMemAlloc_v2(&mut start, len) } {
+            Err(error) if error.is(CUresult::CUDA_ERROR_OUT_OF_MEMORY) => {
+                let (free, total) = context.memory()?;
+                Err(Error::OutOfDeviceMemory { asked: len, free, total })
+            }
+            outcome => outcome.map(|()| {
+                ledger::allocated(len);
+                Self { context: Arc::clone(context), start, len }
+            }),
+        }
+    }
+
+    /// The address of the first byte. Only the device can dereference it.
+    pub fn start(&self) -> *mut u8 {
+        ptr::without_provenance_mut(self.start as usize)
+    }
+}
+
+impl Drop for DeviceMemory {
+    fn drop(&mut self) {
+        // SAFETY: the allocation is ours, and `release` waits until no queued work uses it.
+        self.context.release(|driver| unsafe { driver.cuMemFree_v2(self.start) });
+        ledger::freed(self.len);
+    }
+}

@@ -1,0 +1,94 @@
+//! A model's working memory. What is freed is kept, so a repeated call allocates nothing.
+//!
+//! A block can be reused at once, while work on it is still queued, because all work is on one
+//! stream and so happens in order.
+
+use std::ops::Range;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use range_alloc::RangeAllocator;
+
+use super::{Context, DEVICE_ALIGNMENT, DeviceMemory};
+use crate::Error;
+
+/// The driver's own unit.
+const SEGMENT_UNIT: usize = 2 << 20;
+
+pub(crate) struct Pool {
+    pub context: Arc<Context>,
+    /// Smallest first, so that small tensors stay out of the room for large ones.
+    segments: Mutex<Vec<Segment>>,
+}
+
+struct Segment {
+    memory: DeviceMemory,
+    addresses: RangeAllocator<usize>,
+}
+
+/// A part of the pool, which goes back to it when dropped.
+pub(crate) struct Block {
+    pool: Arc<Pool>,
+    addresses: Range<usize>,
+}
+
+impl Pool {
+    pub(super) fn new(context: Arc<Context>) -> Arc<Self> {
+        Arc::new(Self { context, segments: Mutex::default() })
+    }
+
+    pub(crate) fn allocate(self: &Arc<Self>, len: usize) -> Result<Block, Error> {
+        let round = |unit| len.max(1).checked_next_multiple_of(unit).ok_or(Error::OutOfMemory(len));
+        let block_len = round(DEVICE_ALIGNMENT)?;
+        loop {
+            let fit = |segment: &mut Segment| segment.addresses.allocate_range(block_len).ok();
+            if let Some(addresses) = self.segments().iter_mut().find_map(fit) {
+                return Ok(Block { pool: Arc::clone(self), addresses });
+            }
+            self.grow(round(SEGMENT_UNIT)?)?;
+        }
+    }
+
+    fn grow(&self, len: usize) -> Result<(), Error> {
+        let memory = match DeviceMemory::allocate(&self.context, len) {
+            Err(Error::OutOfDeviceMemory { .. }) if self.trim() => {
+                DeviceMemory::allocate(&self.context, len)
+            }
+            outcome => outcome,
+        }?;
+        let start = memory.start().addr();
+        let mut segments = self.segments();
+        let position = segments.partition_point(|segment| segment.memory.len <= len);
+        let addresses = RangeAllocator::new(start..start + len);
+        segments.insert(position, Segment { memory, addresses });
+        Ok(())
+    }
+
+    /// Gives the segments that hold no block back to the driver, and tells if there were any.
+    pub(super) fn trim(&self) -> bool {
+        let mut segments = self.segments();
+        let before = segments.len();
+        segments.retain(|segment| !segment.addresses.is_empty());
+        segments.len() < before
+    }
+
+    fn segments(&self) -> MutexGuard<'_, Vec<Segment>> {
+        self.segments.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Block {
+    pub(crate) fn start(&self) -> *mut u8 {
+        std::ptr::without_provenance_mut(self.addresses.start)
+    }
+}
+
+impl Drop for Block {
+    fn drop(&mut self) {
+        let mut segments = self.pool.segments();
+        let mut allocators = segments.iter_mut().map(|segment| &mut segment.addresses);
+        if let Some(home) = allocators.find(|it| it.initial_range().contains(&self.addresses.start))
+        {
+            home.free_range(self.addresses.clone());
+        }
+    }
+}

@@ -1,0 +1,130 @@
+//! The CUDA runtime and driver calls that an artifact imports, and torch's guards.
+//!
+//! An artifact sees one device, the model's, whose context is current around every call into it.
+//! So choosing a device changes nothing, and all its work is on the model's stream.
+
+use std::cell::Cell;
+use std::ffi::{c_char, c_void};
+use std::ptr;
+
+use cudarc::driver::sys::{CUevent, CUmodule, CUresult, CUstream};
+
+use super::arguments::{Out, Text};
+use super::{failure, interposed, while_loading, with_current, with_gpu};
+use crate::cuda::{self, Code, Driver};
+use crate::{Error, Tensor};
+
+thread_local! {
+    static LAST_ERROR: Cell<Code> = const { Cell::new(0) };
+}
+
+/// Runs a call and gives the code that the artifact expects.
+pub(super) fn code(name: &str, body: impl FnOnce() -> Result<(), Error>) -> Code {
+    const NOT_READY: Code = CUresult::CUDA_ERROR_NOT_READY as Code;
+    let mut code = CUresult::CUDA_ERROR_NOT_SUPPORTED as Code;
+    let status = failure::status(name, || {
+        let outcome = body();
+        match outcome {
+            Ok(()) => code = 0,
+            Err(Error::Driver { code: own, .. }) => code = own,
+            Err(_) => {}
+        }
+        // That is an answer, and no failure.
+        if code == NOT_READY { Ok(()) } else { outcome }
+    });
+    if status != 0 {
+        LAST_ERROR.set(code);
+    }
+    code
+}
+
+pub(super) fn driver() -> Result<&'static Driver, Error> {
+    Driver::opened().ok_or_else(|| Error::Invalid("no GPU is open".into()))
+}
+
+pub(super) extern "C" fn take_last_error() -> Code {
+    LAST_ERROR.take()
+}
+
+/// The artifact calls this after every call, also one that succeeded.
+pub(super) extern "C" fn error_text(code: Code) -> *const c_char {
+    let known = Driver::opened().filter(|_| code != 0).map(|driver| driver.describe(code));
+    known.unwrap_or(c"no error").as_ptr()
+}
+
+pub(super) fn device_index(result: Out<i32>) -> Result<(), Error> {
+    result.set(with_gpu(|gpu| Ok(gpu.facts().index as i32))?)
+}
+
+/// For what only the container's own weight updates and pinned ring call.
+pub(super) fn unsupported(what: &str) -> Result<(), Error> {
+    Err(Error::Unsupported(format!("{what} by the artifact itself")))
+}
+
+/// The container's one allocation is for its copy of the weights, which is never made.
+pub(super) fn allocate(result: Out<*mut c_void>, len: usize) -> Result<(), Error> {
+    match while_loading(|host, _| interposed::reserve(host, len)) {
+        Some(start) => result.set(start.ok_or(Error::OutOfMemory(len))?),
+        None => unsupported("allocating GPU memory"),
+    }
+}
+
+pub(super) fn copy(target: *mut u8, source: *const u8) -> Result<(), Error> {
+    match while_loading(|_, loading| loading.skips_copy(target, source)) {
+        Some(true) => Ok(()),
+        _ => unsupported("copying GPU memory"),
+    }
+}
+
+/// It must always succeed, since its caller is a destructor that throws otherwise.
+pub(super) extern "C" fn free(start: *mut c_void) -> Code {
+    with_current(|host| interposed::release(host, start));
+    0
+}
+
+/// # Safety
+/// The event must be one that the artifact created.
+pub(super) unsafe fn destroy_event(event: CUevent) -> Result<(), Error> {
+    with_gpu(|gpu| {
+        // SAFETY: the caller's promise.
+        gpu.context().defer(unsafe { gpu.context().driver.cuEventDestroy_v2(event) });
+        Ok(())
+    })
+}
+
+pub(super) fn module_at_path(result: Out<CUmodule>, path: Text) -> Result<(), Error> {
+    let absent = || Error::Invalid(format!("the load did not find {}", path.lossy()));
+    result.set(with_gpu(|gpu| gpu.modules.at_path(path.as_c_str().to_bytes()).ok_or_else(absent))?)
+}
+
+/// # Safety
+/// `image` must be a whole cubin or fatbin.
+pub(super) unsafe fn module_of_image(
+    result: Out<CUmodule>,
+    image: *const c_void,
+) -> Result<(), Error> {
+    // SAFETY: the caller's promise.
+    result.set(with_gpu(|gpu| unsafe { gpu.modules.load(image) })?)
+}
+
+/// There is nothing to switch or restore, so a guard is only a check.
+pub(super) fn guard(stream: Option<CUstream>, result: Out<*mut c_void>) -> Result<(), Error> {
+    match stream {
+        Some(stream) if stream != current_stream()? => unsupported("using a second stream"),
+        _ => result.set(ptr::dangling_mut()),
+    }
+}
+
+pub(super) fn current_stream() -> Result<CUstream, Error> {
+    with_gpu(|gpu| Ok(gpu.context().stream))
+}
+
+pub(super) fn product(
+    output: &Tensor,
+    left: &Tensor,
+    right: &Tensor,
+    alpha: f64,
+    addend: Option<(f64, &Tensor)>,
+) -> Result<(), Error> {
+    with_gpu(|gpu| cuda::product(gpu, output, left, right, alpha, addend))
+}

@@ -1,0 +1,147 @@
+//! The choices that a load takes.
+
+use std::fmt;
+use std::ops::ControlFlow;
+use std::sync::Arc;
+
+use crate::Device;
+
+/// How to load an artifact.
+#[derive(Clone, Debug)]
+pub struct LoadOptions {
+    pub(crate) device: Option<Device>,
+    pub(crate) threads: usize,
+    pub(crate) check_inputs: bool,
+    pub(crate) load_mode: Option<LoadMode>,
+    pub(crate) chunk_bytes: usize,
+    pub(crate) readers: usize,
+    pub(crate) observer: Observer,
+}
+
+/// How weights are read on their way to a GPU.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum LoadMode {
+    /// Out of a mapping of the file, whose pages are released as soon as they are copied.
+    Mmap,
+    /// With ordinary reads, through the page cache.
+    Read,
+    /// With `O_DIRECT`, which leaves the page cache alone.
+    Direct,
+}
+
+/// How far the weights have come on their way to a GPU.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Progress {
+    /// The bytes that have been read and queued.
+    pub done_bytes: u64,
+    /// The bytes that will have been.
+    pub total_bytes: u64,
+}
+
+#[derive(Clone)]
+pub(crate) struct Observer(pub Arc<dyn Fn(Progress) -> ControlFlow<()> + Send + Sync>);
+
+impl Default for LoadOptions {
+    fn default() -> Self {
+        Self {
+            device: None,
+            threads: 0,
+            check_inputs: true,
+            load_mode: None,
+            chunk_bytes: 0,
+            readers: 0,
+            observer: Observer(Arc::new(|_| ControlFlow::Continue(()))),
+        }
+    }
+}
+
+impl LoadOptions {
+    /// The defaults.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Where to compute, which must be of the kind that the artifact was compiled for. The default
+    /// is the CPU or the first GPU, whichever that is.
+    #[must_use]
+    pub fn device(mut self, device: Device) -> Self {
+        self.device = Some(device);
+        self
+    }
+
+    /// The number of threads that compute: up to 1,024, and no more than a package has room for.
+    ///
+    /// The default, 0, means one for each physical core, within the process's CPU limits and
+    /// `OMP_NUM_THREADS`. An artifact's own kernels ignore this if a count is compiled into them.
+    #[must_use]
+    pub fn threads(mut self, threads: usize) -> Self {
+        self.threads = threads;
+        self
+    }
+
+    /// Whether the artifact checks the type, sizes and strides of its inputs. On by default.
+    ///
+    /// Artifacts have these checks from torch 2.8. They miss a wrong rank, and dynamic sizes that
+    /// disagree. They also reject size 1 in a dynamic dimension, which works, so turn them off to
+    /// decode with a dynamic language model.
+    #[must_use]
+    pub fn check_inputs(mut self, check: bool) -> Self {
+        self.check_inputs = check;
+        self
+    }
+
+    /// How weights are read on their way to a GPU. On the CPU they always stay in a mapping.
+    ///
+    /// The default is [`LoadMode::Read`] if at least half of them are in the page cache, and
+    /// otherwise [`LoadMode::Direct`] where the file system has it.
+    #[must_use]
+    pub fn load_mode(mut self, mode: LoadMode) -> Self {
+        self.load_mode = Some(mode);
+        self
+    }
+
+    /// The most that goes to a GPU in one copy: from 4 KiB to 1 GiB, rounded up to 4 KiB. Each
+    /// reader pins two chunks of host memory. The default, 0, means 4 MiB.
+    #[must_use]
+    pub fn chunk_bytes(mut self, bytes: usize) -> Self {
+        self.chunk_bytes = bytes;
+        self
+    }
+
+    /// The number of threads that read weights for a GPU: up to 256. The default, 0, means one
+    /// for each CPU, but at least 4 and at most 12.
+    #[must_use]
+    pub fn readers(mut self, readers: usize) -> Self {
+        self.readers = readers;
+        self
+    }
+
+    /// Calls `observer` on the loading thread before the first chunk goes to a GPU, and after
+    /// each. If it breaks, the load ends with [`Cancelled`](crate::ErrorKind::Cancelled).
+    #[must_use]
+    pub fn on_progress(
+        mut self,
+        observer: impl Fn(Progress) -> ControlFlow<()> + Send + Sync + 'static,
+    ) -> Self {
+        self.observer = Observer(Arc::new(observer));
+        self
+    }
+}
+
+impl fmt::Debug for Observer {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str("..")
+    }
+}
+
+impl fmt::Display for LoadMode {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str(match self {
+            Self::Mmap => "mmap",
+            Self::Read => "read",
+            Self::Direct => "direct",
+        })
+    }
+}

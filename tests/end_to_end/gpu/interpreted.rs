@@ -1,0 +1,65 @@
+//! Genuine CUDA artifacts, with their kernels run by Triton's interpreter, beside eager PyTorch.
+
+use std::path::PathBuf;
+
+use aotload::ErrorKind;
+use simgpu::harness::{inside, report};
+
+use super::*;
+use crate::against_torch::{assert_model_replays, exports};
+use crate::answers::Answers;
+use crate::command::{json, prompt_ids, tokens};
+use crate::fixtures::{self, load, logits};
+
+fn kernels_of(artifact: &Path) -> String {
+    format!("--kernels {}", artifact.with_extension("kernels.json").display())
+}
+
+fn assert_matches_eager(artifact: PathBuf) {
+    inside(&kernels_of(&artifact), || {
+        assert_model_replays(&mut load(&artifact), &artifact, &Answers::of(&artifact));
+        assert!(report().kernels > 0 || report().count("cublasGemmEx") > 20);
+        report().assert_clean();
+    });
+}
+
+macro_rules! matching_eager {
+    ($($name:ident: $artifact:expr;)*) => {$(
+        #[test]
+        #[ignore = "needs PyTorch: tests/torch/run"]
+        fn $name() {
+            assert_matches_eager($artifact);
+        }
+    )*};
+}
+
+matching_eager! {
+    the_fixture_of_torch_2_6: fixtures::path(STATIC);
+    the_fixture_of_torch_2_11: fixtures::path(PACKAGE);
+    the_fixture_of_torch_2_16: fixtures::path(EMBEDDED);
+    a_fresh_package: exports().join("cuda/bf16.pt2");
+    a_fresh_static_library: exports().join("cuda/f32-static.so");
+    fresh_products_in_every_type: exports().join("cuda/products.pt2");
+}
+
+#[test]
+#[ignore = "needs PyTorch: tests/torch/run"]
+fn the_command_gives_eagers_greedy_tokens() {
+    let artifact = fixtures::path(EMBEDDED);
+    let (answers, simulator) = (Answers::of(&artifact), Simulator::new(&kernels_of(&artifact)));
+    let (prompt, greedy) = (prompt_ids(&answers.tokens("prompt")), answers.tokens("greedy"));
+    let flags =
+        format!("{prompt} --device cuda:1 --temperature 0 --max-new-tokens {}", greedy.len());
+    assert_eq!(tokens(&json(&mut generate(&simulator, &artifact, &flags))), greedy);
+}
+
+#[test]
+#[ignore = "needs PyTorch: tests/torch/run"]
+fn a_token_out_of_range_fails_the_kernels_own_assert() {
+    let artifact = fixtures::path(PACKAGE);
+    inside(&kernels_of(&artifact), || {
+        let error = logits(&mut load(&artifact), &[9999], 0).unwrap_err();
+        assert!(matches!(error.kind(), ErrorKind::GpuPoisoned(_)), "{error}");
+        assert!(error.to_string().contains("device-side assert"), "{error}");
+    });
+}

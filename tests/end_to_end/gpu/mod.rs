@@ -1,0 +1,45 @@
+//! CUDA artifacts, on the simulated GPU.
+
+mod failures;
+mod generate;
+mod interpreted;
+mod large;
+mod loading;
+mod refusals;
+
+use std::collections::HashMap;
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use aotload::Model;
+use simgpu::harness::Simulator;
+
+use crate::command;
+
+/// Its cubins lie beside it.
+const STATIC: &str = "cuda/2.6-f32-static.so";
+const PACKAGE: &str = "cuda/2.11-bf16.pt2";
+const EMBEDDED: &str = "cuda/2.16-f32-embedded.so";
+const ONLY_CUBLAS: &str = "cuda/2.11-only-cublas.so";
+const LANGUAGE_MODELS: [&str; 3] = [STATIC, PACKAGE, EMBEDDED];
+
+/// [`command::generate`] on a simulator.
+fn generate(simulator: &Simulator, artifact: &Path, flags: &str) -> Command {
+    let plain = command::generate(artifact, flags);
+    let mut command = simulator.command(plain.get_program());
+    command.args(plain.get_args());
+    command
+}
+
+/// Reads each constant back through the container's own tensor, and compares with torch's.
+#[track_caller]
+fn assert_every_byte_arrived(model: &Model, artifact: &Path) {
+    let checksums = fs::read(artifact.with_extension("checksums.json")).unwrap();
+    let expected: HashMap<String, u32> = serde_json::from_slice(&checksums).unwrap();
+    let found = model.constants().iter().map(|constant| {
+        let bytes = model.read_constant(constant.name()).unwrap().to_bytes().unwrap();
+        (constant.name().to_owned(), crc32fast::hash(&bytes))
+    });
+    assert_eq!(found.collect::<HashMap<_, _>>(), expected, "{artifact:?}");
+}

@@ -1,0 +1,168 @@
+//! Modules, functions and launches.
+
+use std::ffi::{CStr, c_char};
+use std::ptr;
+
+use super::contexts::MOST_SHARED_BYTES;
+use super::{Out, export};
+use crate::cubin::Cubin;
+use crate::interpreter::{Interpreter, Launch};
+use crate::settings::Kernels;
+use crate::state::*;
+
+const SHARED_SIZE_BYTES: u32 = 1;
+const MAX_DYNAMIC_SHARED_SIZE_BYTES: u32 = 8;
+
+/// `CUlaunchConfig`, without the attributes that follow.
+#[repr(C)]
+struct Config {
+    grid: [u32; 3],
+    block: [u32; 3],
+    shared_bytes: u32,
+    stream: Handle,
+}
+
+type Arguments = *const *const u8;
+
+export! {
+    cuModuleLoadData(module: Out<Handle>, image: *const u8) = call |state| {
+        let device = state.current()?;
+        state.require(!image.is_null(), INVALID_VALUE, "the image is null")?;
+        // SAFETY: the caller passes a whole image.
+        let cubin = unsafe { Cubin::read(image) }.ok_or(INVALID_IMAGE)?;
+        if !cubin.runs_on(state.settings.architecture) {
+            return Err(NO_BINARY_FOR_GPU);
+        }
+        state.charge(device, cubin.len)?;
+        let (handle, value) = (state.new_handle(), Module { kernels: cubin.kernels, bytes: cubin.len });
+        state.modules.insert(handle, Owned { device, value });
+        module.set(handle)
+    };
+
+    cuModuleUnload(module: Handle) = completing_call |state| {
+        let (bytes, device) = (state.own(|state| &mut state.modules, module)?.bytes, state.current()?);
+        state.devices[device].used_bytes -= bytes;
+        state.modules.remove(&module);
+        state.functions.retain(|_, function| function.value.module != module);
+        Ok(())
+    };
+
+    cuModuleGetFunction(function: Out<Handle>, module: Handle, name: *const c_char) = call |state| {
+        // SAFETY: the caller passes a C string.
+        let name = unsafe { CStr::from_ptr(name) }.to_string_lossy().into_owned();
+        state.own(|state| &mut state.modules, module)?.kernels.get(&name).ok_or(NOT_FOUND)?;
+        let (device, handle) = (state.current()?, state.new_handle());
+        let value = Function { module, name, most_shared_bytes: 48 << 10 };
+        state.functions.insert(handle, Owned { device, value });
+        function.set(handle)
+    };
+
+    cuFuncGetAttribute(value: Out<i32>, attribute: u32, function: Handle) = call |state| {
+        state.own(|state| &mut state.functions, function)?;
+        state.require(attribute == SHARED_SIZE_BYTES, INVALID_VALUE, "that is not simulated")?;
+        value.set(0)
+    };
+
+    cuFuncSetAttribute(function: Handle, attribute: u32, value: u32) = call |state| {
+        let is_known = attribute == MAX_DYNAMIC_SHARED_SIZE_BYTES && value <= MOST_SHARED_BYTES;
+        state.require(is_known, INVALID_VALUE, "the attribute or its value is out of range")?;
+        state.own(|state| &mut state.functions, function)?.most_shared_bytes = value;
+        Ok(())
+    };
+
+    cuFuncSetCacheConfig(function: Handle, choice: u32) = call |state| {
+        state.own(|state| &mut state.functions, function)?;
+        state.require(choice < 4, INVALID_VALUE, "unknown choice")
+    };
+
+    cuLaunchKernel(
+        function: Handle, grid_x: u32, grid_y: u32, grid_z: u32, block_x: u32, block_y: u32,
+        block_z: u32, shared_bytes: u32, stream: Handle, arguments: Arguments, extra: usize,
+    ) = call |state| {
+        let (grid, block) = ([grid_x, grid_y, grid_z], [block_x, block_y, block_z]);
+        // SAFETY: the caller passes the kernel's arguments.
+        unsafe { state.launch(&Config { grid, block, shared_bytes, stream }, function, arguments, extra) }
+    };
+
+    cuLaunchKernelEx(config: Option<&Config>, function: Handle, arguments: Arguments, extra: usize) =
+        // SAFETY: the caller passes the kernel's arguments.
+        call |state| unsafe { state.launch(config.ok_or(INVALID_VALUE)?, function, arguments, extra) };
+}
+
+impl State {
+    /// # Safety
+    /// `arguments` must point to a pointer to each of the kernel's arguments.
+    unsafe fn launch(
+        &mut self,
+        config: &Config,
+        function: Handle,
+        arguments: Arguments,
+        extra: usize,
+    ) -> Outcome {
+        let Function { module, name, most_shared_bytes } =
+            self.own(|state| &mut state.functions, function)?;
+        let (module, name, most_shared_bytes) = (*module, name.clone(), *most_shared_bytes);
+        let threads: u64 = config.block.iter().map(|&size| u64::from(size)).product();
+        let mut limits = config.grid.iter().zip([i32::MAX as u32, 65_535, 65_535]);
+        let is_valid = limits.all(|(size, most)| (1..=most).contains(size))
+            && (1..=1024).contains(&threads)
+            && config.shared_bytes <= most_shared_bytes
+            && extra == 0;
+        self.require(is_valid, INVALID_VALUE, "the grid, block or shared memory is out of range")?;
+        let is_allowed = self.settings.kernels != Kernels::Refused;
+        self.require(is_allowed, NOT_SUPPORTED, "kernels need --kernels FILE or --kernels skip")?;
+
+        let read = |(index, &size): (usize, &usize)| {
+            let mut bits = 0u64;
+            // SAFETY: the caller's promise. The cubin gives the count and the sizes.
+            unsafe { ptr::copy(*arguments.add(index), (&raw mut bits).cast(), size.min(8)) };
+            bits
+        };
+        let sizes = &self.modules[&module].value.kernels[&name].parameters;
+        let arguments: Vec<u64> = sizes.iter().enumerate().map(read).collect();
+        let pointers = arguments.iter().map(|&bits| bits as usize);
+        let pointers: Vec<usize> = pointers.filter(|&bits| is_address(bits)).collect();
+        let uses = pointers.iter().map(|&pointer| pointer..pointer).collect();
+        let memory_start = self.memory.addresses.start;
+        let launch = Launch { name, grid: config.grid, arguments, memory_start };
+        let run = move |state: &mut Self| {
+            let is_loaded = state.modules.contains_key(&module);
+            state.require(
+                is_loaded,
+                LAUNCH_FAILED,
+                "a module was unloaded with a kernel queued",
+            )?;
+            // Triton compiles for that, and a GPU's vector loads fault without it.
+            let are_aligned = pointers.iter().all(|pointer| pointer % 16 == 0);
+            state.require(are_aligned, MISALIGNED_ADDRESS, "a kernel's pointer is misaligned")?;
+            state.run_kernel(&launch)
+        };
+        self.enqueue(config.stream, uses, run).map(drop)
+    }
+
+    fn run_kernel(&mut self, launch: &Launch) -> Outcome {
+        self.report.kernels += 1;
+        if self.settings.assert_at == Some(self.report.kernels) {
+            return Err(ASSERT);
+        }
+        let Kernels::Interpreted(kernels) = &self.settings.kernels else { return Ok(()) };
+        let interpreter = match &mut self.interpreter {
+            Some(interpreter) => Ok(interpreter),
+            empty => Interpreter::start(kernels, &self.memory.path()).map(|it| empty.insert(it)),
+        };
+        match interpreter.and_then(|interpreter| interpreter.run(launch)) {
+            Ok(None) => Ok(()),
+            Ok(Some(message)) => {
+                eprintln!("simgpu: {} failed a device assert: {message}", launch.name);
+                Err(ASSERT)
+            }
+            Err(error) => self.violation(LAUNCH_FAILED, format!("the interpreter failed: {error}")),
+        }
+    }
+}
+
+/// A cubin does not say which parameters are pointers. No size is as large as an address of this
+/// process, so a host pointer is caught too.
+fn is_address(bits: usize) -> bool {
+    (1 << 44..1 << 47).contains(&bits)
+}

@@ -1,0 +1,58 @@
+//! Allocating device memory, and pinning the host's.
+
+use super::{Out, export};
+use crate::memory::overlap;
+use crate::settings::Kernels;
+use crate::state::*;
+
+/// The driver serves large requests in 2 MiB pages.
+fn footprint(len: usize) -> usize {
+    len.checked_next_multiple_of(if len > 1 << 20 { 2 << 20 } else { 512 }).unwrap_or(len)
+}
+
+export! {
+    cuMemGetInfo_v2(free: Out<usize>, total: Out<usize>) = call |state| {
+        let device = state.current()?;
+        free.set(state.settings.memory - state.devices[device].used_bytes)?;
+        total.set(state.settings.memory)
+    };
+
+    /// New memory is NaN in every float type, so that reading it shows. If kernels are skipped
+    /// their outputs are never written, so it is then an ordinary number.
+    cuMemAlloc_v2(start: Out<usize>, len: usize) = call |state| {
+        let device = state.current()?;
+        state.require(len > 0, INVALID_VALUE, "the size is 0")?;
+        state.charge(device, footprint(len))?;
+        let filling = if state.settings.kernels == Kernels::Skipped { 0x11 } else { 0xff };
+        let address = state.memory.allocate(device, len, filling);
+        let allocated = state.memory.allocations.values().map(|it| it.value).sum();
+        state.report.peak_allocated_bytes = state.report.peak_allocated_bytes.max(allocated);
+        start.set(address)
+    };
+
+    /// It waits for nothing, so work that is still queued on the memory faults.
+    cuMemFree_v2(start: usize) = completing_call |state| {
+        let device = state.current()?;
+        let is_own = state.memory.allocations.get(&start).is_some_and(|it| it.device == device);
+        state.require(is_own, INVALID_VALUE, "that is no allocation of the current context")?;
+        let len = state.memory.free(start).map_or(0, |freed| freed.value);
+        state.devices[device].used_bytes -= footprint(len);
+        Ok(())
+    };
+
+    cuMemHostRegister_v2(start: usize, len: usize, flags: u32) = call |state| {
+        let (device, range) = (state.current()?, start..start + len);
+        let is_host = start != 0 && len > 0 && !overlap(&range, &state.memory.addresses);
+        state.require(is_host && flags < 16, INVALID_VALUE, "that is no range of host memory")?;
+        let is_new = state.pinned.iter().all(|(&at, it)| !overlap(&range, &(at..at + it.value)));
+        state.require(is_new, ALREADY_REGISTERED, "the range is pinned already")?;
+        state.pinned.insert(start, Owned { device, value: len });
+        Ok(())
+    };
+
+    cuMemHostUnregister(start: usize) = completing_call |state| {
+        state.current()?;
+        let was_pinned = state.pinned.remove(&start).is_some();
+        state.require(was_pinned, NOT_REGISTERED, "no pinned range starts there")
+    };
+}

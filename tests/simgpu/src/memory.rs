@@ -1,0 +1,92 @@
+//! Device memory. Its addresses fault on the host, and its bytes lie in a sparse file that is
+//! never mapped, so they are not in the process's resident set.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::ops::Range;
+use std::os::fd::{AsRawFd, FromRawFd};
+use std::os::unix::fs::FileExt;
+use std::ptr;
+
+use crate::state::Owned;
+
+/// Addresses are never reused, so that a stale one is always caught.
+const ADDRESS_SPACE: usize = 1 << 42;
+const GAP: usize = 1 << 16;
+/// Only this much of a new allocation is filled, or 16 GB would be written twice.
+const MOST_FILLED: usize = 8 << 20;
+
+pub struct Memory {
+    file: File,
+    pub addresses: Range<usize>,
+    next: usize,
+    /// The length of each, by its start.
+    pub allocations: BTreeMap<usize, Owned<usize>>,
+}
+
+impl Memory {
+    pub fn new() -> Self {
+        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
+        // SAFETY: the mapping and the descriptor are new, and both are checked before use.
+        let (start, file) = unsafe {
+            let start = libc::mmap(ptr::null_mut(), ADDRESS_SPACE, libc::PROT_NONE, flags, -1, 0);
+            let descriptor = libc::memfd_create(c"simgpu-memory".as_ptr(), libc::MFD_CLOEXEC);
+            assert!(start != libc::MAP_FAILED && descriptor >= 0, "simgpu cannot reserve memory");
+            (start.addr(), File::from_raw_fd(descriptor))
+        };
+        file.set_len(ADDRESS_SPACE as u64).unwrap();
+        let addresses = start..start + ADDRESS_SPACE;
+        Self { file, addresses, next: start, allocations: BTreeMap::new() }
+    }
+
+    /// Where another process can open the bytes.
+    pub fn path(&self) -> String {
+        format!("/proc/{}/fd/{}", std::process::id(), self.file.as_raw_fd())
+    }
+
+    /// It is aligned to the 256 bytes that CUDA promises, and no further.
+    pub fn allocate(&mut self, device: usize, len: usize, filling: u8) -> usize {
+        let start = self.next.next_multiple_of(GAP) + GAP + 256;
+        self.next = start + len;
+        assert!(self.next <= self.addresses.end, "the simulator has run out of addresses");
+        self.allocations.insert(start, Owned { device, value: len });
+        self.write(start, &vec![filling; len.min(MOST_FILLED)]);
+        start
+    }
+
+    pub fn free(&mut self, start: usize) -> Option<Owned<usize>> {
+        let freed = self.allocations.remove(&start)?;
+        let (offset, len) = (self.offset(start - 256), (freed.value + 256).next_multiple_of(4096));
+        let mode = libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_KEEP_SIZE;
+        // SAFETY: it only changes our own file.
+        unsafe { libc::fallocate(self.file.as_raw_fd(), mode, offset as i64, len as i64) };
+        Some(freed)
+    }
+
+    /// Whether one live allocation of the device holds the whole range.
+    pub fn holds(&self, device: usize, range: &Range<usize>) -> bool {
+        containing(&self.allocations, range).is_some_and(|owner| owner == device)
+    }
+
+    pub fn read(&self, start: usize, bytes: &mut [u8]) {
+        self.file.read_exact_at(bytes, self.offset(start)).unwrap();
+    }
+
+    pub fn write(&self, start: usize, bytes: &[u8]) {
+        self.file.write_all_at(bytes, self.offset(start)).unwrap();
+    }
+
+    fn offset(&self, address: usize) -> u64 {
+        (address - self.addresses.start) as u64
+    }
+}
+
+/// The device of the entry that holds the whole range.
+pub fn containing(entries: &BTreeMap<usize, Owned<usize>>, range: &Range<usize>) -> Option<usize> {
+    let (start, entry) = entries.range(..=range.start).next_back()?;
+    (range.end <= start + entry.value).then_some(entry.device)
+}
+
+pub fn overlap(one: &Range<usize>, other: &Range<usize>) -> bool {
+    one.start < other.end && other.start < one.end
+}
