@@ -1,12 +1,12 @@
 """Measures aotload on the 16 GB artifact, cold and then warm, against the project's targets."""
 
 import argparse
-import json
-import os
 import subprocess
 import sys
 from pathlib import Path
-from typing import Any
+
+from commands import AOTLOAD, generate
+from storage import evict
 
 HERE = Path(__file__).resolve().parent
 MIB = 1 << 20
@@ -23,28 +23,18 @@ FIGURES = (
 )
 
 
-def evict(path: Path) -> None:
-    with path.open("rb") as file:
-        os.fsync(file.fileno())
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
-
-def generate(aotload: str, artifact: Path) -> Any:
-    command = [aotload, "generate", str(artifact), "--json", "--prompt-ids", PROMPT]
-    command += ["--max-new-tokens", str(NEW_TOKENS)]
-    return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
-
-
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("artifact", type=Path, help="made first, if it does not exist")
-    parser.add_argument("--aotload", default=str(HERE.parent / "target/release/aotload"))
+    parser.add_argument("--aotload", default=AOTLOAD)
     arguments = parser.parse_args()
     if not arguments.artifact.exists():
         subprocess.run([sys.executable, HERE / "make_8b_shape.py", arguments.artifact], check=True)
 
     evict(arguments.artifact)
-    cold, warm = (generate(arguments.aotload, arguments.artifact) for _ in range(2))
+    cold, warm = (
+        generate([arguments.aotload], arguments.artifact, PROMPT, NEW_TOKENS) for _ in range(2)
+    )
     missed = False
     print("| | Cold | Warm | Target |\n|---|---|---|---|")
     for label, part, field, unit, limit in FIGURES:

@@ -11,6 +11,8 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from commands import AOTLOAD, spread
+
 HERE = Path(__file__).resolve().parent
 
 
@@ -39,11 +41,6 @@ def measure(command: list[str]) -> Sample:
     return Sample(first_token_seconds, float(rate[1]), usage.ru_maxrss / 1024)
 
 
-def spread(values: list[float], digits: int) -> str:
-    median, low, high = statistics.median(values), min(values), max(values)
-    return f"{median:.{digits}f} ({low:.{digits}f} to {high:.{digits}f})"
-
-
 def print_table(ours: list[Sample], theirs: list[Sample]) -> None:
     print("| Median (range) | aotload | torch | aotload's lead |\n|---|---|---|---|")
     for label, field, digits, higher_wins in (
@@ -61,7 +58,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("artifact")
     parser.add_argument("tokenizer")
-    parser.add_argument("--aotload", default=str(HERE.parent / "target/release/aotload"))
+    parser.add_argument("--aotload", default=AOTLOAD)
     parser.add_argument("--prompt", default="Hello, my name is")
     parser.add_argument("--tokens", type=int, default=200)
     parser.add_argument("--rounds", type=int, default=7)
