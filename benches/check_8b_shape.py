@@ -5,7 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from commands import AOTLOAD, generate
+from commands import AOTLOAD, agree, generate_timed
 from storage import evict
 
 HERE = Path(__file__).resolve().parent
@@ -33,7 +33,8 @@ def main() -> int:
 
     evict(arguments.artifact)
     cold, warm = (
-        generate([arguments.aotload], arguments.artifact, PROMPT, NEW_TOKENS) for _ in range(2)
+        generate_timed([arguments.aotload], arguments.artifact, PROMPT, NEW_TOKENS)
+        for _ in range(2)
     )
     missed = False
     print("| | Cold | Warm | Target |\n|---|---|---|---|")
@@ -42,6 +43,10 @@ def main() -> int:
         missed |= limit is not None and max(values) >= limit
         target = "" if limit is None else f"under {limit}"
         print(f"| {label} | {values[0]:.3g} | {values[1]:.3g} | {target} |")
+    for report in (cold, warm):
+        reported, seen = report["run"]["peak_host_bytes"], report["peak_by_time"]
+        missed |= not agree(reported, seen)
+        print(f"resident peak, MiB: {reported / MIB:.1f} reported, {seen / MIB:.1f} by GNU time")
     return int(missed)
 
 

@@ -1,4 +1,4 @@
-"""Loads CUDA artifacts of 1.6 and 16 GB on a simulated 24 GiB card, against the project's targets.
+"""Loads CUDA artifacts of 1.6 and 16 GB on simulated cards, against the project's targets.
 
 The simulator keeps its memory in RAM, so this needs about 18 GB of that, and as much disk.
 """
@@ -11,9 +11,11 @@ import sys
 import tempfile
 from pathlib import Path
 
-from commands import AOTLOAD, ROOT, generate, on_simulator
+from commands import AOTLOAD, ROOT, agree, generate_timed, on_simulator
 
 MIB = 1 << 20
+COLUMNS = ["Artifact", "Mode", "Device peak, MiB", "by the simulator", "Beyond weights and context"]
+COLUMNS += ["Host peak, MiB", "by GNU time"]
 ARTIFACTS = {"1.6 GB": ("tenth/model.so", ["--tenth"]), "16 GB": ("whole/model.so", [])}
 
 
@@ -25,15 +27,18 @@ def make(artifact: Path, flags: list[str]) -> None:
     subprocess.run([*fake, script, artifact, "--device", "cuda", *flags], check=True)
 
 
-def measure(aotload: str, artifact: Path, mode: str) -> tuple[float, float, float]:
-    """In MiB: the weights, the device's peak beyond them and its context, and the host's."""
+def measure(aotload: str, artifact: Path, mode: str) -> tuple[list[int], bool]:
+    """The bytes for each of the columns, and whether they meet the targets."""
     with tempfile.NamedTemporaryFile() as counts:
         command = [*on_simulator("--memory", "24GiB", "--report", counts.name), aotload]
-        load = generate(command, artifact, "1", 0, "--load-mode", mode)["load"]
+        report = generate_timed(command, artifact, "1", 0, "--load-mode", mode)
         seen = json.load(counts)
-    weights = load["gpu"]["upload_bytes"]
-    beyond = seen["peak_bytes"][0] - seen["context_bytes"] - weights
-    return weights / MIB, beyond / MIB, load["peak_host_bytes"] / MIB
+    load, allocated = report["load"], seen["peak_allocated_bytes"]
+    beyond = seen["peak_bytes"][0] - seen["context_bytes"] - load["gpu"]["resident_bytes"]
+    device, host = load["peak_device_bytes"], report["run"]["peak_host_bytes"]
+    met = beyond <= 64 * MIB and host < 256 * MIB
+    met &= agree(device, allocated) and agree(host, report["peak_by_time"])
+    return [device, allocated, beyond, host, report["peak_by_time"]], met
 
 
 def main() -> int:
@@ -43,15 +48,16 @@ def main() -> int:
     arguments = parser.parse_args()
 
     missed = False
-    print("| Artifact | Mode | Weights, MiB | Device peak beyond them | Host peak |\n" + "|---" * 5 + "|")
+    print(f"| {' | '.join(COLUMNS)} |\n" + "|---" * len(COLUMNS) + "|")
     for label, (name, flags) in ARTIFACTS.items():
         artifact = arguments.folder.resolve() / name
         if not artifact.exists():
             make(artifact, flags)
         for mode in ("mmap", "read", "direct"):
-            weights, beyond, host = measure(arguments.aotload, artifact, mode)
-            missed |= beyond > 64 or host >= 256
-            print(f"| {label} | {mode} | {weights:.0f} | {beyond:.1f} | {host:.1f} |", flush=True)
+            figures, met = measure(arguments.aotload, artifact, mode)
+            missed |= not met
+            cells = " | ".join(f"{figure / MIB:.1f}" for figure in figures)
+            print(f"| {label} | {mode} | {cells} |", flush=True)
 
     tests = ["cargo", "test", "--test", "end_to_end", "--", "--ignored", "--nocapture"]
     tests += ["--test-threads", "1", "gpu::large"]

@@ -3,6 +3,7 @@
 import json
 import statistics
 import subprocess
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,21 @@ def generate(aotload: list[str], artifact: Path, prompt: str, tokens: int, *flag
     if done.returncode != 0:
         raise RuntimeError(f"{' '.join(command)} failed:\n{done.stderr}")
     return json.loads(done.stdout)
+
+
+def generate_timed(
+    aotload: list[str], artifact: Path, prompt: str, tokens: int, *flags: str
+) -> Any:
+    """As `generate`, with what GNU time saw as `peak_by_time`. The binary comes last in `aotload`."""
+    with tempfile.NamedTemporaryFile() as peak:
+        timed = [*aotload[:-1], "/usr/bin/time", "-f", "%M", "-o", peak.name, aotload[-1]]
+        report = generate(timed, artifact, prompt, tokens, *flags)
+        return report | {"peak_by_time": int(peak.read()) * 1024}
+
+
+def agree(reported: int, seen: int) -> bool:
+    """Within 2% or 2 MiB."""
+    return abs(reported - seen) <= max(0.02 * seen, 2 << 20)
 
 
 def spread(values: list[float], digits: int) -> str:

@@ -5,7 +5,10 @@ use std::ptr;
 
 use crate::host::{self, Loading};
 use crate::library::{GetCount, GetItem, Handle, TensorHandle};
-use crate::{ConstantRecord, Error, Gpu, Library, Tensor};
+use crate::{ConstantRecord, Error, Gpu, Library, Tensor, WorkingMemory};
+
+/// torch's `ConstantType::Parameter`
+const KIND_PARAMETER: i32 = 1;
 
 /// A model that is ready to run.
 pub struct Container {
@@ -24,12 +27,12 @@ impl Library {
     /// Gives `None` if the container has constants but does not load them.
     pub fn survey(&self) -> Result<Option<Vec<ConstantRecord>>, Error> {
         let (handle, Loading { mut records, .. }) = self.create(Vec::new())?;
-        let names = self.stored_constant_names(handle);
+        let labels = self.stored_constant_labels(handle);
         self.delete(handle);
-        let names = names?;
-        let complete = names.len() == records.len();
-        for (record, name) in records.iter_mut().zip(names) {
-            record.name = name;
+        let labels = labels?;
+        let complete = labels.len() == records.len();
+        for (record, (name, kind)) in records.iter_mut().zip(labels) {
+            (record.name, record.is_parameter) = (name, kind == KIND_PARAMETER);
         }
         Ok(complete.then_some(records))
     }
@@ -104,10 +107,12 @@ impl Library {
         self.list(handle, self.api.constant_count, self.api.constant_is_folded)
     }
 
-    fn stored_constant_names(&self, handle: Handle) -> Result<Vec<String>, Error> {
+    /// The name and the kind of each.
+    fn stored_constant_labels(&self, handle: Handle) -> Result<Vec<(String, i32)>, Error> {
         let names = self.names(handle, self.api.constant_count, self.api.constant_name)?;
-        let names = names.into_iter().zip(self.folded(handle)?);
-        Ok(names.filter(|(_, folded)| !folded).map(|(name, _)| name).collect())
+        let kinds = self.list(handle, self.api.constant_count, self.api.constant_kind)?;
+        let labels = names.into_iter().zip(kinds).zip(self.folded(handle)?);
+        Ok(labels.filter(|(_, folded)| !folded).map(|(label, _)| label).collect())
     }
 }
 
@@ -150,6 +155,11 @@ impl Container {
         self.library.gpu()
     }
 
+    /// What the model's calls hold and have held.
+    pub fn working_memory(&self) -> WorkingMemory {
+        self.library.host().working_memory()
+    }
+
     /// A copy on the host of what the container holds for a record of [`Library::survey`].
     pub fn read_constant(&self, index: usize) -> Result<Tensor, Error> {
         match self.constants.get(index) {
@@ -165,15 +175,15 @@ impl Container {
     /// The inputs must be of a kind that the model was compiled for, as far as its own checks do
     /// not tell. Nothing else may be reading an input that the model writes.
     pub unsafe fn run(&mut self, inputs: Vec<Tensor>) -> Result<Vec<Tensor>, Error> {
-        // The artifact nulls the handles that it takes, so the others are dropped here.
-        let handle = |input: Tensor| match self.gpu() {
-            Some(gpu) => input.to_device(&gpu.pool).map(|input| Some(input.into())),
-            None if input.is_on_gpu() => input.to_host().map(|input| Some(input.into())),
-            None => Ok(Some(input.into())),
+        let moved = |input: Tensor| match self.gpu() {
+            Some(gpu) => input.to_device(&gpu.pool),
+            None if input.is_on_gpu() => input.to_host(),
+            None => Ok(input),
         };
-        let mut inputs: Vec<TensorHandle> =
-            inputs.into_iter().map(handle).collect::<Result<_, _>>()?;
-        let mut outputs: Vec<TensorHandle> = vec![None; self.output_names.len()];
+        let handles = &self.library.host().handles;
+        let inputs: Vec<Tensor> = inputs.into_iter().map(moved).collect::<Result<_, _>>()?;
+        let mut inputs = Vec::from_iter(inputs.into_iter().map(|input| handles.give(input)));
+        let mut outputs: Vec<TensorHandle> = vec![ptr::null_mut(); self.output_names.len()];
         let proxy = ptr::null_mut();
         // SAFETY: the handle is live, each array has its length, and the caller vouches for the rest.
         let printed = self.library.compute(|stream| unsafe {
@@ -188,11 +198,14 @@ impl Container {
                 stream,
                 proxy,
             )
-        })?;
-        host::print(&printed);
-        let own = |output: TensorHandle| match output {
+        });
+        // The artifact nulls the inputs that it takes. A failed call may have made some outputs.
+        inputs.into_iter().for_each(|input| drop(handles.take(input)));
+        let outputs = Vec::from_iter(outputs.into_iter().map(|output| handles.take(output)));
+        host::print(&printed?);
+        let own = |output: Option<Tensor>| match output {
             Some(tensor) if tensor.storage().is_borrowed() => tensor.copy_dense(),
-            Some(tensor) => Ok(*tensor),
+            Some(tensor) => Ok(tensor),
             None => Err(Error::Unsupported("an output that is no tensor".into())),
         };
         outputs.into_iter().map(own).collect()

@@ -16,19 +16,15 @@ pub enum Error {
     /// A call made sense, but the backend cannot do it.
     #[error("{0} is not supported")]
     Unsupported(String),
-    /// An allocation of this many bytes failed.
-    #[error("out of memory for {0} bytes")]
-    OutOfMemory(usize),
+    /// An allocation failed.
+    #[error("out of memory for {} bytes", .0.asked)]
+    OutOfMemory(Shortage),
     /// The artifact's own code reported a failure.
     #[error("{0}")]
     Artifact(String),
     /// No GPU can be used.
     #[error(transparent)]
     NoGpu(#[from] GpuProblem),
-    /// The device had no room for an allocation.
-    #[error("out of GPU memory for {asked} bytes")]
-    #[allow(missing_docs)]
-    OutOfDeviceMemory { asked: usize, free: usize, total: usize },
     /// A call into the CUDA driver failed.
     #[error("{call}: {text} (CUDA error {code})")]
     #[allow(missing_docs)]
@@ -37,6 +33,17 @@ pub enum Error {
     #[error("{call}: {text}")]
     #[allow(missing_docs)]
     Cublas { call: &'static str, text: Cow<'static, str> },
+}
+
+/// The bytes around an allocation that failed.
+#[derive(Debug)]
+pub struct Shortage {
+    /// What was asked for.
+    pub asked: usize,
+    /// The model's working memory at that moment.
+    pub held: usize,
+    /// What was left to it on the device, if that is where the allocation was.
+    pub free_on_device: Option<usize>,
 }
 
 /// Why a CUDA artifact cannot use a GPU on this machine.
@@ -63,6 +70,14 @@ pub enum GpuProblem {
 }
 
 impl Error {
+    pub(crate) fn out_of_memory(asked: usize) -> Self {
+        Self::OutOfMemory(Shortage { asked, held: 0, free_on_device: None })
+    }
+
+    pub(crate) fn out_of_device_memory(asked: usize, free: usize) -> Self {
+        Self::OutOfMemory(Shortage { asked, held: 0, free_on_device: Some(free) })
+    }
+
     pub(crate) fn is(&self, result: CUresult) -> bool {
         matches!(self, Self::Driver { code, .. } if *code == result as u32)
     }
@@ -81,7 +96,7 @@ impl Error {
 impl From<aotload_kernels::Error> for Error {
     fn from(error: aotload_kernels::Error) -> Self {
         match error {
-            aotload_kernels::Error::OutOfMemory(bytes) => Self::OutOfMemory(bytes),
+            aotload_kernels::Error::OutOfMemory(bytes) => Self::out_of_memory(bytes),
             other => Self::Invalid(other.to_string()),
         }
     }

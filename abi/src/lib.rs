@@ -3,6 +3,7 @@
 //! [`Container`] makes the calls that an artifact exports, and [`Backend`] supplies the functions
 //! that it imports. This crate is internal to aotload and promises no stable interface.
 
+mod account;
 mod backend;
 mod container;
 mod cuda;
@@ -14,12 +15,15 @@ mod storage;
 mod system;
 mod tensor;
 
+pub use account::WorkingMemory;
 pub use backend::Backend;
 pub use container::Container;
-pub use cuda::{DEVICE_ALIGNMENT, DeviceMemory, DeviceWatch, Gpu, GpuFacts, Uploader};
+pub use cuda::{
+    DEVICE_ALIGNMENT, DeviceMemory, DeviceWatch, Gpu, GpuFacts, PinnedMemory, Uploader,
+};
 pub use dtype::DType;
-pub use error::{Error, GpuProblem};
+pub use error::{Error, GpuProblem, Shortage};
 pub use host::{ConstantRecord, Host, Settings};
 pub use library::Library;
-pub use system::System;
+pub use system::{ProcessMemory, System, available_host_memory};
 pub use tensor::Tensor;

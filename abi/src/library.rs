@@ -9,7 +9,7 @@ use crate::system::function;
 use crate::{Error, Gpu, Host, Tensor};
 
 pub(crate) type Handle = *mut c_void;
-pub(crate) type TensorHandle = Option<Box<Tensor>>;
+pub(crate) type TensorHandle = *mut Tensor;
 pub(crate) type GetCount = unsafe extern "C" fn(Handle, *mut usize) -> i32;
 pub(crate) type GetItem<T> = unsafe extern "C" fn(Handle, usize, *mut T) -> i32;
 
@@ -48,6 +48,7 @@ container_api! {
     output_name = "GetOutputName": GetItem<*const c_char>;
     constant_count = "GetNumConstants": GetCount;
     constant_name = "GetConstantOriginalFQN": GetItem<*const c_char>;
+    constant_kind = "GetConstantType": GetItem<i32>;
     constant_is_folded = "GetConstantFromFolded": GetItem<bool>;
 }
 

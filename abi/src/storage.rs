@@ -3,11 +3,16 @@
 use std::alloc::{self, Layout};
 use std::sync::Arc;
 
-use crate::Error;
+use crate::account::Charge;
 use crate::cuda::{Block, Pool};
+use crate::{Error, available_host_memory, host};
 
 /// What PyTorch's allocator gives, and so what compiled kernels may count on.
 const ALIGNMENT: usize = 64;
+
+/// Linux would grant such a request, and then kill the process for using it. So it is checked
+/// first, which costs little beside touching that many pages.
+const LARGE: usize = 32 << 20;
 
 /// A range of bytes that the artifact's code reads and writes through raw pointers.
 pub(crate) struct Storage {
@@ -16,6 +21,8 @@ pub(crate) struct Storage {
     owner: Owner,
     /// Set if the bytes are on a device, where the host cannot dereference them.
     pool: Option<Arc<Pool>>,
+    /// Set if a model's call allocated them.
+    _charge: Option<Charge>,
 }
 
 enum Owner {
@@ -36,28 +43,43 @@ impl Storage {
         let Some(pool) = pool else { return Self::allocate_on_host(len) };
         let block = pool.allocate(len)?;
         let (start, pool) = (block.start(), Some(Arc::clone(pool)));
-        Ok(Self { start, len, owner: Owner::Pool { _block: block }, pool })
+        Ok(Self {
+            start,
+            len,
+            owner: Owner::Pool { _block: block },
+            pool,
+            _charge: host::charge(len),
+        })
     }
 
     /// Zeroed, because the artifact may leave parts unwritten that are later read as bytes.
     fn allocate_on_host(len: usize) -> Result<Self, Error> {
+        if len >= LARGE && available_host_memory().is_some_and(|available| len as u64 > available) {
+            return Err(Error::out_of_memory(len));
+        }
         // Aligning by hand lets `calloc` serve it, which does not touch fresh pages.
         let layout = len.checked_add(ALIGNMENT).and_then(|len| Layout::array::<u8>(len).ok());
-        let layout = layout.ok_or(Error::OutOfMemory(len))?;
+        let layout = layout.ok_or(Error::out_of_memory(len))?;
         // SAFETY: the size is not zero.
         let block = unsafe { alloc::alloc_zeroed(layout) };
         if block.is_null() {
-            return Err(Error::OutOfMemory(len));
+            return Err(Error::out_of_memory(len));
         }
         let start = block.wrapping_add(block.addr().wrapping_neg() % ALIGNMENT);
-        Ok(Self { start, len, owner: Owner::Heap(block, layout), pool: None })
+        Ok(Self {
+            start,
+            len,
+            owner: Owner::Heap(block, layout),
+            pool: None,
+            _charge: host::charge(len),
+        })
     }
 
     /// # Safety
     /// The range must stay readable and writable for as long as a tensor uses it, on the device
     /// of `pool` or else on the host.
     pub(crate) unsafe fn borrow(pool: Option<Arc<Pool>>, start: *mut u8, len: usize) -> Self {
-        Self { start, len, owner: Owner::Borrowed, pool }
+        Self { start, len, owner: Owner::Borrowed, pool, _charge: None }
     }
 
     pub(crate) fn pool(&self) -> Option<&Arc<Pool>> {

@@ -1,4 +1,4 @@
-//! The native backend's tensor. An `AtenTensorHandle` is a `Box` of one.
+//! The native backend's tensor. An `AtenTensorHandle` points to one.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -174,7 +174,7 @@ impl Tensor {
         let source = self.bytes()?;
         let len = self.numel().saturating_mul(self.dtype.size());
         let mut bytes = Vec::new();
-        bytes.try_reserve_exact(len).map_err(|_| Error::OutOfMemory(len))?;
+        bytes.try_reserve_exact(len).map_err(|_| Error::out_of_memory(len))?;
         if len > 0 {
             append_elements(&mut bytes, source, self.dtype.size(), &self.sizes, &self.strides);
         }

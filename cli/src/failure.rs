@@ -31,7 +31,7 @@ pub fn report(error: &anyhow::Error) -> ExitCode {
     }
     let help = match error.downcast_ref::<aotload::Error>() {
         Some(error) => error.help(),
-        None => error.downcast_ref::<Advised>().map(|advised| advised.help.as_str()),
+        None => error.downcast_ref::<Advised>().map(|advised| advised.help.clone()),
     };
     tell(format_args!("error: {error:#}"));
     if let Some(help) = help {

@@ -2,40 +2,25 @@
 
 use std::path::{Path, PathBuf};
 
-use aotload::{Device, LoadMode, LoadOptions, Model};
+use aotload::{ByteSize, Device, LoadMode, LoadOptions, LoadReport, Model};
 use clap::{Args, ValueEnum};
+use serde::{Deserialize, Serialize};
 
 use crate::failure::tell;
 use crate::progress::LoadBar;
 
+/// For a command that loads one artifact once.
 #[derive(Args)]
 pub struct LoadArguments {
     #[command(flatten)]
     source: Source,
 
-    /// Where to compute: auto, cpu, cuda or cuda:N
-    #[arg(long, default_value = "auto", value_parser = device_choice, help_heading = "Loading")]
-    device: DeviceChoice,
-
-    /// Who supplies the operators
-    #[arg(long, value_enum, default_value_t, help_heading = "Loading")]
-    backend: BackendChoice,
-
-    /// Threads to compute on [default: one for each physical core]
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024), help_heading = "Loading")]
-    threads: Option<u16>,
-
     /// How weights are read on their way to a GPU
     #[arg(long, value_enum, value_name = "MODE", default_value_t, help_heading = "Loading")]
-    load_mode: ModeChoice,
+    load_mode: Mode,
 
-    /// The most that goes to a GPU in one copy [default: 4MiB]
-    #[arg(long, value_name = "SIZE", value_parser = chunk_size, help_heading = "Loading")]
-    chunk_size: Option<usize>,
-
-    /// Threads that read weights for a GPU [default: one for each CPU, from 4 to 12]
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=256), help_heading = "Loading")]
-    readers: Option<u16>,
+    #[command(flatten)]
+    loading: Loading,
 }
 
 #[derive(Args)]
@@ -49,16 +34,51 @@ struct Source {
     dso_path: Option<PathBuf>,
 }
 
-/// `None` is `auto`.
-#[derive(Clone, Copy)]
-struct DeviceChoice(Option<Device>);
+// What holds for every load of a command.
+#[derive(Args, Clone, Deserialize, Serialize)]
+#[command(next_help_heading = "Loading")]
+pub struct Loading {
+    /// Where to compute: auto, cpu, cuda or cuda:N
+    #[arg(long, default_value = AUTO, value_parser = device)]
+    pub device: String,
 
-fn device_choice(text: &str) -> Result<DeviceChoice, aotload::Error> {
-    (text != "auto").then(|| text.parse()).transpose().map(DeviceChoice)
+    /// Who supplies the operators
+    #[arg(long, value_enum, default_value_t)]
+    backend: BackendChoice,
+
+    /// Threads to compute on [default: one for each physical core]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
+    pub threads: Option<u16>,
+
+    /// The most that the model may allocate on its GPU [default: all that is free]
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    device_memory: Option<u64>,
+
+    /// GPU memory to leave for working memory [default: 1/32 of the weights, at least 64MiB]
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    reserve: Option<u64>,
+
+    /// Keep weights that do not fit on the GPU in host memory, at a lower speed
+    #[arg(long)]
+    offload: bool,
+
+    /// The most that goes to a GPU in one copy [default: 4MiB]
+    #[arg(long, value_name = "SIZE", value_parser = chunk_size)]
+    chunk_size: Option<usize>,
+
+    /// Threads that read weights for a GPU [default: one for each CPU, from 4 to 12]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=256))]
+    readers: Option<u16>,
+}
+
+const AUTO: &str = "auto";
+
+fn device(text: &str) -> Result<String, aotload::Error> {
+    if text == AUTO { Ok(text.into()) } else { text.parse().map(|it: Device| it.to_string()) }
 }
 
 /// `512MiB`, `24GB`, `24g` or bytes. A unit with no `B` is binary, as it is for docker.
-pub fn size(text: &str) -> Result<u64, parse_size::Error> {
+fn size(text: &str) -> Result<u64, parse_size::Error> {
     let config = parse_size::Config::new();
     if text.ends_with(['b', 'B']) { config } else { config.with_binary() }.parse_size(text)
 }
@@ -70,8 +90,9 @@ fn chunk_size(text: &str) -> Result<usize, String> {
     }
 }
 
-#[derive(Clone, Copy, Default, ValueEnum)]
-enum ModeChoice {
+#[derive(Clone, Copy, Default, Deserialize, PartialEq, Serialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Mode {
     /// read if the file is mostly cached, and otherwise direct
     #[default]
     Auto,
@@ -83,8 +104,8 @@ enum ModeChoice {
     Direct,
 }
 
-impl ModeChoice {
-    fn mode(self) -> Option<LoadMode> {
+impl Mode {
+    fn chosen(self) -> Option<LoadMode> {
         match self {
             Self::Auto => None,
             Self::Mmap => Some(LoadMode::Mmap),
@@ -92,9 +113,19 @@ impl ModeChoice {
             Self::Direct => Some(LoadMode::Direct),
         }
     }
+
+    pub fn name(self) -> String {
+        self.chosen().map_or(AUTO.into(), |mode| mode.to_string())
+    }
 }
 
-#[derive(Clone, Copy, Default, ValueEnum)]
+/// The mode that a load really used.
+pub fn mode_used(report: &LoadReport) -> LoadMode {
+    report.gpu.as_ref().map_or(LoadMode::Mmap, |gpu| gpu.upload.mode)
+}
+
+#[derive(Clone, Copy, Default, Deserialize, Serialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
 enum BackendChoice {
     #[default]
     Auto,
@@ -109,29 +140,65 @@ impl LoadArguments {
 
     /// Loads the artifact with these arguments on top of `options`.
     pub fn load(&self, options: LoadOptions) -> Result<Model, aotload::Error> {
+        self.loading.load(self.artifact(), self.load_mode, options)
+    }
+}
+
+impl Loading {
+    /// Loads `artifact` with these arguments on top of `options`.
+    pub fn load(
+        &self,
+        artifact: &Path,
+        mode: Mode,
+        options: LoadOptions,
+    ) -> Result<Model, aotload::Error> {
         let bar = LoadBar::new();
+        let options = self.apply(options, mode)?.on_progress(bar.observer());
+        // SAFETY: the user asked us to run this file, and each command checks the inputs that it
+        // makes against the model.
+        let model = unsafe { options.load(artifact) }?;
+        drop(bar);
+        self.warn(model.report(), mode);
+        Ok(model)
+    }
+
+    fn apply(&self, options: LoadOptions, mode: Mode) -> Result<LoadOptions, aotload::Error> {
         let mut options = options
             .threads(self.threads.map_or(0, usize::from))
             .chunk_bytes(self.chunk_size.unwrap_or(0))
             .readers(self.readers.map_or(0, usize::from))
-            .on_progress(bar.observer());
-        if let DeviceChoice(Some(device)) = self.device {
-            options = options.device(device);
+            .offload(self.offload);
+        if self.device != AUTO {
+            options = options.device(self.device.parse()?);
         }
-        if let Some(mode) = self.load_mode.mode() {
+        if let Some(mode) = mode.chosen() {
             options = options.load_mode(mode);
         }
-        // SAFETY: the user asked us to run this file, and each command checks the inputs that it
-        // makes against the model.
-        let model = unsafe { options.load(self.artifact()) }?;
-        if let (Some(mode @ (LoadMode::Read | LoadMode::Direct)), None) =
-            (self.load_mode.mode(), &model.report().gpu)
-        {
+        if let Some(bytes) = self.device_memory {
+            options = options.device_memory(bytes);
+        }
+        if let Some(bytes) = self.reserve {
+            options = options.reserve(bytes);
+        }
+        Ok(options)
+    }
+
+    fn warn(&self, report: &LoadReport, mode: Mode) {
+        if report.paged_bytes > 0 {
             tell(format_args!(
-                "note: --load-mode {mode} is for a GPU; on the CPU, weights stay mapped"
+                "warning: the weights exceed the available memory by {}, so every run reads from storage and will be slow",
+                ByteSize(report.paged_bytes)
             ));
         }
-        Ok(model)
+        let for_gpus = [
+            (matches!(mode, Mode::Read | Mode::Direct), "--load-mode"),
+            (self.device_memory.is_some(), "--device-memory"),
+            (self.reserve.is_some(), "--reserve"),
+            (self.offload, "--offload"),
+        ];
+        for (_, flag) in for_gpus.iter().filter(|(is_given, _)| *is_given && report.gpu.is_none()) {
+            tell(format_args!("note: {flag} is for a GPU; on the CPU, weights stay mapped"));
+        }
     }
 }
 

@@ -1,5 +1,6 @@
 //! The `aotload` command.
 
+mod bench;
 mod commands;
 mod crash;
 mod failure;
@@ -10,6 +11,7 @@ mod report;
 
 use std::env;
 use std::process::ExitCode;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use clap::{Parser, Subcommand};
 
@@ -25,17 +27,32 @@ struct Cli {
 enum Command {
     /// Stream text from a language model, then report time and memory.
     Generate(commands::generate::Arguments),
+    /// Measure the time and memory of loads, each in a fresh process.
+    Bench(commands::bench::Arguments),
+    #[command(hide = true)]
+    BenchSample(bench::sample::Arguments),
+}
+
+/// libgomp's default of 300,000 spins starves the team's own threads on a busy machine.
+const SPIN_COUNT: &str = "GOMP_SPINCOUNT";
+static SPIN_COUNT_IS_OURS: AtomicBool = AtomicBool::new(false);
+
+/// Whether we set the variable, and not the user. Another program must then not inherit it.
+fn spin_count_is_ours() -> bool {
+    SPIN_COUNT_IS_OURS.load(Ordering::Relaxed)
 }
 
 fn main() -> ExitCode {
-    // libgomp's default of 300,000 spins starves the team's own threads on a busy machine.
-    if ["GOMP_SPINCOUNT", "OMP_WAIT_POLICY"].iter().all(|name| env::var_os(name).is_none()) {
+    if [SPIN_COUNT, "OMP_WAIT_POLICY"].iter().all(|name| env::var_os(name).is_none()) {
         // SAFETY: no other thread exists yet.
-        unsafe { env::set_var("GOMP_SPINCOUNT", "10000") };
+        unsafe { env::set_var(SPIN_COUNT, "10000") };
+        SPIN_COUNT_IS_OURS.store(true, Ordering::Relaxed);
     }
     crash::report_as_errors();
     let outcome = match Cli::parse().command {
         Command::Generate(arguments) => commands::generate::run(&arguments),
+        Command::Bench(arguments) => commands::bench::run(&arguments),
+        Command::BenchSample(arguments) => bench::sample::run(&arguments),
     };
     outcome.map_or_else(|error| failure::report(&error), |()| ExitCode::SUCCESS)
 }

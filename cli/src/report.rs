@@ -3,10 +3,11 @@
 use std::fmt;
 use std::time::Duration;
 
-use aotload::{ByteSize, GpuReport, LoadMode, MemoryPeaks};
+use aotload::{ByteSize, GpuReport, MemoryPeaks};
 use serde::Serialize;
 
 use crate::generation::{Generated, LanguageModel, StopReason};
+use crate::load_arguments::mode_used;
 
 #[derive(Serialize)]
 pub struct GenerateReport {
@@ -28,6 +29,7 @@ struct Load {
     seconds: f64,
     weight_bytes: u64,
     misaligned_weight_bytes: u64,
+    paged_bytes: u64,
     mode: String,
     #[serde(flatten)]
     peaks: Peaks,
@@ -40,6 +42,9 @@ struct Gpu {
     cuda_version: String,
     cublas_version: Option<String>,
     free_memory_change_bytes: u64,
+    resident_bytes: u64,
+    offloaded_bytes: u64,
+    reserve_bytes: u64,
     upload_bytes: u64,
     upload_seconds: f64,
     readers: usize,
@@ -54,6 +59,9 @@ impl From<&GpuReport> for Gpu {
             cuda_version: gpu.cuda_version.clone(),
             cublas_version: gpu.cublas_version.clone(),
             free_memory_change_bytes: gpu.free_memory_change_bytes,
+            resident_bytes: gpu.resident_bytes,
+            offloaded_bytes: gpu.offloaded_bytes,
+            reserve_bytes: gpu.reserve_bytes,
             upload_bytes: gpu.upload.bytes,
             upload_seconds: gpu.upload.duration.as_secs_f64(),
             readers: gpu.upload.readers,
@@ -69,6 +77,7 @@ struct Run {
     prefill_tokens_per_second: f64,
     decode_tokens_per_second: f64,
     decode_bytes_per_second: f64,
+    peak_working_bytes: u64,
     #[serde(flatten)]
     peaks: Peaks,
 }
@@ -115,7 +124,8 @@ impl GenerateReport {
                 seconds: load.duration.as_secs_f64(),
                 weight_bytes: load.weight_bytes,
                 misaligned_weight_bytes: load.misaligned_weight_bytes,
-                mode: load.gpu.as_ref().map_or(LoadMode::Mmap, |gpu| gpu.upload.mode).to_string(),
+                paged_bytes: load.paged_bytes,
+                mode: mode_used(load).to_string(),
                 peaks: load.memory.into(),
                 gpu: load.gpu.as_ref().map(Gpu::from),
             },
@@ -124,6 +134,7 @@ impl GenerateReport {
                 prefill_tokens_per_second: rate(prompt_len, prefill),
                 decode_tokens_per_second: decode_rate,
                 decode_bytes_per_second: decode_rate * model.bytes_per_token() as f64,
+                peak_working_bytes: model.working_memory().peak_bytes,
                 peaks: peaks.into(),
             },
         }
@@ -162,6 +173,7 @@ impl fmt::Display for GenerateReport {
             writeln!(out, "decode        {rate:.1} tokens/s, {bandwidth:.1} GB/s of weights")?;
         }
         writeln!(out, "run peak      {}", run.peaks)?;
+        writeln!(out, "working peak  {} of tensors", ByteSize(run.peak_working_bytes))?;
         write!(
             out,
             "generated     {} with seed {}",
@@ -194,6 +206,10 @@ impl fmt::Display for Load {
             None => {
                 writeln!(out, "{} of weights mapped from the file", ByteSize(self.weight_bytes))?;
             }
+        }
+        if let Some(gpu) = self.gpu.as_ref().filter(|gpu| gpu.offloaded_bytes > 0) {
+            let (host, device) = (ByteSize(gpu.offloaded_bytes), ByteSize(gpu.resident_bytes));
+            writeln!(out, "offloaded     {host} in pinned host memory, and {device} on the GPU")?;
         }
         if self.misaligned_weight_bytes > 0 {
             let misaligned = ByteSize(self.misaligned_weight_bytes);

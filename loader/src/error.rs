@@ -5,7 +5,7 @@ use std::{fmt, io};
 
 use aotload_abi::Error as Abi;
 
-use crate::{ByteSize, Device, GpuProblem};
+use crate::{ByteSize, Device, GpuProblem, Shortfall};
 
 /// Why a load or a run failed.
 #[derive(Debug)]
@@ -51,18 +51,17 @@ pub enum ErrorKind {
     /// The driver refuses the code of a GPU kernel, usually as it is for another architecture.
     #[error("cannot run on this GPU: {0}")]
     CubinRejected(String),
-    /// The weights do not fit in the device's free memory. None have been read.
-    #[error("needs {} on {device}, and {} of its {} are free", ByteSize(*.needed_bytes), ByteSize(*.free_bytes), ByteSize(*.total_bytes))]
+    /// The weights and the reserve do not fit on the GPU. No weights have been read.
+    #[error("{0}")]
+    DoesNotFit(Shortfall),
+    /// The host lacks the memory for the offloaded weights and the ring. None have been read.
+    #[error("needs {} of pinned host memory, and this process has {} available", ByteSize(*.needed_bytes), ByteSize(*.available_bytes))]
     #[non_exhaustive]
-    DoesNotFit {
-        /// The device.
-        device: Device,
-        /// What the model needs there.
+    NoRoomToPin {
+        /// What would be pinned.
         needed_bytes: u64,
-        /// What is free.
-        free_bytes: u64,
-        /// The device's whole memory.
-        total_bytes: u64,
+        /// What the machine and the process's control groups have left.
+        available_bytes: u64,
     },
     /// [`LoadMode::Direct`](crate::LoadMode::Direct) was asked for, and the file system lacks it.
     #[error("cannot be read with O_DIRECT: {0}")]
@@ -76,17 +75,16 @@ pub enum ErrorKind {
     /// An argument was wrong.
     #[error("{0}")]
     InvalidInput(String),
-    /// An allocation of this many bytes failed.
-    #[error("ran out of memory, asking for {0} bytes")]
-    OutOfMemory(usize),
-    /// An allocation on the GPU failed.
-    #[error("ran out of GPU memory, asking for {} with {} free", ByteSize(*.asked_bytes), ByteSize(*.free_bytes))]
+    /// An allocation failed. After a run that ends so, the model can run again.
+    #[error(fmt = out_of_memory)]
     #[non_exhaustive]
-    OutOfDeviceMemory {
+    OutOfMemory {
         /// What was asked for.
         asked_bytes: u64,
-        /// What was free.
-        free_bytes: u64,
+        /// The model's working memory at that moment.
+        held_bytes: u64,
+        /// What was left to it on the GPU, or `None` if the allocation was on the host.
+        free_device_bytes: Option<u64>,
     },
     /// A GPU kernel has faulted or failed an assertion. CUDA then fails every later call on that
     /// device, for every model, until the process ends.
@@ -97,6 +95,17 @@ pub enum ErrorKind {
     Execution(String),
 }
 
+fn out_of_memory(
+    asked: &u64,
+    held: &u64,
+    free: &Option<u64>,
+    out: &mut fmt::Formatter,
+) -> fmt::Result {
+    let (place, asked, held) = (free.map_or("host", |_| "GPU"), ByteSize(*asked), ByteSize(*held));
+    write!(out, "ran out of {place} memory, asking for {asked} while its calls held {held}")?;
+    free.map_or(Ok(()), |free| write!(out, " and {} was left", ByteSize(free)))
+}
+
 impl Error {
     /// What went wrong.
     pub fn kind(&self) -> &ErrorKind {
@@ -104,8 +113,8 @@ impl Error {
     }
 
     /// What the user can do about it, if anything.
-    pub fn help(&self) -> Option<&'static str> {
-        Some(match &self.kind {
+    pub fn help(&self) -> Option<String> {
+        let help = match &self.kind {
             ErrorKind::NotAnArtifact(_) => {
                 "give the .pt2 of torch._inductor.aoti_compile_and_package, or the .so of aot_compile"
             }
@@ -143,8 +152,12 @@ impl Error {
             ErrorKind::CubinRejected(_) => {
                 "export it on this kind of GPU, with a PyTorch whose CUDA is no newer than the driver's"
             }
-            ErrorKind::DoesNotFit { .. } => {
-                "free the GPU's memory, or choose another with --device"
+            ErrorKind::DoesNotFit(shortfall) => return Some(shortfall.help()),
+            ErrorKind::NoRoomToPin { .. } => {
+                "free host memory, raise the container's limit, or use fewer --readers"
+            }
+            ErrorKind::OutOfMemory { free_device_bytes: Some(_), .. } => {
+                "leave more of the GPU to work in: raise --device-memory, or --reserve with --offload"
             }
             ErrorKind::NoDirectReads(_) => "use --load-mode read on this file system",
             ErrorKind::GpuPoisoned(_) => {
@@ -154,7 +167,8 @@ impl Error {
                 "load it again; to replace a file that is in use, rename a new one over it"
             }
             _ => return None,
-        })
+        };
+        Some(help.into())
     }
 
     pub(crate) fn about(path: &Path, kind: ErrorKind) -> Self {
@@ -179,12 +193,13 @@ impl From<Abi> for ErrorKind {
     fn from(error: Abi) -> Self {
         match error {
             Abi::Link(reason) => Self::Link(reason),
-            Abi::OutOfMemory(bytes) => Self::OutOfMemory(bytes),
+            Abi::OutOfMemory(shortage) => Self::OutOfMemory {
+                asked_bytes: shortage.asked as u64,
+                held_bytes: shortage.held as u64,
+                free_device_bytes: shortage.free_on_device.map(|free| free as u64),
+            },
             Abi::Unsupported(_) => Self::Unsupported(error.to_string()),
             Abi::NoGpu(problem) => Self::NoGpu(problem),
-            Abi::OutOfDeviceMemory { asked, free, .. } => {
-                Self::OutOfDeviceMemory { asked_bytes: asked as u64, free_bytes: free as u64 }
-            }
             _ if error.poisons_context() => Self::GpuPoisoned(error.to_string()),
             other => Self::Execution(other.to_string()),
         }

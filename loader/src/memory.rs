@@ -1,13 +1,12 @@
 //! Memory peaks, as the kernel reports them.
 
-use std::fs;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use aotload_abi::DeviceWatch;
+use aotload_abi::{DeviceWatch, ProcessMemory};
 
 const SAMPLE_INTERVAL: Duration = Duration::from_millis(5);
 
@@ -73,15 +72,7 @@ impl Drop for MemoryMonitor {
 }
 
 fn sample(private_peak: &AtomicU64) -> MemoryPeaks {
-    // Not read as text, since it starts with the process's name, which can be any bytes.
-    let status = fs::read("/proc/self/status").unwrap_or_default();
-    let status = String::from_utf8_lossy(&status);
-    let bytes = |field: &str| {
-        let value = status.lines().find_map(|line| line.strip_prefix(field));
-        let kibibytes = value.and_then(|value| value.trim_end_matches("kB").trim().parse().ok());
-        kibibytes.unwrap_or(0u64) * 1024
-    };
-    let private = bytes("RssAnon:") + bytes("RssShmem:");
+    let ProcessMemory { resident_peak, private, .. } = ProcessMemory::read(None);
     let host_private_bytes = private_peak.fetch_max(private, Ordering::Relaxed).max(private);
-    MemoryPeaks { host_bytes: bytes("VmHWM:"), host_private_bytes, device_bytes: 0 }
+    MemoryPeaks { host_bytes: resident_peak, host_private_bytes, device_bytes: 0 }
 }

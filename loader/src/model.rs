@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use crate::open::MappedFile;
 use crate::place::Instance;
-use crate::{Constant, Error, ErrorKind, LoadReport, Tensor};
+use crate::{Constant, Error, ErrorKind, LoadReport, Tensor, WorkingMemory};
 
 /// A loaded artifact, from [`LoadOptions::load`](crate::LoadOptions::load).
 ///
@@ -69,6 +69,11 @@ impl Model {
             Ok(self.instance.container.read_constant(index.ok_or_else(absent)?)?)
         });
         outcome.map(Tensor).map_err(|kind| Error::about(&self.path, kind))
+    }
+
+    /// What the model's calls hold now, and the most that they have held.
+    pub fn working_memory(&self) -> WorkingMemory {
+        self.instance.container.working_memory()
     }
 
     /// What the load chose, and what it cost.

@@ -15,6 +15,9 @@ pub struct LoadOptions {
     pub(crate) load_mode: Option<LoadMode>,
     pub(crate) chunk_bytes: usize,
     pub(crate) readers: usize,
+    pub(crate) device_memory: Option<u64>,
+    pub(crate) reserve: Option<u64>,
+    pub(crate) offload: bool,
     pub(crate) observer: Observer,
 }
 
@@ -52,6 +55,9 @@ impl Default for LoadOptions {
             load_mode: None,
             chunk_bytes: 0,
             readers: 0,
+            device_memory: None,
+            reserve: None,
+            offload: false,
             observer: Observer(Arc::new(|_| ControlFlow::Continue(()))),
         }
     }
@@ -115,6 +121,30 @@ impl LoadOptions {
     #[must_use]
     pub fn readers(mut self, readers: usize) -> Self {
         self.readers = readers;
+        self
+    }
+
+    /// The most bytes that the model may allocate on its GPU, for weights and working memory
+    /// together. The driver's context and cuBLAS come on top. By default it may use all that is free.
+    #[must_use]
+    pub fn device_memory(mut self, bytes: u64) -> Self {
+        self.device_memory = Some(bytes);
+        self
+    }
+
+    /// The bytes that must be left on the GPU for working memory once the weights are there. It is
+    /// no limit. The default is a 32nd of the weights, but at least 64 MiB.
+    #[must_use]
+    pub fn reserve(mut self, bytes: u64) -> Self {
+        self.reserve = Some(bytes);
+        self
+    }
+
+    /// Whether weights that do not fit on the GPU stay in pinned host memory, which it then reads
+    /// over the bus at every run. Off by default, so that such a load is refused.
+    #[must_use]
+    pub fn offload(mut self, offload: bool) -> Self {
+        self.offload = offload;
         self
     }
 

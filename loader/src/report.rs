@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use aotload_abi::Gpu;
 
+use crate::plan::Plan;
 use crate::{Backend, Device, ErrorKind, LoadMode, MemoryPeaks};
 
 /// What a load chose, and what it cost.
@@ -21,12 +22,27 @@ pub struct LoadReport {
     /// The weights whose elements do not lie at multiples of their size, as in torch 2.6's `.pt2`.
     /// They are read in place like the rest, so they cost no memory.
     pub misaligned_weight_bytes: u64,
+    /// By how much the mapped weights exceed the memory that the process has available. If they
+    /// do, every run reads that much from storage again, which is slow.
+    pub paged_bytes: u64,
     /// The GPU's part, for a CUDA artifact.
     pub gpu: Option<GpuReport>,
     /// How long the load took. On the CPU it reads no weights: the first run does.
     pub duration: Duration,
+    /// That time by step, in order.
+    pub steps: Vec<StepTime>,
     /// The peaks of the whole process when the load ended.
     pub memory: MemoryPeaks,
+}
+
+/// How long one step of a load took.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct StepTime {
+    /// `open`, `check`, `link`, `survey`, `plan` or `place`.
+    pub name: &'static str,
+    /// From the end of the step before.
+    pub duration: Duration,
 }
 
 /// The GPU's part of a load.
@@ -43,6 +59,12 @@ pub struct GpuReport {
     /// load ended. Beyond [`MemoryPeaks::device_bytes`], it counts cuBLAS, the kernels' code, the
     /// driver's rounding, and whatever other programs allocated meanwhile.
     pub free_memory_change_bytes: u64,
+    /// The weights and buffers in the device's own memory.
+    pub resident_bytes: u64,
+    /// The weights in pinned host memory, which the GPU reads over the bus.
+    pub offloaded_bytes: u64,
+    /// What the plan left free for working memory, at least.
+    pub reserve_bytes: u64,
     /// How the weights got there.
     pub upload: UploadReport,
 }
@@ -53,7 +75,7 @@ pub struct GpuReport {
 pub struct UploadReport {
     /// How the file was read.
     pub mode: LoadMode,
-    /// What crossed the bus: the constants' own bytes, and the padding between small ones.
+    /// What was read: the constants' own bytes, and the padding between small ones.
     pub bytes: u64,
     /// From before the ring was pinned until the last copy had ended.
     pub duration: Duration,
@@ -66,12 +88,15 @@ pub struct UploadReport {
 }
 
 impl GpuReport {
-    pub(crate) fn of(gpu: &Gpu, upload: UploadReport) -> Result<Self, ErrorKind> {
+    pub(crate) fn of(gpu: &Gpu, plan: &Plan, upload: UploadReport) -> Result<Self, ErrorKind> {
         let report = Self {
             name: gpu.facts().name.clone(),
             cuda_version: gpu.facts().cuda_version.clone(),
             cublas_version: gpu.cublas_version(),
             free_memory_change_bytes: gpu.free_memory_change()? as u64,
+            resident_bytes: plan.device.len as u64,
+            offloaded_bytes: plan.offloaded.len as u64,
+            reserve_bytes: plan.reserve,
             upload,
         };
         gpu.finish()?;

@@ -4,6 +4,7 @@ mod against_torch;
 mod answers;
 mod bad_artifacts;
 mod bad_requests;
+mod bench;
 mod changed_file;
 mod command;
 mod fixtures;

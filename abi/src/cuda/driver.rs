@@ -69,6 +69,7 @@ driver_calls! {
     cuMemAlloc_v2(start: *mut CUdeviceptr, len: usize);
     cuMemFree_v2(start: CUdeviceptr);
     cuMemHostRegister_v2(start: *mut c_void, len: usize, flags: c_uint);
+    cuMemHostGetDevicePointer_v2(start: *mut CUdeviceptr, host: *mut c_void, flags: c_uint);
     cuMemHostUnregister(start: *mut c_void);
     cuMemcpyHtoDAsync_v2(to: CUdeviceptr, from: *const c_void, len: usize, stream: CUstream);
     cuMemcpyDtoHAsync_v2(to: *mut c_void, from: CUdeviceptr, len: usize, stream: CUstream);

@@ -2,13 +2,14 @@
 
 use std::ffi::{CStr, c_int};
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use cudarc::driver::sys::{CUdevice, CUdevice_attribute, CUresult};
 
 use super::cublas::Cublas;
 use super::driver::version_text;
 use super::modules::Modules;
-use super::{Context, DeviceMemory, Driver, Pool};
+use super::{Context, DeviceMemory, Driver, PinnedMemory, Pool};
 use crate::{Error, GpuProblem};
 
 /// A device, as its driver describes it.
@@ -96,6 +97,16 @@ impl Gpu {
     /// Memory straight from the driver, aligned to [`DEVICE_ALIGNMENT`](super::DEVICE_ALIGNMENT).
     pub fn allocate(&self, len: usize) -> Result<DeviceMemory, Error> {
         DeviceMemory::allocate(&self.pool.context, len)
+    }
+
+    /// Pinned host memory that kernels can use as they use the device's own.
+    pub fn map_host_memory(&self, len: usize) -> Result<PinnedMemory, Error> {
+        PinnedMemory::mapped(&self.pool.context, len)
+    }
+
+    /// The most that the model's calls may take from the driver.
+    pub fn limit_working_memory(&self, bytes: usize) {
+        self.pool.limit.store(bytes, Ordering::Relaxed);
     }
 
     /// Waits for all that is queued, and reports any failure that has not been reported yet.

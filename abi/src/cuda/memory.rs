@@ -22,8 +22,7 @@ impl DeviceMemory {
         // SAFETY: the context is current.
         match unsafe { context.driver.cuMemAlloc_v2(&mut start, len) } {
             Err(error) if error.is(CUresult::CUDA_ERROR_OUT_OF_MEMORY) => {
-                let (free, total) = context.memory()?;
-                Err(Error::OutOfDeviceMemory { asked: len, free, total })
+                Err(Error::out_of_device_memory(len, context.memory()?.0))
             }
             outcome => outcome.map(|()| {
                 ledger::allocated(len);

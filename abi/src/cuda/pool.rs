@@ -4,6 +4,7 @@
 //! stream and so happens in order.
 
 use std::ops::Range;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use range_alloc::RangeAllocator;
@@ -16,6 +17,8 @@ const SEGMENT_UNIT: usize = 2 << 20;
 
 pub(crate) struct Pool {
     pub context: Arc<Context>,
+    /// The most that the segments may add up to.
+    pub(super) limit: AtomicUsize,
     /// Smallest first, so that small tensors stay out of the room for large ones.
     segments: Mutex<Vec<Segment>>,
 }
@@ -33,28 +36,35 @@ pub(crate) struct Block {
 
 impl Pool {
     pub(super) fn new(context: Arc<Context>) -> Arc<Self> {
-        Arc::new(Self { context, segments: Mutex::default() })
+        Arc::new(Self { context, limit: usize::MAX.into(), segments: Mutex::default() })
     }
 
     pub(crate) fn allocate(self: &Arc<Self>, len: usize) -> Result<Block, Error> {
-        let round = |unit| len.max(1).checked_next_multiple_of(unit).ok_or(Error::OutOfMemory(len));
+        let round =
+            |unit| len.max(1).checked_next_multiple_of(unit).ok_or(Error::out_of_memory(len));
         let block_len = round(DEVICE_ALIGNMENT)?;
         loop {
             let fit = |segment: &mut Segment| segment.addresses.allocate_range(block_len).ok();
             if let Some(addresses) = self.segments().iter_mut().find_map(fit) {
                 return Ok(Block { pool: Arc::clone(self), addresses });
             }
-            self.grow(round(SEGMENT_UNIT)?)?;
+            let segment_len = round(SEGMENT_UNIT)?;
+            match self.grow(block_len, segment_len) {
+                Err(Error::OutOfMemory(_)) if self.trim() => {}
+                outcome => outcome?,
+            }
         }
     }
 
-    fn grow(&self, len: usize) -> Result<(), Error> {
-        let memory = match DeviceMemory::allocate(&self.context, len) {
-            Err(Error::OutOfDeviceMemory { .. }) if self.trim() => {
-                DeviceMemory::allocate(&self.context, len)
-            }
-            outcome => outcome,
-        }?;
+    /// Adds a segment of `wanted` bytes, or as near as the limit allows.
+    fn grow(&self, least: usize, wanted: usize) -> Result<(), Error> {
+        let taken = self.segments().iter().map(|segment| segment.memory.len).sum();
+        let allowed = self.limit.load(Ordering::Relaxed).saturating_sub(taken);
+        if allowed < least {
+            return Err(Error::out_of_device_memory(least, allowed));
+        }
+        let len = wanted.min(allowed);
+        let memory = DeviceMemory::allocate(&self.context, len)?;
         let start = memory.start().addr();
         let mut segments = self.segments();
         let position = segments.partition_point(|segment| segment.memory.len <= len);

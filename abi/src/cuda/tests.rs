@@ -118,7 +118,8 @@ fn the_pool_reuses_its_memory_and_gives_it_up_for_a_larger_block() {
         assert_eq!(report().count("cuMemAlloc_v2"), 2);
         let large = gpu.pool.allocate(90 * MIB).unwrap();
         let error = gpu.pool.allocate(20 * MIB).err().unwrap();
-        assert!(matches!(error, crate::Error::OutOfDeviceMemory { free, .. } if free == 10 * MIB));
+        let crate::Error::OutOfMemory(shortage) = error else { panic!("{error}") };
+        assert_eq!((shortage.asked, shortage.free_on_device), (20 * MIB, Some(10 * MIB)));
         drop(large);
     });
 }

@@ -8,6 +8,7 @@ use std::marker::PhantomData;
 use std::mem::MaybeUninit;
 use std::slice;
 
+use super::with_current;
 use crate::tensor::Dims;
 use crate::{Error, Tensor};
 
@@ -25,7 +26,21 @@ impl<T> Out<'_, T> {
 }
 
 /// A new handle, which the artifact then owns.
-pub(super) type NewTensor<'a> = Out<'a, Box<Tensor>>;
+#[repr(transparent)]
+pub(super) struct NewTensor<'a>(Out<'a, *mut Tensor>);
+
+impl NewTensor<'_> {
+    pub(super) fn set(self, tensor: Tensor) -> Result<(), Error> {
+        if self.0.0.is_none() {
+            return Ok(());
+        }
+        let handle = with_current(|host| host.handles.give(tensor));
+        self.0.set(
+            handle
+                .ok_or_else(|| Error::Unsupported("making a tensor on a worker thread".into()))?,
+        )
+    }
+}
 
 /// A tensor that may be absent, passed as a pointer to its handle.
 pub(super) type OptionalTensor<'a> = Option<&'a Option<&'a Tensor>>;

@@ -21,6 +21,8 @@ pub struct ConstantRecord {
     pub view: Range<usize>,
     /// Whether it belongs on the GPU. A CUDA artifact can also have constants on the CPU.
     pub on_gpu: bool,
+    /// Whether it is a parameter of the module, which no run changes.
+    pub is_parameter: bool,
 }
 
 struct SkippedCopy {
@@ -83,7 +85,7 @@ impl Loading {
                 ));
             }
         };
-        // The container tells the name only once it exists.
+        // The container tells the name and the kind only once it exists.
         self.records.push(ConstantRecord {
             name: String::new(),
             dtype,
@@ -91,6 +93,7 @@ impl Loading {
             storage_start,
             view,
             on_gpu,
+            is_parameter: false,
         });
         Ok(self.addresses.next().unwrap_or(self.weights.cast::<u8>().wrapping_add(storage_start)))
     }

@@ -64,7 +64,7 @@ pub(super) fn unsupported(what: &str) -> Result<(), Error> {
 /// The container's one allocation is for its copy of the weights, which is never made.
 pub(super) fn allocate(result: Out<*mut c_void>, len: usize) -> Result<(), Error> {
     match while_loading(|host, _| interposed::reserve(host, len)) {
-        Some(start) => result.set(start.ok_or(Error::OutOfMemory(len))?),
+        Some(start) => result.set(start.ok_or(Error::out_of_memory(len))?),
         None => unsupported("allocating GPU memory"),
     }
 }

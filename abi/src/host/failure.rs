@@ -9,13 +9,19 @@ use crate::{Error, System};
 
 /// Runs a host function and gives the status that the artifact expects. No panic gets past.
 pub(super) fn status(name: &str, body: impl FnOnce() -> Result<(), Error>) -> i32 {
-    let error = match panic::catch_unwind(AssertUnwindSafe(body)) {
+    let mut error = match panic::catch_unwind(AssertUnwindSafe(body)) {
         Ok(Ok(())) => return 0,
         Ok(Err(Error::Invalid(problem))) => Error::Invalid(format!("{name}: {problem}")),
         Ok(Err(error)) => error,
         Err(_) => Error::Invalid(format!("{name} panicked, which is a bug in aotload")),
     };
-    with_current(|host| host.failure.set(host.failure.take().or(Some(error))));
+    with_current(|host| {
+        // Later, the artifact will have freed it.
+        if let Error::OutOfMemory(shortage) = &mut error {
+            shortage.held = host.account.held();
+        }
+        host.failure.set(host.failure.take().or(Some(error)));
+    });
     1
 }
 

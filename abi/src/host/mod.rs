@@ -4,6 +4,7 @@ mod arguments;
 mod constants;
 mod cuda;
 mod failure;
+mod handles;
 mod interposed;
 mod operators;
 mod sleef;
@@ -12,14 +13,17 @@ mod tensors;
 
 use std::cell::{Cell, RefCell};
 use std::ptr;
+use std::sync::Arc;
 
 pub use constants::ConstantRecord;
 pub(crate) use constants::Loading;
 pub(crate) use failure::print;
+use handles::Handles;
 use memmap2::MmapMut;
 
+use crate::account::{Account, Charge};
 use crate::system::CapturedStream;
-use crate::{Backend, Error, Gpu, System};
+use crate::{Backend, Error, Gpu, System, WorkingMemory};
 
 /// What the host functions must know about one artifact.
 pub struct Settings {
@@ -40,6 +44,9 @@ pub struct Settings {
 /// They get no model argument, so a thread-local names the host around each call into the
 /// artifact. OpenMP workers have none.
 pub struct Host {
+    // Dropped before the settings' GPU, whose pool can then give back what they held.
+    pub(crate) handles: Handles,
+    account: Arc<Account>,
     settings: Settings,
     system: &'static System,
     stderr: CapturedStream,
@@ -59,6 +66,8 @@ impl Host {
     /// A host that no artifact is bound to yet.
     pub fn new(system: &'static System, settings: Settings) -> Self {
         Self {
+            handles: Handles::default(),
+            account: Arc::default(),
             settings,
             system,
             stderr: CapturedStream::new(&system.cxx),
@@ -78,6 +87,14 @@ impl Host {
         match symbol {
             "_ZSt4cerr" => Some(self.stderr.address().expose_provenance()),
             _ => function(self.settings.backend, symbol).map(<*const ()>::expose_provenance),
+        }
+    }
+
+    pub(crate) fn working_memory(&self) -> WorkingMemory {
+        WorkingMemory {
+            held_bytes: self.account.held() as u64,
+            peak_bytes: self.account.peak() as u64,
+            live_tensors: self.handles.count(),
         }
     }
 
@@ -136,6 +153,11 @@ fn function(backend: Backend, symbol: &str) -> Option<*const ()> {
 fn with_current<T>(use_host: impl FnOnce(&Host) -> T) -> Option<T> {
     // SAFETY: only `Host::enter` sets the pointer, for a time in which it borrows the host.
     unsafe { CURRENT.get().as_ref() }.map(use_host)
+}
+
+/// Counts bytes against the model whose call this thread is in, if it is in one.
+pub(crate) fn charge(bytes: usize) -> Option<Charge> {
+    with_current(|host| host.account.charge(bytes))
 }
 
 /// `None` unless a container is being created on this thread.

@@ -61,12 +61,12 @@ pub(super) fn flash_attention(
     // SAFETY: both tensors are new.
     let (output_bytes, log_sum_bytes) = unsafe { (exclusive(&output)?, exclusive(&log_sums)?) };
     kernels::attention(cpu()?, attention, output_bytes, log_sum_bytes)?;
-    log_sums_result.set(
-        log_sums
-            .reinterpret(log_sums.sizes()[..3].into(), log_sums.strides()[..3].into(), 0)?
-            .into(),
-    )?;
-    result.set(output.into())
+    log_sums_result.set(log_sums.reinterpret(
+        log_sums.sizes()[..3].into(),
+        log_sums.strides()[..3].into(),
+        0,
+    )?)?;
+    result.set(output)
 }
 
 fn cpu() -> Result<Cpu<'static>, Error> {

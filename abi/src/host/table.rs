@@ -8,7 +8,7 @@ use cudarc::driver::sys::{
 
 use super::arguments::{DimsPointer, NewTensor, OptionalTensor, Out, Text};
 use super::tensors::{self, Blob, DEVICE_CPU, DEVICE_CUDA, LAYOUT_STRIDED};
-use super::{cuda, failure, interposed, operators};
+use super::{cuda, failure, interposed, operators, with_current};
 use crate::cuda::Code;
 use crate::{DType, Tensor};
 
@@ -110,10 +110,10 @@ host_functions! {
             out: NewTensor
         ) = tensors::reinterpret(tensor, rank, sizes, strides, skip, out);
         aoti_torch_new_tensor_handle(tensor: &Tensor, out: NewTensor) =
-            out.set(tensor.clone().into());
-        aoti_torch_clone(tensor: &Tensor, out: NewTensor) = out.set(tensor.copy_dense()?.into());
+            out.set(tensor.clone());
+        aoti_torch_clone(tensor: &Tensor, out: NewTensor) = out.set(tensor.copy_dense()?);
         aoti_torch_clone_preserve_strides(tensor: &Tensor, out: NewTensor) =
-            out.set(tensor.copy_with_strides()?.into());
+            out.set(tensor.copy_with_strides()?);
 
         aoti_torch_is_defined(_tensor: &Tensor, out: Out<bool>) = out.set(true);
         aoti_torch_get_data_ptr(tensor: &Tensor, out: Out<*mut u8>) = out.set(tensor.data());
@@ -230,7 +230,8 @@ extern "C" fn code<const CODE: i32>() -> i32 {
 }
 
 /// It must always succeed, since its callers are destructors that throw otherwise.
-extern "C" fn delete_tensor(_handle: Option<Box<Tensor>>) -> i32 {
+extern "C" fn delete_tensor(handle: *mut Tensor) -> i32 {
+    with_current(|host| host.handles.take(handle));
     0
 }
 

@@ -37,7 +37,7 @@ pub(super) fn empty_strided(
     let (sizes, strides) = (sizes.read(rank)?, strides.read(rank)?);
     let tensor =
         Tensor::allocate_in(pool(device)?.as_ref(), DType::from_code(dtype)?, sizes, strides)?;
-    result.set(tensor.into())
+    result.set(tensor)
 }
 
 /// The arguments that say where a tensor lies in memory that the artifact holds.
@@ -68,7 +68,7 @@ pub(super) fn from_blob(blob: Blob, layout: i32, result: NewTensor) -> Result<()
     let storage = unsafe { Storage::borrow(pool, start, end) };
     let tensor = Tensor::over(storage, dtype, sizes, strides, offset);
     while_loading(|_, loading| loading.tensors.push(tensor.clone()));
-    result.set(tensor.into())
+    result.set(tensor)
 }
 
 pub(super) fn reinterpret(
@@ -79,7 +79,7 @@ pub(super) fn reinterpret(
     skip: isize,
     result: NewTensor,
 ) -> Result<(), Error> {
-    result.set(tensor.reinterpret(sizes.read(rank)?, strides.read(rank)?, skip)?.into())
+    result.set(tensor.reinterpret(sizes.read(rank)?, strides.read(rank)?, skip)?)
 }
 
 /// One of `values`, which are per dimension. A negative `dimension` counts from the last.

@@ -1,12 +1,14 @@
-//! The C++ and OpenMP runtimes, which every artifact needs and which we share with it.
+//! The machine: the C++ and OpenMP runtimes, which we share with every artifact, and its memory.
 
 mod cxx;
+mod memory;
 mod openmp;
 
 use std::sync::OnceLock;
 
 pub(crate) use cxx::{CapturedStream, Cxx};
 use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
+pub use memory::{ProcessMemory, available_host_memory};
 pub(crate) use openmp::OpenMp;
 
 use crate::Error;

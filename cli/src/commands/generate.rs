@@ -1,12 +1,13 @@
 //! `aotload generate`
 
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, IsTerminal};
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use aotload::{LoadOptions, MemoryMonitor};
 use clap::Args;
 
+use super::print;
 use crate::failure::tell;
 use crate::generation::{self, LanguageModel, Limits, Sampler, Sampling, TextStream, Tokenizer};
 use crate::load_arguments::LoadArguments;
@@ -38,6 +39,10 @@ pub struct Arguments {
     #[arg(long, value_name = "N", default_value_t = 200)]
     max_new_tokens: usize,
 
+    /// The most tokens of the prompt in one call, which bounds the working memory
+    #[arg(long, value_name = "N", default_value_t = generation::PREFILL_CHUNK, value_parser = clap::value_parser!(u32).range(1..))]
+    prefill_chunk: u32,
+
     /// Go on past an end-of-sequence token
     #[arg(long)]
     ignore_eos: bool,
@@ -63,6 +68,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     // The artifact's own checks would refuse a single token. `LanguageModel` checks instead.
     let model = arguments.load.load(LoadOptions::new().check_inputs(false))?;
     let mut model = LanguageModel::new(model, arguments.load.artifact())?;
+    model.set_prefill_chunk(arguments.prefill_chunk as usize);
     let tokenizer = arguments.tokenizer_path().map(|path| Tokenizer::open(&path)).transpose()?;
     let prompt = match (&arguments.prompt_ids, &tokenizer) {
         (None, Some(tokenizer)) => {
@@ -152,12 +158,4 @@ impl<'a> Output<'a> {
         }
         Ok(rest.map(|_| self.text))
     }
-}
-
-fn print(text: &str) -> Result<()> {
-    let mut stdout = io::stdout().lock();
-    stdout
-        .write_all(text.as_bytes())
-        .and_then(|()| stdout.flush())
-        .context("cannot write to stdout")
 }

@@ -4,49 +4,52 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
-use aotload::{Constant, LoadReport, Model, Tensor};
+use aotload::{Constant, ErrorKind, LoadReport, Model, Tensor, WorkingMemory};
 
-use crate::failure::with_help;
+use crate::failure::{tell, with_help};
 
-/// The most tokens in one call. The logits of a chunk are the largest working memory.
-const PREFILL_CHUNK: usize = 128;
+/// The most tokens in one call, by default. The logits of a chunk are the largest working memory.
+pub const PREFILL_CHUNK: u32 = 128;
 
 pub struct LanguageModel {
     model: Model,
     path: PathBuf,
     context: usize,
     vocabulary: Option<usize>,
-    /// Whether it takes one token a call. Nothing tells until it has been offered more.
-    is_static: bool,
+    /// The most tokens in one call. It falls when the model turns out to be static, or to lack
+    /// the memory.
+    chunk: usize,
 }
 
 fn is_kv_cache(constant: &Constant) -> bool {
     ["k_cache", "v_cache"].iter().any(|suffix| constant.name().ends_with(suffix))
 }
 
-/// The table that tokens index, if its name gives it away.
-fn token_embedding(model: &Model) -> Option<&Constant> {
-    model.constants().iter().find(|constant| {
-        let module =
-            constant.name().strip_suffix(".weight").and_then(|name| name.rsplit('.').next());
-        constant.shape().len() == 2
-            && matches!(module, Some("tok_embeddings" | "embed_tokens" | "wte"))
-    })
+fn is_out_of_memory(error: &anyhow::Error) -> bool {
+    let kind = error.downcast_ref().map(aotload::Error::kind);
+    matches!(kind, Some(ErrorKind::OutOfMemory { .. }))
+}
+
+/// The number of positions in its KV cache, if it has one.
+fn context_of(model: &Model) -> Option<usize> {
+    let caches = model.constants().iter().filter(|constant| is_kv_cache(constant));
+    let lengths = caches.filter_map(|cache| match cache.shape() {
+        &[_batch, _heads, context, _width] => Some(context),
+        _ => None,
+    });
+    lengths.min().filter(|&context| context > 0)
 }
 
 impl LanguageModel {
+    pub fn can_drive(model: &Model) -> bool {
+        model.input_names().len() == 2 && context_of(model).is_some()
+    }
+
     pub fn new(model: Model, path: &Path) -> Result<Self> {
-        let caches = model.constants().iter().filter(|constant| is_kv_cache(constant));
-        let context = caches.filter_map(|cache| match cache.shape() {
-            &[_batch, _heads, context, _width] => Some(context),
-            _ => None,
-        });
-        let inputs = model.input_names().len();
-        let (2, Some(context)) = (inputs, context.min()) else {
-            let found = if inputs == 2 {
-                "has no KV cache".into()
-            } else {
-                format!("takes {inputs} inputs")
+        let Some(context) = context_of(&model).filter(|_| Self::can_drive(&model)) else {
+            let found = match model.input_names().len() {
+                2 => "has no KV cache".into(),
+                inputs => format!("takes {inputs} inputs"),
             };
             return Err(with_help(
                 format!(
@@ -56,8 +59,17 @@ impl LanguageModel {
                 "the model must take tokens and input_pos, and keep buffers named k_cache and v_cache",
             ));
         };
-        let vocabulary = token_embedding(&model).map(|embedding| embedding.shape()[0]);
-        Ok(Self { model, path: path.into(), context, vocabulary, is_static: false })
+        let embedding = model.constants().iter().find(|constant| constant.is_token_embedding());
+        let vocabulary = embedding.map(|embedding| embedding.shape()[0]);
+        Ok(Self { model, path: path.into(), context, vocabulary, chunk: PREFILL_CHUNK as usize })
+    }
+
+    pub fn set_prefill_chunk(&mut self, tokens: usize) {
+        self.chunk = tokens.max(1);
+    }
+
+    pub fn working_memory(&self) -> WorkingMemory {
+        self.model.working_memory()
     }
 
     pub fn load_report(&self) -> &LoadReport {
@@ -85,11 +97,8 @@ impl LanguageModel {
     /// The weights that a decoding step reads. Of an embedding it reads one row, unless the same
     /// table also gives the logits.
     pub fn bytes_per_token(&self) -> u64 {
-        let weights = || self.model.constants().iter().filter(|constant| !is_kv_cache(constant));
-        let untied = token_embedding(&self.model).filter(|embedding| {
-            weights().filter(|constant| constant.shape() == embedding.shape()).count() > 1
-        });
-        weights().map(Constant::bytes).sum::<u64>() - untied.map_or(0, Constant::bytes)
+        let is_read = |constant: &&Constant| !is_kv_cache(constant) && !constant.is_lookup_table();
+        self.model.constants().iter().filter(is_read).map(Constant::bytes).sum()
     }
 
     /// The prompt's tokens, if the model can take them.
@@ -123,11 +132,21 @@ impl LanguageModel {
     /// Feeds `tokens`, which are not empty, from `position` on. Gives the logits of the next one.
     pub fn logits_after(&mut self, mut tokens: &[u32], mut position: usize) -> Result<Vec<f32>> {
         loop {
-            let offered = tokens.len().min(if self.is_static { 1 } else { PREFILL_CHUNK });
-            let logits = self.call(&tokens[..offered], position)?;
+            let offered = tokens.len().min(self.chunk);
+            let logits = match self.call(&tokens[..offered], position) {
+                // Feeding the same positions again overwrites whatever the failed call had cached.
+                Err(error) if offered > 1 && is_out_of_memory(&error) => {
+                    self.chunk = offered / 2;
+                    tell(format_args!("note: {error}; trying a prefill chunk of {}", self.chunk));
+                    continue;
+                }
+                outcome => outcome?,
+            };
             // A static export reads the first token and ignores the rest.
             let taken = logits.shape()[1];
-            self.is_static |= taken < offered;
+            if taken < offered {
+                self.chunk = taken;
+            }
             if taken == tokens.len() {
                 return Ok(logits.select(0, 0)?.select(0, taken - 1)?.to_f32_vec()?);
             }

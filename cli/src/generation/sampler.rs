@@ -59,6 +59,10 @@ impl Sampler {
         Self { sampling: sampling.clone(), seed, random, candidates: Vec::new() }
     }
 
+    pub fn greedy() -> Self {
+        Self::new(&Sampling { temperature: 0.0, top_k: 0, top_p: 1.0, seed: Some(0) })
+    }
+
     pub fn seed(&self) -> u64 {
         self.seed
     }

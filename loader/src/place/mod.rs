@@ -5,21 +5,29 @@ mod source;
 mod stream;
 
 use std::fs::File;
+use std::ptr;
 
-use aotload_abi::{Container, DeviceMemory, Gpu};
+use aotload_abi::{Container, DeviceMemory, Gpu, PinnedMemory};
+pub(crate) use stream::Ring;
 
 use crate::link::Linked;
 use crate::open::MappedFile;
 use crate::plan::{Home, Plan};
-use crate::{Device, ErrorKind, GpuReport, LoadOptions, UploadReport};
+use crate::{ErrorKind, GpuReport, LoadOptions, UploadReport};
 
 pub(crate) struct Instance {
     // Dropped first, since it points into the rest.
     pub container: Container,
     /// Whether a run reads the user's file.
     pub reads_file: bool,
-    _device_weights: Option<DeviceMemory>,
+    _slabs: Option<Slabs>,
     _image: File,
+}
+
+/// The weights of a CUDA artifact.
+struct Slabs {
+    device: DeviceMemory,
+    offloaded: Option<PinnedMemory>,
 }
 
 /// # Safety
@@ -31,44 +39,48 @@ pub(crate) unsafe fn place(
     file: &MappedFile,
     options: &LoadOptions,
 ) -> Result<(Instance, Option<GpuReport>), ErrorKind> {
-    let uploaded = linked.library.gpu().map(|gpu| upload(gpu, plan, file, options)).transpose()?;
-    let (device_weights, upload) = uploaded.unzip();
-    let device_start = device_weights.as_ref().map_or(std::ptr::null_mut(), DeviceMemory::start);
-    let addresses = plan.homes.iter().map(|home| match home {
-        Home::Mapped(range) => file.writable(range.clone()).cast(),
-        Home::Device { offset, skipped } => {
-            device_start.wrapping_add(*offset).wrapping_sub(*skipped)
+    let filled = linked.library.gpu().map(|gpu| Slabs::fill(gpu, plan, file, options));
+    let (slabs, upload) = filled.transpose()?.unzip();
+    let addresses = plan.homes.iter().map(|home| match *home {
+        Home::Mapped(ref range) => file.writable(range.clone()).cast(),
+        Home::Gpu { is_offloaded, offset, skipped } => {
+            let start = slabs.as_ref().and_then(|slabs| slabs.start(is_offloaded));
+            start.unwrap_or(ptr::null_mut()).wrapping_add(offset).wrapping_sub(skipped)
         }
     });
     // SAFETY: each constant's bytes are now there, in memory that is writable and that the
     // instance or the caller keeps.
     let container = unsafe { Container::create(linked.library, addresses.collect()) }?;
-    let report = container.gpu().zip(upload).map(|(gpu, upload)| GpuReport::of(gpu, upload));
+    let report = container.gpu().zip(upload).map(|(gpu, upload)| GpuReport::of(gpu, plan, upload));
     let report = report.transpose()?;
     let reads_file =
         report.is_none() || plan.homes.iter().any(|home| matches!(home, Home::Mapped(_)));
-    let instance =
-        Instance { container, reads_file, _device_weights: device_weights, _image: linked.image };
-    Ok((instance, report))
+    Ok((Instance { container, reads_file, _slabs: slabs, _image: linked.image }, report))
 }
 
-fn upload(
-    gpu: &Gpu,
-    plan: &Plan,
-    file: &MappedFile,
-    options: &LoadOptions,
-) -> Result<(DeviceMemory, UploadReport), ErrorKind> {
-    let (free, total) = gpu.memory()?;
-    if plan.device_bytes > free {
-        return Err(ErrorKind::DoesNotFit {
-            device: Device::Cuda(gpu.facts().index),
-            needed_bytes: plan.device_bytes as u64,
-            free_bytes: free as u64,
-            total_bytes: total as u64,
-        });
+impl Slabs {
+    fn fill(
+        gpu: &Gpu,
+        plan: &Plan,
+        file: &MappedFile,
+        options: &LoadOptions,
+    ) -> Result<(Self, UploadReport), ErrorKind> {
+        if let Some(budget) = options.device_memory {
+            gpu.limit_working_memory((budget as usize).saturating_sub(plan.device.len));
+        }
+        let device = gpu.allocate(plan.device.len)?;
+        let offloaded = (plan.offloaded.len > 0).then(|| gpu.map_host_memory(plan.offloaded.len));
+        let mut offloaded = offloaded.transpose()?;
+        let on_host = offloaded.as_mut().map(PinnedMemory::bytes_mut).unwrap_or_default();
+        let report = stream::stream(file, plan, (&device, on_host), options)?;
+        gpu.finish()?;
+        Ok((Self { device, offloaded }, report))
     }
-    let weights = gpu.allocate(plan.device_bytes)?;
-    let report = stream::stream(file, &plan.uploads, &weights, options)?;
-    gpu.finish()?;
-    Ok((weights, report))
+
+    fn start(&self, is_offloaded: bool) -> Option<*mut u8> {
+        match is_offloaded {
+            true => self.offloaded.as_ref().map(PinnedMemory::device_start),
+            false => Some(self.device.start()),
+        }
+    }
 }

@@ -3,6 +3,7 @@
 use aotload::{ErrorKind, LoadOptions};
 use simgpu::harness::{fail_call, inside, report};
 
+use super::budgets::offloading_beyond;
 use super::*;
 use crate::fixtures::{self, load, logits, try_load};
 
@@ -10,10 +11,12 @@ use crate::fixtures::{self, load, logits, try_load};
 fn a_failure_at_each_call_of_a_load_is_an_error_and_leaves_nothing() {
     inside("", || {
         let mut failed_calls = Vec::new();
-        for artifact in LANGUAGE_MODELS.map(fixtures::path) {
+        let resident = LANGUAGE_MODELS.map(|name| (name, LoadOptions::new()));
+        for (name, options) in resident.into_iter().chain([(PACKAGE, offloading_beyond(60))]) {
+            let artifact = fixtures::path(name);
             for number in 1.. {
                 fail_call(number);
-                let options = LoadOptions::new().chunk_bytes(32 << 10).readers(2);
+                let options = options.clone().chunk_bytes(32 << 10).readers(2);
                 let outcome = try_load(options, &artifact);
                 let failed_call = report().failed_call;
                 fail_call(0);

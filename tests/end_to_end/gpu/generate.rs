@@ -54,7 +54,7 @@ fn the_report_names_the_device_and_says_that_it_is_simulated() {
 fn on_the_cpu_a_load_mode_for_gpus_is_noted_and_the_weights_stay_mapped() {
     let flags = "--load-mode direct --max-new-tokens 0 --json";
     let (report, text) = succeed(&mut command::generate(&fixtures::path(fixtures::DEMO), flags));
-    assert!(text.contains("note: --load-mode direct is for a GPU"), "{text}");
+    assert!(text.contains("note: --load-mode is for a GPU"), "{text}");
     assert!(report.contains(r#""mode":"mmap""#) && report.contains(r#""gpu":null"#), "{report}");
 }
 

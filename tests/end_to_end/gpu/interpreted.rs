@@ -5,11 +5,12 @@ use std::path::PathBuf;
 use aotload::ErrorKind;
 use simgpu::harness::{inside, report};
 
+use super::budgets::offloading_beyond;
 use super::*;
 use crate::against_torch::{assert_model_replays, exports};
 use crate::answers::Answers;
-use crate::command::{json, prompt_ids, tokens};
-use crate::fixtures::{self, load, logits};
+use crate::command::{json, prompt_ids, succeed, tokens};
+use crate::fixtures::{self, load, logits, try_load};
 
 fn kernels_of(artifact: &Path) -> String {
     format!("--kernels {}", artifact.with_extension("kernels.json").display())
@@ -18,7 +19,7 @@ fn kernels_of(artifact: &Path) -> String {
 fn assert_matches_eager(artifact: PathBuf) {
     inside(&kernels_of(&artifact), || {
         assert_model_replays(&mut load(&artifact), &artifact, &Answers::of(&artifact));
-        assert!(report().kernels > 0 || report().count("cublasGemmEx") > 20);
+        assert!(report().count("cublasGemmEx") > 20);
         report().assert_clean();
     });
 }
@@ -62,4 +63,34 @@ fn a_token_out_of_range_fails_the_kernels_own_assert() {
         assert!(matches!(error.kind(), ErrorKind::GpuPoisoned(_)), "{error}");
         assert!(error.to_string().contains("device-side assert"), "{error}");
     });
+}
+
+#[test]
+#[ignore = "needs PyTorch: tests/torch/run"]
+fn offloading_changes_no_logit() {
+    let artifact = fixtures::path(EMBEDDED);
+    inside(&kernels_of(&artifact), || {
+        let [resident, offloaded] = [1000, 57].map(|room| {
+            let mut model = try_load(offloading_beyond(room), &artifact).unwrap();
+            assert_eq!(model.report().gpu.as_ref().unwrap().offloaded_bytes > 0, room == 57);
+            [logits(&mut model, &[3, 1, 4], 0).unwrap(), logits(&mut model, &[1], 3).unwrap()]
+        });
+        assert!(resident == offloaded && resident[1].iter().all(|logit| logit.is_finite()));
+    });
+}
+
+#[test]
+#[ignore = "needs PyTorch: tests/torch/run"]
+fn halving_the_chunk_changes_no_token() {
+    let artifact = fixtures::path(EMBEDDED);
+    let flags =
+        format!("{} --temperature 0 --max-new-tokens 3 --json", prompt_ids(&Vec::from_iter(1..40)));
+    let [roomy, tight] = ["", "--reserve 0 --device-memory 400KiB"].map(|budget| {
+        let simulator = Simulator::new(&kernels_of(&artifact));
+        let (report, notes) =
+            succeed(&mut generate(&simulator, &artifact, &format!("{flags} {budget}")));
+        assert_eq!(notes.contains("trying a prefill chunk"), !budget.is_empty(), "{notes}");
+        tokens(&serde_json::from_str(&report).unwrap())
+    });
+    assert_eq!(roomy, tight);
 }

@@ -15,7 +15,7 @@ fn artifact() -> PathBuf {
 
 #[test]
 #[ignore = "needs a 16 GB artifact: benches/check_gpu_load.py"]
-fn every_byte_arrives_on_a_24_gib_card_and_a_second_copy_is_refused_up_front() {
+fn every_byte_arrives_on_a_24_gib_card_and_a_second_copy_fits_only_after_the_first() {
     inside("--memory 24GiB", || {
         let model = load(&artifact());
         let uploaded = report().uploaded_bytes;
@@ -28,6 +28,37 @@ fn every_byte_arrives_on_a_24_gib_card_and_a_second_copy_is_refused_up_front() {
 
         assert_every_byte_arrived(&model, &artifact());
         eprintln!("{} of {uploaded} bytes were read back and agree", report().downloaded_bytes);
+        drop(model);
+        report().assert_clean();
+
+        let second = load(&artifact());
+        assert_eq!(report().uploaded_bytes, 2 * uploaded);
+        drop(second);
+        report().assert_clean();
+    });
+}
+
+#[test]
+#[ignore = "needs a 16 GB artifact: benches/check_gpu_load.py"]
+fn on_a_12_gib_card_it_is_refused_and_loads_with_offload() {
+    inside("--memory 12GiB", || {
+        let refusal = try_load(LoadOptions::new(), &artifact()).unwrap_err();
+        eprintln!("{refusal}\n  help: {}", refusal.help().unwrap());
+        let ErrorKind::DoesNotFit(shortfall) = refusal.kind() else { panic!("{refusal}") };
+        // 8,030,261,248 parameters, 64 caches and the rotary table.
+        let weights = 2 * 8_030_261_248 + 64 * 622_592 + 155_648;
+        assert_eq!((shortfall.weight_bytes, shortfall.total_bytes), (weights, 12 << 30));
+        assert_eq!(shortfall.free_bytes as usize, (12 << 30) - report().peak_bytes[0]);
+        assert_eq!(shortfall.missing_bytes, weights + weights / 32 - shortfall.free_bytes);
+
+        let model = try_load(LoadOptions::new().offload(true), &artifact()).unwrap();
+        let gpu = model.report().gpu.as_ref().unwrap();
+        eprintln!(
+            "{} bytes are on the device, and {} offloaded",
+            gpu.resident_bytes, gpu.offloaded_bytes
+        );
+        assert!(gpu.offloaded_bytes - shortfall.missing_bytes < 64 << 20);
+        assert_every_byte_arrived(&model, &artifact());
         drop(model);
         report().assert_clean();
     });

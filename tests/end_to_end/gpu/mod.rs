@@ -1,5 +1,6 @@
 //! CUDA artifacts, on the simulated GPU.
 
+mod budgets;
 mod failures;
 mod generate;
 mod interpreted;

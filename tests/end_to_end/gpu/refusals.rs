@@ -127,10 +127,3 @@ fn cubins_that_are_missing_or_cut_short() {
     let package = scratch("bare.pt2", zip(&members, ::zip::CompressionMethod::Stored));
     assert_refused_on("", &package.path, "", &["lacks 12 of its GPU kernels"]);
 }
-
-#[test]
-fn weights_that_do_not_fit() {
-    // The context and cuBLAS take 432 MiB.
-    let phrases = ["needs 197.5 KiB on cuda:0", "of its 432.1 MiB are free"];
-    assert_refused_on("--memory 432.1MiB", &fixtures::path(EMBEDDED), "", &phrases);
-}

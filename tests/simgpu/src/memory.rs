@@ -6,7 +6,7 @@ use std::fs::File;
 use std::ops::Range;
 use std::os::fd::{AsRawFd, FromRawFd};
 use std::os::unix::fs::FileExt;
-use std::ptr;
+use std::{ptr, slice};
 
 use crate::state::Owned;
 
@@ -22,6 +22,10 @@ pub struct Memory {
     next: usize,
     /// The length of each, by its start.
     pub allocations: BTreeMap<usize, Owned<usize>>,
+    /// The same for host memory that a device can address.
+    windows: BTreeMap<usize, Owned<usize>>,
+    /// The device address of each of those, by its host address.
+    pub window_starts: BTreeMap<usize, usize>,
 }
 
 impl Memory {
@@ -36,7 +40,8 @@ impl Memory {
         };
         file.set_len(ADDRESS_SPACE as u64).unwrap();
         let addresses = start..start + ADDRESS_SPACE;
-        Self { file, addresses, next: start, allocations: BTreeMap::new() }
+        let (allocations, windows, window_starts) = Default::default();
+        Self { file, addresses, next: start, allocations, windows, window_starts }
     }
 
     /// Where another process can open the bytes.
@@ -46,9 +51,7 @@ impl Memory {
 
     /// It is aligned to the 256 bytes that CUDA promises, and no further.
     pub fn allocate(&mut self, device: usize, len: usize, filling: u8) -> usize {
-        let start = self.next.next_multiple_of(GAP) + GAP + 256;
-        self.next = start + len;
-        assert!(self.next <= self.addresses.end, "the simulator has run out of addresses");
+        let start = self.reserve(len + 256) + 256;
         self.allocations.insert(start, Owned { device, value: len });
         self.write(start, &vec![filling; len.min(MOST_FILLED)]);
         start
@@ -56,16 +59,58 @@ impl Memory {
 
     pub fn free(&mut self, start: usize) -> Option<Owned<usize>> {
         let freed = self.allocations.remove(&start)?;
-        let (offset, len) = (self.offset(start - 256), (freed.value + 256).next_multiple_of(4096));
-        let mode = libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_KEEP_SIZE;
-        // SAFETY: it only changes our own file.
-        unsafe { libc::fallocate(self.file.as_raw_fd(), mode, offset as i64, len as i64) };
+        self.discard(start - 256, freed.value + 256);
         Some(freed)
     }
 
-    /// Whether one live allocation of the device holds the whole range.
+    /// Gives host pages a second address, for the device. They move into our file, so that the
+    /// interpreter sees them too, and they stay in the process's resident set.
+    ///
+    /// # Safety
+    /// `host` must start whole pages of anonymous memory that no other thread is using.
+    pub unsafe fn open_window(&mut self, device: usize, host: usize, len: usize) {
+        let (start, pages) = (self.reserve(len), ptr::with_exposed_provenance_mut::<u8>(host));
+        let (protection, flags) = (
+            libc::PROT_READ | libc::PROT_WRITE,
+            libc::MAP_SHARED | libc::MAP_FIXED | libc::MAP_POPULATE,
+        );
+        // SAFETY: the caller's promise. The new mapping has the same bytes as the old.
+        unsafe {
+            self.write(start, slice::from_raw_parts(pages, len));
+            let (file, offset) = (self.file.as_raw_fd(), self.offset(start) as i64);
+            assert_eq!(
+                libc::mmap(pages.cast(), len, protection, flags, file, offset),
+                pages.cast()
+            );
+        }
+        self.windows.insert(start, Owned { device, value: len });
+        self.window_starts.insert(host, start);
+    }
+
+    /// Unlike a driver's, this loses the bytes.
+    pub fn close_window(&mut self, host: usize) {
+        let Some(start) = self.window_starts.remove(&host) else { return };
+        let len = self.windows.remove(&start).map_or(0, |window| window.value);
+        self.discard(start, len);
+    }
+
+    fn reserve(&mut self, len: usize) -> usize {
+        let start = self.next.next_multiple_of(GAP) + GAP;
+        self.next = start + len;
+        assert!(self.next <= self.addresses.end, "the simulator has run out of addresses");
+        start
+    }
+
+    fn discard(&self, start: usize, len: usize) {
+        let (offset, len) = (self.offset(start) as i64, len.next_multiple_of(4096) as i64);
+        let mode = libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_KEEP_SIZE;
+        // SAFETY: it only changes our own file.
+        unsafe { libc::fallocate(self.file.as_raw_fd(), mode, offset, len) };
+    }
+
+    /// Whether one live allocation or window of the device holds the whole range.
     pub fn holds(&self, device: usize, range: &Range<usize>) -> bool {
-        containing(&self.allocations, range).is_some_and(|owner| owner == device)
+        [&self.allocations, &self.windows].iter().any(|it| containing(it, range) == Some(device))
     }
 
     pub fn read(&self, start: usize, bytes: &mut [u8]) {

@@ -97,7 +97,7 @@ impl State {
         stream.done += 1;
         let outcome = self.devices[device].poison.map_or(Ok(()), Err).and_then(|()| {
             after.into_iter().try_for_each(|mark| self.run_until(mark))?;
-            let is_live = uses.iter().all(|range| self.reaches(device, range));
+            let is_live = uses.iter().all(|range| self.memory.holds(device, range));
             self.require(
                 is_live,
                 ILLEGAL_ADDRESS,
@@ -112,10 +112,5 @@ impl State {
     pub fn synchronize(&mut self, handle: Handle) -> Outcome {
         let end = self.enqueue(handle, Vec::new(), |_| Ok(()))?;
         self.run_until(end)
-    }
-
-    /// Whether a device can address the whole range.
-    pub fn reaches(&self, device: usize, range: &Range<usize>) -> bool {
-        self.memory.holds(device, range)
     }
 }

@@ -115,7 +115,7 @@ impl State {
     pub fn device_range(&mut self, start: usize, len: usize) -> Outcome<Range<usize>> {
         let (device, range) = (self.current()?, start..start.saturating_add(len));
         let problem = "a range is not within one allocation of the current device";
-        self.require(self.reaches(device, &range), INVALID_VALUE, problem).map(|()| range)
+        self.require(self.memory.holds(device, &range), INVALID_VALUE, problem).map(|()| range)
     }
 
     fn is_pinned(&mut self, start: usize, len: usize) -> Outcome<bool> {

@@ -5,6 +5,8 @@ use crate::memory::overlap;
 use crate::settings::Kernels;
 use crate::state::*;
 
+const DEVICEMAP: u32 = 2;
+
 /// The driver serves large requests in 2 MiB pages.
 fn footprint(len: usize) -> usize {
     len.checked_next_multiple_of(if len > 1 << 20 { 2 << 20 } else { 512 }).unwrap_or(len)
@@ -46,12 +48,27 @@ export! {
         state.require(is_host && flags < 16, INVALID_VALUE, "that is no range of host memory")?;
         let is_new = state.pinned.iter().all(|(&at, it)| !overlap(&range, &(at..at + it.value)));
         state.require(is_new, ALREADY_REGISTERED, "the range is pinned already")?;
+        if flags & DEVICEMAP != 0 {
+            state.require(start % 4096 == 0, NOT_SUPPORTED, "only whole pages can be mapped")?;
+            // SAFETY: the caller gives up the range for the time of the call.
+            unsafe { state.memory.open_window(device, start, len) };
+        }
         state.pinned.insert(start, Owned { device, value: len });
         Ok(())
     };
 
+    /// It differs from the host's address, as it may on a real device.
+    cuMemHostGetDevicePointer_v2(result: Out<usize>, host: usize, flags: u32) = call |state| {
+        state.current()?;
+        match state.memory.window_starts.get(&host) {
+            Some(&start) if flags == 0 => result.set(start),
+            _ => state.violation(INVALID_VALUE, "no mapped range starts there"),
+        }
+    };
+
     cuMemHostUnregister(start: usize) = completing_call |state| {
         state.current()?;
+        state.memory.close_window(start);
         let was_pinned = state.pinned.remove(&start).is_some();
         state.require(was_pinned, NOT_REGISTERED, "no pinned range starts there")
     };

@@ -1,0 +1,246 @@
+//! `aotload bench`
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use clap::Args;
+
+use super::print;
+use crate::bench::render::{Format, printable, render};
+use crate::bench::{
+    self, Cache, Case, Job, Loader, Results, Row, Sample, Settings, Workload, baseline, plot,
+};
+use crate::failure::tell;
+use crate::load_arguments::{Loading, Mode};
+use crate::progress::SampleBar;
+
+#[derive(Args)]
+#[command(
+    after_help = "Example:\n  aotload bench model.pt2 --cache warm,cold --against-torch python3"
+)]
+pub struct Arguments {
+    /// The .so or .pt2 files
+    #[arg(required = true, value_name = "ARTIFACT")]
+    artifacts: Vec<PathBuf>,
+
+    /// The load modes to compare
+    #[arg(
+        long,
+        value_enum,
+        value_name = "MODE,...",
+        value_delimiter = ',',
+        default_value = "auto"
+    )]
+    load_mode: Vec<Mode>,
+
+    /// The states of the page cache to compare
+    #[arg(
+        long,
+        value_enum,
+        value_name = "STATE,...",
+        value_delimiter = ',',
+        default_value = "warm"
+    )]
+    cache: Vec<Cache>,
+
+    /// Fresh processes for each case
+    #[arg(long, value_name = "N", default_value_t = 5, value_parser = clap::value_parser!(u16).range(1..))]
+    samples: u16,
+
+    /// The length of the prompt
+    #[arg(long, value_name = "N", default_value_t = 16, value_parser = clap::value_parser!(u32).range(1..))]
+    prompt_tokens: u32,
+
+    /// How many tokens to generate; 0 only loads
+    #[arg(long, value_name = "N", default_value_t = 32)]
+    max_new_tokens: usize,
+
+    /// Also measure PyTorch's own loader, with this Python
+    #[arg(long, value_name = "PYTHON")]
+    against_torch: Option<PathBuf>,
+
+    /// How to print the results
+    #[arg(long, value_enum, default_value_t)]
+    format: Format,
+
+    /// The same as --format json
+    #[arg(long, conflicts_with = "format")]
+    json: bool,
+
+    /// Draw memory over time
+    #[arg(long, value_name = "FILE.svg")]
+    plot: Option<PathBuf>,
+
+    /// Exit with 1 if a figure is worse than in this earlier --json output
+    #[arg(long, value_name = "OLD.json")]
+    baseline: Option<PathBuf>,
+
+    /// How much worse a median may be
+    #[arg(long, value_name = "PERCENT", default_value = "10", value_parser = fraction, requires = "baseline")]
+    threshold: f64,
+
+    #[command(flatten)]
+    loading: Loading,
+}
+
+fn fraction(percent: &str) -> Result<f64, &'static str> {
+    let percent =
+        percent.trim_end_matches('%').parse().ok().filter(|it: &f64| it.is_finite() && *it >= 0.0);
+    percent.map(|percent| percent / 100.0).ok_or("it must be a percentage, such as 10")
+}
+
+/// A case, with the samples that it has so far.
+struct Series<'a> {
+    case: Case,
+    path: &'a Path,
+    samples: Vec<Sample>,
+    error: Option<String>,
+}
+
+pub fn run(arguments: &Arguments) -> Result<()> {
+    arguments.check_files()?;
+    let mut all = arguments.cases();
+    let baseline = arguments.baseline.as_deref().map(baseline::read).transpose()?;
+    if let Some(baseline) = &baseline {
+        baseline::check_covers(baseline, all.iter().map(|series| &series.case))?;
+    }
+    arguments.measure(&mut all);
+
+    let rows = all.iter().map(|it| Row::new(it.case.clone(), &it.samples, it.error.clone()));
+    let loading = serde_json::to_value(&arguments.loading)?;
+    let results =
+        Results::new(Settings { samples: arguments.samples.into(), loading }, rows.collect());
+    if all.iter().any(|series| !series.samples.is_empty()) {
+        print(&render(&results, if arguments.json { Format::Json } else { arguments.format })?)?;
+        if let Some(path) = &arguments.plot {
+            let last = results
+                .results
+                .iter()
+                .zip(&all)
+                .filter_map(|(row, it)| Some((row, it.samples.last()?)));
+            let svg = plot::svg(&Vec::from_iter(last))?;
+            fs::write(path, svg).with_context(|| format!("cannot write {}", path.display()))?;
+        }
+    }
+
+    let mut problems = Vec::from_iter(all.iter().filter_map(|Series { case, error, .. }| {
+        Some(format!("{} ({}) failed: {}", printable(&case.artifact), case.how(), error.as_ref()?))
+    }));
+    if let Some(baseline) = &baseline {
+        let regressions = baseline::regressions(baseline, &results, arguments.threshold)?;
+        problems.extend(regressions.into_iter().map(|line| format!("regression in {line}")));
+    }
+    ensure!(problems.is_empty(), "{}", problems.join("\nerror: "));
+    Ok(())
+}
+
+impl Arguments {
+    /// What would otherwise fail only after minutes of measuring, or destroy an input.
+    fn check_files(&self) -> Result<()> {
+        for artifact in &self.artifacts {
+            let metadata = fs::metadata(artifact)
+                .with_context(|| format!("{} cannot be read", artifact.display()))?;
+            ensure!(
+                metadata.is_file() && metadata.len() > 0,
+                "{} is empty, or is no file",
+                artifact.display()
+            );
+        }
+        let Some(plot) = &self.plot else { return Ok(()) };
+        let identity = |path: &PathBuf| fs::metadata(path).map(|it| (it.dev(), it.ino())).ok();
+        let mut inputs = self.artifacts.iter().chain(&self.baseline).filter_map(identity);
+        if plot.extension().is_none_or(|it| !it.eq_ignore_ascii_case("svg")) {
+            bail!("the plot is SVG, so {} must end in .svg", plot.display());
+        }
+        ensure!(
+            inputs.all(|input| Some(input) != identity(plot)),
+            "the plot would overwrite an input"
+        );
+        ensure!(
+            plot.with_file_name(".").is_dir(),
+            "the folder of {} does not exist",
+            plot.display()
+        );
+        Ok(())
+    }
+
+    /// torch follows aotload on each file, since it needs to be told the device and the tokens.
+    fn cases(&self) -> Vec<Series<'_>> {
+        let mut all: Vec<Series> = Vec::new();
+        for (path, &cache) in
+            self.artifacts.iter().flat_map(|path| self.cache.iter().map(move |it| (path, it)))
+        {
+            let ours = self.load_mode.iter().map(|&mode| (Loader::Aotload, Some(mode)));
+            for (loader, mode) in
+                ours.chain(self.against_torch.as_ref().map(|_| (Loader::Torch, None)))
+            {
+                let case = Case { artifact: path.to_string_lossy().into(), loader, mode, cache };
+                if all.iter().all(|series| series.case != case) {
+                    all.push(Series { case, path, samples: Vec::new(), error: None });
+                }
+            }
+        }
+        all
+    }
+
+    /// The cases take turns, so that a change in the machine's load falls on all of them.
+    fn measure(&self, all: &mut [Series]) {
+        let bar = SampleBar::new(all.len() * usize::from(self.samples));
+        let mut notes = Vec::new();
+        for index in (0..self.samples).flat_map(|_| 0..all.len()).collect::<Vec<_>>() {
+            let (series, name) = (&all[index], printable(&all[index].case.artifact));
+            bar.advance(format!("{name} ({})", series.case.how()));
+            if series.error.is_some() {
+                continue;
+            }
+            let known =
+                all.iter().filter(|it| it.path == series.path).find_map(|it| it.samples.first());
+            match self.sample(series, known.map(|sample| sample.workload.clone())) {
+                Ok(sample) => {
+                    notes.extend(sample.notes.iter().map(|note| format!("{name}: {note}")));
+                    all[index].samples.push(sample);
+                }
+                Err(error) => all[index].error = Some(format!("{error:#}")),
+            }
+        }
+        drop(bar);
+        notes.sort();
+        notes.dedup();
+        notes.into_iter().for_each(tell);
+    }
+
+    fn sample(
+        &self,
+        Series { case, path, .. }: &Series,
+        known: Option<Workload>,
+    ) -> Result<Sample> {
+        let job = Job {
+            mode: case.mode.unwrap_or_default(),
+            loading: self.loading.clone(),
+            prompt_tokens: self.prompt_tokens as usize,
+            new_tokens: self.max_new_tokens,
+        };
+        let cached = case.cache.prepare(path).context("the file cannot be read")?;
+        let mut sample = match self.against_torch.as_ref().filter(|_| case.loader == Loader::Torch)
+        {
+            Some(python) => {
+                // If aotload refused the file, torch can still show what its own load does.
+                let device =
+                    if self.loading.device == "auto" { "cpu" } else { &self.loading.device };
+                let load_only = || Workload { device: device.into(), ..Workload::default() };
+                bench::of_torch(python, path, &job, known.unwrap_or_else(load_only))
+            }
+            None => bench::of_aotload(path, &job),
+        }?;
+        sample.notes.extend(match case.cache {
+            Cache::Cold if cached > 0.05 => Some(
+                "warning: it may not be cold: it is in use, on a file system in memory, or not yours to look into".into(),
+            ),
+            Cache::Warm if cached < 0.9 => Some("warning: it does not stay in the page cache, so it is not warm".into()),
+            _ => None,
+        });
+        Ok(sample)
+    }
+}
