@@ -28,7 +28,7 @@ def generate(aotload: list[str], artifact: Path, prompt: str, tokens: int, *flag
 def generate_timed(
     aotload: list[str], artifact: Path, prompt: str, tokens: int, *flags: str
 ) -> Any:
-    """As `generate`, with what GNU time saw as `peak_by_time`. The binary comes last in `aotload`."""
+    """As `generate`, with GNU time's figure as `peak_by_time`. `aotload` ends in the binary."""
     with tempfile.NamedTemporaryFile() as peak:
         timed = [*aotload[:-1], "/usr/bin/time", "-f", "%M", "-o", peak.name, aotload[-1]]
         report = generate(timed, artifact, prompt, tokens, *flags)

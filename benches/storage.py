@@ -24,6 +24,7 @@ def read_rate(path: Path, *, direct: bool = False) -> float:
 
     def read(_reader: int) -> None:
         with mmap.mmap(-1, CHUNK, flags=mmap.MAP_PRIVATE) as buffer:
+            buffer.madvise(mmap.MADV_HUGEPAGE)  # as aotload's ring does
             while (offset := next(offsets)) < size:
                 os.preadv(descriptor, [buffer], offset)
 

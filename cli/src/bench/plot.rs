@@ -9,7 +9,7 @@ use super::render::printable;
 use super::{Row, Sample};
 
 const WIDTH: u32 = 880;
-const PANEL_HEIGHT: u32 = 290;
+const PANEL_HEIGHT: u32 = 310;
 const FONT: &str = "sans-serif";
 const MIB: f64 = (1 << 20) as f64;
 const MARK: RGBColor = RGBColor(110, 110, 110);
@@ -25,7 +25,8 @@ struct Curve {
 pub fn svg(panels: &[(&Row, &Sample)]) -> Result<String> {
     let curves = Vec::from_iter(panels.iter().map(|(_, sample)| curves(sample)));
     let highest = curves.iter().flatten().flat_map(|it| &it.points).map(|point| point.1);
-    let top = 1.08 * highest.fold(1.0, f64::max);
+    // The room above is for the names of the steps.
+    let top = 1.35 * highest.fold(1.0, f64::max);
     let (mut text, height) = (String::new(), PANEL_HEIGHT * panels.len() as u32);
     {
         let page = SVGBackend::with_string(&mut text, (WIDTH, height)).into_drawing_area();
@@ -81,6 +82,7 @@ fn panel(
     let mut chart = ChartBuilder::on(area)
         .caption(printable(&title), (FONT, 17))
         .margin(12)
+        .margin_bottom(24)
         .x_label_area_size(38)
         .y_label_area_size(58)
         .build_cartesian_2d(0.0..end, 0.0..top)?;
@@ -89,24 +91,25 @@ fn panel(
         .label_style((FONT, 14))
         .y_labels(6)
         .y_label_formatter(&|it| format!("{it:.0}"));
-    axes.x_desc("seconds since the process was started").y_desc("MiB").draw()?;
+    axes.x_desc("seconds since the process was started; a dashed line ends a step")
+        .y_desc("MiB")
+        .draw()?;
 
     for (line, (at, names)) in grouped_marks(sample, end).into_iter().enumerate() {
         chart.draw_series(DashedLineSeries::new([(at, 0.0), (at, top)], 4, 4, MARK.into()))?;
         let (side, gap) = if at < 0.6 * end { (HPos::Left, 4) } else { (HPos::Right, -4) };
         let style = (FONT, 14).into_font().color(&MARK).pos(Pos::new(side, VPos::Top));
-        let label =
-            Text::new(format!("end of {}", names.join(", ")), (gap, 14 * line as i32), style);
+        let label = Text::new(names.join(", "), (gap, 14 * line as i32), style);
         chart.draw_series([EmptyElement::at((at, top)) + label])?;
     }
-    for Curve { name, colour, points } in curves {
-        let pen = colour.stroke_width(2);
-        let series = chart.draw_series(LineSeries::new(points, pen))?;
-        series.label(name).legend(move |(x, y)| PathElement::new([(x, y), (x + 18, y)], pen));
+    for (column, Curve { name, colour, points }) in (0..).zip(curves) {
+        chart.draw_series(LineSeries::new(points, colour.stroke_width(2)))?;
+        // Below the axis, where it can cover no curve.
+        let (x, y) = (70 + 220 * column, PANEL_HEIGHT as i32 - 18);
+        area.draw(&PathElement::new([(x, y + 5), (x + 18, y + 5)], colour.stroke_width(2)))?;
+        area.draw(&Text::new(name, (x + 24, y), (FONT, 14)))?;
     }
-    let mut legend = chart.configure_series_labels();
-    legend.position(SeriesLabelPosition::MiddleRight).background_style(WHITE.mix(0.8));
-    Ok(legend.label_font((FONT, 14)).draw()?)
+    Ok(())
 }
 
 /// Steps that end too close together to tell apart share the mark of the last.

@@ -49,7 +49,7 @@ export! {
         let is_new = state.pinned.iter().all(|(&at, it)| !overlap(&range, &(at..at + it.value)));
         state.require(is_new, ALREADY_REGISTERED, "the range is pinned already")?;
         if flags & DEVICEMAP != 0 {
-            state.require(start % 4096 == 0, NOT_SUPPORTED, "only whole pages can be mapped")?;
+            state.require(start.is_multiple_of(4096), NOT_SUPPORTED, "only whole pages can be mapped")?;
             // SAFETY: the caller gives up the range for the time of the call.
             unsafe { state.memory.open_window(device, start, len) };
         }
