@@ -1,6 +1,6 @@
 """Times the pipeline to a simulated GPU whose copies cost nothing, beside a plain parallel read.
 
-The peer reads the same file in the same turn, through the page cache or, for `direct`, past it.
+The peer reads the same file in the same turn, through the page cache or past it, as the mode does.
 """
 
 import argparse
@@ -20,7 +20,8 @@ def sample(artifact: Path, aotload: str, cache: str, mode: str) -> tuple[float, 
     """GB/s of the pipeline and of the plain read."""
     prepare = evict if cache == "cold" else read_rate
     prepare(artifact)
-    plain = read_rate(artifact, direct=mode == "direct")
+    is_direct = cache == "cold" and mode in ("auto", "direct")
+    plain = read_rate(artifact, cold=cache == "cold", direct=is_direct)
     prepare(artifact)
     command = [*on_simulator("--bus", "free"), aotload]
     gpu = generate(command, artifact, "1", 0, "--load-mode", mode)["load"]["gpu"]

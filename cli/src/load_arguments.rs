@@ -66,7 +66,7 @@ pub struct Loading {
     #[arg(long, value_name = "SIZE", value_parser = chunk_size)]
     chunk_size: Option<usize>,
 
-    /// Threads that read weights for a GPU [default: one for each CPU, from 4 to 12]
+    /// Threads that read weights for a GPU [default: one for each CPU, up to 12; at least 4 from storage]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=256))]
     readers: Option<u16>,
 }

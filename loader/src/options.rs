@@ -117,7 +117,7 @@ impl LoadOptions {
     }
 
     /// The number of threads that read weights for a GPU: up to 256. The default, 0, means one
-    /// for each CPU, but at least 4 and at most 12.
+    /// for each CPU up to 12, and at least 4 if they read from storage.
     #[must_use]
     pub fn readers(mut self, readers: usize) -> Self {
         self.readers = readers;
@@ -148,8 +148,9 @@ impl LoadOptions {
         self
     }
 
-    /// Calls `observer` on the loading thread before the first chunk goes to a GPU, and after
-    /// each. If it breaks, the load ends with [`Cancelled`](crate::ErrorKind::Cancelled).
+    /// Calls `observer` before the first chunk goes to a GPU and after each, from one reader at a
+    /// time. If it breaks, the load ends with
+    /// [`Cancelled`](crate::ErrorKind::Cancelled).
     #[must_use]
     pub fn on_progress(
         mut self,

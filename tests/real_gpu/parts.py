@@ -6,6 +6,7 @@ decode: its decoding speed, and its tokens, beside torch's runner (under 10).
 """
 
 import argparse
+import contextlib
 import functools
 import json
 import os
@@ -110,6 +111,14 @@ def load_with_torch(machine: Machine, artifact: Path, *, has_pinned_ring: bool) 
                 row("torch, extracted, pinned ring", library, cache, **ring)
 
 
+def cold_rate(artifact: Path) -> float:
+    """The better of the two ways to read, where the file system has both."""
+    rates = [read_rate(artifact, cold=True)]
+    with contextlib.suppress(OSError):
+        rates.append(read_rate(artifact, cold=True, direct=True))
+    return max(rates)
+
+
 def load(machine: Machine) -> bool:
     artifact, facts = large_artifact(machine), describe(machine)
     read_rate(artifact)
@@ -128,8 +137,7 @@ def load(machine: Machine) -> bool:
             loader = f"aotload, {mode} ({report['mode']} at {rate / 1e9:.1f} GB/s)"
             print_load(loader, cache, report["seconds"], outcome)
             by_auto.setdefault(cache, rate)
-        evict(artifact)
-        storage["cold"] = read_rate(artifact)
+        storage["cold"] = cold_rate(artifact)
         passed = True
         for cache, rate in by_auto.items():
             share = rate / min(storage[cache], facts["bus_rate"])

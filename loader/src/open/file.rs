@@ -107,9 +107,9 @@ impl MappedFile {
         };
     }
 
-    /// The share of `range` that is in the page cache, from a sample of its pages. Linux answers
-    /// 1 for a file that this user neither owns nor may write.
-    pub fn cached_share(&self, range: Range<usize>) -> f64 {
+    /// Whether half of `range` is in the page cache, by a sample of its pages. Linux says yes
+    /// for a file that this user neither owns nor may write.
+    pub fn is_mostly_cached(&self, range: Range<usize>) -> bool {
         let pages = range.start / PAGE..range.end.div_ceil(PAGE);
         let sample = pages.clone().step_by(pages.len() / 512 + 1);
         let is_cached = |page: &usize| {
@@ -117,7 +117,7 @@ impl MappedFile {
             // SAFETY: it writes one byte for the one page, and checks the address itself.
             unsafe { libc::mincore(address.cast(), 1, &mut state) != 0 || state & 1 == 1 }
         };
-        sample.clone().filter(is_cached).count() as f64 / sample.len().max(1) as f64
+        2 * sample.clone().filter(is_cached).count() >= sample.len()
     }
 
     /// [`MappedFile::while_unchanged`], if `work` reads the file at all.

@@ -25,13 +25,16 @@ impl Chunk {
     }
 }
 
+/// Cuts fall on multiples of `chunk_len` in the file, so that reads are of whole pages, and the
+/// blocks around a span fit in a slot of that length.
 pub(super) fn cut(uploads: &[Span], chunk_len: usize) -> Vec<Chunk> {
     let mut chunks: Vec<Chunk> = Vec::new();
     let mut has_room = false;
     for Span { source, target } in joined(uploads) {
-        for start in source.clone().step_by(chunk_len) {
+        for window in (source.start / chunk_len * chunk_len..source.end).step_by(chunk_len) {
+            let start = window.max(source.start);
             let span = Span {
-                source: start..source.end.min(start + chunk_len),
+                source: start..source.end.min(window + chunk_len),
                 target: target + (start - source.start),
             };
             let is_small = span.source.len() < SMALL;
@@ -71,7 +74,7 @@ mod tests {
 
     /// Back to back in the file, and aligned on the GPU.
     fn uploads(lens: &[usize]) -> Vec<Span> {
-        let (mut start, mut target) = (7, 0);
+        let (mut start, mut target) = (0, 0);
         let span = |len: &usize| {
             let span = Span { source: start..start + len, target };
             (start, target) = (span.source.end, span.target_end().next_multiple_of(256));
@@ -95,6 +98,11 @@ mod tests {
             shapes(&[512, 2 * MIB, 512, MIB / 2]),
             [(1, MIB), (1, MIB), (1, MIB / 2 + 1024)]
         );
+    }
+
+    #[test]
+    fn a_run_is_cut_at_multiples_of_the_chunk_in_the_file() {
+        assert_eq!(shapes(&[3, 2 * MIB]), [(1, 3), (1, MIB - 3), (1, MIB), (1, 3)]);
     }
 
     #[test]

@@ -11,8 +11,6 @@ use super::chunks::Chunk;
 use crate::open::{MappedFile, PAGE};
 use crate::{ErrorKind, LoadMode};
 
-/// `O_DIRECT` reads whole blocks, so a slot needs room for one more at each end.
-pub(super) const SLOT_SLACK: usize = 2 * PAGE;
 const WINDOW_LEN: usize = 1 << 20;
 
 pub(super) enum Source<'a> {
@@ -26,14 +24,14 @@ impl<'a> Source<'a> {
     pub fn open(
         file: &'a MappedFile,
         mode: Option<LoadMode>,
-        weights: Range<usize>,
+        is_cached: bool,
     ) -> Result<Self, ErrorKind> {
         let read = Self::Read(file.descriptor());
         match mode {
             Some(LoadMode::Mmap) => Ok(Self::Mmap(file)),
             Some(LoadMode::Read) => Ok(read),
             Some(LoadMode::Direct) => Self::direct(file).map_err(ErrorKind::NoDirectReads),
-            None if file.cached_share(weights) >= 0.5 => Ok(read),
+            None if is_cached => Ok(read),
             None => Ok(Self::direct(file).unwrap_or(read)),
         }
     }
@@ -150,8 +148,7 @@ mod tests {
             end = span.target_end();
             span
         });
-        let (mut device, mut slot) =
-            (vec![0; end], MmapMut::map_anon((1 << 20) + SLOT_SLACK).unwrap());
+        let (mut device, mut slot) = (vec![0; end], MmapMut::map_anon(1 << 20).unwrap());
         for chunk in chunks::cut(&uploads, 1 << 20) {
             let part = source.fill(&chunk, &mut slot).unwrap();
             device[chunk.target()..][..chunk.len()].copy_from_slice(&slot[part]);
@@ -169,21 +166,24 @@ mod tests {
     fn every_mode_lays_out_the_same_bytes() {
         let (file, bytes) = file_on_disk();
         for mode in [LoadMode::Mmap, LoadMode::Read, LoadMode::Direct] {
-            assert_reads(&Source::open(&file, Some(mode), 0..LEN).unwrap(), &bytes);
+            assert_reads(&Source::open(&file, Some(mode), true).unwrap(), &bytes);
         }
     }
 
     #[test]
     fn auto_reads_what_is_cached_and_keeps_the_rest_out_of_the_cache() {
         let (file, bytes) = file_on_disk();
-        assert_eq!(Source::open(&file, None, 0..LEN).unwrap().mode(), LoadMode::Read);
+        assert_eq!(
+            Source::open(&file, None, file.is_mostly_cached(0..LEN)).unwrap().mode(),
+            LoadMode::Read
+        );
         // SAFETY: it only gives advice about an open file.
         unsafe {
             libc::posix_fadvise(file.descriptor().as_raw_fd(), 0, 0, libc::POSIX_FADV_DONTNEED)
         };
-        let source = Source::open(&file, None, 0..LEN).unwrap();
+        let source = Source::open(&file, None, file.is_mostly_cached(0..LEN)).unwrap();
         assert_eq!(source.mode(), LoadMode::Direct);
         assert_reads(&source, &bytes);
-        assert_eq!(file.cached_share(0..LEN), 0.0);
+        assert!((0..LEN).step_by(PAGE).all(|at| !file.is_mostly_cached(at..at + 1)));
     }
 }

@@ -1,18 +1,18 @@
 //! Streams weights to the GPU. Parallel readers take the chunks in turn, and each fills one
 //! pinned slot while its other one is in flight.
 
-use std::sync::mpsc::{self, SyncSender};
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 use std::{thread, vec};
 
 use aotload_abi::{DeviceMemory, Uploader};
 
 use super::chunks::{self, Chunk};
-use super::source::{SLOT_SLACK, Source};
+use super::source::Source;
 use crate::open::{MappedFile, PAGE};
+use crate::options::Observer;
 use crate::plan::Plan;
-use crate::{ErrorKind, LoadOptions, Progress, UploadReport};
+use crate::{ErrorKind, LoadMode, LoadOptions, Progress, UploadReport};
 
 /// The shape of the ring.
 pub(crate) struct Ring {
@@ -28,8 +28,7 @@ impl Ring {
             len => return Err(refuse("in chunks of 4 KiB to 1 GiB", format!("{len} bytes"))),
         };
         let readers = match options.readers {
-            // A cold disk needs several reads at once, even with few cores.
-            0 => thread::available_parallelism().map_or(1, usize::from).clamp(4, 12),
+            0 => cpus().clamp(4, 12),
             readers @ ..=256 => readers,
             readers => return Err(refuse("by up to 256 readers", readers.to_string())),
         };
@@ -37,8 +36,12 @@ impl Ring {
     }
 
     pub fn pinned_bytes(&self) -> u64 {
-        (self.readers * Uploader::SLOTS * (self.chunk_len + SLOT_SLACK)) as u64
+        (self.readers * Uploader::SLOTS * self.chunk_len) as u64
     }
+}
+
+fn cpus() -> usize {
+    thread::available_parallelism().map_or(1, usize::from)
 }
 
 fn refuse(allowed: &str, given: String) -> ErrorKind {
@@ -50,9 +53,17 @@ type Job<'a> = (Chunk, Option<&'a mut [u8]>);
 
 struct Work<'a> {
     source: Source<'a>,
-    jobs: Mutex<vec::IntoIter<Job<'a>>>,
+    queue: Mutex<Queue<'a>>,
     device: &'a DeviceMemory,
     slot_len: usize,
+    observer: &'a Observer,
+}
+
+struct Queue<'a> {
+    jobs: vec::IntoIter<Job<'a>>,
+    progress: Progress,
+    /// The first that any reader met.
+    failure: Option<ErrorKind>,
 }
 
 /// Fills both slabs. When it returns, with or without an error, no copy is in flight and the ring
@@ -63,25 +74,30 @@ pub(super) fn stream(
     (device, offloaded): (&DeviceMemory, &mut [u8]),
     options: &LoadOptions,
 ) -> Result<UploadReport, ErrorKind> {
-    let (started, asked) = (Instant::now(), Ring::of(options)?);
+    let (started, mut asked) = (Instant::now(), Ring::of(options)?);
     let sources = || plan.device.spans.iter().chain(&plan.offloaded.spans).map(|it| &it.source);
     let start = sources().map(|source| source.start).min().unwrap_or(0);
     let end = sources().map(|source| source.end).max().unwrap_or(0);
-    let source = Source::open(file, options.load_mode, start..end)?;
+    let is_cached = file.is_mostly_cached(start..end);
+    let source = Source::open(file, options.load_mode, is_cached)?;
+    // Storage needs several reads at once, even with few CPUs. A copy out of the page cache is
+    // only slowed by more slots, which overflow the processor's cache.
+    if options.readers == 0 && is_cached && source.mode() != LoadMode::Direct {
+        asked.readers = asked.readers.min(cpus());
+    }
     let jobs = jobs(plan, offloaded, asked.chunk_len);
     let lens = || jobs.iter().map(|(chunk, _)| chunk.len());
+    // `O_DIRECT` reads whole blocks, so up to one more at each end.
+    let longest = lens().max().unwrap_or(0).next_multiple_of(PAGE) + 2 * PAGE;
     let ring =
-        Ring { chunk_len: lens().max().unwrap_or(0), readers: asked.readers.min(jobs.len()) };
+        Ring { chunk_len: longest.min(asked.chunk_len), readers: asked.readers.min(jobs.len()) };
     let total_bytes = lens().sum::<usize>() as u64;
-    let (jobs, slot_len) = (Mutex::new(jobs.into_iter()), ring.chunk_len + SLOT_SLACK);
-    let work = Work { source, jobs, device, slot_len };
-
-    work.run(ring.readers, |done_bytes| {
-        let flow = (options.observer.0)(Progress { done_bytes, total_bytes });
-        if flow.is_break() { Err(ErrorKind::Cancelled) } else { Ok(()) }
-    })?;
+    let progress = Progress { done_bytes: 0, total_bytes };
+    let queue = Mutex::new(Queue { jobs: jobs.into_iter(), progress, failure: None });
+    let (mode, observer) = (source.mode(), &options.observer);
+    Work { source, queue, device, slot_len: ring.chunk_len, observer }.run(ring.readers)?;
     Ok(UploadReport {
-        mode: work.source.mode(),
+        mode,
         bytes: total_bytes,
         duration: started.elapsed(),
         readers: ring.readers,
@@ -102,40 +118,31 @@ fn jobs<'a>(plan: &Plan, mut offloaded: &'a mut [u8], chunk_len: usize) -> Vec<J
     jobs
 }
 
-impl Work<'_> {
-    /// Runs the readers, and tells on this thread how many bytes they have done.
-    fn run(
-        &self,
-        readers: usize,
-        tell: impl Fn(u64) -> Result<(), ErrorKind>,
-    ) -> Result<(), ErrorKind> {
-        tell(0)?;
+impl<'a> Work<'a> {
+    /// This thread is one of the readers.
+    fn run(self, readers: usize) -> Result<(), ErrorKind> {
+        self.count(0)?;
         thread::scope(|scope| {
-            // Once the receiver is dropped, each reader stops after the chunk that it is on.
-            let (sender, outcomes) = mpsc::sync_channel(readers);
-            for sender in std::iter::repeat_n(sender, readers) {
-                let reader = move || {
-                    if let Err(error) = self.read(&sender) {
-                        let _ = sender.send(Err(error));
-                    }
-                };
+            for _ in 1..readers {
                 let builder = thread::Builder::new().name("aotload-reader".into());
-                builder.spawn_scoped(scope, reader).map_err(|error| {
-                    ErrorKind::Execution(format!("a reader's thread did not start: {error}"))
-                })?;
+                if let Err(error) = builder.spawn_scoped(scope, || self.read()) {
+                    self.fail(ErrorKind::Execution(format!("a reader did not start: {error}")));
+                }
             }
-            let mut done_bytes = 0;
-            outcomes.into_iter().try_for_each(|outcome| {
-                done_bytes += outcome?;
-                tell(done_bytes)
-            })
-        })
+            if readers > 0 {
+                self.read();
+            }
+        });
+        self.queue().failure.take().map_or(Ok(()), Err)
     }
 
-    /// One reader, which reports the length of each chunk that it has done.
-    fn read(&self, done: &SyncSender<Result<u64, ErrorKind>>) -> Result<(), ErrorKind> {
+    fn read(&self) {
+        self.try_read().unwrap_or_else(|error| self.fail(error));
+    }
+
+    fn try_read(&self) -> Result<(), ErrorKind> {
         let mut uploader = Uploader::new(self.device, self.slot_len)?;
-        let next = || self.jobs.lock().unwrap_or_else(PoisonError::into_inner).next();
+        let next = || self.queue().jobs.next();
         while let Some((chunk, host_place)) = next() {
             let slot = uploader.next_slot()?;
             let part = self.source.fill(&chunk, slot).map_err(ErrorKind::Io)?;
@@ -143,10 +150,27 @@ impl Work<'_> {
                 Some(place) => place[..part.len()].copy_from_slice(&slot[part]),
                 None => uploader.send(part, chunk.target())?,
             }
-            if done.send(Ok(chunk.len() as u64)).is_err() {
-                break;
-            }
+            self.count(chunk.len())?;
         }
         Ok(())
+    }
+
+    /// The lock makes the observer see the counts in order.
+    fn count(&self, bytes: usize) -> Result<(), ErrorKind> {
+        let mut queue = self.queue();
+        queue.progress.done_bytes += bytes as u64;
+        let is_cancelled = queue.failure.is_none() && (self.observer.0)(queue.progress).is_break();
+        if is_cancelled { Err(ErrorKind::Cancelled) } else { Ok(()) }
+    }
+
+    /// Each reader stops after the chunk that it is on.
+    fn fail(&self, error: ErrorKind) {
+        let mut queue = self.queue();
+        queue.jobs = Default::default();
+        queue.failure.get_or_insert(error);
+    }
+
+    fn queue(&self) -> MutexGuard<'_, Queue<'a>> {
+        self.queue.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

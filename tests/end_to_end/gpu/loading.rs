@@ -88,7 +88,7 @@ fn progress_counts_up_to_the_total_and_can_cancel() {
             _ => ControlFlow::Break(()),
         });
         assert!(matches!(try_load(cancelled, &artifact).unwrap_err().kind(), ErrorKind::Cancelled));
-        assert!(report().uploaded_bytes - before <= 3 * 4096);
+        assert!(report().uploaded_bytes - before <= 4096);
         report().assert_clean();
     });
 }
