@@ -31,7 +31,7 @@ pub(crate) fn cubins<'a>(
 ) -> Result<Vec<Cubin<'a>>, ErrorKind> {
     let links_resolved = path.canonicalize().unwrap_or_default();
     let (mut cubins, mut missing) = (embedded(&artifact.elf), Vec::new());
-    for export_path in export_paths(&artifact.elf) {
+    for export_path in export_paths(artifact.elf.code().map(|part| &artifact.elf.bytes[part])) {
         let Some(name) = export_path.file_name() else { continue };
         let packaged = artifact.packaged_cubins.iter().find(|(member, _)| name == &**member);
         let places = [path.with_file_name(name), links_resolved.with_file_name(name)];
@@ -56,18 +56,19 @@ fn read(path: PathBuf) -> Option<Vec<u8>> {
     path.is_file().then(|| fs::read(path).ok())?
 }
 
-/// The C strings of the code that name such a file.
-fn export_paths<'a>(elf: &Elf<'a>) -> Vec<&'a Path> {
+/// The C strings of the code that are paths of such files.
+fn export_paths<'a>(code: impl IntoIterator<Item = &'a [u8]>) -> Vec<&'a Path> {
     let mut paths = Vec::new();
-    for code in elf.code().map(|part| &elf.bytes[part]) {
+    for code in code {
         for suffix in [&b".cubin\0"[..], b".fatbin\0"] {
             for found in memmem::find_iter(code, suffix) {
-                let start = memchr::memrchr(0, &code[..found]).map_or(0, |nul| nul + 1);
-                paths.push(Path::new(OsStr::from_bytes(&code[start..found + suffix.len() - 1])));
+                // What lies before a string need not end in a NUL.
+                let text = code[..found + suffix.len() - 1].rsplit(u8::is_ascii_control).next();
+                let path = text.and_then(|text| text.get(memchr::memchr(b'/', text)?..));
+                paths.extend(path.map(|path| Path::new(OsStr::from_bytes(path))));
             }
         }
     }
-    paths.retain(|path| path.is_absolute());
     paths.sort_by_key(|path| path.file_name());
     paths.dedup_by_key(|path| path.file_name());
     paths
@@ -81,7 +82,7 @@ fn embedded<'a>(elf: &Elf<'a>) -> Vec<Cubin<'a>> {
         let range = elf.between(&format!("__{name}_start"), &format!("__{name}_end"))?;
         Some(Cubin { name: name.as_ref(), embedded: true, bytes: elf.bytes[range].into() })
     };
-    names.filter_map(cubin).collect()
+    names.filter_map(cubin).filter(|cubin| !cubin.bytes.is_empty()).collect()
 }
 
 /// The driver is given no length, and would read past the end of a truncated file.
@@ -103,6 +104,12 @@ fn is_whole(bytes: &[u8]) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_path_is_found_once_whatever_lies_before_it() {
+        let code = b"\x01\x80?/tmp/my dir/b.cubin\0.cubin\0/x/a.fatbin\0/y/b.cubin\0/c.cubins\0";
+        assert_eq!(export_paths([&code[..]]), ["/x/a.fatbin", "/tmp/my dir/b.cubin"].map(Path::new));
+    }
 
     #[test]
     fn a_fatbin_must_hold_what_its_header_says() {
