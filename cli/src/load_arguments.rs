@@ -154,8 +154,8 @@ impl Loading {
     ) -> Result<Model, aotload::Error> {
         let bar = LoadBar::new();
         let options = self.apply(options, mode)?.on_progress(bar.observer());
-        // SAFETY: the user asked us to run this file, and each command checks the inputs that it
-        // makes against the model.
+        // SAFETY: the user asked us to run this file, and vouches for the inputs that they bring.
+        // Each command checks those that it makes against the model.
         let model = unsafe { options.load(artifact) }?;
         drop(bar);
         self.warn(model.report(), mode);

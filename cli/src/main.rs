@@ -8,6 +8,7 @@ mod generation;
 mod load_arguments;
 mod progress;
 mod report;
+mod tensor_file;
 
 use std::env;
 use std::process::ExitCode;
@@ -27,6 +28,8 @@ struct Cli {
 enum Command {
     /// Stream text from a language model, then report time and memory.
     Generate(commands::generate::Arguments),
+    /// Call a model once, with safetensors in and out.
+    Run(commands::run::Arguments),
     /// Measure the time and memory of loads, each in a fresh process.
     Bench(commands::bench::Arguments),
     #[command(hide = true)]
@@ -51,6 +54,7 @@ fn main() -> ExitCode {
     crash::report_as_errors();
     let outcome = match Cli::parse().command {
         Command::Generate(arguments) => commands::generate::run(&arguments),
+        Command::Run(arguments) => commands::run::run(&arguments),
         Command::Bench(arguments) => commands::bench::run(&arguments),
         Command::BenchSample(arguments) => bench::sample::run(&arguments),
     };

@@ -43,14 +43,14 @@ impl LoadOptions {
             let device = check::device_for(&artifact, self.device)?;
             let backend = check::backend_for(&artifact, system)?;
             let threads = threads::team_size(self.threads, &artifact, system)?;
+            let check_inputs = self.check_inputs && check::has_input_checks(&artifact);
             let gpu = match device {
                 Device::Cpu => None,
                 Device::Cuda(index) => Some(check::ready_gpu(&artifact, path, index)?),
             };
             clock.end_of("check");
 
-            let (weights, check_inputs) =
-                (file.writable(artifact.weights.clone()), self.check_inputs);
+            let weights = file.writable(artifact.weights.clone());
             let host = Host::new(system, Settings { backend, weights, threads, check_inputs, gpu });
             // SAFETY: the caller vouches for the code, and the model drops `file` last.
             let linked = unsafe { link::link(&artifact, host, weights) }?;
@@ -70,6 +70,7 @@ impl LoadOptions {
                 backend,
                 device,
                 threads,
+                checks_inputs: check_inputs,
                 weight_bytes: artifact.weights.len() as u64,
                 misaligned_weight_bytes: plan.misaligned_bytes,
                 paged_bytes: plan.paged_bytes,

@@ -17,6 +17,8 @@ pub struct LoadReport {
     pub device: Device,
     /// How many threads compute.
     pub threads: usize,
+    /// Whether the artifact checks its inputs: it was asked to, and it is new enough to have checks.
+    pub checks_inputs: bool,
     /// The size of the weights in the file, buffers and padding included.
     pub weight_bytes: u64,
     /// The weights whose elements do not lie at multiples of their size, as in torch 2.6's `.pt2`.

@@ -15,10 +15,14 @@ pub struct Call {
 
 impl Answers {
     pub fn of(artifact: &Path) -> Self {
-        Self(fs::read(artifact.with_extension("answers.safetensors")).unwrap())
+        Self::from_file(&artifact.with_extension("answers.safetensors"))
     }
 
-    fn tensor(&self, name: &str) -> Option<Tensor> {
+    pub fn from_file(path: &Path) -> Self {
+        Self(fs::read(path).unwrap())
+    }
+
+    pub fn tensor(&self, name: &str) -> Option<Tensor> {
         let view = SafeTensors::deserialize(&self.0).unwrap().tensor(name).ok()?;
         let dtype = match view.dtype() {
             Dtype::F64 => DType::F64,

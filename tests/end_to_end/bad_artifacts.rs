@@ -44,7 +44,7 @@ fn a_folder_or_a_pipe() {
 #[test]
 fn a_file_of_another_kind() {
     assert_bytes_refused(read(DEMO_TOKENIZER), &["not an AOTInductor artifact"]);
-    assert_bytes_refused(zip(&[("archive/data.pkl", b".")], Stored), &["no compiled model"]);
+    assert_bytes_refused(zip(&[("notes.txt", b".")], Stored), &["no compiled model"]);
     assert_bytes_refused(
         zip(&[("data/aotinductor/model/m.so", &[7; 99])], Stored),
         &["not in Linux's format"],
@@ -53,6 +53,24 @@ fn a_file_of_another_kind() {
         Path::new(env!("CARGO_BIN_EXE_aotload")),
         &["without AOTInductorModelContainerRun"],
     );
+}
+
+#[test]
+fn a_file_given_by_mistake_is_named() {
+    let zipped = |member| zip(&[(member, b".")], Stored);
+    let mistakes = [
+        (b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\n".into(), "git lfs pull"),
+        (b"\n<!DOCTYPE html>".into(), "a web page"),
+        (b"GGUF\x03\0\0\0".into(), "GGUF"),
+        (b"\x1c\0\0\0ET12".into(), ".pte"),
+        (b"\x1f\x8b\x08".into(), "unpacked"),
+        (read("demo/stories.answers.safetensors"), "a checkpoint"),
+        (zipped("archive/data.pkl"), "a checkpoint"),
+        (zipped("program/models/model.json"), "has not been compiled"),
+    ];
+    for (bytes, phrase) in mistakes {
+        assert_bytes_refused(bytes, &[phrase, "help: "]);
+    }
 }
 
 #[test]

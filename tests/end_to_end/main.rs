@@ -11,3 +11,4 @@ mod fixtures;
 mod generate;
 mod gpu;
 mod library;
+mod run;

@@ -1,13 +1,12 @@
 //! `aotload bench`
 
 use std::fs;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
 
-use super::print;
+use super::{check_output, print};
 use crate::bench::render::{Format, printable, render};
 use crate::bench::{
     self, Cache, Case, Job, Loader, Results, Row, Sample, Settings, Workload, baseline, plot,
@@ -149,21 +148,10 @@ impl Arguments {
             );
         }
         let Some(plot) = &self.plot else { return Ok(()) };
-        let identity = |path: &PathBuf| fs::metadata(path).map(|it| (it.dev(), it.ino())).ok();
-        let mut inputs = self.artifacts.iter().chain(&self.baseline).filter_map(identity);
         if plot.extension().is_none_or(|it| !it.eq_ignore_ascii_case("svg")) {
             bail!("the plot is SVG, so {} must end in .svg", plot.display());
         }
-        ensure!(
-            inputs.all(|input| Some(input) != identity(plot)),
-            "the plot would overwrite an input"
-        );
-        ensure!(
-            plot.with_file_name(".").is_dir(),
-            "the folder of {} does not exist",
-            plot.display()
-        );
-        Ok(())
+        check_output(plot, self.artifacts.iter().chain(&self.baseline).map(PathBuf::as_path))
     }
 
     /// torch follows aotload on each file, since it needs to be told the device and the tokens.

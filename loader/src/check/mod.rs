@@ -24,6 +24,12 @@ pub(crate) fn device_for(artifact: &Artifact, asked: Option<Device>) -> Result<D
     }
 }
 
+/// Those of torch 2.8 and later name the variable that turns them on.
+pub(crate) fn has_input_checks(artifact: &Artifact) -> bool {
+    let code = artifact.elf.code().map(|part| &artifact.elf.bytes[part]);
+    code.iter().any(|code| memchr::memmem::find(code, b"AOTI_RUNTIME_CHECK_INPUTS\0").is_some())
+}
+
 /// The file does not say what `-march=native` meant, but its vector functions tell their width.
 fn check_instructions(artifact: &Artifact) -> Result<(), ErrorKind> {
     let sets = [

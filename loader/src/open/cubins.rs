@@ -108,7 +108,10 @@ mod tests {
     #[test]
     fn a_path_is_found_once_whatever_lies_before_it() {
         let code = b"\x01\x80?/tmp/my dir/b.cubin\0.cubin\0/x/a.fatbin\0/y/b.cubin\0/c.cubins\0";
-        assert_eq!(export_paths([&code[..]]), ["/x/a.fatbin", "/tmp/my dir/b.cubin"].map(Path::new));
+        assert_eq!(
+            export_paths([&code[..]]),
+            ["/x/a.fatbin", "/tmp/my dir/b.cubin"].map(Path::new)
+        );
     }
 
     #[test]

@@ -3,6 +3,7 @@
 mod cubins;
 mod elf;
 mod file;
+mod foreign;
 mod package;
 mod truncation;
 
@@ -32,7 +33,7 @@ pub(crate) fn artifact(file: &[u8]) -> Result<Artifact<'_>, ErrorKind> {
     } else if file.starts_with(b"PK") {
         package::find_model(file)?
     } else {
-        return Err(ErrorKind::NotAnArtifact("neither a shared library nor a .pt2 package".into()));
+        return Err(ErrorKind::NotAnArtifact(foreign::describe(file).into()));
     };
     let elf = Elf::parse(&file[library.clone()])?;
     let weights = library.start + elf.weights.start..library.start + elf.weights.end;

@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use zip::{CompressionMethod, ZipArchive};
 
+use super::foreign;
 use crate::ErrorKind;
 
 /// What torch calls the model of a package that has only one.
@@ -50,7 +51,7 @@ fn choose_library(names: &[String]) -> Result<&str, ErrorKind> {
     prefer(&mut libraries, |name| name.ends_with(".wrapper.so"));
     match libraries[..] {
         [name] => Ok(name),
-        [] => Err(ErrorKind::NotAnArtifact("a zip file with no compiled model in it".into())),
+        [] => Err(ErrorKind::NotAnArtifact(foreign::describe_zip(names).into())),
         _ => {
             let models: Vec<&str> = libraries.into_iter().filter_map(model_of).collect();
             let problem = format!("the package holds several models ({})", models.join(", "));

@@ -1,27 +1,24 @@
-//! What `generate` reports: as JSON for scripts, whose fields are a contract, and as text.
+//! What the commands report: as JSON for scripts, whose fields are a contract, and as text.
+
+mod generate;
+mod run;
 
 use std::fmt;
-use std::time::Duration;
 
-use aotload::{ByteSize, GpuReport, MemoryPeaks};
+use aotload::{ByteSize, GpuReport, LoadReport, MemoryPeaks};
+pub use generate::GenerateReport;
+pub use run::RunReport;
 use serde::Serialize;
 
-use crate::generation::{Generated, LanguageModel, StopReason};
 use crate::load_arguments::mode_used;
 
+/// The part of a report that is about the load.
 #[derive(Serialize)]
-pub struct GenerateReport {
-    tokens: Vec<u32>,
-    text: Option<String>,
-    stop_reason: StopReason,
-    prompt_tokens: usize,
-    context_length: usize,
-    seed: u64,
+struct Loaded {
     backend: String,
     device: String,
     threads: usize,
     load: Load,
-    run: Run,
 }
 
 #[derive(Serialize)]
@@ -72,17 +69,6 @@ impl From<&GpuReport> for Gpu {
 }
 
 #[derive(Serialize)]
-struct Run {
-    first_token_seconds: f64,
-    prefill_tokens_per_second: f64,
-    decode_tokens_per_second: f64,
-    decode_bytes_per_second: f64,
-    peak_working_bytes: u64,
-    #[serde(flatten)]
-    peaks: Peaks,
-}
-
-#[derive(Serialize)]
 struct Peaks {
     peak_host_bytes: u64,
     peak_host_private_bytes: u64,
@@ -99,24 +85,9 @@ impl From<MemoryPeaks> for Peaks {
     }
 }
 
-impl GenerateReport {
-    pub fn new(
-        model: &LanguageModel,
-        generated: Generated,
-        text: Option<String>,
-        seed: u64,
-        peaks: MemoryPeaks,
-    ) -> Self {
-        let Generated { prompt_len, tokens, stop_reason, prefill, decode } = generated;
-        let load = model.load_report();
-        let decode_rate = rate(tokens.len().saturating_sub(1), decode);
+impl Loaded {
+    fn of(load: &LoadReport) -> Self {
         Self {
-            tokens,
-            text,
-            stop_reason,
-            prompt_tokens: prompt_len,
-            context_length: model.context(),
-            seed,
             backend: load.backend.to_string(),
             device: load.device.to_string(),
             threads: load.threads,
@@ -129,25 +100,13 @@ impl GenerateReport {
                 peaks: load.memory.into(),
                 gpu: load.gpu.as_ref().map(Gpu::from),
             },
-            run: Run {
-                first_token_seconds: prefill.as_secs_f64(),
-                prefill_tokens_per_second: rate(prompt_len, prefill),
-                decode_tokens_per_second: decode_rate,
-                decode_bytes_per_second: decode_rate * model.bytes_per_token() as f64,
-                peak_working_bytes: model.working_memory().peak_bytes,
-                peaks: peaks.into(),
-            },
         }
     }
 }
 
-fn rate(tokens: usize, time: Duration) -> f64 {
-    if time.is_zero() { 0.0 } else { tokens as f64 / time.as_secs_f64() }
-}
-
-impl fmt::Display for GenerateReport {
+impl fmt::Display for Loaded {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        let Self { load, run, backend, device, threads, .. } = self;
+        let Self { load, backend, device, threads } = self;
         write!(out, "\nbackend       {backend} on {device}, ")?;
         match &load.gpu {
             Some(Gpu { name, cuda_version, cublas_version, .. }) => {
@@ -156,37 +115,7 @@ impl fmt::Display for GenerateReport {
             }
             None => writeln!(out, "{}", counted(*threads, "thread"))?,
         }
-        write!(out, "{load}")?;
-        if self.tokens.is_empty() {
-            return Ok(());
-        }
-        let (prompt, prefill_rate) =
-            (counted(self.prompt_tokens, "token"), run.prefill_tokens_per_second);
-        writeln!(
-            out,
-            "\nfirst token   {:.3} s for a prompt of {prompt}, {prefill_rate:.1} tokens/s",
-            run.first_token_seconds
-        )?;
-        if self.tokens.len() > 1 {
-            let (rate, bandwidth) =
-                (run.decode_tokens_per_second, run.decode_bytes_per_second / 1e9);
-            writeln!(out, "decode        {rate:.1} tokens/s, {bandwidth:.1} GB/s of weights")?;
-        }
-        writeln!(out, "run peak      {}", run.peaks)?;
-        writeln!(out, "working peak  {} of tensors", ByteSize(run.peak_working_bytes))?;
-        write!(
-            out,
-            "generated     {} with seed {}",
-            counted(self.tokens.len(), "token"),
-            self.seed
-        )?;
-        match self.stop_reason {
-            StopReason::Length => Ok(()),
-            StopReason::Eos => write!(out, ", up to the end-of-sequence token"),
-            StopReason::Context => {
-                write!(out, "; stopped at the context limit of {} tokens", self.context_length)
-            }
-        }
+        write!(out, "{load}")
     }
 }
 

@@ -1,0 +1,105 @@
+//! What `generate` reports.
+
+use std::fmt;
+use std::time::Duration;
+
+use aotload::{ByteSize, MemoryPeaks};
+use serde::Serialize;
+
+use super::{Loaded, Peaks, counted};
+use crate::generation::{Generated, LanguageModel, StopReason};
+
+#[derive(Serialize)]
+pub struct GenerateReport {
+    tokens: Vec<u32>,
+    text: Option<String>,
+    stop_reason: StopReason,
+    prompt_tokens: usize,
+    context_length: usize,
+    seed: u64,
+    #[serde(flatten)]
+    loaded: Loaded,
+    run: Run,
+}
+
+#[derive(Serialize)]
+struct Run {
+    first_token_seconds: f64,
+    prefill_tokens_per_second: f64,
+    decode_tokens_per_second: f64,
+    decode_bytes_per_second: f64,
+    peak_working_bytes: u64,
+    #[serde(flatten)]
+    peaks: Peaks,
+}
+
+impl GenerateReport {
+    pub fn new(
+        model: &LanguageModel,
+        generated: Generated,
+        text: Option<String>,
+        seed: u64,
+        peaks: MemoryPeaks,
+    ) -> Self {
+        let Generated { prompt_len, tokens, stop_reason, prefill, decode } = generated;
+        let decode_rate = rate(tokens.len().saturating_sub(1), decode);
+        Self {
+            tokens,
+            text,
+            stop_reason,
+            prompt_tokens: prompt_len,
+            context_length: model.context(),
+            seed,
+            loaded: Loaded::of(model.load_report()),
+            run: Run {
+                first_token_seconds: prefill.as_secs_f64(),
+                prefill_tokens_per_second: rate(prompt_len, prefill),
+                decode_tokens_per_second: decode_rate,
+                decode_bytes_per_second: decode_rate * model.bytes_per_token() as f64,
+                peak_working_bytes: model.working_memory().peak_bytes,
+                peaks: peaks.into(),
+            },
+        }
+    }
+}
+
+fn rate(tokens: usize, time: Duration) -> f64 {
+    if time.is_zero() { 0.0 } else { tokens as f64 / time.as_secs_f64() }
+}
+
+impl fmt::Display for GenerateReport {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        let Self { loaded, run, .. } = self;
+        write!(out, "{loaded}")?;
+        if self.tokens.is_empty() {
+            return Ok(());
+        }
+        let (prompt, prefill_rate) =
+            (counted(self.prompt_tokens, "token"), run.prefill_tokens_per_second);
+        writeln!(
+            out,
+            "\nfirst token   {:.3} s for a prompt of {prompt}, {prefill_rate:.1} tokens/s",
+            run.first_token_seconds
+        )?;
+        if self.tokens.len() > 1 {
+            let (rate, bandwidth) =
+                (run.decode_tokens_per_second, run.decode_bytes_per_second / 1e9);
+            writeln!(out, "decode        {rate:.1} tokens/s, {bandwidth:.1} GB/s of weights")?;
+        }
+        writeln!(out, "run peak      {}", run.peaks)?;
+        writeln!(out, "working peak  {} of tensors", ByteSize(run.peak_working_bytes))?;
+        write!(
+            out,
+            "generated     {} with seed {}",
+            counted(self.tokens.len(), "token"),
+            self.seed
+        )?;
+        match self.stop_reason {
+            StopReason::Length => Ok(()),
+            StopReason::Eos => write!(out, ", up to the end-of-sequence token"),
+            StopReason::Context => {
+                write!(out, "; stopped at the context limit of {} tokens", self.context_length)
+            }
+        }
+    }
+}

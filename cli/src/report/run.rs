@@ -1,0 +1,56 @@
+//! What `run` reports.
+
+use std::fmt;
+use std::time::Duration;
+
+use aotload::{MemoryPeaks, Model, Tensor};
+use serde::Serialize;
+
+use super::{Loaded, Peaks, counted};
+
+#[derive(Serialize)]
+pub struct RunReport {
+    outputs: Vec<Output>,
+    #[serde(flatten)]
+    loaded: Loaded,
+    run: Run,
+}
+
+#[derive(Serialize)]
+struct Output {
+    dtype: String,
+    shape: Vec<usize>,
+}
+
+#[derive(Serialize)]
+struct Run {
+    seconds: f64,
+    peak_working_bytes: u64,
+    #[serde(flatten)]
+    peaks: Peaks,
+}
+
+impl RunReport {
+    pub fn new(model: &Model, outputs: &[Tensor], duration: Duration, peaks: MemoryPeaks) -> Self {
+        let output =
+            |it: &Tensor| Output { dtype: it.dtype().to_string(), shape: it.shape().into() };
+        Self {
+            outputs: outputs.iter().map(output).collect(),
+            loaded: Loaded::of(model.report()),
+            run: Run {
+                seconds: duration.as_secs_f64(),
+                peak_working_bytes: model.working_memory().peak_bytes,
+                peaks: peaks.into(),
+            },
+        }
+    }
+}
+
+impl fmt::Display for RunReport {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        let Self { outputs, loaded, run } = self;
+        writeln!(out, "{loaded}")?;
+        writeln!(out, "run           {:.3} s, {}", run.seconds, counted(outputs.len(), "output"))?;
+        write!(out, "run peak      {}", run.peaks)
+    }
+}

@@ -1,0 +1,104 @@
+//! `aotload run`
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use safetensors::tensor::TensorView;
+use safetensors::{Dtype, SafeTensors};
+use simgpu::harness::Simulator;
+
+use crate::against_torch::assert_close;
+use crate::answers::Answers;
+use crate::command::{assert_refused, json, succeed};
+use crate::fixtures::{self, *};
+
+const AOTLOAD: &str = env!("CARGO_BIN_EXE_aotload");
+
+/// The inputs of the first call that torch answered, after `change` has had them.
+fn inputs_of(artifact: &str, change: impl FnOnce(&mut Vec<(String, TensorView)>)) -> Scratch {
+    let answers = fs::read(fixtures::path(artifact).with_extension("answers.safetensors")).unwrap();
+    let mut all = SafeTensors::deserialize(&answers).unwrap().tensors();
+    all.sort_by(|one, other| one.0.cmp(&other.0));
+    let inputs = all
+        .into_iter()
+        .filter_map(|(key, view)| Some((key.strip_prefix("call0.in")?.into(), view)));
+    let mut inputs = inputs.collect();
+    change(&mut inputs);
+    scratch("in.safetensors", safetensors::serialize(inputs, None).unwrap())
+}
+
+fn run(mut program: Command, artifact: &str, inputs: &Path) -> Command {
+    program.arg("run").arg(fixtures::path(artifact)).arg("--inputs").arg(inputs);
+    program.arg("--outputs").arg(inputs.with_file_name("out.safetensors"));
+    program
+}
+
+#[test]
+fn the_outputs_are_torchs_on_the_cpu_and_on_a_gpu() {
+    let simulator = Simulator::new("");
+    for artifact in [OPERATORS, DEMO, "cuda/2.11-only-cublas.so"] {
+        let inputs = inputs_of(artifact, |_| ());
+        let report = json(&mut run(simulator.command(AOTLOAD), artifact, &inputs.path));
+        let written = Answers::from_file(&inputs.path.with_file_name("out.safetensors"));
+        let expected = Answers::of(&fixtures::path(artifact)).calls().remove(0).outputs;
+        assert_eq!(report["outputs"].as_array().unwrap().len(), expected.len());
+        for (position, torchs) in expected.iter().enumerate() {
+            assert_close(&written.tensor(&position.to_string()).unwrap(), torchs, artifact);
+            assert_eq!(report["outputs"][position]["shape"], serde_json::json!(torchs.shape()));
+        }
+    }
+}
+
+#[test]
+fn a_wrong_type_size_count_or_name_is_an_error_and_keeps_the_old_outputs() {
+    type Change = fn(&mut Vec<(String, TensorView)>);
+    let changes: [(Change, &str); 5] = [
+        (|it| it[2].1 = TensorView::new(Dtype::I32, vec![2, 32], &[0; 256]).unwrap(), "dtype"),
+        (|it| it[2].1 = TensorView::new(Dtype::F32, vec![2, 16], &[0; 128]).unwrap(), "dim value"),
+        (|it| it[2].1 = TensorView::new(Dtype::U16, vec![1], &[0; 2]).unwrap(), "input 2 in"),
+        (|it| drop(it.pop()), "takes 4 inputs, not 3"),
+        (
+            |it| it[1].0 = "heads".into(),
+            r#"no tensor called "1", and has ["0", "2", "3", "heads"]"#,
+        ),
+    ];
+    for (change, phrase) in changes {
+        let inputs = inputs_of(OPERATORS, change);
+        let outputs = inputs.path.with_file_name("out.safetensors");
+        fs::write(&outputs, "old").unwrap();
+        assert_refused(&mut run(Command::new(AOTLOAD), OPERATORS, &inputs.path), &[phrase]);
+        assert_eq!(fs::read(outputs).unwrap(), b"old");
+    }
+}
+
+#[test]
+fn a_file_that_is_no_input_or_would_be_overwritten_is_refused() {
+    for (name, phrase) in
+        [("in.npy", "not a safetensors file"), ("out.safetensors", "overwrite an input")]
+    {
+        let inputs = scratch(name, "something else");
+        assert_refused(&mut run(Command::new(AOTLOAD), OPERATORS, &inputs.path), &[phrase]);
+    }
+}
+
+#[test]
+fn it_says_when_an_artifact_has_no_input_checks() {
+    for (artifact, has_none) in [(STATIC, true), (APPENDED, false)] {
+        let inputs = inputs_of(artifact, |_| ());
+        let (_, notes) = succeed(&mut run(Command::new(AOTLOAD), artifact, &inputs.path));
+        assert_eq!(notes.contains("has no input checks"), has_none, "{notes}");
+    }
+}
+
+#[test]
+fn size_1_in_a_dynamic_dimension_needs_the_checks_off() {
+    let inputs = inputs_of(DEMO, |inputs| {
+        inputs[0].1 = TensorView::new(Dtype::I32, vec![1, 1], &[0; 4]).unwrap();
+        inputs[1].1 = TensorView::new(Dtype::I32, vec![1], &[0; 4]).unwrap();
+    });
+    let command = || run(Command::new(AOTLOAD), DEMO, &inputs.path);
+    let report = json(command().arg("--no-input-checks"));
+    assert_eq!(report["outputs"][0]["shape"], serde_json::json!([1, 1, 768]));
+    assert_refused(&mut command(), &["too small"]);
+}
