@@ -85,7 +85,7 @@ fn halving_the_chunk_changes_no_token() {
     let artifact = fixtures::path(EMBEDDED);
     let flags =
         format!("{} --temperature 0 --max-new-tokens 3 --json", prompt_ids(&Vec::from_iter(1..40)));
-    let [roomy, tight] = ["", "--reserve 0 --device-memory 400KiB"].map(|budget| {
+    let [roomy, tight] = ["", "--reserve 0 --device-memory 280KiB"].map(|budget| {
         let simulator = Simulator::new(&kernels_of(&artifact));
         let (report, notes) =
             succeed(&mut generate(&simulator, &artifact, &format!("{flags} {budget}")));
