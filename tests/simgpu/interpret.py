@@ -62,6 +62,7 @@ def mend_interpreter() -> None:
     libdevice.rsqrt = elementwise(lambda x: 1 / np.sqrt(x))
     # Left alone, these make one Python call for each element.
     triton_helpers.max2, triton_helpers.any = reduction(np.max), reduction(np.any)
+    triton_helpers.fmax2 = reduction(np.fmax.reduce)  # 2.16's, which an older torch lacks
 
     patch_tensor = interpreter._patch_lang_tensor
 
