@@ -27,7 +27,7 @@ fn linear(criterion: &mut Criterion, name: &str, float: Float, misalignment: usi
             bencher.iter(|| {
                 let weights = layout(float, [INPUTS, OUTPUTS], [1, INPUTS]);
                 let right = Batch::new(layers.next().unwrap(), weights).unwrap();
-                let product = Product { left, right, alpha: 1.0, addend: None };
+                let product = Product { left, right, alpha: 1.0, scales: None, addend: None };
                 let output =
                     BatchMut::new(&mut output, layout(float, [tokens, OUTPUTS], [OUTPUTS, 1]));
                 matmul(Cpu { isa: Isa::best(), pool: &Serial }, product, output.unwrap()).unwrap();

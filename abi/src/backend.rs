@@ -8,12 +8,15 @@ use std::fmt;
 pub enum Backend {
     /// aotload's own, with no libtorch.
     Native,
+    /// PyTorch's, from a libtorch that is found at run time.
+    Libtorch,
 }
 
 impl fmt::Display for Backend {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         formatter.write_str(match self {
             Self::Native => "native",
+            Self::Libtorch => "libtorch",
         })
     }
 }

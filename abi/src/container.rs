@@ -1,153 +1,132 @@
 //! The calls into an artifact's model container.
 
-use std::ffi::{CStr, c_char};
 use std::ptr;
 
 use crate::host::{self, Loading};
-use crate::library::{GetCount, GetItem, Handle, TensorHandle};
-use crate::{ConstantRecord, Error, Gpu, Library, Tensor, WorkingMemory};
-
-/// torch's `ConstantType::Parameter`
-const KIND_PARAMETER: i32 = 1;
+use crate::library::Handle;
+use crate::storage::Storage;
+use crate::system::StringMap;
+use crate::tensor::row_major;
+use crate::{ConstantRecord, Error, Gpu, InputRecord, Library, Tensor, WorkingMemory};
 
 /// A model that is ready to run.
 pub struct Container {
     library: Library,
+    /// Null if [`Container::rebuild`] has failed.
     handle: Handle,
-    input_names: Vec<String>,
-    output_names: Vec<String>,
+    output_count: usize,
+    folds: bool,
     constants: Vec<Tensor>,
 }
 
 // SAFETY: neither the container nor its host keeps anything per thread between calls.
 unsafe impl Send for Container {}
 
-impl Library {
-    /// Lists the stored constants by creating a container, whose copies are only recorded.
-    /// Gives `None` if the container has constants but does not load them.
-    pub fn survey(&self) -> Result<Option<Vec<ConstantRecord>>, Error> {
-        let (handle, Loading { mut records, .. }) = self.create(Vec::new())?;
-        let labels = self.stored_constant_labels(handle);
-        self.delete(handle);
-        let labels = labels?;
-        let complete = labels.len() == records.len();
-        for (record, (name, kind)) in records.iter_mut().zip(labels) {
-            (record.name, record.is_parameter) = (name, kind == KIND_PARAMETER);
-        }
-        Ok(complete.then_some(records))
-    }
-
-    fn create(&self, addresses: Vec<*mut u8>) -> Result<(Handle, Loading), Error> {
-        let mut handle = ptr::null_mut();
-        let device = if self.gpu().is_some() { c"cuda" } else { c"cpu" };
-        // SAFETY: one model instance, a C string, and no folder of GPU kernels.
-        let create = || unsafe { (self.api.create)(&mut handle, 1, device.as_ptr(), ptr::null()) };
-        let loading = self.host().call_loading(addresses, create)?;
-        Ok((handle, loading))
-    }
-
-    fn delete(&self, handle: Handle) {
-        // SAFETY: our callers pass a handle from `create`, and do not use it again.
-        let delete = || self.host().call(|| unsafe { (self.api.delete)(handle) });
-        match self.gpu() {
-            Some(gpu) => gpu.context().release(|_| delete()),
-            None => drop(delete()),
-        }
-    }
-
-    /// Makes a call that computes, giving it the stream, and waits until it has been carried out.
-    /// Returns what the artifact printed.
-    fn compute(&self, call: impl FnOnce(Handle) -> i32) -> Result<String, Error> {
-        let Some(gpu) = self.gpu() else {
-            return self.host().call_quietly(|| call(ptr::null_mut()));
-        };
-        let context = gpu.context();
-        let queued = (context.enter())
-            .and_then(|_current| self.host().call_quietly(|| call(context.stream.cast())));
-        // A kernel that has faulted is the cause of whatever else went wrong.
-        match gpu.finish() {
-            Err(error) if error.poisons_context() || queued.is_ok() => Err(error),
-            _ => queued,
-        }
-    }
-
-    /// One value for each input, output or constant of a live container.
-    fn list<T: Default>(
-        &self,
-        handle: Handle,
-        count: GetCount,
-        item: GetItem<T>,
-    ) -> Result<Vec<T>, Error> {
-        let mut len = 0;
-        // SAFETY: our callers pass a live handle.
-        self.host().call(|| unsafe { count(handle, &mut len) })?;
-        let get = |index| {
-            let mut value = T::default();
-            // SAFETY: as above, and the index is in range.
-            self.host().call(|| unsafe { item(handle, index, &mut value) }).map(|()| value)
-        };
-        (0..len).map(get).collect()
-    }
-
-    fn names(
-        &self,
-        handle: Handle,
-        count: GetCount,
-        name: GetItem<*const c_char>,
-    ) -> Result<Vec<String>, Error> {
-        let text = |name: *const c_char| {
-            // SAFETY: a name is a C string that lives as long as the container.
-            let name = if name.is_null() { c"" } else { unsafe { CStr::from_ptr(name) } };
-            name.to_string_lossy().into_owned()
-        };
-        Ok(self.list(handle, count, name)?.into_iter().map(text).collect())
-    }
-
-    fn folded(&self, handle: Handle) -> Result<Vec<bool>, Error> {
-        self.list(handle, self.api.constant_count, self.api.constant_is_folded)
-    }
-
-    /// The name and the kind of each.
-    fn stored_constant_labels(&self, handle: Handle) -> Result<Vec<(String, i32)>, Error> {
-        let names = self.names(handle, self.api.constant_count, self.api.constant_name)?;
-        let kinds = self.list(handle, self.api.constant_count, self.api.constant_kind)?;
-        let labels = names.into_iter().zip(kinds).zip(self.folded(handle)?);
-        Ok(labels.filter(|(_, folded)| !folded).map(|(label, _)| label).collect())
-    }
-}
-
 impl Container {
-    /// Creates the container with each constant's storage at its address, and folds constants.
+    /// Creates the container with each constant at its address, and folds constants.
     ///
     /// # Safety
-    /// There must be an address for each record of [`Library::survey`], from which the record's
-    /// `view` holds its bytes. They must stay valid and writable until the container is dropped.
-    pub unsafe fn create(library: Library, addresses: Vec<*mut u8>) -> Result<Self, Error> {
-        let (handle, Loading { tensors: constants, .. }) = library.create(addresses)?;
+    /// There must be one for each record of [`Library::survey`], with the address of its first
+    /// element. Its bytes must stay valid and writable for as long as the container uses them.
+    pub unsafe fn create(
+        library: Library,
+        constants: &[(&ConstantRecord, *mut u8)],
+    ) -> Result<Self, Error> {
+        let handle = ptr::null_mut();
         let mut container =
-            Self { library, handle, input_names: Vec::new(), output_names: Vec::new(), constants };
-        let (library, api) = (&container.library, &container.library.api);
-        container.input_names = library.names(handle, api.input_count, api.input_name)?;
-        container.output_names = library.names(handle, api.output_count, api.output_name)?;
-        // Left to the first run, a failure here would make the second wait for ever. On a GPU it
-        // can fail with nothing to fold, of which the artifact would warn.
-        if library.gpu().is_some() || library.folded(handle)?.contains(&true) {
-            // SAFETY: the handle is live, and the stream is the model's.
-            library.compute(|stream| unsafe {
-                (api.fold_constants)(handle, false, stream, ptr::null_mut())
-            })?;
+            Self { library, handle, output_count: 0, folds: false, constants: Vec::new() };
+        // SAFETY: the caller's promise.
+        unsafe { container.rebuild(constants) }.map(|()| container)
+    }
+
+    /// Replaces the container with one that has these constants. It caches their addresses, and
+    /// older ones never fold twice. After a failure, it cannot run until this has succeeded.
+    ///
+    /// # Safety
+    /// As for [`Container::create`].
+    pub unsafe fn rebuild(
+        &mut self,
+        constants: &[(&ConstantRecord, *mut u8)],
+    ) -> Result<(), Error> {
+        self.retire();
+        let (handle, mut loading) =
+            self.library.create(constants.iter().map(|it| it.1).collect())?;
+        self.handle = handle;
+        let mut prepare = || -> Result<(), Error> {
+            if loading.tensors.len() != constants.len() {
+                // SAFETY: the caller's promise.
+                unsafe { self.hand_over(constants, &mut loading) }?;
+            }
+            let api = &self.library.api;
+            self.output_count = self.library.list(handle, api.output_count, api.output_name)?.len();
+            self.folds = self.library.folded(handle)?.contains(&true);
+            // Left to the first run, a failure here would make the second wait for ever. On a GPU
+            // it can fail with nothing to fold, of which the artifact would warn.
+            if self.gpu().is_some() || self.folds {
+                // SAFETY: the handle is live, and the stream is the model's.
+                self.compute(|stream| unsafe {
+                    (api.fold_constants)(handle, false, stream, ptr::null_mut())
+                })?;
+            }
+            Ok(())
+        };
+        prepare().inspect_err(|_| self.retire())?;
+        self.constants = loading.tensors;
+        Ok(())
+    }
+
+    /// Gives a weightless artifact its constants. It copies and views them as it does in a load.
+    ///
+    /// # Safety
+    /// As for [`Container::create`].
+    unsafe fn hand_over(
+        &self,
+        constants: &[(&ConstantRecord, *mut u8)],
+        loading: &mut Loading,
+    ) -> Result<(), Error> {
+        let (host, api) = (self.library.host(), &self.library.api);
+        let view = |&(record, first): &(&ConstantRecord, *mut u8)| {
+            let pool = self.gpu().filter(|_| record.on_gpu).map(|gpu| gpu.pool.clone());
+            // SAFETY: the caller's promise.
+            let storage = unsafe { Storage::borrow(pool, first, record.bytes.len()) };
+            Tensor::over(
+                storage,
+                record.dtype,
+                record.sizes[..].into(),
+                record.strides[..].into(),
+                0,
+            )
+        };
+        let tensors = Vec::from_iter(constants.iter().map(view));
+        let keys = self.library.stored(self.handle, api.constant_key)?;
+        let handles: Vec<Handle> =
+            tensors.iter().map(|it| host.give(it)).collect::<Result<_, _>>()?;
+        let entries = Vec::from_iter(keys.iter().map(|key| key.as_c_str()).zip(handles.clone()));
+        let map = StringMap::new(&host.system.cxx, &entries, host.settings.has_old_strings);
+        let _current = self.gpu().map(|gpu| gpu.context().enter()).transpose()?;
+        // SAFETY: the handle is live, and the map has the type that the call expects.
+        let update = || unsafe { (api.update_constants)(self.handle, map.address(), false, true) };
+        let outcome = host.call_loading(loading, update);
+        // On the CPU, torch 2.6 makes no tensors, and keeps these.
+        if outcome.is_err() || !loading.tensors.is_empty() {
+            // SAFETY: they are ours, and are not used again.
+            handles.into_iter().for_each(|handle| unsafe { host.discard(handle) });
         }
-        Ok(container)
+        loading.tensors = tensors;
+        outcome
     }
 
-    /// The names of the inputs, in order.
-    pub fn input_names(&self) -> &[String] {
-        &self.input_names
+    /// Deletes the container, so that nothing can run on constants that are not whole.
+    pub fn retire(&mut self) {
+        self.constants.clear();
+        if !self.handle.is_null() {
+            self.library.delete(std::mem::take(&mut self.handle));
+        }
     }
 
-    /// The names of the outputs, in order.
-    pub fn output_names(&self) -> &[String] {
-        &self.output_names
+    /// Whether it computes constants from others, and so must be rebuilt when those change.
+    pub fn folds(&self) -> bool {
+        self.folds
     }
 
     /// The device of a CUDA artifact.
@@ -160,60 +139,101 @@ impl Container {
         self.library.host().working_memory()
     }
 
-    /// A copy on the host of what the container holds for a record of [`Library::survey`].
-    pub fn read_constant(&self, index: usize) -> Result<Tensor, Error> {
-        match self.constants.get(index) {
-            Some(constant) if constant.is_on_gpu() => constant.to_host(),
-            Some(constant) => constant.copy_dense(),
-            None => Err(Error::Invalid(format!("there is no constant {index}"))),
-        }
+    fn constant(&self, index: usize) -> Result<&Tensor, Error> {
+        self.constants.get(index).ok_or_else(retired)
     }
 
-    /// Runs the model, with its inputs moved to its device. No output borrows from it.
+    /// A copy on the host of what the container holds for a record of [`Library::survey`].
+    pub fn read_constant(&self, index: usize) -> Result<Tensor, Error> {
+        let constant = self.constant(index)?;
+        if constant.is_on_gpu() { constant.to_host() } else { constant.copy_dense() }
+    }
+
+    /// Overwrites such a constant, in place.
+    pub fn write_constant(&mut self, index: usize, values: &Tensor) -> Result<(), Error> {
+        // SAFETY: no run is under way, and a constant is never lent out.
+        unsafe { self.constant(index)?.copy_from(values) }?;
+        self.gpu().map_or(Ok(()), Gpu::finish)
+    }
+
+    /// Runs the model, with its inputs on the device and in the layout that `records` ask for, or
+    /// else row-major. No output borrows from it.
     ///
     /// # Safety
     /// The inputs must be of a kind that the model was compiled for, as far as its own checks do
-    /// not tell. Nothing else may be reading an input that the model writes.
-    pub unsafe fn run(&mut self, inputs: Vec<Tensor>) -> Result<Vec<Tensor>, Error> {
-        let moved = |input: Tensor| match self.gpu() {
-            Some(gpu) => input.to_device(&gpu.pool),
-            None if input.is_on_gpu() => input.to_host(),
-            None => Ok(input),
-        };
-        let handles = &self.library.host().handles;
-        let inputs: Vec<Tensor> = inputs.into_iter().map(moved).collect::<Result<_, _>>()?;
-        let mut inputs = Vec::from_iter(inputs.into_iter().map(|input| handles.give(input)));
-        let mut outputs: Vec<TensorHandle> = vec![ptr::null_mut(); self.output_names.len()];
-        let proxy = ptr::null_mut();
+    /// not tell. Nothing else may be using an input that the model writes.
+    pub unsafe fn run<'a>(
+        &mut self,
+        inputs: impl Iterator<Item = &'a Tensor> + Clone,
+        mut records: impl Iterator<Item = &'a InputRecord>,
+    ) -> Result<Vec<Tensor>, Error> {
+        if self.handle.is_null() {
+            return Err(retired());
+        }
+        let arrange = |input| self.arranged(input, records.next());
+        let arranged: Vec<Tensor> = inputs.clone().map(arrange).collect::<Result<_, _>>()?;
+        let host = self.library.host();
+        let mut given: Vec<Handle> =
+            arranged.iter().map(|it| host.give(it)).collect::<Result<_, _>>()?;
+        let mut outputs = vec![ptr::null_mut(); self.output_count];
         // SAFETY: the handle is live, each array has its length, and the caller vouches for the rest.
-        let printed = self.library.compute(|stream| unsafe {
-            let (input_count, output_count) = (inputs.len(), outputs.len());
-            let (inputs, outputs) = (inputs.as_mut_ptr(), outputs.as_mut_ptr());
-            (self.library.api.run)(
-                self.handle,
-                inputs,
-                input_count,
-                outputs,
-                output_count,
-                stream,
-                proxy,
-            )
+        let printed = self.compute(|stream| unsafe {
+            let (given_count, count, proxy) = (given.len(), outputs.len(), ptr::null_mut());
+            let (given, outputs) = (given.as_mut_ptr(), outputs.as_mut_ptr());
+            (self.library.api.run)(self.handle, given, given_count, outputs, count, stream, proxy)
         });
-        // The artifact nulls the inputs that it takes. A failed call may have made some outputs.
-        inputs.into_iter().for_each(|input| drop(handles.take(input)));
-        let outputs = Vec::from_iter(outputs.into_iter().map(|output| handles.take(output)));
-        host::print(&printed?);
-        let own = |output: Option<Tensor>| match output {
-            Some(tensor) if tensor.storage().is_borrowed() => tensor.copy_dense(),
-            Some(tensor) => Ok(tensor),
-            None => Err(Error::Unsupported("an output that is no tensor".into())),
+        // SAFETY: the artifact nulls the inputs that it takes, and gives up the outputs that it
+        // has made, also in a call that fails.
+        let outputs = unsafe {
+            given.into_iter().for_each(|input| host.discard(input));
+            Vec::from_iter(outputs.into_iter().map(|output| host.take(output)))
         };
-        outputs.into_iter().map(own).collect()
+        host::print(&printed?);
+        for (input, copy) in inputs.zip(&arranged) {
+            let is_host_copy =
+                !input.is_on_gpu() && !copy.is_on_gpu() && input.data() != copy.data();
+            if is_host_copy && input.to_bytes()? != copy.to_bytes()? {
+                // SAFETY: the model has written this input, so the caller vouches for it.
+                unsafe { input.copy_from(copy) }?;
+            }
+        }
+        outputs.into_iter().collect()
     }
+
+    fn arranged(&self, input: &Tensor, record: Option<&InputRecord>) -> Result<Tensor, Error> {
+        let strides = record.and_then(|record| record.strides_for(input.sizes()));
+        let strides = strides.map_or_else(|| row_major(input.sizes()), Ok)?;
+        match self.gpu().filter(|_| record.is_none_or(|record| record.on_gpu != Some(false))) {
+            Some(gpu) => input.with_strides(&strides)?.to_device(&gpu.pool),
+            None => input.on_host()?.with_strides(&strides),
+        }
+    }
+
+    /// Makes a call that computes, giving it the stream, and waits until it has been carried out.
+    /// Returns what the artifact printed.
+    fn compute(&self, call: impl FnOnce(Handle) -> i32) -> Result<String, Error> {
+        let host = self.library.host();
+        let Some(gpu) = self.gpu() else { return host.call_quietly(|| call(ptr::null_mut())) };
+        let context = gpu.context();
+        let queued =
+            context.enter().and_then(|_current| host.call_quietly(|| call(context.stream.cast())));
+        // A kernel that has faulted is the cause of whatever else went wrong.
+        match gpu.finish() {
+            Err(error) if error.poisons_context() || queued.is_ok() => Err(error),
+            _ => queued,
+        }
+    }
+}
+
+fn retired() -> Error {
+    Error::Invalid(
+        "replacing its weights failed part of the way, so call replace_weights or load it again"
+            .into(),
+    )
 }
 
 impl Drop for Container {
     fn drop(&mut self) {
-        self.library.delete(self.handle);
+        self.retire();
     }
 }

@@ -16,6 +16,9 @@ pub enum Error {
     /// A call made sense, but the backend cannot do it.
     #[error("{0} is not supported")]
     Unsupported(String),
+    /// The operator with this name cannot be called through libtorch, for the reason in the text.
+    #[error("its operator {0} {1}")]
+    Operator(String, String),
     /// An allocation failed.
     #[error("out of memory for {} bytes", .0.asked)]
     OutOfMemory(Shortage),

@@ -1,11 +1,15 @@
 //! The memory behind tensors.
 
 use std::alloc::{self, Layout};
+use std::ptr;
 use std::sync::Arc;
 
 use crate::account::Charge;
 use crate::cuda::{Block, Pool};
 use crate::{Error, available_host_memory, host};
+
+pub(crate) const DEVICE_CPU: i32 = 0;
+pub(crate) const DEVICE_CUDA: i32 = 1;
 
 /// What PyTorch's allocator gives, and so what compiled kernels may count on.
 const ALIGNMENT: usize = 64;
@@ -27,8 +31,12 @@ pub(crate) struct Storage {
 
 enum Owner {
     Borrowed,
+    /// There are no bytes, and the artifact is told that they are on this type of device.
+    Phantom(i32),
     Heap(*mut u8, Layout),
-    Pool { _block: Block },
+    Pool {
+        _block: Block,
+    },
 }
 
 // SAFETY: the bytes belong to no thread. They are only written while being filled, or during a
@@ -80,6 +88,21 @@ impl Storage {
     /// of `pool` or else on the host.
     pub(crate) unsafe fn borrow(pool: Option<Arc<Pool>>, start: *mut u8, len: usize) -> Self {
         Self { start, len, owner: Owner::Borrowed, pool, _charge: None }
+    }
+
+    /// For a survey, in which the artifact only asks what a tensor is like.
+    pub(crate) fn phantom(device_type: i32) -> Self {
+        let owner = Owner::Phantom(device_type);
+        Self { start: ptr::dangling_mut(), len: 0, owner, pool: None, _charge: None }
+    }
+
+    /// torch's code for it.
+    pub(crate) fn device_type(&self) -> i32 {
+        match self.owner {
+            Owner::Phantom(device_type) => device_type,
+            _ if self.pool.is_some() => DEVICE_CUDA,
+            _ => DEVICE_CPU,
+        }
     }
 
     pub(crate) fn pool(&self) -> Option<&Arc<Pool>> {

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use aotload::{ByteSize, Device, LoadMode, LoadOptions, LoadReport, Model};
+use aotload::{Backend, ByteSize, Device, LoadMode, LoadOptions, LoadReport, Model};
 use clap::{Args, ValueEnum};
 use serde::{Deserialize, Serialize};
 
@@ -26,7 +26,7 @@ pub struct LoadArguments {
 #[derive(Args)]
 #[group(required = true, multiple = false)]
 struct Source {
-    /// The .so or .pt2 file
+    /// The .so or .pt2 file, or the folder of an unzipped .pt2
     artifact: Option<PathBuf>,
 
     /// torchchat's way to give the artifact
@@ -38,6 +38,14 @@ struct Source {
 #[derive(Args, Clone, Deserialize, Serialize)]
 #[command(next_help_heading = "Loading")]
 pub struct Loading {
+    /// Which of a package's models [default: its only one, or the one called model]
+    #[arg(long, value_name = "NAME")]
+    model: Option<String>,
+
+    /// Weights to use in place of the artifact's, if it has any: a file or a folder; repeatable
+    #[arg(long, value_name = "FILE.safetensors")]
+    weights: Vec<PathBuf>,
+
     /// Where to compute: auto, cpu, cuda or cuda:N
     #[arg(long, default_value = AUTO, value_parser = device)]
     pub device: String,
@@ -45,6 +53,14 @@ pub struct Loading {
     /// Who supplies the operators
     #[arg(long, value_enum, default_value_t)]
     backend: BackendChoice,
+
+    /// A Python environment, its torch folder, or a libtorch [default: $AOTLOAD_LIBTORCH, or the active environment]
+    #[arg(long, value_name = "DIR")]
+    libtorch: Option<PathBuf>,
+
+    /// A library of custom operators for libtorch; repeatable
+    #[arg(long, value_name = "FILE.so")]
+    op_library: Vec<PathBuf>,
 
     /// Threads to compute on [default: one for each physical core]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
@@ -127,15 +143,28 @@ pub fn mode_used(report: &LoadReport) -> LoadMode {
 #[derive(Clone, Copy, Default, Deserialize, Serialize, ValueEnum)]
 #[serde(rename_all = "lowercase")]
 enum BackendChoice {
+    /// native if it has all that the artifact needs, and otherwise libtorch
     #[default]
     Auto,
+    /// aotload's own
     Native,
+    /// PyTorch's
+    Libtorch,
 }
 
 impl LoadArguments {
     pub fn artifact(&self) -> &Path {
         let Source { artifact, dso_path } = &self.source;
         artifact.as_deref().or(dso_path.as_deref()).unwrap_or(Path::new(""))
+    }
+
+    /// The files of weights that were named.
+    pub fn weights(&self) -> impl Iterator<Item = &Path> {
+        self.loading.weights.iter().map(PathBuf::as_path)
+    }
+
+    pub fn options(&self) -> Result<LoadOptions, aotload::Error> {
+        self.loading.apply(LoadOptions::new(), self.load_mode)
     }
 
     /// Loads the artifact with these arguments on top of `options`.
@@ -168,6 +197,15 @@ impl Loading {
             .chunk_bytes(self.chunk_size.unwrap_or(0))
             .readers(self.readers.map_or(0, usize::from))
             .offload(self.offload);
+        options = self.model.iter().fold(options, LoadOptions::model);
+        options = self.weights.iter().fold(options, LoadOptions::weights);
+        options = self.libtorch.iter().fold(options, LoadOptions::libtorch);
+        options = self.op_library.iter().fold(options, LoadOptions::operator_library);
+        options = match self.backend {
+            BackendChoice::Auto => options,
+            BackendChoice::Native => options.backend(Backend::Native),
+            BackendChoice::Libtorch => options.backend(Backend::Libtorch),
+        };
         if self.device != AUTO {
             options = options.device(self.device.parse()?);
         }
@@ -188,6 +226,12 @@ impl Loading {
             tell(format_args!(
                 "warning: the weights exceed the available memory by {}, so every run reads from storage and will be slow",
                 ByteSize(report.paged_bytes)
+            ));
+        }
+        if report.inflated_bytes > 0 {
+            tell(format_args!(
+                "warning: the package is compressed, so each load inflates {} into the temporary folder; unzip it and give the folder",
+                ByteSize(report.inflated_bytes)
             ));
         }
         let for_gpus = [

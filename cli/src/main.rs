@@ -16,7 +16,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use clap::{Parser, Subcommand};
 
-/// Run PyTorch AOTInductor artifacts (.so and .pt2) with no libtorch and no copy of the weights.
+/// Run PyTorch AOTInductor artifacts (.so and .pt2) with no Python and no copy of the weights.
 #[derive(Parser)]
 #[command(name = "aotload", version)]
 struct Cli {
@@ -30,6 +30,8 @@ enum Command {
     Generate(commands::generate::Arguments),
     /// Call a model once, with safetensors in and out.
     Run(commands::run::Arguments),
+    /// Describe an artifact, and say whether it runs here, without running it.
+    Inspect(commands::inspect::Arguments),
     /// Measure the time and memory of loads, each in a fresh process.
     Bench(commands::bench::Arguments),
     #[command(hide = true)]
@@ -55,6 +57,7 @@ fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
         Command::Generate(arguments) => commands::generate::run(&arguments),
         Command::Run(arguments) => commands::run::run(&arguments),
+        Command::Inspect(arguments) => commands::inspect::run(&arguments),
         Command::Bench(arguments) => commands::bench::run(&arguments),
         Command::BenchSample(arguments) => bench::sample::run(&arguments),
     };

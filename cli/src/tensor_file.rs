@@ -12,19 +12,6 @@ use safetensors::{Dtype, SafeTensors};
 
 use crate::failure::with_help;
 
-const TYPES: [(DType, Dtype); 10] = [
-    (DType::Bool, Dtype::BOOL),
-    (DType::U8, Dtype::U8),
-    (DType::I8, Dtype::I8),
-    (DType::I16, Dtype::I16),
-    (DType::I32, Dtype::I32),
-    (DType::I64, Dtype::I64),
-    (DType::Bf16, Dtype::BF16),
-    (DType::F16, Dtype::F16),
-    (DType::F32, Dtype::F32),
-    (DType::F64, Dtype::F64),
-];
-
 pub fn read(path: &Path) -> Result<Vec<Tensor>> {
     let name = path.display();
     let bytes = fs::read(path).with_context(|| format!("{name} cannot be read"))?;
@@ -40,11 +27,10 @@ pub fn read(path: &Path) -> Result<Vec<Tensor>> {
                 "call the inputs \"0\", \"1\" and so on, in the order of the model's flattened arguments",
             ));
         };
-        let (dtype, _) =
-            (TYPES.iter().find(|(_, theirs)| *theirs == view.dtype())).with_context(|| {
-                format!("input {position} in {name} is {}, which is not supported", view.dtype())
-            })?;
-        Ok(Tensor::from_bytes(*dtype, view.shape(), view.data())?)
+        let dtype = DType::from_safetensors(&view.dtype().to_string()).with_context(|| {
+            format!("input {position} in {name} is {}, which is not supported", view.dtype())
+        })?;
+        Ok(Tensor::from_bytes(dtype, view.shape(), view.data())?)
     };
     (0..file.len()).map(tensor).collect()
 }
@@ -54,9 +40,9 @@ pub fn write(path: &Path, tensors: &[Tensor]) -> Result<()> {
     let contents: Vec<Vec<u8>> = tensors.iter().map(Tensor::to_bytes).collect::<Result<_, _>>()?;
     let mut views = Vec::new();
     for (position, (tensor, bytes)) in tensors.iter().zip(&contents).enumerate() {
-        let (_, dtype) = (TYPES.iter().find(|(ours, _)| *ours == tensor.dtype()))
+        let dtype: Dtype = serde_json::from_value(tensor.dtype().safetensors_name().into())
             .with_context(|| format!("safetensors cannot hold {}", tensor.dtype()))?;
-        views.push((position.to_string(), TensorView::new(*dtype, tensor.shape().into(), bytes)?));
+        views.push((position.to_string(), TensorView::new(dtype, tensor.shape().into(), bytes)?));
     }
     let bytes = safetensors::serialize(views, None)?;
     replace(path, &bytes).with_context(|| format!("cannot write {}", path.display()))

@@ -30,9 +30,56 @@ pub enum ErrorKind {
     /// The file is an artifact of a kind that aotload cannot run.
     #[error("cannot be run: {0}")]
     Unsupported(String),
-    /// The artifact calls these functions, and aotload does not supply them.
-    #[error("imports functions that aotload lacks: {}", .0.join(", "))]
+    /// A part of the file is larger than any export's.
+    #[error("is over a limit: {0}")]
+    OverLimit(String),
+    /// The package holds these models, and none of them was asked for.
+    #[error("holds these models, and none of them was chosen: {}", .0.join(", "))]
+    ModelNotChosen(Vec<String>),
+    /// The package is compressed, and the temporary folder cannot take it.
+    #[error("is compressed, and {} of it cannot be put in {}: {reason}", ByteSize(*.needed_bytes), std::env::temp_dir().display())]
+    #[non_exhaustive]
+    NoRoomToInflate {
+        /// The size of the member.
+        needed_bytes: u64,
+        /// What stands in the way.
+        reason: String,
+    },
+    /// The artifact's code uses these extensions of x86-64, and this CPU lacks them.
+    #[error("uses instructions that this CPU lacks: {}", .0.join(", "))]
+    InstructionsMissing(Vec<String>),
+    /// The artifact needs the library with this name, and it is not installed.
+    #[error("needs the library {0}, which was not found")]
+    LibraryMissing(String),
+    /// The native backend was asked for, and lacks these functions that the artifact calls.
+    #[error("imports functions that the native backend lacks: {}", .0.join(", "))]
     UnsupportedImports(Vec<String>),
+    /// Neither libtorch nor an operator library has these functions that the artifact calls.
+    #[error("imports functions that neither aotload nor libtorch has: {}", .0.join(", "))]
+    UnknownImports(Vec<String>),
+    /// The artifact needs libtorch, and none that suits it was found.
+    #[error("needs libtorch {versions}{}{}: {reason}", if .needed_for.is_empty() { "" } else { " for " }, .needed_for.join(", "))]
+    #[non_exhaustive]
+    NoLibtorch {
+        /// Those that would suit it.
+        versions: String,
+        /// What the native backend lacks.
+        needed_for: Vec<String>,
+        /// What was found instead.
+        reason: String,
+    },
+    /// An operator that has no C entry cannot be called through libtorch's dispatcher.
+    #[error("cannot be run: its operator {name} {reason}")]
+    #[non_exhaustive]
+    OperatorRefused {
+        /// Such as `aten::add.Tensor`.
+        name: String,
+        /// What stands in the way.
+        reason: String,
+    },
+    /// The weights that were given cannot be read, or are not this artifact's.
+    #[error("cannot take these weights: {0}")]
+    WrongWeights(String),
     /// The artifact was exported without its weights.
     #[error("does not hold its weights")]
     WeightsAbsent,
@@ -119,16 +166,32 @@ impl Error {
                 "give the .pt2 of torch._inductor.aoti_compile_and_package, or the .so of aot_compile"
             }
             ErrorKind::Damaged(_) => "copy, download or export it again",
-            ErrorKind::UnsupportedImports(names)
-                if names.iter().any(|name| name.starts_with("_Z")) =>
-            {
-                "it uses libtorch's C++ interface; export it with torch 2.6 or later, without freezing"
+            ErrorKind::OverLimit(_) => "no export is like that; copy, download or export it again",
+            ErrorKind::ModelNotChosen(_) => "choose one with --model",
+            ErrorKind::NoRoomToInflate { .. } => {
+                "set TMPDIR to a folder with room, or unzip it and give the folder"
             }
-            ErrorKind::UnsupportedImports(_) => {
-                "aotload supplies the operators of language models; PyTorch's own loader runs the rest"
+            ErrorKind::InstructionsMissing(_) => {
+                "an export is compiled for its own machine's CPU; export it on this one, or on an older one"
+            }
+            ErrorKind::LibraryMissing(_) => {
+                "install it or add its folder to LD_LIBRARY_PATH; give a library of custom operators with --op-library"
+            }
+            ErrorKind::UnsupportedImports(_) => "--backend auto runs it through libtorch",
+            ErrorKind::UnknownImports(_) => {
+                "give the PyTorch that exported it with --libtorch, and a library of custom operators with --op-library"
+            }
+            ErrorKind::NoLibtorch { .. } => {
+                "pip install such a torch, and activate its environment or give that folder with --libtorch"
+            }
+            ErrorKind::OperatorRefused { .. } => {
+                "give a C++ operator's library with --op-library; any other needs PyTorch's own loader, or an export without it"
+            }
+            ErrorKind::WrongWeights(_) => {
+                "save the exported module's parameters and buffers under the names that `aotload inspect --constants` lists"
             }
             ErrorKind::WeightsAbsent => {
-                "export it with aot_inductor.package_constants_in_so left on"
+                "give them with --weights FILE.safetensors, or keep the export's _weights.blob beside it"
             }
             ErrorKind::Link(_) => {
                 "an artifact needs libgomp, and a glibc and libstdc++ as new as where it was exported"
@@ -199,6 +262,7 @@ impl From<Abi> for ErrorKind {
                 free_device_bytes: shortage.free_on_device.map(|free| free as u64),
             },
             Abi::Unsupported(_) => Self::Unsupported(error.to_string()),
+            Abi::Operator(name, reason) => Self::OperatorRefused { name, reason },
             Abi::NoGpu(problem) => Self::NoGpu(problem),
             _ if error.poisons_context() => Self::GpuPoisoned(error.to_string()),
             other => Self::Execution(other.to_string()),
@@ -207,7 +271,7 @@ impl From<Abi> for ErrorKind {
 }
 
 impl ErrorKind {
-    pub(crate) fn damaged(reason: impl fmt::Display) -> Self {
+    pub(crate) fn damaged<Reason: fmt::Display>(reason: Reason) -> Self {
         Self::Damaged(reason.to_string())
     }
 }

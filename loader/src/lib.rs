@@ -1,5 +1,5 @@
-//! Loads and runs the `.so` and `.pt2` files that PyTorch's AOTInductor compiles, with no
-//! libtorch and no copy of the weights.
+//! Loads and runs the `.so` and `.pt2` files that PyTorch's AOTInductor compiles, with no copy of
+//! the weights, and for most files with no libtorch.
 //!
 //! ```
 //! use aotload::{LoadOptions, Tensor};
@@ -29,8 +29,11 @@
 //!   and no crash. It passes on any signal that is not about a loaded file.
 
 mod check;
+mod constant;
 mod device;
 mod error;
+mod input;
+mod inspect;
 mod link;
 mod load;
 mod memory;
@@ -45,15 +48,19 @@ mod size;
 mod survey;
 mod tensor;
 mod threads;
+mod weights;
 
 pub use aotload_abi::{Backend, DType, GpuProblem, WorkingMemory};
+pub use constant::Constant;
 pub use device::Device;
 pub use error::{Error, ErrorKind};
+pub use input::Input;
+pub use inspect::{Inspection, Packaging, Survey, WeightLayout};
 pub use memory::{MemoryMonitor, MemoryPeaks};
 pub use model::Model;
 pub use options::{LoadMode, LoadOptions, Progress};
+pub use plan::MemoryPlan;
 pub use report::{GpuReport, LoadReport, StepTime, UploadReport};
 pub use shortfall::Shortfall;
 pub use size::ByteSize;
-pub use survey::Constant;
 pub use tensor::{Element, Tensor};

@@ -8,17 +8,24 @@ use std::fs::File;
 use std::io;
 use std::os::fd::{AsRawFd, FromRawFd};
 use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use aotload_abi::{Host, Library};
+use aotload_abi::{Gpu, Host, Library, Settings, Supplier, System};
 use object::elf::{self, Dyn64, SymbolInfo};
 use object::{I64, LittleEndian as Le, Pod, U64};
 
-use crate::ErrorKind;
+use crate::check::{self, Instructions};
 use crate::open::{Artifact, Elf, WEIGHTS_SYMBOL};
+use crate::{ErrorKind, WeightLayout};
 
-/// The libraries that we stand in for.
-const REPLACED_LIBRARIES: [&[u8]; 4] = [b"libtorch", b"libc10", b"libcuda.so", b"libcudart.so"];
+/// What each image of one artifact is made from.
+pub(crate) struct Linker<'a> {
+    pub artifact: &'a Artifact<'a>,
+    pub instructions: &'a Instructions,
+    pub system: &'static System,
+    pub operator_libraries: &'a [PathBuf],
+}
 
 pub(crate) struct Linked {
     pub library: Library,
@@ -26,30 +33,51 @@ pub(crate) struct Linked {
     pub image: File,
 }
 
-/// # Safety
-/// The artifact must be sound, and `weights` must be those in the host's settings and stay mapped
-/// until the library is dropped.
-pub(crate) unsafe fn link(
-    artifact: &Artifact,
-    host: Host,
-    weights: *mut [u8],
-) -> Result<Linked, ErrorKind> {
-    let image = build_image(&artifact.elf, &host, weights.expose_provenance())
-        .map_err(|error| ErrorKind::Link(format!("making an image of its code failed: {error}")))?;
-    let path = unique_path(&image);
-    // SAFETY: the image is the caller's artifact, bound to this host.
-    match unsafe { Library::open(&path, host) } {
-        Ok(library) => Ok(Linked { library, image }),
-        Err(error) => Err(ErrorKind::Link(error.to_string().replace(&path, "its code"))),
+impl Linker<'_> {
+    /// # Safety
+    /// The artifact must be sound, and its weights must stay mapped until the library is dropped.
+    pub unsafe fn link(
+        &self,
+        supplier: Supplier,
+        gpu: Option<Gpu>,
+        threads: usize,
+        check_inputs: bool,
+    ) -> Result<Linked, ErrorKind> {
+        let Self { artifact, system, .. } = *self;
+        let (weights, has_libtorch) =
+            (artifact.weights.writable(), matches!(supplier, Supplier::Libtorch(_)));
+        let settings = Settings {
+            supplier,
+            weights,
+            weights_are_blob: artifact.layout == WeightLayout::Blob && artifact.holds_weights(),
+            int4_packing: self.instructions.int4_packing(artifact),
+            has_old_strings: !artifact.elf.imports().any(|import| import.name.contains("__cxx11")),
+            threads,
+            check_inputs: check_inputs && artifact.has_input_checks(),
+            gpu,
+        };
+        let host = Host::new(system, settings);
+        let build = || -> io::Result<File> {
+            let image = Image::copy_of(&artifact.elf)?;
+            image.bind_symbols(&host, system, weights.expose_provenance())?;
+            // Only the dynamic linker can bind libtorch's thread-local variables.
+            let stays =
+                |name: &str| has_libtorch && matches!(name, "libc10.so" | "libtorch_cpu.so");
+            image.drop_dependencies(|it| {
+                check::is_replaced(it, self.operator_libraries) && !stays(it)
+            })?;
+            image.forgo_executable_stack().map(|()| image.file)
+        };
+        let image = build().map_err(|error| {
+            ErrorKind::Link(format!("making an image of its code failed: {error}"))
+        })?;
+        let path = unique_path(&image);
+        // SAFETY: the image is the caller's artifact, bound to this host.
+        match unsafe { Library::open(&path, host) } {
+            Ok(library) => Ok(Linked { library, image }),
+            Err(error) => Err(ErrorKind::Link(error.to_string().replace(&path, "its code"))),
+        }
     }
-}
-
-fn build_image(elf: &Elf, host: &Host, weights_address: usize) -> io::Result<File> {
-    let image = Image::copy_of(elf)?;
-    image.bind_symbols(host, weights_address)?;
-    image.drop_torch_dependencies()?;
-    image.forgo_executable_stack()?;
-    Ok(image.file)
 }
 
 struct Image<'a> {
@@ -68,35 +96,39 @@ impl<'a> Image<'a> {
         };
         // The artifact finds appended weights by counting back from the end.
         file.set_len(elf.bytes.len() as u64)?;
-        for part in elf.code() {
-            file.write_all_at(&elf.bytes[part.clone()], part.start as u64)?;
-        }
-        Ok(Self { elf, file })
+        let image = Self { elf, file };
+        elf.code().into_iter().try_for_each(|part| image.patch(part.as_ptr(), part))?;
+        Ok(image)
     }
 
-    /// Overwrites the image from where `original`, a reference into the artifact, lies.
-    fn patch<T: Pod>(&self, original: &T, replacement: &[T]) -> io::Result<()> {
-        let offset = (&raw const *original).addr() - self.elf.bytes.as_ptr().addr();
+    /// Overwrites the image from where `original`, an address in the artifact, lies.
+    fn patch<T: Pod>(&self, original: *const T, replacement: &[T]) -> io::Result<()> {
+        let offset = original.addr() - self.elf.bytes.as_ptr().addr();
         self.file.write_all_at(object::bytes_of_slice(replacement), offset as u64)
     }
 
-    fn bind_symbols(&self, host: &Host, weights_address: usize) -> io::Result<()> {
+    fn bind_symbols(&self, host: &Host, system: &System, weights_address: usize) -> io::Result<()> {
         for symbol in &self.elf.symbols {
-            let address = if symbol.is_import() {
-                host.binding(symbol.name)
-            } else {
-                (symbol.name == WEIGHTS_SYMBOL && !self.elf.weights_appended)
-                    .then_some(weights_address)
-            };
             let mut entry = *symbol.entry;
+            let is_torchs = symbol.is_import() && check::is_torchs(symbol, system);
+            let is_thread_local = entry.st_info.st_type() == elf::STT_TLS;
+            let is_linked_in = !self.elf.weights_appended && !self.elf.weights.is_empty();
+            let address = match symbol.is_import() {
+                _ if is_thread_local => None,
+                true => host.binding(symbol.name, is_torchs),
+                false => (symbol.name == WEIGHTS_SYMBOL && is_linked_in).then_some(weights_address),
+            };
             if let Some(address) = address {
                 // glibc takes the value of such a symbol as it is, without a lookup.
                 entry.st_info = SymbolInfo::new(elf::STB_LOCAL, elf::STT_NOTYPE);
                 entry.st_other = entry.st_other.with_visibility(elf::STV_HIDDEN);
                 entry.st_shndx.set(Le, elf::SHN_ABS);
                 entry.st_value.set(Le, address as u64);
-            } else if entry.st_info.st_bind() == elf::STB_GNU_UNIQUE {
-                // It would be shared between artifacts, and keep the first one loaded for ever.
+            } else if entry.st_info.st_bind() == elf::STB_GNU_UNIQUE
+                || (is_torchs && is_thread_local)
+            {
+                // The one would be shared between artifacts, and keep the first one loaded for
+                // ever. The other does not exist in a survey.
                 entry.st_info = SymbolInfo::new(elf::STB_WEAK, entry.st_info.st_type());
             } else {
                 continue;
@@ -106,12 +138,10 @@ impl<'a> Image<'a> {
         Ok(())
     }
 
-    fn drop_torch_dependencies(&self) -> io::Result<()> {
+    fn drop_dependencies(&self, is_replaced: impl Fn(&str) -> bool) -> io::Result<()> {
         let dynamics = &self.elf.dynamics;
-        let is_replaced =
-            |name: &[u8]| REPLACED_LIBRARIES.iter().any(|prefix| name.starts_with(prefix));
         let mut kept: Vec<Dyn64<Le>> = (dynamics.iter())
-            .filter(|dynamic| !dynamic.needed.is_some_and(is_replaced))
+            .filter(|dynamic| !dynamic.needed().is_some_and(&is_replaced))
             .map(|dynamic| *dynamic.entry)
             .take_while(|entry| entry.d_tag.get(Le) != elf::DT_NULL)
             .collect();

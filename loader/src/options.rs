@@ -2,13 +2,19 @@
 
 use std::fmt;
 use std::ops::ControlFlow;
+use std::path::PathBuf;
 use std::sync::Arc;
 
-use crate::Device;
+use crate::{Backend, Device};
 
 /// How to load an artifact.
 #[derive(Clone, Debug)]
 pub struct LoadOptions {
+    pub(crate) model: Option<String>,
+    pub(crate) weights: Vec<PathBuf>,
+    pub(crate) backend: Option<Backend>,
+    pub(crate) libtorch: Option<PathBuf>,
+    pub(crate) operator_libraries: Vec<PathBuf>,
     pub(crate) device: Option<Device>,
     pub(crate) threads: usize,
     pub(crate) check_inputs: bool,
@@ -49,6 +55,11 @@ pub(crate) struct Observer(pub Arc<dyn Fn(Progress) -> ControlFlow<()> + Send + 
 impl Default for LoadOptions {
     fn default() -> Self {
         Self {
+            model: None,
+            weights: Vec::new(),
+            backend: None,
+            libtorch: None,
+            operator_libraries: Vec::new(),
             device: None,
             threads: 0,
             check_inputs: true,
@@ -69,6 +80,45 @@ impl LoadOptions {
         Self::default()
     }
 
+    /// Which of a package's models to load. The default is its only one, or the one called `model`.
+    #[must_use]
+    pub fn model(mut self, name: impl Into<String>) -> Self {
+        self.model = Some(name.into());
+        self
+    }
+
+    /// Adds a safetensors file, or a folder of them, to take weights from by name. They fill an
+    /// artifact that has none, or take the place of its own, and are mapped or streamed like those.
+    #[must_use]
+    pub fn weights(mut self, path: impl Into<PathBuf>) -> Self {
+        self.weights.push(path.into());
+        self
+    }
+
+    /// Who supplies the operators. The default is [`Backend::Native`] if it has them all.
+    #[must_use]
+    pub fn backend(mut self, backend: Backend) -> Self {
+        self.backend = Some(backend);
+        self
+    }
+
+    /// Where libtorch is, should it be needed: a Python environment, its `torch` folder, or an
+    /// unpacked libtorch. The default is `AOTLOAD_LIBTORCH`, then the one that this process has
+    /// loaded, then the active Python environment's.
+    #[must_use]
+    pub fn libtorch(mut self, folder: impl Into<PathBuf>) -> Self {
+        self.libtorch = Some(folder.into());
+        self
+    }
+
+    /// Adds a library that registers custom operators with libtorch. It is opened if that is the
+    /// backend, and stays loaded.
+    #[must_use]
+    pub fn operator_library(mut self, path: impl Into<PathBuf>) -> Self {
+        self.operator_libraries.push(path.into());
+        self
+    }
+
     /// Where to compute, which must be of the kind that the artifact was compiled for. The default
     /// is the CPU or the first GPU, whichever that is.
     #[must_use]
@@ -87,10 +137,10 @@ impl LoadOptions {
         self
     }
 
-    /// Whether the artifact checks the type, sizes and strides of its inputs. On by default.
+    /// Whether the artifact checks the type and shape of its inputs. On by default.
     ///
-    /// Artifacts have these checks from torch 2.8. They miss a wrong rank, and dynamic sizes that
-    /// disagree. They also reject size 1 in a dynamic dimension, which works, so turn them off to
+    /// Artifacts have these checks from torch 2.7. Most miss dynamic sizes that should be equal
+    /// and are not. They also reject size 1 in a dynamic dimension, which works, so turn them off to
     /// decode with a dynamic language model.
     #[must_use]
     pub fn check_inputs(mut self, check: bool) -> Self {
@@ -158,6 +208,11 @@ impl LoadOptions {
     ) -> Self {
         self.observer = Observer(Arc::new(observer));
         self
+    }
+
+    /// For a model to keep. The observer belongs to the load, and ends with it.
+    pub(crate) fn without_observer(&self) -> Self {
+        Self { observer: Self::default().observer, ..self.clone() }
     }
 }
 

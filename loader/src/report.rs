@@ -1,11 +1,11 @@
 //! What a load chose, and what it cost.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use aotload_abi::Gpu;
 
-use crate::plan::Plan;
-use crate::{Backend, Device, ErrorKind, LoadMode, MemoryPeaks};
+use crate::{Backend, Device, ErrorKind, LoadMode, MemoryPeaks, MemoryPlan};
 
 /// What a load chose, and what it cost.
 #[derive(Clone, Debug)]
@@ -13,14 +13,20 @@ use crate::{Backend, Device, ErrorKind, LoadMode, MemoryPeaks};
 pub struct LoadReport {
     /// Who supplies the operators.
     pub backend: Backend,
+    /// The folder of the libtorch that does, if that is the backend.
+    pub libtorch: Option<PathBuf>,
     /// Where the model computes.
     pub device: Device,
     /// How many threads compute.
     pub threads: usize,
     /// Whether the artifact checks its inputs: it was asked to, and it is new enough to have checks.
     pub checks_inputs: bool,
-    /// The size of the weights in the file, buffers and padding included.
+    /// The size of the weights in the file, buffers and padding included. For an artifact that
+    /// has none, the size of its constants.
     pub weight_bytes: u64,
+    /// What was compressed in the package, and takes this much of the temporary folder until the
+    /// model is dropped. Each load inflates it again.
+    pub inflated_bytes: u64,
     /// The weights whose elements do not lie at multiples of their size, as in torch 2.6's `.pt2`.
     /// They are read in place like the rest, so they cost no memory.
     pub misaligned_weight_bytes: u64,
@@ -90,15 +96,15 @@ pub struct UploadReport {
 }
 
 impl GpuReport {
-    pub(crate) fn of(gpu: &Gpu, plan: &Plan, upload: UploadReport) -> Result<Self, ErrorKind> {
+    pub(crate) fn of(gpu: &Gpu, plan: MemoryPlan, upload: UploadReport) -> Result<Self, ErrorKind> {
         let report = Self {
             name: gpu.facts().name.clone(),
             cuda_version: gpu.facts().cuda_version.clone(),
             cublas_version: gpu.cublas_version(),
             free_memory_change_bytes: gpu.free_memory_change()? as u64,
-            resident_bytes: plan.device.len as u64,
-            offloaded_bytes: plan.offloaded.len as u64,
-            reserve_bytes: plan.reserve,
+            resident_bytes: plan.resident_bytes,
+            offloaded_bytes: plan.offloaded_bytes,
+            reserve_bytes: plan.reserve_bytes,
             upload,
         };
         gpu.finish()?;

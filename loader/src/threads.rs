@@ -16,7 +16,7 @@ pub(crate) fn team_size(
     artifact: &Artifact,
     system: &System,
 ) -> Result<usize, ErrorKind> {
-    let source = artifact.kernel_source.and_then(|source| str::from_utf8(source).ok());
+    let source = artifact.kernel_source().and_then(|source| str::from_utf8(source).ok());
     let most = source.and_then(room_for_threads).unwrap_or(MOST_THREADS).clamp(1, MOST_THREADS);
     if requested > most {
         return Err(ErrorKind::InvalidInput(format!(

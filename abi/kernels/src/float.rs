@@ -1,4 +1,4 @@
-//! The floating-point formats in which operands are stored.
+//! The formats in which operands are stored. All are computed on as `f32`.
 
 use half::{bf16, f16};
 
@@ -11,6 +11,8 @@ pub enum Float {
     Bf16,
     /// IEEE half precision.
     F16,
+    /// Whole numbers from -128 to 127, as quantized weights are.
+    I8,
 }
 
 impl Float {
@@ -20,17 +22,18 @@ impl Float {
         match self {
             Self::F32 => 4,
             Self::Bf16 | Self::F16 => 2,
+            Self::I8 => 1,
         }
     }
 
     /// The element at the start of `bytes`.
     #[inline(always)]
     pub fn read(self, bytes: &[u8]) -> f32 {
-        let low = [bytes[0], bytes[1]];
         match self {
-            Self::F32 => f32::from_le_bytes([low[0], low[1], bytes[2], bytes[3]]),
-            Self::Bf16 => f32::from_le_bytes([0, 0, low[0], low[1]]),
-            Self::F16 => f16::from_le_bytes(low).to_f32(),
+            Self::F32 => f32::from_le_bytes([bytes[0], bytes[1], bytes[2], bytes[3]]),
+            Self::Bf16 => f32::from_le_bytes([0, 0, bytes[0], bytes[1]]),
+            Self::F16 => f16::from_le_bytes([bytes[0], bytes[1]]).to_f32(),
+            Self::I8 => bytes[0].cast_signed().into(),
         }
     }
 
@@ -41,6 +44,7 @@ impl Float {
             Self::F32 => bytes[..4].copy_from_slice(&value.to_le_bytes()),
             Self::Bf16 => bytes[..2].copy_from_slice(&bf16::from_f32(value).to_le_bytes()),
             Self::F16 => bytes[..2].copy_from_slice(&f16::from_f32(value).to_le_bytes()),
+            Self::I8 => bytes[0] = (value.round_ties_even() as i8).cast_unsigned(),
         }
     }
 }
@@ -60,6 +64,10 @@ macro_rules! specialize {
             }
             Float::F16 => {
                 let $float = Float::F16;
+                $body
+            }
+            Float::I8 => {
+                let $float = Float::I8;
                 $body
             }
         }

@@ -1,4 +1,4 @@
-//! aotload's CPU maths: matrix products, attention and elementwise functions.
+//! aotload's CPU maths: matrix products, attention, convolution and elementwise functions.
 //!
 //! Operands are byte slices with a type and strides, so they may lie at any address. Every sum
 //! is accumulated in `f32`. This crate is internal to aotload and promises no stable interface.
@@ -8,7 +8,9 @@ compile_error!("aotload runs on x86-64 Linux only");
 
 mod attention;
 mod batch;
+mod convolution;
 mod float;
+mod int4;
 pub mod math;
 mod matmul;
 mod matrix;
@@ -18,7 +20,9 @@ mod simd;
 
 pub use attention::{Attention, attention};
 pub use batch::{Batch, BatchMut, Layout};
+pub use convolution::{Axis, Convolution, convolution};
 pub use float::Float;
+pub use int4::{Int4Packing, Int4Product, int4_matmul};
 pub use matmul::{Product, matmul};
 pub use pool::{Pool, Serial};
 pub use simd::Isa;

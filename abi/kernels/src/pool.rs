@@ -34,6 +34,12 @@ pub(crate) fn sized_for(pool: &dyn Pool, multiply_adds: usize) -> &dyn Pool {
     if multiply_adds < LEAST_SHARED_WORK { &Serial } else { pool }
 }
 
+/// The threads to use across tasks, and those to use within each. Whole tasks are the better
+/// share, if there are enough to go round.
+pub(crate) fn split(pool: &dyn Pool, tasks: usize) -> (&dyn Pool, &dyn Pool) {
+    if tasks >= 2 * pool.threads() { (pool, &Serial) } else { (&Serial, pool) }
+}
+
 /// Runs `work` on every task, giving each thread a state of its own.
 ///
 /// Threads take the next task when they are free, so one that the system delays holds up little.

@@ -18,27 +18,39 @@ fn any_shape_type_and_layout(isa: Isa) {
         let [a, b] = if m * n * k < 50_000 { [rng.random_range(1..3), 3] } else { [1, 1] };
         let float = *FLOATS.choose(rng).unwrap();
         let left = Operand::random(rng, float, [a, b, m, k]);
-        let right = Operand::random(rng, float, [a, b, k, n]);
+        let is_quantized = rng.random_ratio(1, 4);
+        let right =
+            Operand::random(rng, if is_quantized { Float::I8 } else { float }, [a, b, k, n]);
+        let scales = Operand::random(rng, float, [1, 1, 1, n]);
         let addend_shape = [a, b, m, n].map(|size| if rng.random() { size } else { 1 });
         let addend = Operand::random(rng, float, addend_shape);
         let (alpha, beta) = *[(1.0, 0.0), (1.0, 1.0), (-0.5, 2.0)].choose(rng).unwrap();
         let mut output = Operand::random(rng, float, [a, b, m, n]);
 
         let terms = Some((beta, addend.input()));
-        let product = Product { left: left.input(), right: right.input(), alpha, addend: terms };
+        let product = Product {
+            left: left.input(),
+            right: right.input(),
+            alpha,
+            scales: is_quantized.then(|| scales.input()),
+            addend: terms,
+        };
         let cpu = Cpu { isa, pool: &Threads(rng.random_range(1..4)) };
         matmul(cpu, product, output.output()).unwrap();
 
-        output.assert_holds(2e-7 * (k + 4) as f64, |index @ [a, b, i, j]| {
+        let largest = if is_quantized { 128.0 } else { 1.0 };
+        output.assert_holds(2e-7 * largest * (k + 4) as f64, |index @ [a, b, i, j]| {
             let sum: f64 = (0..k).map(|p| left.get([a, b, i, p]) * right.get([a, b, p, j])).sum();
-            f64::from(alpha) * sum + f64::from(beta) * addend.get(index)
+            let scale = if is_quantized { scales.get(index) } else { 1.0 };
+            f64::from(alpha) * scale * sum + f64::from(beta) * addend.get(index)
         });
     }
 }
 
 fn multiply(left: &Operand, addend: (f32, &Operand), output: &mut Operand) -> Result<(), Error> {
     let addend = Some((addend.0, addend.1.input()));
-    let product = Product { left: left.input(), right: left.input(), alpha: 1.0, addend };
+    let product =
+        Product { left: left.input(), right: left.input(), alpha: 1.0, scales: None, addend };
     matmul(Cpu { isa: Isa::best(), pool: &Serial }, product, output.output())
 }
 

@@ -118,7 +118,7 @@ fn operand(batch: &Tensor) -> Result<(Matrix, Tensor), Error> {
     let (leading, transpose) = match (column_major(&transposed(batch)?), column_major(batch)) {
         (Some(leading), _) => (leading, false),
         (None, Some(leading)) => (leading, true),
-        (None, None) => return operand(&batch.copy_on_device(row_major(batch.sizes())?)?),
+        (None, None) => return operand(&batch.copy_as(row_major(batch.sizes())?)?),
     };
     let (address, batch_stride) = (batch.device_address()?, batch.strides()[0]);
     Ok((Matrix { address, leading, transpose, batch_stride }, batch.clone()))

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use cudarc::driver::sys::CUdeviceptr;
 
 use super::{Context, Pool, copy};
-use crate::tensor::{Dims, row_major};
+use crate::tensor::row_major;
 use crate::{Error, Tensor};
 
 impl Tensor {
@@ -23,39 +23,47 @@ impl Tensor {
 
     /// This tensor if it is in `pool`, and otherwise a copy there.
     pub(crate) fn to_device(&self, pool: &Arc<Pool>) -> Result<Self, Error> {
-        match self.storage().pool() {
-            Some(own) if Arc::ptr_eq(own, pool) => return Ok(self.clone()),
-            Some(_) => return self.to_host()?.to_device(pool),
-            None => {}
+        if self.storage().pool().is_some_and(|own| Arc::ptr_eq(own, pool)) {
+            return Ok(self.clone());
         }
-        let bytes = self.bytes()?;
-        let copy = Self::allocate_in(
-            Some(pool),
-            self.dtype(),
-            self.sizes().into(),
-            self.strides().into(),
-        )?;
-        let (Context { driver, stream, .. }, to) = (&*pool.context, copy.device_address()?);
+        let (sizes, strides) = (self.sizes().into(), self.strides().into());
+        let copy = Self::allocate_in(Some(pool), self.dtype(), sizes, strides)?;
+        copy.upload(self).map(|()| copy)
+    }
+
+    /// Queues a copy of `source`, which has the same shape and type, into this tensor on a device.
+    pub(crate) fn copy_to_device(&self, source: &Self) -> Result<(), Error> {
+        let pool = self.device_pool()?;
+        if source.storage().pool().is_some_and(|own| Arc::ptr_eq(own, pool)) {
+            return copy::copy(&pool.context, self, source);
+        }
+        match self.has_strides(&self.dense_strides()?) {
+            true => self.upload(source),
+            false => copy::copy(&pool.context, self, &source.to_device(pool)?),
+        }
+    }
+
+    /// Like [`Tensor::copy_to_device`], in one copy that also overwrites the gaps between elements.
+    fn upload(&self, source: &Self) -> Result<(), Error> {
+        let pool = self.device_pool()?;
+        let source = source.on_host()?.with_strides(self.strides())?;
+        let (bytes, to) = (source.bytes()?, self.device_address()?);
+        let Context { driver, stream, .. } = &*pool.context;
         let _current = pool.context.enter()?;
         if !bytes.is_empty() {
-            // SAFETY: the same sizes and strides give the copy the same length. Our host tensors
-            // are pageable, so the driver has taken the bytes when the call returns.
+            // SAFETY: the same sizes and strides give both the same length. Our host tensors are
+            // pageable, so the driver has taken the bytes when the call returns.
             unsafe {
                 driver.cuMemcpyHtoDAsync_v2(to, bytes.as_ptr().cast(), bytes.len(), *stream)
             }?;
         }
-        Ok(copy)
+        Ok(())
     }
 
     /// A row-major copy on the host of a tensor on a device. Only its own elements cross the bus.
     pub(crate) fn to_host(&self) -> Result<Self, Error> {
         let (context, strides) = (&self.device_pool()?.context, row_major(self.sizes())?);
-        let mut dimensions = self.sizes().iter().zip(self.strides().iter().zip(&strides));
-        let packed = if dimensions.all(|(&size, (own, dense))| size == 1 || own == dense) {
-            self.clone()
-        } else {
-            self.copy_on_device(strides.clone())?
-        };
+        let packed = self.with_strides(&strides)?;
         let copy = Self::allocate(self.dtype(), self.sizes().into(), strides)?;
         let (from, len) = (packed.device_address()?, copy.storage().len());
         let Context { driver, stream, .. } = &**context;
@@ -66,12 +74,5 @@ impl Tensor {
             unsafe { driver.cuMemcpyDtoHAsync_v2(copy.data().cast(), from, len, *stream) }?;
         }
         context.finish().map(|()| copy)
-    }
-
-    /// A copy on the same device, with these strides.
-    pub(crate) fn copy_on_device(&self, strides: Dims) -> Result<Self, Error> {
-        let pool = self.device_pool()?;
-        let copy = Self::allocate_in(Some(pool), self.dtype(), self.sizes().into(), strides)?;
-        copy::copy(&pool.context, &copy, self).map(|()| copy)
     }
 }

@@ -3,7 +3,7 @@
 //! Only the artifact makes values of these types, and it is trusted to keep to torch's `shim.h`.
 
 use std::borrow::Cow;
-use std::ffi::{CStr, c_char};
+use std::ffi::{CStr, c_char, c_void};
 use std::marker::PhantomData;
 use std::mem::MaybeUninit;
 use std::slice;
@@ -30,6 +30,11 @@ impl<T> Out<'_, T> {
 pub(super) struct NewTensor<'a>(Out<'a, *mut Tensor>);
 
 impl NewTensor<'_> {
+    /// For a handle of libtorch's.
+    pub(super) fn set_foreign(self, handle: *mut c_void) -> Result<(), Error> {
+        self.0.set(handle.cast())
+    }
+
     pub(super) fn set(self, tensor: Tensor) -> Result<(), Error> {
         if self.0.0.is_none() {
             return Ok(());
@@ -45,19 +50,29 @@ impl NewTensor<'_> {
 /// A tensor that may be absent, passed as a pointer to its handle.
 pub(super) type OptionalTensor<'a> = Option<&'a Option<&'a Tensor>>;
 
+/// An array whose length is another argument.
+#[repr(transparent)]
+pub(super) struct List<'a, T>(*const T, PhantomData<&'a T>);
+
+impl<'a, T> List<'a, T> {
+    /// `len` must be the one that the artifact passed with it.
+    pub(super) fn read(self, len: i64) -> Result<&'a [T], Error> {
+        Ok(match non_negative(len)? {
+            0 => &[],
+            // SAFETY: the artifact passes `len` values.
+            len => unsafe { slice::from_raw_parts(self.0, len) },
+        })
+    }
+}
+
 /// An `int64_t` for each dimension.
 #[repr(transparent)]
-pub(super) struct DimsPointer(*const i64);
+pub(super) struct DimsPointer<'a>(List<'a, i64>);
 
-impl DimsPointer {
+impl DimsPointer<'_> {
     /// `rank` must be the one that the artifact passed with the pointer.
     pub(super) fn read(self, rank: i64) -> Result<Dims, Error> {
-        let values = match non_negative(rank)? {
-            0 => &[],
-            // SAFETY: the artifact passes `rank` values.
-            rank => unsafe { slice::from_raw_parts(self.0, rank) },
-        };
-        values.iter().map(|&value| non_negative(value)).collect()
+        self.0.read(rank)?.iter().map(|&value| non_negative(value)).collect()
     }
 }
 

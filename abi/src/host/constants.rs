@@ -1,100 +1,62 @@
 //! Watches a new container load its constants, and points each one where we want it.
 //!
-//! For each constant in turn, the container copies its bytes out of the weights (from torch 2.8)
+//! For each constant in turn, the container copies its bytes out of the weights (from torch 2.7)
 //! and makes a tensor of the copy. We record the copy and do not make it.
 
 use std::ops::Range;
 
-use crate::{DType, Error, Tensor};
+use crate::{ConstantRecord, Tensor};
 
-/// A constant that the artifact stores, as opposed to one that it folds from others.
-pub struct ConstantRecord {
-    /// Its name in the exported module.
-    pub name: String,
-    /// The type of its elements.
-    pub dtype: DType,
-    /// The size of each dimension.
-    pub sizes: Vec<usize>,
-    /// Where its storage starts in the weights.
-    pub storage_start: usize,
-    /// The bytes of its storage that it reaches. A view of a larger tensor reaches only some.
-    pub view: Range<usize>,
-    /// Whether it belongs on the GPU. A CUDA artifact can also have constants on the CPU.
-    pub on_gpu: bool,
-    /// Whether it is a parameter of the module, which no run changes.
-    pub is_parameter: bool,
-}
-
-struct SkippedCopy {
-    target: *mut u8,
-    source_offset: usize,
-}
-
+#[derive(Default)]
 pub(crate) struct Loading {
-    weights: *mut [u8],
-    /// The storage for each constant in turn. A survey has none, and reads no constant.
-    addresses: std::vec::IntoIter<*mut u8>,
-    last_copy: Option<SkippedCopy>,
+    /// The addresses of the artifact's weights.
+    weights: Range<usize>,
+    /// The first element of each constant. A survey has none, and reads no constant.
+    addresses: Vec<*mut u8>,
+    /// Its target, and its source's offset in the weights.
+    last_copy: Option<(*mut u8, usize)>,
     pub records: Vec<ConstantRecord>,
+    /// Whether one of those lies outside the weights.
+    pub has_stray: bool,
     /// The container's view of each constant.
     pub tensors: Vec<Tensor>,
 }
 
 impl Loading {
-    pub(super) fn new(weights: *mut [u8], addresses: Vec<*mut u8>) -> Self {
+    pub(crate) fn new(weights: *mut [u8], addresses: Vec<*mut u8>) -> Self {
         Self {
-            weights,
-            addresses: addresses.into_iter(),
-            last_copy: None,
-            records: Vec::new(),
-            tensors: Vec::new(),
+            weights: weights.addr()..weights.addr() + weights.len(),
+            addresses,
+            ..Self::default()
         }
     }
 
     fn offset_in_weights(&self, address: *const u8) -> Option<usize> {
-        address
-            .addr()
-            .checked_sub(self.weights.addr())
-            .filter(|&offset| offset < self.weights.len())
+        self.weights.contains(&address.addr()).then(|| address.addr() - self.weights.start)
     }
 
-    /// Whether this is a copy out of the weights, which must then be skipped.
+    /// Whether this is a copy of a constant, which must then be skipped.
     pub(super) fn skips_copy(&mut self, target: *mut u8, source: *const u8) -> bool {
-        let Some(source_offset) = self.offset_in_weights(source) else { return false };
-        self.last_copy = Some(SkippedCopy { target, source_offset });
-        true
+        let offset = self.offset_in_weights(source);
+        self.last_copy = offset.map(|offset| (target, offset)).or(self.last_copy);
+        // One that was handed its weights copies them from where they are to stay.
+        offset.is_some() || self.addresses.get(self.records.len()) == Some(&source.cast_mut())
     }
 
-    /// Records the constant that the container believes to be at `data`, and gives its storage.
-    pub(super) fn place(
-        &mut self,
-        data: *mut u8,
-        dtype: DType,
-        sizes: &[usize],
-        view: Range<usize>,
-        on_gpu: bool,
-    ) -> Result<*mut u8, Error> {
-        let copied = self.last_copy.take().filter(|copy| copy.target == data);
-        let storage_start = copied.map(|copy| copy.source_offset).or(self.offset_in_weights(data));
-        let storage_start = match storage_start {
-            _ if view.is_empty() => 0,
-            Some(start) if view.end <= self.weights.len() - start => start,
-            _ => {
-                return Err(Error::Invalid(
-                    "a constant lies outside the artifact's weights".into(),
-                ));
+    /// Records a constant whose storage the container believes to be at `data`, and from which its
+    /// `bytes` count so far. Gives its first element, unless this is a survey.
+    pub(super) fn place(&mut self, data: *mut u8, mut record: ConstantRecord) -> Option<*mut u8> {
+        let copied = self.last_copy.take().filter(|&(target, _)| target == data);
+        let start = copied.map(|(_, offset)| offset).or(self.offset_in_weights(data));
+        let Range { start: first, end } = record.bytes;
+        match start {
+            _ if first == end => {}
+            Some(start) if end <= self.weights.len() - start => {
+                record.bytes = start + first..start + end
             }
-        };
-        // The container tells the name and the kind only once it exists.
-        self.records.push(ConstantRecord {
-            name: String::new(),
-            dtype,
-            sizes: sizes.to_vec(),
-            storage_start,
-            view,
-            on_gpu,
-            is_parameter: false,
-        });
-        Ok(self.addresses.next().unwrap_or(self.weights.cast::<u8>().wrapping_add(storage_start)))
+            _ => self.has_stray = true,
+        }
+        self.records.push(record);
+        self.addresses.get(self.records.len() - 1).copied()
     }
 }

@@ -53,7 +53,7 @@ pub(super) extern "C" fn error_text(code: Code) -> *const c_char {
 }
 
 pub(super) fn device_index(result: Out<i32>) -> Result<(), Error> {
-    result.set(with_gpu(|gpu| Ok(gpu.facts().index as i32))?)
+    result.set(with_gpu(|gpu| Ok(gpu.facts().index as i32)).unwrap_or(0))
 }
 
 /// For what only the container's own weight updates and pinned ring call.

@@ -1,14 +1,28 @@
 //! How failures cross the C boundary.
 
+use std::ffi::{CStr, c_void};
 use std::io::{self, Write};
 use std::panic::{self, AssertUnwindSafe};
 
-use super::arguments::Text;
-use super::with_current;
-use crate::{Error, System};
+use super::arguments::{List, Text};
+use super::{Host, with_current};
+use crate::Error;
+
+/// All that an artifact's own checks of its inputs call.
+const INPUT_CHECKS: [&str; 4] = [
+    "aoti_torch_get_dtype",
+    "aoti_torch_get_sizes",
+    "aoti_torch_get_strides",
+    "aoti_torch_get_device_type",
+];
 
 /// Runs a host function and gives the status that the artifact expects. No panic gets past.
 pub(super) fn status(name: &str, body: impl FnOnce() -> Result<(), Error>) -> i32 {
+    // Failing the first call that does more keeps a surveyed artifact from reaching a kernel.
+    let only_describes = |host: &Host| host.is_surveying() && host.loading.borrow().is_none();
+    if with_current(only_describes) == Some(true) && !INPUT_CHECKS.contains(&name) {
+        return 1;
+    }
     let mut error = match panic::catch_unwind(AssertUnwindSafe(body)) {
         Ok(Ok(())) => return 0,
         Ok(Err(Error::Invalid(problem))) => Error::Invalid(format!("{name}: {problem}")),
@@ -33,20 +47,43 @@ pub(super) extern "C-unwind" fn check(
     _line: u32,
     message: Text,
 ) {
-    if holds {
-        return;
+    if !holds {
+        throw(message.as_c_str());
     }
-    if let Some(system) = System::opened().filter(|system| !system.openmp.in_region()) {
-        // SAFETY: the message is a C string. This frame has nothing to drop, and the artifact's
-        // entry point catches the exception before it can reach another Rust frame.
-        unsafe { (system.cxx.throw_runtime_error)(message.as_c_str().as_ptr()) }
+}
+
+/// `aoti_torch_proxy_executor_call_function`, whose status most versions ignore.
+pub(super) extern "C-unwind" fn proxy(
+    _executor: *mut c_void,
+    node: i32,
+    int_count: i32,
+    ints: List<i64>,
+    tensor_count: i32,
+    tensors: List<*mut c_void>,
+) -> i32 {
+    let call = || {
+        let (ints, tensors) = (ints.read(int_count.into())?, tensors.read(tensor_count.into())?);
+        // SAFETY: the artifact passes live handles.
+        let call = |host: &Host| Some(unsafe { host.libtorch()?.call_node(node, ints, tensors) });
+        let absent = || Err(Error::Unsupported("an operator on a worker thread".into()));
+        with_current(call).flatten().unwrap_or_else(absent)
+    };
+    if status("the proxy executor", call) == 0 { 0 } else { throw(c"an operator failed") }
+}
+
+fn throw(message: &CStr) -> ! {
+    // A worker thread has no host.
+    if let Some((system, false)) = with_current(|host| (host.system, host.openmp().in_region())) {
+        // SAFETY: the message is a C string. This frame and its caller have nothing to drop, and
+        // the artifact's entry point catches the exception before it can reach another of ours.
+        unsafe { (system.cxx.throw_runtime_error)(message.as_ptr()) }
     }
     // An exception cannot leave a parallel region. The lock keeps other threads from repeating this.
     let mut stderr = io::stderr().lock();
     let _ = writeln!(
         stderr,
         "error: a check failed in one of the artifact's parallel kernels: {}",
-        message.lossy()
+        message.to_string_lossy()
     );
     // SAFETY: ending the process is always sound. Unlike `exit`, this runs no destructors under
     // the threads that are still computing.

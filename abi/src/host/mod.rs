@@ -1,6 +1,7 @@
 //! The functions that an artifact imports, and the state behind them.
 
 mod arguments;
+mod binding;
 mod constants;
 mod cuda;
 mod failure;
@@ -12,25 +13,44 @@ mod table;
 mod tensors;
 
 use std::cell::{Cell, RefCell};
+use std::ffi::c_void;
 use std::ptr;
 use std::sync::Arc;
 
-pub use constants::ConstantRecord;
 pub(crate) use constants::Loading;
 pub(crate) use failure::print;
 use handles::Handles;
 use memmap2::MmapMut;
 
 use crate::account::{Account, Charge};
-use crate::system::CapturedStream;
-use crate::{Backend, Error, Gpu, System, WorkingMemory};
+use crate::system::{CapturedStream, OpenMp};
+use crate::{Error, Gpu, Int4Packing, Libtorch, System, Tensor, WorkingMemory};
+
+/// Who stands behind the functions that an artifact imports.
+pub enum Supplier {
+    /// Nobody. The artifact can describe itself, whatever it needs to compute, and no more.
+    Survey {
+        /// Whether it was compiled for CUDA.
+        is_cuda: bool,
+    },
+    /// Our tensors and operators.
+    Native,
+    /// PyTorch's.
+    Libtorch(Box<Libtorch>),
+}
 
 /// What the host functions must know about one artifact.
 pub struct Settings {
     /// Who supplies the operators.
-    pub backend: Backend,
+    pub supplier: Supplier,
     /// The artifact's weights as the file holds them, which must outlive the host.
     pub weights: *mut [u8],
+    /// Whether they are a blob, which the artifact must be handed.
+    pub weights_are_blob: bool,
+    /// How its four-bit weights lie, if it has any.
+    pub int4_packing: Int4Packing,
+    /// Whether it was compiled for the `std::string` of before C++11.
+    pub has_old_strings: bool,
     /// The size of the OpenMP team.
     pub threads: usize,
     /// Whether the artifact is told to check its inputs.
@@ -45,10 +65,10 @@ pub struct Settings {
 /// artifact. OpenMP workers have none.
 pub struct Host {
     // Dropped before the settings' GPU, whose pool can then give back what they held.
-    pub(crate) handles: Handles,
+    handles: Handles,
     account: Arc<Account>,
-    settings: Settings,
-    system: &'static System,
+    pub(crate) settings: Settings,
+    pub(crate) system: &'static System,
     stderr: CapturedStream,
     /// The first failure of a host function in this call. The artifact only learns a status.
     failure: Cell<Option<Error>>,
@@ -77,19 +97,6 @@ impl Host {
         }
     }
 
-    /// Whether `backend` has the function called `symbol`, and this CPU can run it.
-    pub fn supplies(backend: Backend, symbol: &str) -> bool {
-        function(backend, symbol).is_some()
-    }
-
-    /// The address that the artifact must get for `symbol`, if the host supplies it.
-    pub fn binding(&self, symbol: &str) -> Option<usize> {
-        match symbol {
-            "_ZSt4cerr" => Some(self.stderr.address().expose_provenance()),
-            _ => function(self.settings.backend, symbol).map(<*const ()>::expose_provenance),
-        }
-    }
-
     pub(crate) fn working_memory(&self) -> WorkingMemory {
         WorkingMemory {
             held_bytes: self.account.held() as u64,
@@ -102,9 +109,65 @@ impl Host {
         self.settings.gpu.as_ref()
     }
 
+    pub(crate) fn is_cuda(&self) -> bool {
+        self.gpu().is_some() || matches!(self.settings.supplier, Supplier::Survey { is_cuda: true })
+    }
+
+    fn is_surveying(&self) -> bool {
+        matches!(self.settings.supplier, Supplier::Survey { .. })
+    }
+
+    fn libtorch(&self) -> Option<&Libtorch> {
+        match &self.settings.supplier {
+            Supplier::Libtorch(libtorch) => Some(libtorch),
+            _ => None,
+        }
+    }
+
+    /// The runtime that the artifact's kernels use.
+    fn openmp(&self) -> &OpenMp {
+        self.libtorch().map_or(&self.system.openmp, |libtorch| &libtorch.openmp)
+    }
+
+    /// A handle for the artifact to own. The caller must keep `tensor` for as long.
+    pub(crate) fn give(&self, tensor: &Tensor) -> Result<*mut c_void, Error> {
+        match self.libtorch() {
+            Some(libtorch) => libtorch.view_of(tensor, None, self.gpu()),
+            None => Ok(self.handles.give(tensor.clone()).cast()),
+        }
+    }
+
+    /// The values of a handle that the artifact gives up, in storage that is not borrowed.
+    ///
+    /// # Safety
+    /// It must be null or live, and is not used again.
+    pub(crate) unsafe fn take(&self, handle: *mut c_void) -> Result<Tensor, Error> {
+        let tensor = match self.libtorch() {
+            // SAFETY: the caller's promise.
+            Some(libtorch) => unsafe { libtorch.take(handle, self.gpu()) }?,
+            None => self.handles.take(handle.cast()),
+        };
+        match tensor {
+            Some(tensor) if tensor.storage().is_borrowed() => tensor.copy_dense(),
+            Some(tensor) => Ok(tensor),
+            None => Err(Error::Unsupported("an output that is no tensor".into())),
+        }
+    }
+
+    /// # Safety
+    /// As for [`Host::take`].
+    pub(crate) unsafe fn discard(&self, handle: *mut c_void) {
+        match self.libtorch() {
+            // SAFETY: the caller's promise.
+            Some(libtorch) => unsafe { libtorch.delete(handle) },
+            None => drop(self.handles.take(handle.cast())),
+        }
+    }
+
     /// Calls into the artifact, with this as the current host.
     pub(crate) fn enter<T>(&self, call: impl FnOnce() -> T) -> T {
-        let openmp = &self.system.openmp;
+        let _team = self.libtorch().map(|libtorch| libtorch.size_team(self.settings.threads));
+        let openmp = self.openmp();
         let (outer_host, outer_threads) = (CURRENT.replace(self), openmp.max_threads());
         openmp.set_threads(self.settings.threads);
         let result = call();
@@ -130,23 +193,16 @@ impl Host {
         Err(failure.unwrap_or_else(|| Error::Artifact(reason.into())))
     }
 
-    /// Like [`Host::call`], for the call that creates a container and loads its constants.
+    /// Like [`Host::call`], for a call in which a container loads its constants.
     pub(crate) fn call_loading(
         &self,
-        addresses: Vec<*mut u8>,
+        loading: &mut Loading,
         call: impl FnOnce() -> i32,
-    ) -> Result<Loading, Error> {
-        let new = |addresses| Loading::new(self.settings.weights, addresses);
-        self.loading.replace(Some(new(addresses)));
+    ) -> Result<(), Error> {
+        self.loading.replace(Some(std::mem::take(loading)));
         let outcome = self.call(call);
-        let loading = self.loading.take();
-        outcome.map(|()| loading.unwrap_or_else(|| new(Vec::new())))
-    }
-}
-
-fn function(backend: Backend, symbol: &str) -> Option<*const ()> {
-    match backend {
-        Backend::Native => table::find(symbol).or_else(|| sleef::find(symbol)),
+        *loading = self.loading.take().unwrap_or_default();
+        outcome
     }
 }
 

@@ -11,7 +11,7 @@
 use std::arch::x86_64::{__m256, __m256d, __m512, __m512d};
 use std::{array, mem};
 
-use aotload_kernels::{Isa, math};
+use aotload_kernels::math;
 
 /// The entry point for one vector type. `$body` works on its arguments as arrays.
 macro_rules! entry {
@@ -28,10 +28,33 @@ macro_rules! entry {
     }};
 }
 
+/// The one function with two results, which C returns through memory.
+macro_rules! sincos {
+    ($features:literal, $vector:ty, $lane:ty, $count:literal) => {{
+        #[target_feature(enable = $features)]
+        extern "C" fn entry(angles: $vector) -> Pair<[$lane; $count]> {
+            // SAFETY: a vector and the array of its lanes have the same size and valid values.
+            let angles = unsafe { mem::transmute::<$vector, [$lane; $count]>(angles) };
+            let each = |function: fn(f64) -> f64| angles.map(|it| function(it.into()) as $lane);
+            Pair(each(libm::sin), each(libm::cos))
+        }
+        entry as *const ()
+    }};
+}
+
+#[repr(C)]
+struct Pair<Lanes>(Lanes, Lanes);
+
 macro_rules! sleef_functions {
     ($($name:ident($($arg:ident),*) = $double:path $(, $single:expr)?;)*) => {
         fn find_entry(function: &str, vector: &str) -> Option<*const ()> {
             Some(match function {
+                "sincos" => match vector {
+                    "f8" => sincos!("avx2,fma", __m256, f32, 8),
+                    "f16" => sincos!("avx512f", __m512, f32, 16),
+                    "d4" => sincos!("avx2,fma", __m256d, f64, 4),
+                    _ => sincos!("avx512f", __m512d, f64, 8),
+                },
                 $(stringify!($name) => sleef_functions!(
                     @vectors vector, ($($arg),*), $double $(, $single)?
                 ),)*
@@ -86,12 +109,9 @@ sleef_functions! {
     nextafter(x, y) = libm::nextafter, array::from_fn(|lane| libm::nextafterf(x[lane], y[lane]));
 }
 
-/// The entry point for `symbol`, if this CPU can run it.
+/// The entry point for `symbol`. Only code for the same instructions can call it.
 pub(super) fn find(symbol: &str) -> Option<*const ()> {
     let name = symbol.strip_prefix("Sleef_")?.split('_').next()?;
-    let vectors =
-        [("f8", Isa::avx2()), ("d4", Isa::avx2()), ("f16", Isa::avx512()), ("d8", Isa::avx512())];
-    vectors
-        .into_iter()
-        .find_map(|(vector, isa)| isa.and(find_entry(name.strip_suffix(vector)?, vector)))
+    let mut vectors = ["f8", "d4", "f16", "d8"].into_iter();
+    vectors.find_map(|vector| find_entry(name.strip_suffix(vector)?, vector))
 }

@@ -6,15 +6,24 @@ use cudarc::driver::sys::{
     CUdevice, CUevent, CUevent_flags, CUfunction, CUlaunchConfig, CUmodule, CUstream,
 };
 
-use super::arguments::{DimsPointer, NewTensor, OptionalTensor, Out, Text};
-use super::tensors::{self, Blob, DEVICE_CPU, DEVICE_CUDA, LAYOUT_STRIDED};
-use super::{cuda, failure, interposed, operators, with_current};
+use super::arguments::{DimsPointer, List, NewTensor, OptionalTensor, Out, Text, non_negative};
+use super::operators::convolution::{Geometry, convolution};
+use super::operators::embedding_bag::{self, Bags};
+use super::operators::pooling::{self, Pooling};
+use super::operators::{attention, indexing, ordering, products, random, scans, scatter};
+use super::tensors::{self, Blob};
+use super::{cuda, failure, interposed, with_current};
 use crate::cuda::Code;
+use crate::libtorch::{LAYOUT_STRIDED, Opaque};
+use crate::storage::{DEVICE_CPU, DEVICE_CUDA};
+use crate::tensor::Number::{self, Real, Whole};
 use crate::{DType, Tensor};
 
 macro_rules! host_functions {
     (
-        returning a status { $($name:ident($($arg:ident: $type:ty),*) = $body:expr;)* }
+        returning a status {
+            $($name:ident $(| $alias:ident)* ($($arg:ident: $type:ty),*) = $body:expr;)*
+        }
         returning a CUDA code { $($cuda:ident($($cuda_arg:ident: $cuda_type:ty),*) = $cuda_body:expr;)* }
         passed to the driver { $($passed:ident($($passed_arg:ident: $passed_type:ty),*) = $call:ident;)* }
         returning a code { $($constant:ident = $code:expr;)* }
@@ -23,7 +32,7 @@ macro_rules! host_functions {
         /// The entry point for `symbol`.
         pub(super) fn find(symbol: &str) -> Option<*const ()> {
             Some(match symbol {
-                $(stringify!($name) => {
+                $(stringify!($name) $(| stringify!($alias))* => {
                     extern "C" fn entry($($arg: $type),*) -> i32 {
                         failure::status(stringify!($name), || $body)
                     }
@@ -55,29 +64,114 @@ macro_rules! host_functions {
 // does not read.
 host_functions! {
     returning a status {
-        aoti_torch_cpu_mm_out(out: &Tensor, left: &Tensor, right: &Tensor) =
-            operators::product(out, left, right, 1.0, None);
-        aoti_torch_cpu_bmm_out(out: &Tensor, left: &Tensor, right: &Tensor) =
-            operators::product(out, left, right, 1.0, None);
-        aoti_torch_cpu_addmm_out(
+        aoti_torch_cpu_mm_out | aoti_torch_cpu_bmm_out(out: &Tensor, left: &Tensor, right: &Tensor) =
+            products::product(out, left, right, 1.0, None);
+        aoti_torch_cpu_addmm_out | aoti_torch_cpu_baddbmm_out(
             out: &Tensor, addend: &Tensor, left: &Tensor, right: &Tensor, beta: f64, alpha: f64
-        ) = operators::product(out, left, right, alpha, Some((beta, addend)));
-        aoti_torch_cpu_baddbmm_out(
-            out: &Tensor, addend: &Tensor, left: &Tensor, right: &Tensor, beta: f64, alpha: f64
-        ) = operators::product(out, left, right, alpha, Some((beta, addend)));
+        ) = products::product(out, left, right, alpha, Some((beta, addend)));
+        aoti_torch_cpu__weight_int8pack_mm(
+            left: &Tensor, weights: &Tensor, scales: &Tensor, out: NewTensor
+        ) = out.set(products::int8_product(left, weights, scales)?);
+        aoti_torch_cpu__weight_int4pack_mm_cpu_tensor(
+            left: &Tensor, weights: &Tensor, _group_len: &Tensor, scales: &Tensor, out: NewTensor
+        ) = out.set(products::int4_product(left, weights, scales)?);
         aoti_torch_cpu__scaled_dot_product_flash_attention_for_cpu(
             q: &Tensor, k: &Tensor, v: &Tensor, dropout: f64, causal: i32, mask: OptionalTensor,
             scale: Option<&f64>, out: NewTensor, log_sums: NewTensor
-        ) = operators::flash_attention(q, k, v, dropout, causal, mask, scale, out, log_sums);
+        ) = attention::flash_attention(q, k, v, dropout, causal, mask, scale, out, log_sums);
 
-        aoti_torch_cuda_mm_out(out: &Tensor, left: &Tensor, right: &Tensor) =
-            cuda::product(out, left, right, 1.0, None);
-        aoti_torch_cuda_bmm_out(out: &Tensor, left: &Tensor, right: &Tensor) =
-            cuda::product(out, left, right, 1.0, None);
-        aoti_torch_cuda_addmm_out(
-            out: &Tensor, addend: &Tensor, left: &Tensor, right: &Tensor, beta: f64, alpha: f64
-        ) = cuda::product(out, left, right, alpha, Some((beta, addend)));
-        aoti_torch_cuda_baddbmm_out(
+        aoti_torch_cpu_convolution(
+            image: &Tensor, weights: &Tensor, bias: OptionalTensor,
+            stride: DimsPointer, stride_len: i64, padding: DimsPointer, padding_len: i64,
+            dilation: DimsPointer, dilation_len: i64, transposed: i32,
+            output_padding: DimsPointer, output_padding_len: i64, groups: i64, out: NewTensor
+        ) = out.set(convolution(image, weights, bias.copied().flatten(), &Geometry {
+            stride: stride.read(stride_len)?,
+            padding: padding.read(padding_len)?,
+            dilation: dilation.read(dilation_len)?,
+            transposed: transposed != 0,
+            output_padding: output_padding.read(output_padding_len)?,
+            groups: non_negative(groups)?,
+        })?);
+        aoti_torch_cpu__adaptive_avg_pool2d(
+            image: &Tensor, sizes: DimsPointer, len: i64, out: NewTensor
+        ) = out.set(pooling::adaptive_average(image, &sizes.read(len)?)?);
+        aoti_torch_cpu_avg_pool2d(
+            image: &Tensor, size: DimsPointer, size_len: i64, stride: DimsPointer, stride_len: i64,
+            padding: DimsPointer, padding_len: i64, rounds_up: i32, counts_padding: i32,
+            divisor: Option<&i64>, out: NewTensor
+        ) = out.set(pooling::window_average(image, &Pooling {
+            size: size.read(size_len)?,
+            stride: stride.read(stride_len)?,
+            padding: padding.read(padding_len)?,
+            rounds_up: rounds_up != 0,
+            counts_padding: counts_padding != 0,
+            divisor: divisor.copied(),
+        })?);
+
+        aoti_torch_cpu_cumsum(x: &Tensor, dimension: i64, dtype: Option<&i32>, out: NewTensor) =
+            out.set(scans::scan(x, dimension, dtype, Number::plus)?);
+        aoti_torch_cpu_cumprod(x: &Tensor, dimension: i64, dtype: Option<&i32>, out: NewTensor) =
+            out.set(scans::scan(x, dimension, dtype, Number::times)?);
+        aoti_torch_cpu_histc(x: &Tensor, bins: i64, low: f64, high: f64, out: NewTensor) =
+            out.set(scans::histogram(x, non_negative(bins)?, low, high)?);
+        aoti_torch_cpu_topk(
+            x: &Tensor, count: i64, dimension: i64, largest: i32, _sorted: i32,
+            values: NewTensor, indices: NewTensor
+        ) = ordering::top(x, non_negative(count)?, dimension, largest != 0, (values, indices));
+        aoti_torch_cpu_sort_stable(
+            x: &Tensor, _stable: Option<&i32>, dimension: i64, descending: i32,
+            values: NewTensor, indices: NewTensor
+        ) = ordering::sort(x, dimension, descending != 0, (values, indices));
+        aoti_torch_cpu_searchsorted_Tensor(
+            sorted: &Tensor, x: &Tensor, int32: i32, right: i32, side: Option<&Text>,
+            sorter: OptionalTensor, out: NewTensor
+        ) = {
+            let right = right != 0 || side.is_some_and(|side| side.as_c_str() == c"right");
+            out.set(ordering::search(sorted, x, int32 != 0, right, sorter.copied().flatten())?)
+        };
+        aoti_torch_cpu_bucketize_Tensor(
+            x: &Tensor, sorted: &Tensor, int32: i32, right: i32, out: NewTensor
+        ) = out.set(ordering::search(sorted, x, int32 != 0, right != 0, None)?);
+        aoti_torch_cpu_randint_low_out(out: &Tensor, low: i64, high: i64) =
+            random::integers(out, low, high);
+
+        aoti_torch_cpu_index_Tensor(
+            x: &Tensor, indices: List<OptionalTensor>, len: i64, out: NewTensor
+        ) = {
+            let indices = Vec::from_iter(indices.read(len)?.iter().map(|it| it.copied().flatten()));
+            out.set(indexing::index(x, &indices)?)
+        };
+        aoti_torch_index_put_out(
+            out: &Tensor, x: &Tensor, indices: List<Option<&Tensor>>, len: u32, values: &Tensor,
+            accumulate: bool
+        ) = indexing::index_put(out, x, indices.read(len.into())?, values, accumulate);
+        aoti_torch_cpu_nonzero(x: &Tensor, out: NewTensor) = out.set(indexing::nonzero(x)?);
+        aoti_torch_cpu_masked_select(x: &Tensor, mask: &Tensor, out: NewTensor) =
+            out.set(indexing::masked_select(x, mask)?);
+        aoti_torch_cpu_masked_scatter(x: &Tensor, mask: &Tensor, source: &Tensor, out: NewTensor) =
+            out.set(indexing::masked_scatter(x, mask, source)?);
+        aoti_torch_cpu_repeat_interleave_Tensor(
+            repeats: &Tensor, len: Option<&i64>, out: NewTensor
+        ) = out.set(indexing::repeat_indices(repeats, len)?);
+        aoti_torch_cpu_scatter_reduce_two_out(
+            out: &Tensor, x: &Tensor, dimension: i64, index: &Tensor, source: &Tensor, how: Text,
+            with_old: i32
+        ) = scatter::scatter_reduce(out, x, dimension, (index, source), &how.lossy(), with_old != 0);
+        aoti_torch_cpu__embedding_bag | aoti_torch_cpu__embedding_bag_forward_only(
+            table: &Tensor, indices: &Tensor, starts: &Tensor, _scales_gradient: i32, mode: i64,
+            _sparse: i32, factors: OptionalTensor, has_end: i32, padding: i64,
+            out: NewTensor, bag_of: NewTensor, bag_sizes: NewTensor, largest: NewTensor
+        ) = {
+            let (factors, has_end) = (factors.copied().flatten(), has_end != 0);
+            let bags = Bags { indices, starts, has_end, factors, padding };
+            embedding_bag::reduce(table, &bags, mode, [out, bag_of, bag_sizes, largest])
+        };
+
+        aoti_torch_cuda_mm_out | aoti_torch_cuda_bmm_out(
+            out: &Tensor, left: &Tensor, right: &Tensor
+        ) = cuda::product(out, left, right, 1.0, None);
+        aoti_torch_cuda_addmm_out | aoti_torch_cuda_baddbmm_out(
             out: &Tensor, addend: &Tensor, left: &Tensor, right: &Tensor, beta: f64, alpha: f64
         ) = cuda::product(out, left, right, alpha, Some((beta, addend)));
 
@@ -96,20 +190,49 @@ host_functions! {
             data: *mut u8, rank: i64, sizes: DimsPointer, strides: DimsPointer, offset: i64,
             dtype: i32, device: i32, _index: i32, out: NewTensor
         ) = tensors::from_blob(
-            Blob { data, rank, sizes, strides, offset, dtype, device }, LAYOUT_STRIDED, out
+            Blob { data, rank, sizes, strides, offset, dtype, device }, None, out
         );
         aoti_torch_create_tensor_from_blob_v2(
             data: *mut u8, rank: i64, sizes: DimsPointer, strides: DimsPointer, offset: i64,
             dtype: i32, device: i32, _index: i32, out: NewTensor, layout: i32,
-            _metadata: *const c_void, _metadata_len: i64
-        ) = tensors::from_blob(
-            Blob { data, rank, sizes, strides, offset, dtype, device }, layout, out
-        );
+            metadata: List<u8>, metadata_len: i64
+        ) = {
+            let opaque = Opaque { layout, metadata: metadata.read(metadata_len)? };
+            let opaque = (layout != LAYOUT_STRIDED).then_some(opaque);
+            tensors::from_blob(Blob { data, rank, sizes, strides, offset, dtype, device }, opaque, out)
+        };
+        aoti_torch__alloc_from_pool(
+            pool: &Tensor, skip: i64, dtype: i32, rank: i64, sizes: DimsPointer,
+            strides: DimsPointer, out: NewTensor
+        ) = out.set(tensors::from_pool(pool, (skip, dtype), rank, sizes, strides)?);
+        aoti_torch_as_strided(
+            tensor: &Tensor, sizes: DimsPointer, strides: DimsPointer, out: NewTensor
+        ) = tensors::reinterpret(tensor, tensor.sizes().len() as i64, sizes, strides, 0, out);
+        aoti_torch_cpu_view_dtype | aoti_torch_cuda_view_dtype(
+            tensor: &Tensor, dtype: i32, out: NewTensor
+        ) = out.set(tensors::view_as(tensor, dtype)?);
+        aoti_torch_copy_(target: &Tensor, source: &Tensor) = tensors::copy(target, source);
+        aoti_torch_item_bool(tensor: &Tensor, out: Out<bool>) =
+            out.set(tensors::item(tensor)?.real() != 0.0);
+        aoti_torch_item_int32(tensor: &Tensor, out: Out<i32>) =
+            out.set(tensors::item(tensor)?.whole() as i32);
+        aoti_torch_item_int64(tensor: &Tensor, out: Out<i64>) =
+            out.set(tensors::item(tensor)?.whole());
+        aoti_torch_item_float32(tensor: &Tensor, out: Out<f32>) =
+            out.set(tensors::item(tensor)?.real() as f32);
+        aoti_torch_item_float64(tensor: &Tensor, out: Out<f64>) =
+            out.set(tensors::item(tensor)?.real());
+        aoti_torch_scalar_to_tensor_bool(value: bool, out: NewTensor) =
+            out.set(tensors::scalar(DType::Bool, Whole(value.into()))?);
+        aoti_torch_scalar_to_tensor_int64(value: i64, out: NewTensor) =
+            out.set(tensors::scalar(DType::I64, Whole(value))?);
+        aoti_torch_scalar_to_tensor_float64(value: f64, out: NewTensor) =
+            out.set(tensors::scalar(DType::F64, Real(value))?);
         aoti_torch__reinterpret_tensor(
             tensor: &Tensor, rank: i64, sizes: DimsPointer, strides: DimsPointer, skip: isize,
             out: NewTensor
         ) = tensors::reinterpret(tensor, rank, sizes, strides, skip, out);
-        aoti_torch_new_tensor_handle(tensor: &Tensor, out: NewTensor) =
+        aoti_torch_new_tensor_handle | aoti_torch_assign_tensors_out(tensor: &Tensor, out: NewTensor) =
             out.set(tensor.clone());
         aoti_torch_clone(tensor: &Tensor, out: NewTensor) = out.set(tensor.copy_dense()?);
         aoti_torch_clone_preserve_strides(tensor: &Tensor, out: NewTensor) =
@@ -119,16 +242,16 @@ host_functions! {
         aoti_torch_get_data_ptr(tensor: &Tensor, out: Out<*mut u8>) = out.set(tensor.data());
         aoti_torch_get_dtype(tensor: &Tensor, out: Out<i32>) = out.set(tensor.dtype().code());
         aoti_torch_get_device_type(tensor: &Tensor, out: Out<i32>) =
-            out.set(tensors::device_type(tensor));
+            out.set(tensor.storage().device_type());
         aoti_torch_get_dim(tensor: &Tensor, out: Out<usize>) = out.set(tensor.sizes().len());
         aoti_torch_get_numel(tensor: &Tensor, out: Out<usize>) = out.set(tensor.numel());
         aoti_torch_get_sizes(tensor: &Tensor, out: Out<*const usize>) =
             out.set(tensor.sizes().as_ptr());
         aoti_torch_get_strides(tensor: &Tensor, out: Out<*const usize>) =
             out.set(tensor.strides().as_ptr());
-        aoti_torch_get_size(tensor: &Tensor, dimension: isize, out: Out<usize>) =
+        aoti_torch_get_size(tensor: &Tensor, dimension: i64, out: Out<usize>) =
             tensors::of_dimension(tensor.sizes(), dimension, out);
-        aoti_torch_get_stride(tensor: &Tensor, dimension: isize, out: Out<usize>) =
+        aoti_torch_get_stride(tensor: &Tensor, dimension: i64, out: Out<usize>) =
             tensors::of_dimension(tensor.strides(), dimension, out);
         aoti_torch_get_storage_offset(tensor: &Tensor, out: Out<usize>) = out.set(tensor.offset());
         aoti_torch_get_storage_size(tensor: &Tensor, out: Out<usize>) =
@@ -194,10 +317,15 @@ host_functions! {
         aoti_torch_layout_strided = LAYOUT_STRIDED;
         aoti_torch_dtype_bool = DType::Bool.code();
         aoti_torch_dtype_uint8 = DType::U8.code();
+        aoti_torch_dtype_uint16 = DType::U16.code();
+        aoti_torch_dtype_uint32 = DType::U32.code();
+        aoti_torch_dtype_uint64 = DType::U64.code();
         aoti_torch_dtype_int8 = DType::I8.code();
         aoti_torch_dtype_int16 = DType::I16.code();
         aoti_torch_dtype_int32 = DType::I32.code();
         aoti_torch_dtype_int64 = DType::I64.code();
+        aoti_torch_dtype_float8_e5m2 = DType::F8E5M2.code();
+        aoti_torch_dtype_float8_e4m3fn = DType::F8E4M3.code();
         aoti_torch_dtype_bfloat16 = DType::Bf16.code();
         aoti_torch_dtype_float16 = DType::F16.code();
         aoti_torch_dtype_float32 = DType::F32.code();
@@ -225,7 +353,7 @@ host_functions! {
     }
 }
 
-extern "C" fn code<const CODE: i32>() -> i32 {
+pub(super) extern "C" fn code<const CODE: i32>() -> i32 {
     CODE
 }
 

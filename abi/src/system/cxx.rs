@@ -1,4 +1,4 @@
-//! The little of libstdc++ that we call: throwing, and a stream that stands in for `std::cerr`.
+//! The little of libstdc++ that we call: throwing, allocating, and a stream that stands in for `std::cerr`.
 
 use std::cell::UnsafeCell;
 use std::ffi::{c_char, c_int, c_void};
@@ -11,6 +11,9 @@ use crate::Error;
 
 pub(crate) struct Cxx {
     pub throw_runtime_error: unsafe extern "C-unwind" fn(*const c_char) -> !,
+    pub operator_new: unsafe extern "C" fn(usize) -> *mut c_void,
+    pub operator_delete: unsafe extern "C" fn(*mut c_void),
+    pub(super) hash_bytes: unsafe extern "C" fn(*const u8, usize, usize) -> usize,
     construct_stringbuf: unsafe extern "C" fn(*mut c_void, c_int),
     destroy_stringbuf: unsafe extern "C" fn(*mut c_void),
     read_streambuf: unsafe extern "C" fn(*mut c_void, *mut u8, isize) -> isize,
@@ -26,6 +29,9 @@ impl Cxx {
         unsafe {
             Ok(Self {
                 throw_runtime_error: function(libstdcxx, "_ZSt21__throw_runtime_errorPKc")?,
+                operator_new: function(libstdcxx, "_Znwm")?,
+                operator_delete: function(libstdcxx, "_ZdlPv")?,
+                hash_bytes: function(libstdcxx, "_ZSt11_Hash_bytesPKvmm")?,
                 construct_stringbuf: function(
                     libstdcxx,
                     &format!("{STRINGBUF}C1ESt13_Ios_Openmode"),

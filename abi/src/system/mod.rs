@@ -3,19 +3,24 @@
 mod cxx;
 mod memory;
 mod openmp;
+mod python;
+mod stl;
 
+use std::ffi::{CString, OsStr};
 use std::sync::OnceLock;
 
 pub(crate) use cxx::{CapturedStream, Cxx};
 use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 pub use memory::{ProcessMemory, available_host_memory};
 pub(crate) use openmp::OpenMp;
+pub use python::{site_packages, sites_under};
+pub(crate) use stl::{StringMap, StringView};
 
 use crate::Error;
 
 /// The system libraries that artifacts link against. They are opened once and never closed.
 pub struct System {
-    libraries: [Library; 2],
+    handles: [usize; 2],
     pub(crate) cxx: Cxx,
     pub(crate) openmp: OpenMp,
 }
@@ -28,19 +33,32 @@ impl System {
         if let Some(system) = Self::opened() {
             return Ok(system);
         }
-        let (libstdcxx, libgomp) = (open("libstdc++.so.6")?, open("libgomp.so.1")?);
+        // SAFETY: the initializers of these two libraries ask nothing of the caller.
+        let (libstdcxx, libgomp) = unsafe { (open("libstdc++.so.6")?, open("libgomp.so.1")?) };
         let (cxx, openmp) = (Cxx::find(&libstdcxx)?, OpenMp::find(&libgomp)?);
-        Ok(SYSTEM.get_or_init(|| Self { libraries: [libstdcxx, libgomp], cxx, openmp }))
+        let handles = [libstdcxx, libgomp].map(|it| it.into_raw().expose_provenance());
+        Ok(SYSTEM.get_or_init(|| Self { handles, cxx, openmp }))
     }
 
     pub(crate) fn opened() -> Option<&'static Self> {
         SYSTEM.get()
     }
 
-    /// Whether these libraries, or the C library under them, define `symbol`.
-    pub fn defines(&self, symbol: &str) -> bool {
-        // SAFETY: the address is not used.
-        self.libraries.iter().any(|library| unsafe { library.get::<*const ()>(symbol) }.is_ok())
+    /// Whether these libraries, or the C library under them, define `symbol` at `version`.
+    pub fn defines(&self, symbol: &str, version: Option<&str>) -> bool {
+        let (Ok(symbol), Ok(version)) =
+            (CString::new(symbol), version.map(CString::new).transpose())
+        else {
+            return false;
+        };
+        let mut handles = self.handles.into_iter().map(std::ptr::with_exposed_provenance_mut);
+        // SAFETY: the handles are never closed, and the names are C strings.
+        handles.any(|handle| unsafe {
+            match &version {
+                Some(version) => !libc::dlvsym(handle, symbol.as_ptr(), version.as_ptr()).is_null(),
+                None => !libc::dlsym(handle, symbol.as_ptr()).is_null(),
+            }
+        })
     }
 
     /// The number of threads that OpenMP would use on this thread, given its environment.
@@ -49,9 +67,14 @@ impl System {
     }
 }
 
-fn open(name: &str) -> Result<Library, Error> {
-    // Unloading libgomp under its idle threads would crash them.
-    // SAFETY: the initializers of these two libraries ask nothing of the caller.
+/// Opens a library for good. Unloading libgomp under its idle threads would crash them, and
+/// libtorch keeps pointers into whatever has registered an operator.
+///
+/// # Safety
+/// Its initializers run.
+pub(crate) unsafe fn open(name: impl AsRef<OsStr>) -> Result<Library, Error> {
+    let name = name.as_ref();
+    // SAFETY: the caller's promise.
     Ok(unsafe { Library::open(Some(name), RTLD_NOW | RTLD_LOCAL | libc::RTLD_NODELETE) }?)
 }
 

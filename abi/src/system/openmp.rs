@@ -20,7 +20,7 @@ pub(crate) struct OpenMp {
 }
 
 impl OpenMp {
-    pub(super) fn find(libgomp: &Library) -> Result<Self, Error> {
+    pub(crate) fn find(libgomp: &Library) -> Result<Self, Error> {
         // SAFETY: these are the types in libgomp's ABI, and it is never unloaded.
         unsafe {
             Ok(Self {

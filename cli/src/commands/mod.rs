@@ -2,6 +2,7 @@
 
 pub mod bench;
 pub mod generate;
+pub mod inspect;
 pub mod run;
 
 use std::fs;

@@ -40,7 +40,10 @@ pub struct Arguments {
 
 pub fn run(arguments: &Arguments) -> Result<()> {
     let (monitor, artifact) = (MemoryMonitor::start(), arguments.load.artifact());
-    check_output(&arguments.outputs, [artifact, &arguments.inputs])?;
+    check_output(
+        &arguments.outputs,
+        [artifact, &arguments.inputs].into_iter().chain(arguments.load.weights()),
+    )?;
     let inputs = tensor_file::read(&arguments.inputs)?;
     let mut model =
         arguments.load.load(LoadOptions::new().check_inputs(!arguments.no_input_checks))?;

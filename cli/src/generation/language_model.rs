@@ -1,10 +1,10 @@
-//! A model with torchchat's calling convention: `tokens` int32 `[1, S]` and `input_pos` int32
-//! `[S]` give logits `[1, S, vocabulary]`, and the KV cache is state inside the model.
+//! A model with the calling convention of torchchat and of transformers: tokens `[1, S]` and their
+//! positions `[S]` give logits `[1, S, vocabulary]`, and the KV cache is state inside the model.
 
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
-use aotload::{Constant, ErrorKind, LoadReport, Model, Tensor, WorkingMemory};
+use aotload::{Constant, DType, ErrorKind, Input, LoadReport, Model, Tensor, WorkingMemory};
 
 use crate::failure::{tell, with_help};
 
@@ -16,13 +16,10 @@ pub struct LanguageModel {
     path: PathBuf,
     context: usize,
     vocabulary: Option<usize>,
+    index_types: [DType; 2],
     /// The most tokens in one call. It falls when the model turns out to be static, or to lack
     /// the memory.
     chunk: usize,
-}
-
-fn is_kv_cache(constant: &Constant) -> bool {
-    ["k_cache", "v_cache"].iter().any(|suffix| constant.name().ends_with(suffix))
 }
 
 fn is_out_of_memory(error: &anyhow::Error) -> bool {
@@ -31,8 +28,8 @@ fn is_out_of_memory(error: &anyhow::Error) -> bool {
 }
 
 /// The number of positions in its KV cache, if it has one.
-fn context_of(model: &Model) -> Option<usize> {
-    let caches = model.constants().iter().filter(|constant| is_kv_cache(constant));
+pub fn context_of(constants: &[Constant]) -> Option<usize> {
+    let caches = constants.iter().filter(|constant| constant.is_kv_cache());
     let lengths = caches.filter_map(|cache| match cache.shape() {
         &[_batch, _heads, context, _width] => Some(context),
         _ => None,
@@ -40,32 +37,68 @@ fn context_of(model: &Model) -> Option<usize> {
     lengths.min().filter(|&context| context > 0)
 }
 
+/// What keeps a model from being driven, as far as it tells.
+fn obstacle(model: &Model) -> Option<String> {
+    let is_index = |input: &Input, rank| {
+        let (dtype, shape) = (input.dtype(), input.shape());
+        matches!(dtype, DType::I32 | DType::I64)
+            && shape.len() == rank
+            && shape.iter().all(|it| *it.start() <= 2)
+    };
+    match (model.input_names().len(), model.inputs()) {
+        (2, [tokens, positions]) if !is_index(tokens, 2) || !is_index(positions, 1) => {
+            Some(format!("takes {tokens} and {positions}"))
+        }
+        (2, _) => context_of(model.constants()).is_none().then(|| "has no KV cache".into()),
+        (inputs, _) => Some(format!("takes {inputs} inputs")),
+    }
+}
+
+/// Of the tokens and of the positions. If it is too old to tell, the names of its caches show
+/// whether it is torchchat's or transformers'.
+fn index_types(model: &Model) -> [DType; 2] {
+    let is_torchchats = model.constants().iter().any(|it| it.name().ends_with("k_cache"));
+    let usual = if is_torchchats { DType::I32 } else { DType::I64 };
+    [0, 1].map(|at| model.inputs().get(at).map_or(usual, Input::dtype))
+}
+
+fn indices(dtype: DType, shape: &[usize], values: &[i32]) -> Result<Tensor, aotload::Error> {
+    match dtype {
+        DType::I64 => {
+            Tensor::from_slice(shape, &Vec::from_iter(values.iter().map(|&it| i64::from(it))))
+        }
+        _ => Tensor::from_slice(shape, values),
+    }
+}
+
 impl LanguageModel {
     pub fn can_drive(model: &Model) -> bool {
-        model.input_names().len() == 2 && context_of(model).is_some()
+        obstacle(model).is_none()
     }
 
     pub fn new(model: Model, path: &Path) -> Result<Self> {
-        let Some(context) = context_of(&model).filter(|_| Self::can_drive(&model)) else {
-            let found = match model.input_names().len() {
-                2 => "has no KV cache".into(),
-                inputs => format!("takes {inputs} inputs"),
-            };
+        if let Some(found) = obstacle(&model) {
             return Err(with_help(
                 format!(
                     "{} is not a language model that generate can drive: it {found}",
                     path.display()
                 ),
-                "the model must take tokens and input_pos, and keep buffers named k_cache and v_cache",
+                "the model must take tokens [1, S] and positions [S], and keep its own KV cache; `aotload run` calls any other",
             ));
-        };
+        }
+        let (context, index_types) =
+            (context_of(model.constants()).unwrap_or(0), index_types(&model));
         let embedding = model.constants().iter().find(|constant| constant.is_token_embedding());
         let vocabulary = embedding.map(|embedding| embedding.shape()[0]);
-        Ok(Self { model, path: path.into(), context, vocabulary, chunk: PREFILL_CHUNK as usize })
+        let mut model =
+            Self { model, path: path.into(), context, vocabulary, index_types, chunk: 1 };
+        model.set_prefill_chunk(PREFILL_CHUNK as usize);
+        Ok(model)
     }
 
     pub fn set_prefill_chunk(&mut self, tokens: usize) {
-        self.chunk = tokens.max(1);
+        let bounds = self.model.inputs().iter().filter_map(|input| input.shape().last());
+        self.chunk = bounds.fold(tokens, |chunk, sizes| chunk.min(*sizes.end())).max(1);
     }
 
     pub fn working_memory(&self) -> WorkingMemory {
@@ -97,7 +130,7 @@ impl LanguageModel {
     /// The weights that a decoding step reads. Of an embedding it reads one row, unless the same
     /// table also gives the logits.
     pub fn bytes_per_token(&self) -> u64 {
-        let is_read = |constant: &&Constant| !is_kv_cache(constant) && !constant.is_lookup_table();
+        let is_read = |constant: &&Constant| !constant.is_kv_cache() && !constant.is_lookup_table();
         self.model.constants().iter().filter(is_read).map(Constant::bytes).sum()
     }
 
@@ -167,8 +200,9 @@ impl LanguageModel {
             tokens.iter().map(|&token| self.check_token(token.into())).collect::<Result<_>>()?;
         let positions: Vec<i32> =
             (position..position + len).map(i32::try_from).collect::<Result<_, _>>()?;
+        let [token_type, position_type] = self.index_types;
         let inputs =
-            [Tensor::from_slice(&[1, len], &tokens)?, Tensor::from_slice(&[len], &positions)?];
+            [indices(token_type, &[1, len], &tokens)?, indices(position_type, &[len], &positions)?];
         let mut outputs = self.model.run(&inputs)?;
         match outputs.first().map(Tensor::shape) {
             Some(&[1, taken, (1..)]) if taken == len || taken == 1 => Ok(outputs.swap_remove(0)),

@@ -8,7 +8,7 @@ mod tokenizer;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-pub use language_model::{LanguageModel, PREFILL_CHUNK};
+pub use language_model::{LanguageModel, PREFILL_CHUNK, context_of};
 pub use sampler::{Sampler, Sampling};
 use serde::Serialize;
 pub use text_stream::TextStream;

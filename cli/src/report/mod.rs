@@ -1,12 +1,14 @@
 //! What the commands report: as JSON for scripts, whose fields are a contract, and as text.
 
 mod generate;
+mod inspect;
 mod run;
 
 use std::fmt;
 
 use aotload::{ByteSize, GpuReport, LoadReport, MemoryPeaks};
 pub use generate::GenerateReport;
+pub use inspect::InspectReport;
 pub use run::RunReport;
 use serde::Serialize;
 
@@ -16,6 +18,7 @@ use crate::load_arguments::mode_used;
 #[derive(Serialize)]
 struct Loaded {
     backend: String,
+    libtorch: Option<String>,
     device: String,
     threads: usize,
     load: Load,
@@ -25,6 +28,7 @@ struct Loaded {
 struct Load {
     seconds: f64,
     weight_bytes: u64,
+    inflated_bytes: u64,
     misaligned_weight_bytes: u64,
     paged_bytes: u64,
     mode: String,
@@ -89,11 +93,13 @@ impl Loaded {
     fn of(load: &LoadReport) -> Self {
         Self {
             backend: load.backend.to_string(),
+            libtorch: load.libtorch.as_ref().map(|folder| folder.display().to_string()),
             device: load.device.to_string(),
             threads: load.threads,
             load: Load {
                 seconds: load.duration.as_secs_f64(),
                 weight_bytes: load.weight_bytes,
+                inflated_bytes: load.inflated_bytes,
                 misaligned_weight_bytes: load.misaligned_weight_bytes,
                 paged_bytes: load.paged_bytes,
                 mode: mode_used(load).to_string(),
@@ -106,7 +112,7 @@ impl Loaded {
 
 impl fmt::Display for Loaded {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        let Self { load, backend, device, threads } = self;
+        let Self { load, backend, libtorch, device, threads } = self;
         write!(out, "\nbackend       {backend} on {device}, ")?;
         match &load.gpu {
             Some(Gpu { name, cuda_version, cublas_version, .. }) => {
@@ -114,6 +120,9 @@ impl fmt::Display for Loaded {
                 writeln!(out, "{name}, CUDA {cuda_version}{}", cublas.unwrap_or_default())?;
             }
             None => writeln!(out, "{}", counted(*threads, "thread"))?,
+        }
+        if let Some(folder) = libtorch {
+            writeln!(out, "libtorch      {folder}")?;
         }
         write!(out, "{load}")
     }

@@ -1,23 +1,26 @@
 //! The checks of a CUDA artifact, which leave its GPU ready for the weights.
 
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
 
 use aotload_abi::Gpu;
 
-use crate::ErrorKind;
 use crate::open::{self, Artifact};
+use crate::{Backend, ErrorKind};
 
-pub(crate) fn ready_gpu(artifact: &Artifact, path: &Path, index: usize) -> Result<Gpu, ErrorKind> {
+pub(crate) fn ready_gpu(
+    artifact: &Artifact,
+    backend: Backend,
+    index: usize,
+) -> Result<Gpu, ErrorKind> {
     let mut gpu = Gpu::open(index)?;
     // Only the driver knows which architectures and compilers it accepts.
-    for cubin in open::cubins(artifact, path)? {
+    for cubin in open::cubins(artifact)? {
         let file_name = (!cubin.embedded).then(|| cubin.name.as_bytes());
         // SAFETY: the open step has seen that it is whole.
         match unsafe { gpu.load_cubin(file_name, &cubin.bytes) } {
             Err(error) if error.rejects_image() => {
                 let (name, facts) = (cubin.name.display(), gpu.facts());
-                let built = architecture(&cubin.bytes).map(|it| format!(", built for sm_{it}"));
+                let built = cubin.architecture().map(|it| format!(", built for sm_{it}"));
                 return Err(ErrorKind::CubinRejected(format!(
                     "{} (sm_{}, CUDA {}) refuses {name}{}: {error}",
                     facts.name,
@@ -30,18 +33,8 @@ pub(crate) fn ready_gpu(artifact: &Artifact, path: &Path, index: usize) -> Resul
         }
     }
     let is_product = |name: &str| name.starts_with("aoti_torch_cuda_") && name.ends_with("mm_out");
-    if artifact.elf.imports().any(|symbol| is_product(symbol.name)) {
+    if backend == Backend::Native && artifact.elf.imports().any(|symbol| is_product(symbol.name)) {
         gpu.start_cublas()?;
     }
     Ok(gpu)
-}
-
-/// For the message alone. Which byte of `e_flags` holds it depends on the ELF ABI version.
-fn architecture(cubin: &[u8]) -> Option<u8> {
-    const FLAGS: usize = 48;
-    match cubin.strip_prefix(b"\x7fELF")?.get(4)? {
-        7 => cubin.get(FLAGS).copied(),
-        8 => cubin.get(FLAGS + 1).copied(),
-        _ => None,
-    }
 }

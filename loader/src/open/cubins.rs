@@ -6,12 +6,11 @@ use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use memchr::memmem;
 use object::LittleEndian as Le;
 use object::elf::FileHeader64;
 use object::read::elf::{FileHeader, SectionHeader};
 
-use super::{Artifact, Elf};
+use super::{Artifact, Elf, limits};
 use crate::ErrorKind;
 
 const FATBIN_MAGIC: &[u8] = &0xBA55_ED50_u32.to_le_bytes();
@@ -24,19 +23,29 @@ pub(crate) struct Cubin<'a> {
     pub bytes: Cow<'a, [u8]>,
 }
 
+impl Cubin<'_> {
+    /// Such as 90 for `sm_90`. Which byte of `e_flags` holds it depends on the ELF ABI version.
+    pub fn architecture(&self) -> Option<u8> {
+        const FLAGS: usize = 48;
+        match self.bytes.strip_prefix(b"\x7fELF")?.get(4)? {
+            7 => self.bytes.get(FLAGS).copied(),
+            8 => self.bytes.get(FLAGS + 1).copied(),
+            _ => None,
+        }
+    }
+}
+
 /// The artifact knows each by a path of the exporting machine, which is tried last.
-pub(crate) fn cubins<'a>(
-    artifact: &Artifact<'a>,
-    path: &Path,
-) -> Result<Vec<Cubin<'a>>, ErrorKind> {
+pub(crate) fn cubins<'a>(artifact: &Artifact<'a>) -> Result<Vec<Cubin<'a>>, ErrorKind> {
+    let path = &artifact.package.path;
     let links_resolved = path.canonicalize().unwrap_or_default();
     let (mut cubins, mut missing) = (embedded(&artifact.elf), Vec::new());
-    for export_path in export_paths(artifact.elf.code().map(|part| &artifact.elf.bytes[part])) {
+    for export_path in export_paths(&artifact.elf) {
         let Some(name) = export_path.file_name() else { continue };
-        let packaged = artifact.packaged_cubins.iter().find(|(member, _)| name == &**member);
+        let packaged = name.to_str().and_then(|name| artifact.companion(name));
         let places = [path.with_file_name(name), links_resolved.with_file_name(name)];
         let on_disk = || places.into_iter().chain([export_path.into()]).find_map(read);
-        match packaged.map(|(_, bytes)| Cow::from(*bytes)).or_else(|| on_disk().map(Cow::from)) {
+        match packaged.map(Cow::from).or_else(|| on_disk().map(Cow::from)) {
             Some(bytes) => cubins.push(Cubin { name, embedded: false, bytes }),
             None => missing.push(name.to_string_lossy().into()),
         }
@@ -53,22 +62,13 @@ pub(crate) fn cubins<'a>(
 }
 
 fn read(path: PathBuf) -> Option<Vec<u8>> {
-    path.is_file().then(|| fs::read(path).ok())?
+    let is_one = |file: fs::Metadata| file.is_file() && file.len() <= limits::COMPANION_BYTES;
+    fs::metadata(&path).is_ok_and(is_one).then(|| fs::read(path).ok())?
 }
 
-/// The C strings of the code that are paths of such files.
-fn export_paths<'a>(code: impl IntoIterator<Item = &'a [u8]>) -> Vec<&'a Path> {
-    let mut paths = Vec::new();
-    for code in code {
-        for suffix in [&b".cubin\0"[..], b".fatbin\0"] {
-            for found in memmem::find_iter(code, suffix) {
-                // What lies before a string need not end in a NUL.
-                let text = code[..found + suffix.len() - 1].rsplit(u8::is_ascii_control).next();
-                let path = text.and_then(|text| text.get(memchr::memchr(b'/', text)?..));
-                paths.extend(path.map(|path| Path::new(OsStr::from_bytes(path))));
-            }
-        }
-    }
+fn export_paths<'a>(elf: &Elf<'a>) -> Vec<&'a Path> {
+    let found = [".cubin", ".fatbin"].into_iter().flat_map(|suffix| elf.paths_ending(suffix));
+    let mut paths = Vec::from_iter(found.map(|path| Path::new(OsStr::from_bytes(path))));
     paths.sort_by_key(|path| path.file_name());
     paths.dedup_by_key(|path| path.file_name());
     paths
@@ -104,15 +104,6 @@ fn is_whole(bytes: &[u8]) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn a_path_is_found_once_whatever_lies_before_it() {
-        let code = b"\x01\x80?/tmp/my dir/b.cubin\0.cubin\0/x/a.fatbin\0/y/b.cubin\0/c.cubins\0";
-        assert_eq!(
-            export_paths([&code[..]]),
-            ["/x/a.fatbin", "/tmp/my dir/b.cubin"].map(Path::new)
-        );
-    }
 
     #[test]
     fn a_fatbin_must_hold_what_its_header_says() {

@@ -1,10 +1,11 @@
-//! The user's file, mapped copy-on-write and watched for changes.
+//! A file of the user's, mapped copy-on-write and watched for changes.
 
 use std::fs::{File, Metadata};
 use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
+use std::sync::Arc;
 use std::{io, ptr, slice};
 
 use memmap2::{Advice, MmapOptions, MmapRaw, UncheckedAdvice};
@@ -22,6 +23,52 @@ pub(crate) struct MappedFile {
     mapping: MmapRaw,
     file: File,
     stamp: Stamp,
+    is_scratch: bool,
+}
+
+/// Some bytes of a file.
+#[derive(Clone)]
+pub(crate) struct Part {
+    pub file: Arc<MappedFile>,
+    pub range: Range<usize>,
+}
+
+impl Part {
+    pub fn whole(file: MappedFile) -> Self {
+        Self { range: 0..file.mapping.len(), file: Arc::new(file) }
+    }
+
+    pub fn part(&self, range: Range<usize>) -> Self {
+        let start = self.range.start;
+        Self { file: Arc::clone(&self.file), range: start + range.start..start + range.end }
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        &self.file.bytes()[self.range.clone()]
+    }
+
+    /// For the artifact's code to use. Writing it never reaches the file.
+    pub fn writable(&self) -> *mut [u8] {
+        let start = self.file.mapping.as_mut_ptr().wrapping_add(self.range.start);
+        ptr::slice_from_raw_parts_mut(start, self.range.len())
+    }
+}
+
+/// An unnamed file in the temporary folder, or in memory if that cannot be written.
+pub(crate) fn scratch_file() -> io::Result<File> {
+    tempfile::tempfile().or_else(|_| tempfile::tempfile_in("/dev/shm"))
+}
+
+/// The outcome of `work`, provided that the files were as they were opened throughout.
+pub(crate) fn while_unchanged<T>(
+    files: &[Arc<MappedFile>],
+    work: impl FnOnce() -> Result<T, ErrorKind>,
+) -> Result<T, ErrorKind> {
+    let check = || files.iter().try_for_each(|file| file.check_unchanged());
+    check()?;
+    let outcome = work();
+    // A write updates the time before the data, so none that `work` saw can be missed.
+    check().and(outcome)
 }
 
 /// What every write changes. Renaming or deleting the file changes neither, and is harmless.
@@ -45,6 +92,15 @@ impl MappedFile {
             .custom_flags(libc::O_NONBLOCK)
             .open(path)
             .map_err(ErrorKind::Io)?;
+        Self::map(file, false)
+    }
+
+    /// For a file that we have made, and finished writing.
+    pub fn of_scratch(file: File) -> Result<Self, ErrorKind> {
+        Self::map(file, true)
+    }
+
+    fn map(file: File, is_scratch: bool) -> Result<Self, ErrorKind> {
         let metadata = file.metadata().map_err(ErrorKind::Io)?;
         let other = match () {
             () if metadata.is_dir() => Some("a folder"),
@@ -63,7 +119,7 @@ impl MappedFile {
         let mapping = MmapRaw::from(mapping.map_err(ErrorKind::Io)?);
         // SAFETY: the mapping is ours, and outlives the guard.
         let guard = unsafe { Guard::new(mapping.as_mut_ptr(), mapping.len()) };
-        Ok(Self { guard, mapping, file, stamp: Stamp::of(&metadata) })
+        Ok(Self { guard, mapping, file, stamp: Stamp::of(&metadata), is_scratch })
     }
 
     /// For the steps of a load, which end before the model writes anything.
@@ -72,12 +128,8 @@ impl MappedFile {
         unsafe { slice::from_raw_parts(self.mapping.as_ptr(), self.mapping.len()) }
     }
 
-    /// A range for the artifact's code to use. Writing it never reaches the file.
-    pub fn writable(&self, range: Range<usize>) -> *mut [u8] {
-        ptr::slice_from_raw_parts_mut(
-            self.mapping.as_mut_ptr().wrapping_add(range.start),
-            range.len(),
-        )
+    pub fn is_scratch(&self) -> bool {
+        self.is_scratch
     }
 
     pub fn descriptor(&self) -> &File {
@@ -100,11 +152,20 @@ impl MappedFile {
         const HUGE_PAGE: usize = 2 << 20;
         let first = start / HUGE_PAGE * HUGE_PAGE;
         let end = (start + target.len()).next_multiple_of(HUGE_PAGE).min(self.mapping.len());
-        // SAFETY: nothing has been written to the mapping yet, so a page that is read again has
-        // the same bytes.
-        let _ = unsafe {
-            self.mapping.unchecked_advise_range(UncheckedAdvice::DontNeed, first, end - first)
-        };
+        self.release(first..end);
+    }
+
+    /// Takes the whole pages in `range` out of the resident set. What was written there is lost.
+    pub fn release(&self, range: Range<usize>) {
+        let first = range.start.next_multiple_of(PAGE);
+        let end = if range.end == self.mapping.len() { range.end } else { range.end / PAGE * PAGE };
+        if first < end {
+            // SAFETY: slices of the mapping exist only before anything is written to it, and then
+            // a page that is read again has the same bytes.
+            let _ = unsafe {
+                self.mapping.unchecked_advise_range(UncheckedAdvice::DontNeed, first, end - first)
+            };
+        }
     }
 
     /// Whether half of `range` is in the page cache, by a sample of its pages. Linux says yes
@@ -120,27 +181,7 @@ impl MappedFile {
         2 * sample.clone().filter(is_cached).count() >= sample.len()
     }
 
-    /// [`MappedFile::while_unchanged`], if `work` reads the file at all.
-    pub fn while_unchanged_if<T>(
-        &self,
-        reads_file: bool,
-        work: impl FnOnce() -> Result<T, ErrorKind>,
-    ) -> Result<T, ErrorKind> {
-        if reads_file { self.while_unchanged(work) } else { work() }
-    }
-
-    /// The outcome of `work`, provided that the file was as it was opened throughout.
-    pub fn while_unchanged<T>(
-        &self,
-        work: impl FnOnce() -> Result<T, ErrorKind>,
-    ) -> Result<T, ErrorKind> {
-        self.check_unchanged()?;
-        let outcome = work();
-        // A write updates the time before the data, so none that `work` saw can be missed.
-        self.check_unchanged().and(outcome)
-    }
-
-    fn check_unchanged(&self) -> Result<(), ErrorKind> {
+    pub fn check_unchanged(&self) -> Result<(), ErrorKind> {
         let same = self.file.metadata().is_ok_and(|now| Stamp::of(&now) == self.stamp);
         if same && !self.guard.tripped() { Ok(()) } else { Err(ErrorKind::FileChanged) }
     }

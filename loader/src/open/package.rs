@@ -1,85 +1,197 @@
-//! Finds the compiled model in a `.pt2`, which is a zip with uncompressed members.
+//! Finds one model's files, wherever they lie: in a `.pt2`, in a folder, or beside a library.
 
-use std::io::Cursor;
-use std::ops::Range;
+use std::cell::Cell;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use zip::{CompressionMethod, ZipArchive};
-
-use super::foreign;
-use crate::ErrorKind;
+use super::archive::Archive;
+use super::folder::Folder;
+use super::{Elf, MappedFile, Part, foreign, limits};
+use crate::{ErrorKind, Packaging};
 
 /// What torch calls the model of a package that has only one.
 const DEFAULT_MODEL: &str = "model";
 
-/// The model that `member` belongs to: `[root/]data/aotinductor/MODEL/NAME`.
-fn model_of(member: &str) -> Option<&str> {
-    match member.split('/').collect::<Vec<_>>()[..] {
-        [.., "data", "aotinductor", model, _] => Some(model),
-        _ => None,
-    }
+pub(super) const METADATA: &str = "_metadata.json";
+pub(super) const NODES: &str = ".json";
+const BLOB: &str = "_weights.blob";
+pub(super) const KERNEL_SOURCE: &str = ".kernel.cpp";
+
+/// The files of a package, by their paths.
+pub(super) trait Members {
+    fn names(&self) -> Vec<String>;
+    fn len(&mut self, name: &str) -> Result<u64, ErrorKind>;
+    fn read(&mut self, name: &str) -> Result<Vec<u8>, ErrorKind>;
+    fn map(&mut self, name: &str) -> Result<Part, ErrorKind>;
 }
 
-/// Where a model's files lie in the package.
-pub(super) struct Members {
-    pub library: Range<usize>,
-    pub kernel_source: Option<Range<usize>>,
-    pub cubins: Vec<(String, Range<usize>)>,
+/// Which of a package's models is wanted.
+#[derive(Clone, Copy)]
+pub(crate) enum Choice<'a> {
+    Named(&'a str),
+    /// The only one, or the one with torch's default name.
+    Obvious,
+    /// That, or else the first.
+    Any,
 }
 
-pub(super) fn find_model(file: &[u8]) -> Result<Members, ErrorKind> {
-    let mut archive = ZipArchive::new(Cursor::new(file)).map_err(ErrorKind::damaged)?;
-    let names: Vec<String> = archive.file_names().flatten().map(String::from).collect();
-    let library = choose_library(&names)?;
-    let own = || names.iter().filter(|name| model_of(name) == model_of(library));
-    let kernel_source = own().find(|name| name.ends_with(".kernel.cpp"));
-    let cubins = own().filter(|name| name.ends_with(".cubin") || name.ends_with(".fatbin"));
-    let file_name = |name: &str| name.rsplit('/').next().unwrap_or(name).to_owned();
-    let mut locate = |name| locate(&mut archive, name, file.len());
-    Ok(Members {
-        library: locate(library)?,
-        kernel_source: kernel_source.and_then(|name| locate(name).ok()),
-        cubins: cubins
-            .map(|name| locate(name).map(|range| (file_name(name), range)))
-            .collect::<Result<_, _>>()?,
-    })
+pub(crate) struct Package {
+    pub packaging: Packaging,
+    /// All that it holds. A bare library has none.
+    pub models: Vec<String>,
+    pub model: Option<String>,
+    /// Of the library, or of the package that holds it.
+    pub path: PathBuf,
+    pub(super) library: Part,
+    pub(super) blob: Option<Part>,
+    /// The model's small files. The name is a cubin's own, and for the others their suffix.
+    pub(super) companions: Vec<(String, Vec<u8>)>,
 }
 
-fn choose_library(names: &[String]) -> Result<&str, ErrorKind> {
-    let mut libraries: Vec<&str> = names.iter().map(String::as_str).collect();
-    libraries.retain(|name| name.ends_with(".so") && model_of(name).is_some());
-    prefer(&mut libraries, |name| model_of(name) == Some(DEFAULT_MODEL));
-    prefer(&mut libraries, |name| name.ends_with(".wrapper.so"));
-    match libraries[..] {
-        [name] => Ok(name),
-        [] => Err(ErrorKind::NotAnArtifact(foreign::describe_zip(names).into())),
-        _ => {
-            let models: Vec<&str> = libraries.into_iter().filter_map(model_of).collect();
-            let problem = format!("the package holds several models ({})", models.join(", "));
-            Err(ErrorKind::Unsupported(problem))
+impl Package {
+    pub fn open(path: &Path, choice: Choice) -> Result<Self, ErrorKind> {
+        if path.is_dir() {
+            return Self::of_members(&mut Folder::open(path)?, Packaging::Folder, choice);
+        }
+        let whole = Part::whole(MappedFile::open(path)?);
+        let (bytes, ration) = (whole.bytes(), Cell::new(0));
+        if bytes.starts_with(b"PK") {
+            let mut archive = Archive::open(&whole.file, &ration)?;
+            let package = Self::of_members(&mut archive, Packaging::Archive, choice)?;
+            whole.file.check_unchanged().map(|()| Self { path: path.into(), ..package })
+        } else if !bytes.starts_with(b"\x7fELF") {
+            Err(ErrorKind::NotAnArtifact(foreign::describe(bytes).into()))
+        } else if let Choice::Named(name) = choice {
+            Err(ErrorKind::InvalidInput(format!(
+                "is a bare library, and has no model called {name}"
+            )))
+        } else {
+            Self::of_library(whole, path)
         }
     }
-}
 
-/// Keeps only the names that are `wanted`, if there are any.
-fn prefer(names: &mut Vec<&str>, wanted: impl Fn(&str) -> bool) {
-    if names.iter().any(|name| wanted(name)) {
-        names.retain(|name| wanted(name));
+    fn of_members(
+        members: &mut impl Members,
+        packaging: Packaging,
+        choice: Choice,
+    ) -> Result<Self, ErrorKind> {
+        let names = members.names();
+        let libraries = names.iter().filter(|name| name.ends_with(".so"));
+        let mut models =
+            Vec::from_iter(libraries.clone().filter_map(|it| model_of(it)).map(String::from));
+        models.sort();
+        models.dedup();
+        let has = |name: &str| models.iter().find(|model| *model == name);
+        let model = match (choice, &models[..]) {
+            (_, []) if packaging == Packaging::Folder => {
+                return Err(ErrorKind::NotAnArtifact(
+                    "a folder with no unzipped package in it".into(),
+                ));
+            }
+            (_, []) => return Err(ErrorKind::NotAnArtifact(foreign::describe_zip(&names).into())),
+            (Choice::Named(name), _) => has(name),
+            (_, [only]) => Some(only),
+            (Choice::Obvious, _) => has(DEFAULT_MODEL),
+            (Choice::Any, [first, ..]) => has(DEFAULT_MODEL).or(Some(first)),
+        };
+        let model = model.cloned().ok_or_else(|| ErrorKind::ModelNotChosen(models.clone()))?;
+        // macOS adds a `._NAME` for each file that it zips.
+        let is_own =
+            |name: &&String| model_of(name) == Some(&model) && !file_name(name).starts_with("._");
+        let mut libraries = Vec::from_iter(libraries.filter(is_own));
+        if libraries.iter().any(|name| name.ends_with(".wrapper.so")) {
+            libraries.retain(|name| name.ends_with(".wrapper.so"));
+        }
+        let [library] = libraries[..] else {
+            let count = libraries.len();
+            return Err(ErrorKind::Unsupported(format!(
+                "it has {count} libraries for its model {model}; give one of them"
+            )));
+        };
+        let (part, own) =
+            (members.map(library)?, Vec::from_iter(names.iter().filter(is_own).cloned()));
+        let mut package = Self::with_library(part, library.as_ref(), packaging);
+        package.add_companions(members, &own, &[library.trim_end_matches(".so").into()])?;
+        Ok(Self { models, model: Some(model), ..package })
+    }
+
+    /// Its files are named after it, or after the source that it was compiled from.
+    fn of_library(library: Part, path: &Path) -> Result<Self, ErrorKind> {
+        let source =
+            Elf::parse(library.bytes())?.source_stem().map(|stem| path.with_file_name(stem));
+        let stems = source.into_iter().chain([path.with_extension("")]);
+        let stems = Vec::from_iter(stems.map(|stem| stem.to_string_lossy().into_owned()));
+        let paths = stems
+            .iter()
+            .flat_map(|it| [METADATA, NODES, BLOB].map(|end| format!("{it}{end}").into()));
+        let (mut folder, mut package) =
+            (Folder::of_files(paths), Self::with_library(library, path, Packaging::Library));
+        let names = folder.names();
+        package.add_companions(&mut folder, &names, &stems).map(|()| package)
+    }
+
+    fn with_library(library: Part, path: &Path, packaging: Packaging) -> Self {
+        let (models, companions, path) = (Vec::new(), Vec::new(), path.into());
+        Self { packaging, models, model: None, path, library, blob: None, companions }
+    }
+
+    fn add_companions(
+        &mut self,
+        members: &mut impl Members,
+        names: &[String],
+        stems: &[String],
+    ) -> Result<(), ErrorKind> {
+        let named = |suffix: &str| {
+            stems
+                .iter()
+                .find_map(|stem| names.iter().find(|it| it.strip_suffix(suffix) == Some(stem)))
+        };
+        // Some are named after a source that is not the library's. Other JSON files have a `_`.
+        let only = |suffix: &str| {
+            let is_one =
+                |name: &str| name.ends_with(suffix) && (suffix != NODES || !name.contains('_'));
+            names.iter().find(|name| is_one(file_name(name)))
+        };
+        let kinds = [METADATA, NODES, KERNEL_SOURCE].map(|it| (it, named(it).or_else(|| only(it))));
+        let cubins = names.iter().filter(|it| it.ends_with(".cubin") || it.ends_with(".fatbin"));
+        let wanted = kinds.into_iter().filter_map(|(kind, name)| Some((kind, name?)));
+        let mut total = 0u64;
+        for (key, name) in wanted.chain(cubins.map(|name| (file_name(name), name))) {
+            let len = members.len(name)?;
+            total = total.saturating_add(len);
+            if name.ends_with(".json") && len > limits::JSON_BYTES {
+                return Err(limits::too_large(name, limits::JSON_BYTES));
+            } else if total > limits::COMPANION_BYTES {
+                return Err(limits::too_large("its source and GPU code", limits::COMPANION_BYTES));
+            }
+            self.companions.push((key.into(), members.read(name)?));
+        }
+        self.blob = named(BLOB).or_else(|| only(BLOB)).map(|name| members.map(name)).transpose()?;
+        Ok(())
+    }
+
+    pub fn has_obvious_model(&self) -> bool {
+        self.models.len() < 2 || self.models.iter().any(|name| name == DEFAULT_MODEL)
+    }
+
+    /// The files that are mapped.
+    pub fn files(&self) -> Vec<Arc<MappedFile>> {
+        self.blob.iter().chain([&self.library]).map(|part| Arc::clone(&part.file)).collect()
+    }
+
+    /// What was compressed, and now lies in the temporary folder.
+    pub fn inflated_bytes(&self) -> u64 {
+        self.files().iter().filter(|file| file.is_scratch()).map(|it| it.bytes().len() as u64).sum()
     }
 }
 
-fn locate(
-    archive: &mut ZipArchive<Cursor<&[u8]>>,
-    name: &str,
-    file_len: usize,
-) -> Result<Range<usize>, ErrorKind> {
-    let absent = || ErrorKind::damaged(format!("{name} is not where its directory says"));
-    let index = archive.index_for_name(name).ok_or_else(absent)?;
-    let member = archive.by_index_raw(index).map_err(ErrorKind::damaged)?;
-    if member.compression() != CompressionMethod::Stored || member.encrypted() {
-        let problem = "the package has been compressed or encrypted; zip it again with `zip -0`";
-        return Err(ErrorKind::Unsupported(problem.into()));
-    }
-    let start = member.data_start().ok_or_else(absent)? as usize;
-    let end = start.saturating_add(member.size() as usize);
-    if end <= file_len { Ok(start..end) } else { Err(absent()) }
+/// The model that `member` belongs to: `[ROOT/]data/aotinductor/MODEL/NAME`.
+fn model_of(member: &str) -> Option<&str> {
+    let mut parts = member.rsplit('/').skip(1);
+    let model = parts.next()?;
+    parts.take(2).eq(["aotinductor", "data"]).then_some(model)
+}
+
+fn file_name(path: &str) -> &str {
+    path.rsplit('/').next().unwrap_or(path)
 }

@@ -1,6 +1,21 @@
 //! Cuts the uploads into chunks, each of which goes to the GPU in one copy.
 
-use crate::plan::Span;
+use std::ops::Range;
+
+use aotload_abi::DEVICE_ALIGNMENT;
+
+/// Bytes of a file, and their offset in a slab.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct Span {
+    pub source: Range<usize>,
+    pub target: usize,
+}
+
+impl Span {
+    pub fn target_end(&self) -> usize {
+        self.target + self.source.len()
+    }
+}
 
 /// A shorter span shares a chunk with its neighbours. A longer one is worth a copy of its own,
 /// and can then be read with no bounce buffer.
@@ -25,7 +40,7 @@ impl Chunk {
     }
 }
 
-/// Cuts fall on multiples of `chunk_len` in the file, so that reads are of whole pages, and the
+/// The spans are of one file, in the order of their targets. Cuts fall on multiples of `chunk_len` in the file, so that reads are of whole pages, and the
 /// blocks around a span fit in a slot of that length.
 pub(super) fn cut(uploads: &[Span], chunk_len: usize) -> Vec<Chunk> {
     let mut chunks: Vec<Chunk> = Vec::new();
@@ -40,7 +55,10 @@ pub(super) fn cut(uploads: &[Span], chunk_len: usize) -> Vec<Chunk> {
             let is_small = span.source.len() < SMALL;
             match chunks.last_mut() {
                 Some(last)
-                    if has_room && is_small && span.target_end() - last.target() <= chunk_len =>
+                    if has_room
+                        && is_small
+                        && span.target - (last.target() + last.len()) < DEVICE_ALIGNMENT
+                        && span.target_end() - last.target() <= chunk_len =>
                 {
                     last.0.push(span);
                 }
@@ -90,6 +108,13 @@ mod tests {
     #[test]
     fn small_constants_share_a_copy() {
         assert_eq!(shapes(&[10; 5000]), [(4096, MIB - 246), (904, 903 * 256 + 10)]);
+    }
+
+    #[test]
+    fn a_chunk_never_covers_a_constant_that_it_does_not_hold() {
+        let mut spans = uploads(&[256, 1, 10]);
+        spans.remove(1);
+        assert_eq!(cut(&spans, MIB).len(), 2);
     }
 
     #[test]

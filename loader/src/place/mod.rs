@@ -5,23 +5,33 @@ mod source;
 mod stream;
 
 use std::fs::File;
-use std::ptr;
+use std::sync::Arc;
 
-use aotload_abi::{Container, DeviceMemory, Gpu, PinnedMemory};
+use aotload_abi::{ConstantRecord, Container, DeviceMemory, Gpu, PinnedMemory, Tensor};
 pub(crate) use stream::Ring;
 
 use crate::link::Linked;
-use crate::open::MappedFile;
+use crate::open::{MappedFile, Part, while_unchanged};
 use crate::plan::{Home, Plan};
-use crate::{ErrorKind, GpuReport, LoadOptions, UploadReport};
+use crate::weights::{Sources, files_of};
+use crate::{Constant, ErrorKind, LoadOptions, UploadReport};
 
 pub(crate) struct Instance {
     // Dropped first, since it points into the rest.
     pub container: Container,
-    /// Whether a run reads the user's file.
-    pub reads_file: bool,
-    _slabs: Option<Slabs>,
+    places: Places,
+    /// The files that a run reads.
+    pub files: Vec<Arc<MappedFile>>,
+    /// Each new container reads the end of the artifact's weights.
+    _own_weights: Part,
     _image: File,
+}
+
+struct Places {
+    homes: Vec<Home>,
+    /// The bytes of each constant whose home is a mapping.
+    mapped: Sources,
+    slabs: Option<Slabs>,
 }
 
 /// The weights of a CUDA artifact.
@@ -31,56 +41,113 @@ struct Slabs {
 }
 
 /// # Safety
-/// `plan` must be for the survey of `linked`, which came from `file`, and `file` must outlive the
-/// instance.
+/// `linked` must be an image of the artifact that has `own_weights` and `constants`. The plan and
+/// the sources must be for those.
 pub(crate) unsafe fn place(
-    linked: Linked,
-    plan: &Plan,
-    file: &MappedFile,
+    (linked, own_weights): (Linked, &Part),
+    constants: &[Constant],
+    plan: Plan,
+    sources: Sources,
     options: &LoadOptions,
-) -> Result<(Instance, Option<GpuReport>), ErrorKind> {
-    let filled = linked.library.gpu().map(|gpu| Slabs::fill(gpu, plan, file, options));
-    let (slabs, upload) = filled.transpose()?.unzip();
-    let addresses = plan.homes.iter().map(|home| match *home {
-        Home::Mapped(ref range) => file.writable(range.clone()).cast(),
-        Home::Gpu { is_offloaded, offset, skipped } => {
-            let start = slabs.as_ref().and_then(|slabs| slabs.start(is_offloaded));
-            start.unwrap_or(ptr::null_mut()).wrapping_add(offset).wrapping_sub(skipped)
+) -> Result<(Instance, Option<UploadReport>), ErrorKind> {
+    let gpu = linked.library.gpu();
+    let slabs = gpu.map(|gpu| Slabs::allocate(gpu, &plan, options)).transpose()?;
+    let mut places = Places { mapped: vec![None; constants.len()], homes: plan.homes, slabs };
+    let upload = places.fill(gpu, sources, options)?;
+    // SAFETY: each constant's bytes are now there, in writable memory that the instance keeps.
+    let container = unsafe { Container::create(linked.library, &places.addresses(constants)) }?;
+    let (files, _own_weights, _image) =
+        (files_of(&places.mapped), own_weights.clone(), linked.image);
+    Ok((Instance { container, places, files, _own_weights, _image }, upload))
+}
+
+impl Instance {
+    /// Gives the constants that have a source those values: on a GPU in place, and otherwise by
+    /// mapping them in place of the old ones. After a failure, nothing runs until it has succeeded.
+    pub fn replace(
+        &mut self,
+        constants: &[Constant],
+        sources: Sources,
+        options: &LoadOptions,
+    ) -> Result<(), ErrorKind> {
+        self.container.retire();
+        let outcome = self.places.fill(self.container.gpu(), sources, options);
+        self.files = files_of(&self.places.mapped);
+        outcome.and_then(|_| self.rebuild(constants))
+    }
+
+    /// Overwrites the constants with these indices.
+    pub fn write(
+        &mut self,
+        constants: &[Constant],
+        values: &[(usize, Tensor)],
+    ) -> Result<(), ErrorKind> {
+        let mut write =
+            || values.iter().try_for_each(|(at, it)| self.container.write_constant(*at, it));
+        while_unchanged(&self.files, || Ok(write()?)).inspect_err(|_| self.container.retire())?;
+        if self.container.folds() { self.rebuild(constants) } else { Ok(()) }
+    }
+
+    fn rebuild(&mut self, constants: &[Constant]) -> Result<(), ErrorKind> {
+        // SAFETY: as when it was placed.
+        let rebuild = || Ok(unsafe { self.container.rebuild(&self.places.addresses(constants)) }?);
+        while_unchanged(&self.files, rebuild)
+    }
+}
+
+impl Places {
+    /// No container may be using the places.
+    fn fill(
+        &mut self,
+        gpu: Option<&Gpu>,
+        sources: Sources,
+        options: &LoadOptions,
+    ) -> Result<Option<UploadReport>, ErrorKind> {
+        let mut upload = None;
+        if let (Some(Slabs { device, offloaded }), Some(gpu)) = (&mut self.slabs, gpu) {
+            let on_host = offloaded.as_mut().map(PinnedMemory::bytes_mut).unwrap_or_default();
+            let stream = || stream::stream(&sources, &self.homes, (device, on_host), options);
+            upload = Some(while_unchanged(&files_of(&sources), stream)?);
+            gpu.finish()?;
         }
-    });
-    // SAFETY: each constant's bytes are now there, in memory that is writable and that the
-    // instance or the caller keeps.
-    let container = unsafe { Container::create(linked.library, addresses.collect()) }?;
-    let report = container.gpu().zip(upload).map(|(gpu, upload)| GpuReport::of(gpu, plan, upload));
-    let report = report.transpose()?;
-    let reads_file =
-        report.is_none() || plan.homes.iter().any(|home| matches!(home, Home::Mapped(_)));
-    Ok((Instance { container, reads_file, _slabs: slabs, _image: linked.image }, report))
+        for ((mapped, source), home) in self.mapped.iter_mut().zip(sources).zip(&self.homes) {
+            if let (Some(source), Home::Mapped) = (source, home)
+                && let Some(old) = mapped.replace(source)
+            {
+                old.file.release(old.range);
+            }
+        }
+        Ok(upload)
+    }
+
+    fn addresses<'a>(&self, constants: &'a [Constant]) -> Vec<(&'a ConstantRecord, *mut u8)> {
+        let address = |(home, mapped): (&Home, &Option<Part>)| match *home {
+            Home::Mapped => Some(mapped.as_ref()?.writable().cast()),
+            Home::Device(offset) => Some(self.slabs.as_ref()?.device.start().wrapping_add(offset)),
+            Home::Offloaded(offset) => {
+                Some(self.slabs.as_ref()?.offloaded.as_ref()?.device_start().wrapping_add(offset))
+            }
+        };
+        let addresses = self.homes.iter().zip(&self.mapped).map(address);
+        constants
+            .iter()
+            .map(|it| &it.record)
+            .zip(addresses.map(Option::unwrap_or_default))
+            .collect()
+    }
 }
 
 impl Slabs {
-    fn fill(
-        gpu: &Gpu,
-        plan: &Plan,
-        file: &MappedFile,
-        options: &LoadOptions,
-    ) -> Result<(Self, UploadReport), ErrorKind> {
+    fn allocate(gpu: &Gpu, plan: &Plan, options: &LoadOptions) -> Result<Self, ErrorKind> {
+        let [resident, offloaded] =
+            [plan.memory.resident_bytes, plan.memory.offloaded_bytes].map(|it| it as usize);
         if let Some(budget) = options.device_memory {
-            gpu.limit_working_memory((budget as usize).saturating_sub(plan.device.len));
+            gpu.limit_working_memory((budget as usize).saturating_sub(resident));
         }
-        let device = gpu.allocate(plan.device.len)?;
-        let offloaded = (plan.offloaded.len > 0).then(|| gpu.map_host_memory(plan.offloaded.len));
-        let mut offloaded = offloaded.transpose()?;
-        let on_host = offloaded.as_mut().map(PinnedMemory::bytes_mut).unwrap_or_default();
-        let report = stream::stream(file, plan, (&device, on_host), options)?;
-        gpu.finish()?;
-        Ok((Self { device, offloaded }, report))
-    }
-
-    fn start(&self, is_offloaded: bool) -> Option<*mut u8> {
-        match is_offloaded {
-            true => self.offloaded.as_ref().map(PinnedMemory::device_start),
-            false => Some(self.device.start()),
-        }
+        let device = gpu.allocate(resident)?;
+        Ok(Self {
+            device,
+            offloaded: (offloaded > 0).then(|| gpu.map_host_memory(offloaded)).transpose()?,
+        })
     }
 }

@@ -1,4 +1,4 @@
-//! Reads chunks from the user's file, in each of the load modes.
+//! Reads chunks from a file, in each of the load modes.
 
 use std::fs::File;
 use std::io;
@@ -28,6 +28,8 @@ impl<'a> Source<'a> {
     ) -> Result<Self, ErrorKind> {
         let read = Self::Read(file.descriptor());
         match mode {
+            // The temporary folder need not have `O_DIRECT`.
+            _ if file.is_scratch() => Ok(read),
             Some(LoadMode::Mmap) => Ok(Self::Mmap(file)),
             Some(LoadMode::Read) => Ok(read),
             Some(LoadMode::Direct) => Self::direct(file).map_err(ErrorKind::NoDirectReads),
@@ -124,8 +126,7 @@ mod tests {
     use std::{env, fs};
 
     use super::*;
-    use crate::place::chunks;
-    use crate::plan::Span;
+    use crate::place::chunks::{self, Span};
 
     const LEN: usize = (6 << 20) + 77;
 

@@ -1,17 +1,20 @@
 //! Streams weights to the GPU. Parallel readers take the chunks in turn, and each fills one
 //! pinned slot while its other one is in flight.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::cmp::Reverse;
+use std::ops::Range;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 use std::{thread, vec};
 
 use aotload_abi::{DeviceMemory, Uploader};
 
-use super::chunks::{self, Chunk};
+use super::chunks::{self, Chunk, Span};
 use super::source::Source;
 use crate::open::{MappedFile, PAGE};
 use crate::options::Observer;
-use crate::plan::Plan;
+use crate::plan::Home;
+use crate::weights::{Sources, files_of};
 use crate::{ErrorKind, LoadMode, LoadOptions, Progress, UploadReport};
 
 /// The shape of the ring.
@@ -48,11 +51,16 @@ fn refuse(allowed: &str, given: String) -> ErrorKind {
     ErrorKind::InvalidInput(format!("can be read {allowed}, not {given}"))
 }
 
-/// A chunk, with its place in host memory if it is offloaded.
-type Job<'a> = (Chunk, Option<&'a mut [u8]>);
+struct Job<'a> {
+    /// An index into the sources.
+    file: usize,
+    chunk: Chunk,
+    /// In host memory, if it is offloaded.
+    place: Option<&'a mut [u8]>,
+}
 
 struct Work<'a> {
-    source: Source<'a>,
+    sources: Vec<Source<'a>>,
     queue: Mutex<Queue<'a>>,
     device: &'a DeviceMemory,
     slot_len: usize,
@@ -69,24 +77,41 @@ struct Queue<'a> {
 /// Fills both slabs. When it returns, with or without an error, no copy is in flight and the ring
 /// is gone.
 pub(super) fn stream(
-    file: &MappedFile,
-    plan: &Plan,
+    parts: &Sources,
+    homes: &[Home],
     (device, offloaded): (&DeviceMemory, &mut [u8]),
     options: &LoadOptions,
 ) -> Result<UploadReport, ErrorKind> {
-    let (started, mut asked) = (Instant::now(), Ring::of(options)?);
-    let sources = || plan.device.spans.iter().chain(&plan.offloaded.spans).map(|it| &it.source);
-    let start = sources().map(|source| source.start).min().unwrap_or(0);
-    let end = sources().map(|source| source.end).max().unwrap_or(0);
-    let is_cached = file.is_mostly_cached(start..end);
-    let source = Source::open(file, options.load_mode, is_cached)?;
+    let (started, mut asked, files) = (Instant::now(), Ring::of(options)?, files_of(parts));
+    let (mut sources, mut jobs) = (Vec::new(), Vec::new());
+    // The report and the readers go by the file that has the most.
+    let (mut most, mut mode, mut is_in_cache) = (0, LoadMode::Read, false);
+    for (index, file) in files.iter().enumerate() {
+        let slabs = spans(parts, homes, file);
+        let ranges = || slabs.iter().flatten().map(|span| &span.source);
+        let start = ranges().map(|range| range.start).min().unwrap_or(0);
+        let is_cached = file.is_mostly_cached(start..ranges().map(|it| it.end).max().unwrap_or(0));
+        let source = Source::open(file, options.load_mode, is_cached)?;
+        if let len = ranges().map(Range::len).sum()
+            && len >= most
+        {
+            (most, mode, is_in_cache) = (len, source.mode(), is_cached);
+        }
+        sources.push(source);
+        for (spans, is_offloaded) in slabs.iter().zip([false, true]) {
+            let job =
+                |chunk| Job { file: index, chunk, place: is_offloaded.then_some(&mut [][..]) };
+            jobs.extend(chunks::cut(spans, asked.chunk_len).into_iter().map(job));
+        }
+    }
     // Storage needs several reads at once, even with few CPUs. A copy out of the page cache is
     // only slowed by more slots, which overflow the processor's cache.
-    if options.readers == 0 && is_cached && source.mode() != LoadMode::Direct {
+    if options.readers == 0 && is_in_cache && mode != LoadMode::Direct {
         asked.readers = asked.readers.min(cpus());
     }
-    let jobs = jobs(plan, offloaded, asked.chunk_len);
-    let lens = || jobs.iter().map(|(chunk, _)| chunk.len());
+    share_out(offloaded, &mut jobs);
+    jobs.sort_by_key(|job| (job.file, job.chunk.spans()[0].source.start));
+    let lens = || jobs.iter().map(|job| job.chunk.len());
     // `O_DIRECT` reads whole blocks, so up to one more at each end.
     let longest = lens().max().unwrap_or(0).next_multiple_of(PAGE) + 2 * PAGE;
     let ring =
@@ -94,8 +119,8 @@ pub(super) fn stream(
     let total_bytes = lens().sum::<usize>() as u64;
     let progress = Progress { done_bytes: 0, total_bytes };
     let queue = Mutex::new(Queue { jobs: jobs.into_iter(), progress, failure: None });
-    let (mode, observer) = (source.mode(), &options.observer);
-    Work { source, queue, device, slot_len: ring.chunk_len, observer }.run(ring.readers)?;
+    let observer = &options.observer;
+    Work { sources, queue, device, slot_len: ring.chunk_len, observer }.run(ring.readers)?;
     Ok(UploadReport {
         mode,
         bytes: total_bytes,
@@ -106,16 +131,30 @@ pub(super) fn stream(
     })
 }
 
-/// In the order of the file.
-fn jobs<'a>(plan: &Plan, mut offloaded: &'a mut [u8], chunk_len: usize) -> Vec<Job<'a>> {
-    let on_device = chunks::cut(&plan.device.spans, chunk_len);
-    let mut jobs = Vec::from_iter(on_device.into_iter().map(|chunk| (chunk, None)));
-    for chunk in chunks::cut(&plan.offloaded.spans, chunk_len).into_iter().rev() {
-        let place = offloaded.split_off_mut(chunk.target()..).unwrap_or_default();
-        jobs.push((chunk, Some(place)));
+/// What goes from one file to the device's slab, and to the offloaded one.
+fn spans(parts: &Sources, homes: &[Home], file: &Arc<MappedFile>) -> [Vec<Span>; 2] {
+    let mut slabs = [Vec::new(), Vec::new()];
+    for (part, home) in
+        parts.iter().zip(homes).filter_map(|(part, home)| Some((part.as_ref()?, home)))
+    {
+        let (slab, target) = match *home {
+            Home::Device(offset) => (0, offset),
+            Home::Offloaded(offset) => (1, offset),
+            Home::Mapped => continue,
+        };
+        if Arc::ptr_eq(&part.file, file) && !part.range.is_empty() {
+            slabs[slab].push(Span { source: part.range.clone(), target });
+        }
     }
-    jobs.sort_by_key(|(chunk, _)| chunk.spans()[0].source.start);
-    jobs
+    slabs
+}
+
+/// Gives each offloaded job its own part of that slab.
+fn share_out<'a>(mut slab: &'a mut [u8], jobs: &mut [Job<'a>]) {
+    jobs.sort_by_key(|job| Reverse(job.chunk.target()));
+    for job in jobs.iter_mut().filter(|job| job.place.is_some()) {
+        job.place = Some(slab.split_off_mut(job.chunk.target()..).unwrap_or_default());
+    }
 }
 
 impl<'a> Work<'a> {
@@ -143,10 +182,10 @@ impl<'a> Work<'a> {
     fn try_read(&self) -> Result<(), ErrorKind> {
         let mut uploader = Uploader::new(self.device, self.slot_len)?;
         let next = || self.queue().jobs.next();
-        while let Some((chunk, host_place)) = next() {
+        while let Some(Job { file, chunk, place }) = next() {
             let slot = uploader.next_slot()?;
-            let part = self.source.fill(&chunk, slot).map_err(ErrorKind::Io)?;
-            match host_place {
+            let part = self.sources[file].fill(&chunk, slot).map_err(ErrorKind::Io)?;
+            match place {
                 Some(place) => place[..part.len()].copy_from_slice(&slot[part]),
                 None => uploader.send(part, chunk.target())?,
             }

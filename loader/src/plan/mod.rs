@@ -5,8 +5,6 @@ mod offload;
 #[cfg(test)]
 mod tests;
 
-use std::ops::Range;
-
 use aotload_abi::DEVICE_ALIGNMENT;
 
 use crate::{Constant, Device, ErrorKind, Shortfall};
@@ -30,76 +28,75 @@ pub(crate) struct GpuRoom {
     pub ring: u64,
 }
 
+#[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Home {
-    /// These bytes of the file's mapping are the constant's storage.
-    Mapped(Range<usize>),
-    /// Its first element lies at `offset` of the slab in device memory, or of the offloaded one.
-    /// Its storage starts `skipped` bytes before that, where other constants lie.
-    Gpu { is_offloaded: bool, offset: usize, skipped: usize },
+    /// In the mapping of its file.
+    Mapped,
+    /// At this offset of the slab in device memory.
+    Device(usize),
+    /// At this offset of the slab in pinned host memory, which the GPU reads directly.
+    Offloaded(usize),
 }
 
-/// Bytes of the file, and their offset in a slab.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Span {
-    pub source: Range<usize>,
-    pub target: usize,
+/// Where a load would put the weights and buffers.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct MemoryPlan {
+    /// What stays in the mapping of its file.
+    pub mapped_bytes: u64,
+    /// How much of that cannot be in memory at the same time as the rest.
+    pub paged_bytes: u64,
+    /// What goes to the GPU's own memory.
+    pub resident_bytes: u64,
+    /// What goes to pinned host memory.
+    pub offloaded_bytes: u64,
+    /// What is left free on the GPU for working memory, at least.
+    pub reserve_bytes: u64,
 }
 
-impl Span {
-    pub fn target_end(&self) -> usize {
-        self.target + self.source.len()
-    }
-}
-
-/// One allocation that holds many constants.
-#[derive(Default)]
-pub(crate) struct Slab {
-    /// In the order of their targets.
-    pub spans: Vec<Span>,
-    pub len: usize,
-}
-
-#[derive(Default)]
 pub(crate) struct Plan {
     /// One for each constant, in order.
     pub homes: Vec<Home>,
-    pub device: Slab,
-    /// Pinned host memory, which the GPU reads directly.
-    pub offloaded: Slab,
-    pub reserve: u64,
-    pub misaligned_bytes: u64,
-    /// How much of what stays mapped cannot be in memory at the same time as the rest.
-    pub paged_bytes: u64,
+    pub memory: MemoryPlan,
 }
 
 pub(crate) fn plan(constants: &[Constant], room: &Room) -> Result<Plan, ErrorKind> {
-    let mut plan = Plan::default();
-    let mut offloaded = vec![false; constants.len()];
+    let (mut memory, mut offloaded) = (MemoryPlan::default(), vec![false; constants.len()]);
     if let Some(gpu) = &room.gpu {
-        let weights = constants.iter().filter(|it| it.on_gpu).map(padded_bytes).sum();
-        plan.reserve = gpu.reserve.unwrap_or(default_reserve(weights));
-        offloaded = gpu.fit(constants, weights, plan.reserve)?;
+        let weights = constants.iter().filter(|it| it.record.on_gpu).map(padded_bytes).sum();
+        memory.reserve_bytes = gpu.reserve.unwrap_or(default_reserve(weights));
+        offloaded = gpu.fit(constants, weights, memory.reserve_bytes)?;
     }
-    for (constant, is_offloaded) in constants.iter().zip(offloaded) {
-        let home =
-            if constant.on_gpu { plan.pack(constant, is_offloaded) } else { plan.map(constant) };
-        plan.homes.push(home);
-    }
-    if let Some(available) = room.host {
-        let streamed = (plan.device.len + plan.offloaded.len) as u64;
+    let home = |(constant, is_offloaded): (&Constant, bool)| match constant.record.on_gpu {
+        true if is_offloaded => Home::Offloaded(pack(&mut memory.offloaded_bytes, constant)),
+        true => Home::Device(pack(&mut memory.resident_bytes, constant)),
+        // Even if it is misaligned. Our kernels take any address, Inductor's use only unaligned
+        // loads, and a copy would be as large as the model.
+        false => {
+            memory.mapped_bytes += constant.bytes();
+            Home::Mapped
+        }
+    };
+    let homes = constants.iter().zip(offloaded).map(home).collect();
+    if let Some(available_bytes) = room.host {
+        let streamed = memory.resident_bytes + memory.offloaded_bytes;
         // However small the weights, the ring has a few slots of that size.
         let ring = room.gpu.as_ref().map_or(0, |gpu| gpu.ring.min(2 * streamed));
-        let pinned = plan.offloaded.len as u64 + ring;
-        if pinned > available {
-            return Err(ErrorKind::NoRoomToPin {
-                needed_bytes: pinned,
-                available_bytes: available,
-            });
+        let needed_bytes = memory.offloaded_bytes + ring;
+        if needed_bytes > available_bytes {
+            return Err(ErrorKind::NoRoomToPin { needed_bytes, available_bytes });
         }
-        let mapped: u64 = constants.iter().filter(|it| !it.on_gpu).map(Constant::bytes).sum();
-        plan.paged_bytes = mapped.saturating_sub(available);
+        memory.paged_bytes = memory.mapped_bytes.saturating_sub(available_bytes);
     }
-    Ok(plan)
+    Ok(Plan { homes, memory })
+}
+
+/// Gives its offset in a slab. The file does not pad constants, yet GPU kernels fault on a
+/// misaligned pointer.
+fn pack(slab_len: &mut u64, constant: &Constant) -> usize {
+    let offset = slab_len.next_multiple_of(DEVICE_ALIGNMENT as u64);
+    *slab_len = offset + constant.bytes();
+    offset as usize
 }
 
 /// Working memory grows with the width of the model and with its vocabulary, as the weights do.
@@ -135,30 +132,5 @@ impl GpuRoom {
             budget_bytes: budget,
             missing_bytes: excess,
         }))
-    }
-}
-
-impl Plan {
-    /// Misaligned constants stay in the mapping too. Our kernels take any address, Inductor's use
-    /// only unaligned loads, and a copy would be as large as the model.
-    fn map(&mut self, constant: &Constant) -> Home {
-        // A mapping starts on a page, so offsets in the file are as aligned as addresses.
-        if !constant.storage_offset.is_multiple_of(constant.dtype().size()) {
-            self.misaligned_bytes += constant.bytes();
-        }
-        Home::Mapped(constant.storage_offset..constant.storage_offset + constant.view.end)
-    }
-
-    /// The file does not pad these, yet GPU kernels fault on a misaligned pointer.
-    fn pack(&mut self, constant: &Constant, is_offloaded: bool) -> Home {
-        let slab = if is_offloaded { &mut self.offloaded } else { &mut self.device };
-        let (storage, view) = (constant.storage_offset, &constant.view);
-        let offset = slab.len.next_multiple_of(DEVICE_ALIGNMENT);
-        slab.len = offset + view.len();
-        if !view.is_empty() {
-            let source = storage + view.start..storage + view.end;
-            slab.spans.push(Span { source, target: offset });
-        }
-        Home::Gpu { is_offloaded, offset, skipped: view.start }
     }
 }

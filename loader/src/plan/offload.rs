@@ -6,8 +6,8 @@ use crate::Constant;
 /// The artifact does not say which buffers it changes, so all stay on the device but those that
 /// hold quantized weights.
 fn is_movable(constant: &Constant) -> bool {
-    let is_weight = constant.is_parameter || constant.name().ends_with("weight");
-    constant.on_gpu && is_weight && constant.bytes() > 0
+    let is_weight = constant.record.is_parameter || constant.name().ends_with("weight");
+    constant.record.on_gpu && is_weight && constant.bytes() > 0
 }
 
 pub(super) fn movable_bytes(constants: &[Constant]) -> u64 {

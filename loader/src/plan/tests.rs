@@ -2,7 +2,7 @@ use aotload_abi::ConstantRecord;
 
 use super::*;
 use crate::DType;
-use crate::survey::constants_of;
+use crate::constant::constants_of;
 
 const KIB: u64 = 1024;
 
@@ -18,14 +18,11 @@ fn model(on_gpu: bool, head_rows: usize) -> Vec<Constant> {
     ];
     let record = |(name, rows, is_parameter): (&str, usize, bool)| ConstantRecord {
         name: name.into(),
-        dtype: DType::U8,
-        sizes: vec![rows, 1024],
-        storage_start: 0,
-        view: 0..rows * 1024,
-        on_gpu,
+        bytes: 0..rows * 1024,
         is_parameter,
+        ..ConstantRecord::new(DType::U8, &[rows, 1024], &[1024, 1], on_gpu)
     };
-    constants_of(constants.map(record).into(), 0)
+    constants_of(constants.map(record).into())
 }
 
 fn gpu(free: u64, budget: Option<u64>, may_offload: bool) -> Room {
@@ -39,8 +36,8 @@ fn gpu(free: u64, budget: Option<u64>, may_offload: bool) -> Room {
 
 fn offloaded(constants: &[Constant], free: u64) -> Vec<&str> {
     let plan = plan(constants, &gpu(free, None, true)).ok().unwrap();
-    assert!(plan.device.len as u64 + plan.reserve <= free * KIB);
-    let is_offloaded = |home: &Home| matches!(home, Home::Gpu { is_offloaded: true, .. });
+    assert!(plan.memory.resident_bytes + plan.memory.reserve_bytes <= free * KIB);
+    let is_offloaded = |home: &Home| matches!(home, Home::Offloaded(_));
     let pairs = constants.iter().zip(&plan.homes);
     pairs.filter(|(_, home)| is_offloaded(home)).map(|(constant, _)| constant.name()).collect()
 }
@@ -95,6 +92,7 @@ fn what_is_offloaded_and_the_ring_must_fit_in_host_memory() {
 
 #[test]
 fn on_the_cpu_weights_beyond_the_memory_are_paged() {
-    let paged = |host| plan(&model(false, 64), &Room { host, gpu: None }).ok().unwrap().paged_bytes;
+    let paged =
+        |host| plan(&model(false, 64), &Room { host, gpu: None }).ok().unwrap().memory.paged_bytes;
     assert_eq!([Some(200 * KIB), Some(232 * KIB), None].map(paged), [32 * KIB, 0, 0]);
 }

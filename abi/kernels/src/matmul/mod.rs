@@ -6,11 +6,10 @@ mod streamed;
 use std::ops::Range;
 
 use crate::matrix::{Matrix, MatrixMut};
-use crate::pool::{self, Serial};
 use crate::simd::Simd;
-use crate::{Batch, BatchMut, Cpu, Error};
+use crate::{Batch, BatchMut, Cpu, Error, pool};
 
-/// `alpha * left × right + beta * addend`
+/// `alpha * scales * (left × right) + beta * addend`
 pub struct Product<'a> {
     /// `[batch, head, m, k]`
     pub left: Batch<'a>,
@@ -18,13 +17,15 @@ pub struct Product<'a> {
     pub right: Batch<'a>,
     /// The factor on the product.
     pub alpha: f32,
+    /// A factor on each element of the product, which broadcasts to the output.
+    pub scales: Option<Batch<'a>>,
     /// `beta`, and a term that broadcasts to the output. With a `beta` of 0 it is not read.
     pub addend: Option<(f32, Batch<'a>)>,
 }
 
 /// Computes `product` into `output`, which is `[batch, head, m, n]`.
 pub fn matmul(cpu: Cpu, product: Product, output: BatchMut) -> Result<(), Error> {
-    let Product { left, right, alpha, addend } = product;
+    let Product { left, right, alpha, scales, addend } = product;
     let shape @ [batches, heads, m, n] = output.shape();
     let k = left.shape()[3];
     if left.shape() != [batches, heads, m, k] || right.shape() != [batches, heads, k, n] {
@@ -34,18 +35,14 @@ pub fn matmul(cpu: Cpu, product: Product, output: BatchMut) -> Result<(), Error>
         Some((beta, term)) => Some((beta, term.broadcast(shape)?)).filter(|_| beta != 0.0),
         None => None,
     };
+    let scales = scales.map(|scales| scales.broadcast(shape)).transpose()?;
     let pool = pool::sized_for(cpu.pool, shape.into_iter().fold(k, usize::saturating_mul));
-    // Whole matrices make the better tasks, if there are enough to go round.
-    let (across, within): (&dyn crate::Pool, &dyn crate::Pool) =
-        if batches.saturating_mul(heads) >= 2 * pool.threads() {
-            (pool, &Serial)
-        } else {
-            (&Serial, pool)
-        };
+    let (across, within) = pool::split(pool, batches.saturating_mul(heads));
     pool::for_each(across, output.matrices(), |(), (index, output)| {
         let addend = addend.map(|(beta, term)| (beta, term.matrix(index)));
-        let terms = Terms { left: left.matrix(index), right: right.matrix(index), alpha, addend };
-        multiply(Cpu { pool: within, ..cpu }, terms, output)
+        let scales = scales.map(|scales| scales.matrix(index));
+        let (left, right) = (left.matrix(index), right.matrix(index));
+        multiply(Cpu { pool: within, ..cpu }, Terms { left, right, alpha, scales, addend }, output)
     })
 }
 
@@ -55,6 +52,7 @@ pub(crate) struct Terms<'a> {
     left: Matrix<'a>,
     right: Matrix<'a>,
     alpha: f32,
+    scales: Option<Matrix<'a>>,
     addend: Option<(f32, Matrix<'a>)>,
 }
 
@@ -63,19 +61,25 @@ const STRIP: usize = 96;
 
 impl<'a> Terms<'a> {
     pub(crate) fn scaled(alpha: f32, left: Matrix<'a>, right: Matrix<'a>) -> Self {
-        Self { left, right, alpha, addend: None }
+        Self { left, right, alpha, scales: None, addend: None }
+    }
+
+    pub(crate) fn plus(self, term: Option<Matrix<'a>>) -> Self {
+        Self { addend: term.map(|term| (1.0, term)), ..self }
     }
 
     fn transposed(self) -> Self {
         let addend = self.addend.map(|(beta, term)| (beta, term.transposed()));
-        Self { left: self.right.transposed(), right: self.left.transposed(), addend, ..self }
+        let (left, right) = (self.right.transposed(), self.left.transposed());
+        Self { left, right, scales: self.scales.map(Matrix::transposed), addend, ..self }
     }
 
     /// The terms of some columns of the output.
     #[inline(always)]
     fn cols(self, range: Range<usize>) -> Self {
         let addend = self.addend.map(|(beta, term)| (beta, term.cols(range.clone())));
-        Self { right: self.right.cols(range), addend, ..self }
+        let scales = self.scales.map(|scales| scales.cols(range.clone()));
+        Self { right: self.right.cols(range), scales, addend, ..self }
     }
 
     /// The terms of some rows of the output.
@@ -88,6 +92,13 @@ impl<'a> Terms<'a> {
     fn finish_row<S: Simd>(self, simd: S, row: usize, sums: &mut [f32], output: &mut MatrixMut) {
         for sum in sums.iter_mut() {
             *sum *= self.alpha;
+        }
+        if let Some(scales) = self.scales {
+            let mut factors = [0.0; STRIP];
+            scales.widen_row(simd, row, &mut factors);
+            for (sum, factor) in sums.iter_mut().zip(factors) {
+                *sum *= factor;
+            }
         }
         if let Some((beta, term)) = self.addend {
             let mut addends = [0.0; STRIP];

@@ -34,6 +34,9 @@ pub(crate) trait Simd: Copy {
     /// `source` must be readable for `LANES` elements of `float`. It need not be aligned.
     unsafe fn load_unchecked(self, float: Float, source: *const u8) -> Self::Vector;
 
+    /// The low and the high four bits of the first `LANES` bytes of `source`.
+    fn nibbles(self, source: &[u8]) -> [Self::Vector; 2];
+
     /// Reads the first `LANES` elements of `source`.
     #[inline(always)]
     fn load(self, source: &[f32]) -> Self::Vector {

@@ -39,6 +39,11 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
+    fn nibbles(self, source: &[u8]) -> [[f32; 4]; 2] {
+        [0, 4].map(|shift| array::from_fn(|lane| (source[lane] >> shift & 15).into()))
+    }
+
+    #[inline(always)]
     unsafe fn load_unchecked(self, float: Float, source: *const u8) -> [f32; 4] {
         // SAFETY: the caller promises four readable elements.
         let bytes = unsafe { slice::from_raw_parts(source, 4 * float.size()) };

@@ -74,11 +74,24 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
+    fn nibbles(self, source: &[u8]) -> [__m256; 2] {
+        // SAFETY: `self` proves the features, and the slicing checks the length.
+        unsafe {
+            let bytes = _mm256_cvtepu8_epi32(_mm_loadl_epi64(source[..8].as_ptr().cast()));
+            let low = _mm256_and_si256(bytes, _mm256_set1_epi32(15));
+            [_mm256_cvtepi32_ps(low), _mm256_cvtepi32_ps(_mm256_srli_epi32(bytes, 4))]
+        }
+    }
+
+    #[inline(always)]
     unsafe fn load_unchecked(self, float: Float, source: *const u8) -> __m256 {
         // SAFETY: `self` proves the features, and the caller promises eight readable elements.
         unsafe {
             match float {
                 Float::F32 => _mm256_loadu_ps(source.cast()),
+                Float::I8 => {
+                    _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(source.cast())))
+                }
                 Float::F16 => _mm256_cvtph_ps(_mm_loadu_si128(source.cast())),
                 Float::Bf16 => {
                     let words = _mm256_cvtepu16_epi32(_mm_loadu_si128(source.cast()));
@@ -102,11 +115,24 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
+    fn nibbles(self, source: &[u8]) -> [__m512; 2] {
+        // SAFETY: `self` proves the features, and the slicing checks the length.
+        unsafe {
+            let bytes = _mm512_cvtepu8_epi32(_mm_loadu_si128(source[..16].as_ptr().cast()));
+            let low = _mm512_and_si512(bytes, _mm512_set1_epi32(15));
+            [_mm512_cvtepi32_ps(low), _mm512_cvtepi32_ps(_mm512_srli_epi32(bytes, 4))]
+        }
+    }
+
+    #[inline(always)]
     unsafe fn load_unchecked(self, float: Float, source: *const u8) -> __m512 {
         // SAFETY: `self` proves the features, and the caller promises 16 readable elements.
         unsafe {
             match float {
                 Float::F32 => _mm512_loadu_ps(source.cast()),
+                Float::I8 => {
+                    _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(source.cast())))
+                }
                 Float::F16 => _mm512_cvtph_ps(_mm256_loadu_si256(source.cast())),
                 Float::Bf16 => {
                     let words = _mm512_cvtepu16_epi32(_mm256_loadu_si256(source.cast()));

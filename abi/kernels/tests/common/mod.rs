@@ -27,7 +27,7 @@ pub struct Operand {
 }
 
 impl Operand {
-    /// Values in `-1..1`, with the dimensions in any order, gaps between them, and any address.
+    /// Floats in `-1..1` or any `I8`, with the dimensions in any order, gaps between them, and any address.
     pub fn random(rng: &mut StdRng, float: Float, shape: [usize; 4]) -> Self {
         let mut order = [3, 2, 1, 0];
         match rng.random_range(0..5) {
@@ -45,7 +45,8 @@ impl Operand {
         let misalignment = rng.random_range(0..8);
         let bytes = vec![GAP; misalignment + layout.extent().unwrap()];
         let mut operand = Self { bytes, misalignment, layout };
-        indices(shape).for_each(|index| operand.set(index, rng.random_range(-1.0..1.0)));
+        let most = if float == Float::I8 { 128.0 } else { 1.0 };
+        indices(shape).for_each(|index| operand.set(index, rng.random_range(-most..most)));
         operand
     }
 
@@ -79,6 +80,7 @@ impl Operand {
             Float::F32 => 2f64.powi(-24),
             Float::Bf16 => 2f64.powi(-8),
             Float::F16 => 2f64.powi(-11),
+            Float::I8 => 0.0,
         };
         for index in indices(self.layout.shape) {
             let (found, expected) = (self.get(index), expected(index));

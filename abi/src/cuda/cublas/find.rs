@@ -2,11 +2,10 @@
 
 use std::env;
 use std::ffi::c_int;
-use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use super::Api;
-use crate::{Error, GpuProblem};
+use crate::{Error, GpuProblem, site_packages};
 
 /// Names the library's file, which ends the search.
 const OVERRIDE: &str = "AOTLOAD_CUBLAS";
@@ -51,33 +50,14 @@ fn suits(version: (c_int, c_int), driver_version: c_int, architecture: u32) -> b
 /// Where to look, in order. The first is empty, which leaves the search to the dynamic linker.
 fn folders() -> Vec<PathBuf> {
     let variable = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
-    let list = |name| env::split_paths(&env::var_os(name).unwrap_or_default()).collect::<Vec<_>>();
     let toolkit = variable("CUDA_HOME").or(variable("CUDA_PATH"));
     let mut folders =
         vec![PathBuf::new(), toolkit.unwrap_or("/usr/local/cuda".into()).join("lib64")];
     folders.extend(variable("CONDA_PREFIX").map(|prefix| prefix.join("lib")));
-
-    let environments = ["VIRTUAL_ENV", "CONDA_PREFIX"].into_iter().filter_map(variable);
-    let on_path = list("PATH").into_iter().filter_map(|bin| Some(bin.parent()?.to_owned()));
-    let prefixes =
-        environments.chain(on_path).chain(variable("HOME").map(|home| home.join(".local")));
-    let sites = list("PYTHONPATH").into_iter().chain(prefixes.flat_map(|it| site_packages(&it)));
-    // A relative folder would run a library from wherever the user happens to be.
-    for site in sites.filter(|site| site.is_absolute()) {
-        let pip = ["nvidia/cu13/lib", "nvidia/cublas/lib"].map(|folder| site.join(folder));
-        let new: Vec<_> = pip.into_iter().filter(|folder| !folders.contains(folder)).collect();
-        folders.extend(new);
+    for site in site_packages().into_iter().filter(|site| site.join("nvidia").is_dir()) {
+        folders.extend(["nvidia/cu13/lib", "nvidia/cublas/lib"].map(|folder| site.join(folder)));
     }
     folders
-}
-
-fn site_packages(prefix: &Path) -> Vec<PathBuf> {
-    let entries = fs::read_dir(prefix.join("lib")).into_iter().flatten().flatten();
-    let pythons =
-        entries.filter(|entry| entry.file_name().as_encoded_bytes().starts_with(b"python3"));
-    let sites =
-        pythons.flat_map(|it| ["site-packages", "dist-packages"].map(|site| it.path().join(site)));
-    sites.filter(|site| site.join("nvidia").is_dir()).collect()
 }
 
 #[cfg(test)]

@@ -1,9 +1,13 @@
 //! The native backend's tensor. An `AtenTensorHandle` points to one.
 
+mod copy;
+mod elements;
+
 use std::ops::Range;
 use std::sync::Arc;
-use std::{ptr, slice};
+use std::{iter, mem, ptr, slice};
 
+pub(crate) use elements::Number;
 use smallvec::{SmallVec, smallvec};
 
 use crate::cuda::Pool;
@@ -42,6 +46,11 @@ impl Tensor {
 
     pub(crate) fn allocate(dtype: DType, sizes: Dims, strides: Dims) -> Result<Self, Error> {
         Self::allocate_in(None, dtype, sizes, strides)
+    }
+
+    /// Row-major, on the host.
+    pub(crate) fn zeros(dtype: DType, sizes: &[usize]) -> Result<Self, Error> {
+        Self::allocate(dtype, sizes.into(), row_major(sizes)?)
     }
 
     /// On the device of `pool`, or else on the host.
@@ -124,6 +133,11 @@ impl Tensor {
         self.sizes.iter().fold(1, |count, &size| count.saturating_mul(size))
     }
 
+    /// Where each element lies after the first, in row-major order.
+    pub(crate) fn offsets(&self) -> impl Iterator<Item = usize> {
+        offsets(&self.sizes, &self.strides)
+    }
+
     /// The first element.
     pub(crate) fn data(&self) -> *mut u8 {
         self.storage.start().wrapping_add(self.offset.wrapping_mul(self.dtype.size()))
@@ -158,58 +172,56 @@ impl Tensor {
         Ok(own.start < other.end && other.start < own.end)
     }
 
-    /// The bytes of [`Tensor::host_span`]. Nothing may write them while they are held.
-    pub(crate) fn bytes(&self) -> Result<&[u8], Error> {
+    /// The bytes from the first element to the end of the last, on the host. Nothing may write them while they are held.
+    pub fn bytes(&self) -> Result<&[u8], Error> {
         let span = self.host_span()?;
         // SAFETY: the span lies in our storage. Whoever writes storage, in an `unsafe` block of
         // its own, must see to it that no such slice is alive.
         Ok(unsafe { slice::from_raw_parts(span.start, span.end.addr() - span.start.addr()) })
     }
 
-    /// A copy of the elements in row-major order.
-    pub fn to_bytes(&self) -> Result<Vec<u8>, Error> {
-        if self.is_on_gpu() {
-            return self.to_host()?.to_bytes();
-        }
-        let source = self.bytes()?;
-        let len = self.numel().saturating_mul(self.dtype.size());
-        let mut bytes = Vec::new();
-        bytes.try_reserve_exact(len).map_err(|_| Error::out_of_memory(len))?;
-        if len > 0 {
-            append_elements(&mut bytes, source, self.dtype.size(), &self.sizes, &self.strides);
-        }
-        Ok(bytes)
+    /// The view whose dimensions are these of its own.
+    pub(crate) fn permute(&self, order: impl IntoIterator<Item = usize>) -> Self {
+        let (sizes, strides) =
+            order.into_iter().map(|at| (self.sizes[at], self.strides[at])).unzip();
+        Self { sizes, strides, ..self.clone() }
     }
 
-    /// The elements in row-major order, if they are `float32`, `bfloat16` or `float16`.
-    pub fn to_f32(&self) -> Result<Vec<f32>, Error> {
-        let not_float = || Error::Invalid(format!("{} does not widen to float32", self.dtype));
-        let float = self.dtype.float().ok_or_else(not_float)?;
-        Ok(self.to_bytes()?.chunks_exact(float.size()).map(|bytes| float.read(bytes)).collect())
+    /// The view that repeats it to fill `sizes`, by torch's rules.
+    pub(crate) fn expand(&self, sizes: &[usize]) -> Result<Self, Error> {
+        let refusal =
+            || Error::Invalid(format!("{:?} does not broadcast to {sizes:?}", self.sizes()));
+        let mut strides: Dims = smallvec![0; sizes.len()];
+        let added = sizes.len().checked_sub(self.sizes.len()).ok_or_else(refusal)?;
+        for (at, (&own, &stride)) in (added..).zip(self.sizes.iter().zip(&self.strides)) {
+            match own {
+                _ if own == sizes[at] => strides[at] = stride,
+                1 => {}
+                _ => return Err(refusal()),
+            }
+        }
+        self.reinterpret(sizes.into(), strides, 0)
     }
 
-    /// A copy in storage of its own, with the same strides.
-    pub(crate) fn copy_with_strides(&self) -> Result<Self, Error> {
-        if self.is_on_gpu() {
-            return self.copy_on_device(self.strides.clone());
+    /// The same bytes as another type, starting `skip` bytes after this view.
+    pub(crate) fn retype(
+        &self,
+        dtype: DType,
+        sizes: Dims,
+        strides: Dims,
+        skip: usize,
+    ) -> Result<Self, Error> {
+        let start = self.offset.saturating_mul(self.dtype.size()).saturating_add(skip);
+        if !start.is_multiple_of(dtype.size()) {
+            return Err(Error::Invalid(format!("{dtype} cannot start at byte {start}")));
         }
-        let source = self.bytes()?;
-        let copy = Self::allocate(self.dtype, self.sizes.clone(), self.strides.clone())?;
-        // SAFETY: the storage is new, and the same sizes and strides give it the same length.
-        unsafe { ptr::copy_nonoverlapping(source.as_ptr(), copy.data(), source.len()) };
-        Ok(copy)
+        Ok(Self { dtype, sizes, strides, offset: start / dtype.size(), ..self.clone() })
     }
 
-    /// A copy with no gaps and the same order of dimensions in memory, like `torch.clone`.
-    pub(crate) fn copy_dense(&self) -> Result<Self, Error> {
-        if self.is_on_gpu() {
-            return self.copy_on_device(self.dense_strides()?);
-        }
-        let order = self.memory_order();
-        let pick = |dims: &Dims| order.iter().map(|&dimension| dims[dimension]).collect::<Dims>();
-        let ordered = self.reinterpret(pick(&self.sizes), pick(&self.strides), 0)?;
-        let packed = Self::from_bytes(self.dtype, ordered.sizes(), &ordered.to_bytes()?)?;
-        packed.reinterpret(self.sizes.clone(), self.dense_strides()?, 0)
+    /// Whether its elements lie as these strides would put them.
+    pub(crate) fn has_strides(&self, strides: &[usize]) -> bool {
+        let mut dimensions = self.sizes.iter().zip(self.strides.iter().zip(strides));
+        self.numel() == 0 || dimensions.all(|(&size, (own, other))| size == 1 || own == other)
     }
 
     /// The strides that `torch.empty_like` would choose.
@@ -218,7 +230,7 @@ impl Tensor {
     }
 
     /// The dimensions, outermost first. One that repeats by a stride of 0 keeps its place.
-    fn memory_order(&self) -> Dims {
+    pub(crate) fn memory_order(&self) -> Dims {
         let moves = |dimension: &usize| self.strides[*dimension] != 0;
         let mut sorted: Dims = (0..self.sizes.len()).filter(moves).collect();
         sorted.sort_by_key(|&dimension| {
@@ -271,59 +283,23 @@ pub(crate) fn strides_in_order(
     if i64::try_from(stride).is_ok() { Ok(strides) } else { Err(too_large(sizes)) }
 }
 
-fn append_elements(
-    bytes: &mut Vec<u8>,
-    source: &[u8],
-    size: usize,
-    sizes: &[usize],
-    strides: &[usize],
-) {
-    match (sizes, strides) {
-        ([count], [1]) => bytes.extend_from_slice(&source[..count * size]),
-        ([count, sizes @ ..], [stride, strides @ ..]) => {
-            for index in 0..*count {
-                append_elements(bytes, &source[index * stride * size..], size, sizes, strides);
+/// Where each element lies, in row-major order.
+pub(crate) fn offsets<'a>(
+    sizes: &'a [usize],
+    strides: &'a [usize],
+) -> impl Iterator<Item = usize> + 'a {
+    let mut index: Dims = smallvec![0; sizes.len()];
+    let mut next = (!sizes.contains(&0)).then_some(0);
+    iter::from_fn(move || {
+        let current = next.take()?;
+        let mut offset = current;
+        for (at, (&size, &stride)) in index.iter_mut().zip(sizes.iter().zip(strides)).rev() {
+            if *at + 1 < size {
+                (*at, next) = (*at + 1, Some(offset + stride));
+                break;
             }
+            offset -= mem::take(at) * stride;
         }
-        _ => bytes.extend_from_slice(&source[..size]),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn view(sizes: &[usize], strides: &[usize], skip: isize) -> Tensor {
-        let counting = Tensor::from_bytes(DType::U8, &[24], &Vec::from_iter(0..24)).unwrap();
-        counting.reinterpret(sizes.into(), strides.into(), skip).unwrap()
-    }
-
-    #[test]
-    fn a_dense_copy_has_the_strides_that_torch_clone_gives() {
-        for (sizes, strides, cloned) in [
-            (&[2, 3][..], &[1, 8][..], &[1, 2][..]),
-            (&[2, 2, 3], &[3, 12, 1], &[3, 6, 1]),
-            (&[2, 3], &[0, 2], &[3, 1]),
-            (&[2, 3, 2], &[1, 0, 4], &[1, 2, 6]),
-        ] {
-            let original = view(sizes, strides, 1);
-            let copy = original.copy_dense().unwrap();
-            assert_eq!(copy.strides(), cloned);
-            assert_eq!(copy.to_bytes().unwrap(), original.to_bytes().unwrap());
-        }
-    }
-
-    #[test]
-    fn a_strided_copy_keeps_its_gaps() {
-        let copy = view(&[2, 2], &[1, 8], 3).copy_with_strides().unwrap();
-        assert_eq!((copy.strides(), copy.offset()), (&[1, 8][..], 0));
-        assert_eq!(copy.to_bytes().unwrap(), [3, 11, 4, 12]);
-    }
-
-    #[test]
-    fn a_view_past_its_storage_cannot_be_read() {
-        assert!(view(&[4], &[8], 0).to_bytes().is_err());
-        assert!(view(&[3], &[usize::MAX / 2 + 1], 0).to_bytes().is_err());
-        assert_eq!(view(&[0, 4], &[9, 9], 30).to_bytes().unwrap(), b"");
-    }
+        Some(current)
+    })
 }

@@ -1,0 +1,234 @@
+//! What `inspect` reports.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use aotload::{ByteSize, Error, Input, Inspection, MemoryPlan, Survey};
+use serde::Serialize;
+
+use super::counted;
+use crate::generation::context_of;
+
+#[derive(Serialize)]
+pub struct InspectReport {
+    packaging: String,
+    models: Vec<String>,
+    model: Option<String>,
+    torch_versions: String,
+    device: &'static str,
+    gpu_architectures: Vec<String>,
+    instruction_set: &'static str,
+    instruction_extensions: Vec<String>,
+    weight_layout: String,
+    weight_bytes: u64,
+    inflated_bytes: u64,
+    metadata: BTreeMap<String, String>,
+    input_checks: bool,
+    backend: String,
+    unsupported_imports: Vec<String>,
+    libtorch: Option<String>,
+    runs_here: bool,
+    problems: Vec<String>,
+    #[serde(skip)]
+    helps: Vec<Option<String>>,
+    #[serde(flatten)]
+    surveyed: Option<Surveyed>,
+}
+
+#[derive(Serialize)]
+struct Surveyed {
+    inputs: Vec<InputKind>,
+    outputs: Vec<String>,
+    context_length: Option<usize>,
+    plan: Option<Plan>,
+    constants: Vec<Constant>,
+}
+
+#[derive(Serialize)]
+struct InputKind {
+    name: String,
+    dtype: Option<String>,
+    /// The least and the most of each size.
+    shape: Option<Vec<[usize; 2]>>,
+    #[serde(skip)]
+    text: Option<String>,
+}
+
+#[derive(Serialize)]
+struct Constant {
+    name: String,
+    dtype: String,
+    shape: Vec<usize>,
+    bytes: u64,
+}
+
+#[derive(Serialize)]
+struct Plan {
+    mapped_bytes: u64,
+    paged_bytes: u64,
+    resident_bytes: u64,
+    offloaded_bytes: u64,
+    reserve_bytes: u64,
+}
+
+impl InspectReport {
+    pub fn of(found: Inspection) -> Self {
+        let uses = |name: &str| found.instruction_extensions.iter().any(|it| it == name);
+        let sets = [("avx512f", "AVX-512"), ("avx2", "AVX2"), ("avx", "AVX")];
+        let mut report = Self {
+            packaging: found.packaging.to_string(),
+            models: found.models,
+            model: found.model,
+            torch_versions: found.torch_versions,
+            device: if found.device == aotload::Device::Cpu { "cpu" } else { "cuda" },
+            gpu_architectures: found
+                .gpu_architectures
+                .iter()
+                .map(|it| format!("sm_{it}"))
+                .collect(),
+            instruction_set: sets.iter().find(|set| uses(set.0)).map_or("SSE", |set| set.1),
+            instruction_extensions: found.instruction_extensions,
+            weight_layout: found.weight_layout.to_string(),
+            weight_bytes: found.weight_bytes,
+            inflated_bytes: found.inflated_bytes,
+            metadata: found.metadata,
+            input_checks: found.has_input_checks,
+            backend: found.backend.to_string(),
+            unsupported_imports: found.unsupported_imports,
+            libtorch: found.libtorch.map(|folder| folder.display().to_string()),
+            runs_here: true,
+            problems: Vec::new(),
+            helps: Vec::new(),
+            surveyed: None,
+        };
+        found.problems.iter().for_each(|problem| report.note(problem));
+        report
+    }
+
+    fn note(&mut self, problem: &Error) {
+        self.runs_here = false;
+        if !self.problems.contains(&problem.to_string()) {
+            self.problems.push(problem.to_string());
+            self.helps.push(problem.help());
+        }
+    }
+
+    pub fn add(&mut self, survey: Result<Survey, Error>) {
+        let Ok(survey) = survey.inspect_err(|problem| self.note(problem)) else { return };
+        let input = |(at, name): (usize, String)| {
+            let kind = survey.inputs.get(at);
+            let bounds =
+                |it: &Input| it.shape().iter().map(|it| [*it.start(), *it.end()]).collect();
+            let (dtype, text) = (kind.map(|it| it.dtype().to_string()), kind.map(Input::to_string));
+            InputKind { name, dtype, shape: kind.map(bounds), text }
+        };
+        let constant = |it: &aotload::Constant| Constant {
+            name: it.name().into(),
+            dtype: it.dtype().to_string(),
+            shape: it.shape().into(),
+            bytes: it.bytes(),
+        };
+        self.surveyed = Some(Surveyed {
+            inputs: survey.input_names.into_iter().enumerate().map(input).collect(),
+            outputs: survey.output_names,
+            context_length: context_of(&survey.constants),
+            plan: survey.plan.inspect_err(|problem| self.note(problem)).ok().map(Plan::from),
+            constants: survey.constants.iter().map(constant).collect(),
+        });
+    }
+}
+
+impl From<MemoryPlan> for Plan {
+    fn from(plan: MemoryPlan) -> Self {
+        let MemoryPlan {
+            mapped_bytes,
+            paged_bytes,
+            resident_bytes,
+            offloaded_bytes,
+            reserve_bytes,
+            ..
+        } = plan;
+        Self { mapped_bytes, paged_bytes, resident_bytes, offloaded_bytes, reserve_bytes }
+    }
+}
+
+/// One line for each text, with the label on the first. A file's own texts cannot steer the terminal.
+fn rows<Text: fmt::Display>(
+    out: &mut fmt::Formatter,
+    mut label: &str,
+    texts: impl IntoIterator<Item = Text>,
+) -> fmt::Result {
+    texts.into_iter().try_for_each(|text| {
+        let text = text.to_string().replace(char::is_control, "\u{fffd}");
+        writeln!(out, "{:14}{text}", std::mem::take(&mut label))
+    })
+}
+
+impl fmt::Display for InspectReport {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        rows(out, "artifact", [format!("{}, from torch {}", self.packaging, self.torch_versions)])?;
+        let shown = |name: &String| match self.models.len() > 1 && self.model.as_ref() == Some(name)
+        {
+            true => format!("{name} (described here)"),
+            false => name.clone(),
+        };
+        rows(out, "models", self.models.iter().map(shown))?;
+        let device = [self.device.to_owned()].into_iter().chain(self.gpu_architectures.clone());
+        rows(out, "device", [Vec::from_iter(device).join(", ")])?;
+        let extensions = self.instruction_extensions.join(" ");
+        rows(out, "instructions", [format!("{} ({extensions})", self.instruction_set)])?;
+        rows(out, "weights", [format!("{}, {}", ByteSize(self.weight_bytes), self.weight_layout)])?;
+        let inflated = (self.inflated_bytes > 0).then_some(ByteSize(self.inflated_bytes));
+        rows(
+            out,
+            "compressed",
+            inflated.map(|it| format!("each load inflates {it} into the temporary folder")),
+        )?;
+        rows(out, "metadata", self.metadata.iter().map(|(key, value)| format!("{key} = {value}")))?;
+        rows(out, "input checks", [if self.input_checks { "yes" } else { "none" }])?;
+        let needs = match self.unsupported_imports.len() {
+            0 => String::new(),
+            count => format!(", for {} (--json lists them)", counted(count, "import")),
+        };
+        rows(out, "backend", [format!("{}{needs}", self.backend)])?;
+        rows(out, "libtorch", &self.libtorch)?;
+        rows(out, "runs here", [if self.runs_here { "yes" } else { "no" }])?;
+        for (problem, help) in self.problems.iter().zip(&self.helps) {
+            rows(out, "problem", [problem])?;
+            rows(out, "  help", help)?;
+        }
+        self.surveyed.as_ref().map_or(Ok(()), |surveyed| surveyed.fmt(out))
+    }
+}
+
+impl fmt::Display for Surveyed {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        let input = |(at, it): (usize, &InputKind)| {
+            format!("{at}: {}", it.text.as_deref().unwrap_or("unknown"))
+        };
+        rows(out, "inputs", self.inputs.iter().enumerate().map(input))?;
+        rows(out, "outputs", [self.outputs.len()])?;
+        rows(out, "context", self.context_length.map(|len| counted(len, "token")))?;
+        let parts = self.plan.iter().flat_map(|plan| {
+            [
+                (plan.mapped_bytes, "mapped from the file"),
+                (plan.paged_bytes, "of that beyond the available memory"),
+                (plan.resident_bytes, "on the GPU"),
+                (plan.reserve_bytes, "kept free there to work in"),
+                (plan.offloaded_bytes, "in pinned host memory"),
+            ]
+        });
+        rows(
+            out,
+            "plan",
+            parts
+                .filter(|it| it.0 > 0)
+                .map(|(bytes, place)| format!("{} {place}", ByteSize(bytes))),
+        )?;
+        let width = self.constants.iter().map(|it| it.name.len()).max().unwrap_or(0).min(200);
+        let constant = |Constant { name, dtype, shape, bytes }: &Constant| {
+            format!("{name:width$}  {:>10}  {dtype} {shape:?}", ByteSize(*bytes).to_string())
+        };
+        rows(out, "constants", self.constants.iter().map(constant))
+    }
+}

@@ -1,0 +1,112 @@
+//! Picks the backend: ours if it has all that the artifact imports, and otherwise libtorch.
+
+use std::path::{Path, PathBuf};
+
+use aotload_abi::{Host, ProxyNodes, System};
+
+use super::installation::Installation;
+use super::is_torchs;
+use crate::open::{Artifact, MappedFile, defined_symbols};
+use crate::{Backend, ErrorKind, LoadOptions};
+
+pub(crate) enum Chosen {
+    Native,
+    Libtorch { installation: Installation, nodes: Option<ProxyNodes> },
+}
+
+impl Chosen {
+    pub fn backend(&self) -> Backend {
+        if matches!(self, Self::Native) { Backend::Native } else { Backend::Libtorch }
+    }
+
+    pub fn libtorch_folder(&self) -> Option<PathBuf> {
+        let Self::Libtorch { installation, .. } = self else { return None };
+        Some(installation.folder.clone())
+    }
+}
+
+/// The imports that the native backend lacks, in order.
+pub(crate) fn beyond_native(artifact: &Artifact, system: &System) -> Vec<String> {
+    let lacking =
+        artifact.elf.imports().filter(|it| !Host::supplies(it.name) && is_torchs(it, system));
+    let mut names = Vec::from_iter(lacking.map(|import| import.name.to_owned()));
+    names.sort();
+    names
+}
+
+pub(crate) fn choose_backend(
+    artifact: &Artifact,
+    lacking: &[String],
+    options: &LoadOptions,
+) -> Result<Chosen, ErrorKind> {
+    match options.backend {
+        None | Some(Backend::Native) if lacking.is_empty() => return Ok(Chosen::Native),
+        Some(Backend::Native) => return Err(ErrorKind::UnsupportedImports(lacking.into())),
+        _ => {}
+    }
+    let nodes = artifact.proxy_nodes()?;
+    let is_exact = lacking.iter().any(|name| is_cxx(name) || name == "aoti_torch_layout__mkldnn");
+    let versions = match artifact.versions {
+        versions if is_exact => versions.to_string(),
+        versions => format!("2.{} or later", versions.first),
+    };
+    let refuse = |reason| ErrorKind::NoLibtorch {
+        versions,
+        needed_for: summary(lacking, nodes.as_ref()),
+        reason,
+    };
+    let candidates = match Installation::candidates(options.libtorch.as_deref()) {
+        Ok(candidates) => candidates,
+        Err(reason) => return Err(refuse(reason)),
+    };
+    let mut first_reason = None;
+    for installation in candidates {
+        let reason = if !installation.suits(artifact.versions, is_exact) {
+            format!("found {installation}")
+        } else if artifact.is_cuda() && !installation.folder.join("libtorch_cuda.so").is_file() {
+            format!("{installation} has no CUDA")
+        } else {
+            check_imports(artifact, lacking, &installation.folder, &options.operator_libraries)?;
+            return Ok(Chosen::Libtorch { installation, nodes });
+        };
+        first_reason.get_or_insert(reason);
+    }
+    Err(refuse(first_reason.unwrap_or("none was found".into())))
+}
+
+fn is_cxx(symbol: &str) -> bool {
+    symbol.starts_with("_Z")
+        && ["2at", "3c10", "5torch", "6caffe2"].iter().any(|it| symbol.contains(it))
+}
+
+/// What libtorch is needed for, in words that a user can look up.
+fn summary(lacking: &[String], nodes: Option<&ProxyNodes>) -> Vec<String> {
+    let plain = lacking.iter().filter(|name| !is_cxx(name) && !name.contains("proxy_executor"));
+    let mut names = Vec::from_iter(plain.cloned());
+    names.extend(nodes.into_iter().flat_map(ProxyNodes::operators).map(String::from));
+    names.sort();
+    names.dedup();
+    names.extend(lacking.iter().any(|name| is_cxx(name)).then(|| "its C++ interface".into()));
+    names
+}
+
+fn check_imports(
+    artifact: &Artifact,
+    lacking: &[String],
+    folder: &Path,
+    operator_libraries: &[PathBuf],
+) -> Result<(), ErrorKind> {
+    let own = ["libtorch_cpu.so", "libc10.so", "libtorch_cuda.so", "libc10_cuda.so"];
+    let own = own[..if artifact.is_cuda() { 4 } else { 2 }].iter().map(|name| folder.join(name));
+    // libtorch brings the CUDA runtime with it.
+    let mut missing = Vec::from_iter(lacking.iter().filter(|it| !it.starts_with("cuda")).cloned());
+    for path in operator_libraries.iter().cloned().chain(own) {
+        let unreadable = |reason| ErrorKind::Link(format!("{} {reason}", path.display()));
+        for name in defined_symbols(MappedFile::open(&path).map_err(unreadable)?.bytes()) {
+            if let Ok(at) = missing.binary_search_by(|it| it.as_bytes().cmp(name)) {
+                missing.remove(at);
+            }
+        }
+    }
+    if missing.is_empty() { Ok(()) } else { Err(ErrorKind::UnknownImports(missing)) }
+}

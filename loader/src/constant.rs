@@ -1,0 +1,89 @@
+//! What an artifact holds.
+
+use aotload_abi::ConstantRecord;
+
+use crate::{DType, ErrorKind};
+
+/// A parameter or buffer that an artifact holds.
+#[derive(Clone, Debug)]
+pub struct Constant {
+    pub(crate) record: ConstantRecord,
+    is_lookup_table: bool,
+}
+
+impl Constant {
+    /// Its name in the exported module, such as `layers.0.attention.wq.weight`.
+    pub fn name(&self) -> &str {
+        &self.record.name
+    }
+
+    /// The type of its elements.
+    pub fn dtype(&self) -> DType {
+        self.record.dtype
+    }
+
+    /// The size of each dimension.
+    pub fn shape(&self) -> &[usize] {
+        &self.record.sizes
+    }
+
+    /// The bytes from its first element to the end of its last.
+    pub fn bytes(&self) -> u64 {
+        self.record.bytes.len() as u64
+    }
+
+    /// Whether it is the table that tokens index, as far as its name tells.
+    pub fn is_token_embedding(&self) -> bool {
+        let module = self.name().strip_suffix(".weight").and_then(|name| name.rsplit('.').next());
+        self.shape().len() == 2 && matches!(module, Some("tok_embeddings" | "embed_tokens" | "wte"))
+    }
+
+    /// Whether a token reads only one row of it: a token embedding that does not give the logits too.
+    pub fn is_lookup_table(&self) -> bool {
+        self.is_lookup_table
+    }
+
+    /// Whether it holds the keys or the values of past tokens, as far as its name tells: it is
+    /// torchchat's `k_cache` or `v_cache`, or transformers' `key_cache_0` and so on.
+    pub fn is_kv_cache(&self) -> bool {
+        let name = self.name().trim_end_matches(|it: char| it.is_ascii_digit() || it == '_');
+        ["k_cache", "v_cache", "key_cache", "value_cache"].iter().any(|end| name.ends_with(end))
+    }
+
+    pub(crate) fn is_row_major(&self) -> bool {
+        let mut dimensions = self.shape().iter().zip(&self.record.strides).rev();
+        let step = |dense: usize, (&size, &stride): (&usize, &usize)| {
+            (size == 1 || stride == dense).then(|| dense.saturating_mul(size))
+        };
+        self.bytes() == 0 || dimensions.try_fold(1, step).is_some()
+    }
+
+    /// Its values can only be those of its own type and shape. `Err` names a type that we lack.
+    pub(crate) fn check_replacement(
+        &self,
+        dtype: Result<DType, &str>,
+        shape: &[usize],
+    ) -> Result<(), ErrorKind> {
+        let (name, own_dtype, own_shape) = (self.name(), self.dtype(), self.shape());
+        let problem = if self.record.is_opaque {
+            format!("freezing has packed {name}")
+        } else if (dtype, shape) != (Ok(own_dtype), own_shape) {
+            let dtype = dtype.map_or_else(String::from, |it| it.to_string());
+            format!("{name} must be {own_dtype} {own_shape:?}, not {dtype} {shape:?}")
+        } else {
+            return Ok(());
+        };
+        Err(ErrorKind::WrongWeights(problem))
+    }
+}
+
+pub(crate) fn constants_of(records: Vec<ConstantRecord>) -> Vec<Constant> {
+    let constant = |record| Constant { record, is_lookup_table: false };
+    let mut constants = Vec::from_iter(records.into_iter().map(constant));
+    // Unless another matrix of its shape gives the logits, the table does so itself.
+    for at in 0..constants.len() {
+        let alike = || constants.iter().filter(|it| it.shape() == constants[at].shape()).count();
+        constants[at].is_lookup_table = constants[at].is_token_embedding() && alike() > 1;
+    }
+    constants
+}

@@ -1,0 +1,248 @@
+//! Describes an artifact without loading it.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use aotload_abi::{Gpu, System};
+
+use crate::check::{self, Instructions};
+use crate::link::Linker;
+use crate::open::{self, Artifact, Choice, Package, while_unchanged};
+use crate::{
+    Backend, Constant, Device, Error, ErrorKind, Input, LoadOptions, MemoryPlan, plan, survey,
+    threads, weights,
+};
+
+/// What an artifact's bytes say, from [`LoadOptions::inspect`].
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Inspection {
+    /// What kind of thing the path names.
+    pub packaging: Packaging,
+    /// The names of all models in a package.
+    pub models: Vec<String>,
+    /// The one that the rest is about.
+    pub model: Option<String>,
+    /// The versions of torch that can have exported it, such as "2.10 to 2.12".
+    pub torch_versions: String,
+    /// Where it would compute.
+    pub device: Device,
+    /// Those that its GPU kernels were built for, such as 90 for `sm_90`.
+    pub gpu_architectures: Vec<u32>,
+    /// The extensions of x86-64 that its code uses, by Rust's names for them, such as `avx2`.
+    pub instruction_extensions: Vec<String>,
+    /// Where its weights lie.
+    pub weight_layout: WeightLayout,
+    /// Their size, buffers and padding included.
+    pub weight_bytes: u64,
+    /// What a load inflates into the temporary folder.
+    pub inflated_bytes: u64,
+    /// What torch and the exporting program have noted in the package.
+    pub metadata: BTreeMap<String, String>,
+    /// Whether it can check its inputs.
+    pub has_input_checks: bool,
+    /// The one that it needs.
+    pub backend: Backend,
+    /// What it imports that the native backend lacks.
+    pub unsupported_imports: Vec<String>,
+    /// The folder of the libtorch that a load would use.
+    pub libtorch: Option<PathBuf>,
+    /// Why a load with these options would fail here. Some faults show only when its code runs.
+    pub problems: Vec<Error>,
+}
+
+/// What kind of thing holds an artifact.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Packaging {
+    /// A bare `.so`.
+    Library,
+    /// A `.pt2`.
+    Archive,
+    /// A `.pt2` that has been unzipped.
+    Folder,
+}
+
+/// Where an artifact's weights lie.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum WeightLayout {
+    /// In a section of its library.
+    Linked,
+    /// After the end of its library.
+    Appended,
+    /// In a file of their own, beside the library.
+    Blob,
+    /// It was exported without them.
+    Absent,
+}
+
+/// What an artifact's code says of itself, from [`LoadOptions::survey`].
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Survey {
+    /// As [`Model::constants`](crate::Model::constants).
+    pub constants: Vec<Constant>,
+    /// As [`Model::input_names`](crate::Model::input_names).
+    pub input_names: Vec<String>,
+    /// As [`Model::output_names`](crate::Model::output_names).
+    pub output_names: Vec<String>,
+    /// As [`Model::inputs`](crate::Model::inputs).
+    pub inputs: Vec<Input>,
+    /// Where a load would put the constants, or why it could not. With no GPU to measure, that is
+    /// for one as large as [`LoadOptions::device_memory`], or else large enough.
+    pub plan: Result<MemoryPlan, Error>,
+}
+
+impl LoadOptions {
+    /// Describes an artifact, and checks it against this machine and these options. It runs none
+    /// of its code, and none of libtorch's.
+    ///
+    /// ```
+    /// # std::env::set_current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/.."))?;
+    /// let found = aotload::LoadOptions::new().inspect("fixtures/demo/stories.pt2")?;
+    /// assert_eq!((found.backend, found.problems.len()), (aotload::Backend::Native, 0));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn inspect(&self, path: impl AsRef<Path>) -> Result<Inspection, Error> {
+        self.with_artifact(path.as_ref(), |artifact| self.inspection(path.as_ref(), artifact))
+    }
+
+    /// Has an artifact list its constants and inputs, and plans a load. It reads no weights, and
+    /// needs neither a GPU nor libtorch.
+    ///
+    /// # Safety
+    /// It runs the artifact's code, though no kernel. The file must be what AOTInductor compiled.
+    pub unsafe fn survey(&self, path: impl AsRef<Path>) -> Result<Survey, Error> {
+        self.with_artifact(path.as_ref(), |artifact| {
+            let (system, instructions) = (System::get()?, &Instructions::of(&artifact.elf));
+            instructions.check()?;
+            check::check_libraries(&artifact.elf, system, &self.operator_libraries)?;
+            let linker = Linker {
+                artifact,
+                instructions,
+                system,
+                operator_libraries: &self.operator_libraries,
+            };
+            // SAFETY: the caller vouches for the code, and the package outlives the image.
+            let found = survey::survey(unsafe { survey::link(&linker) }?)?;
+            let plan =
+                self.trial_plan(artifact, &found).map_err(|kind| Error::about(path.as_ref(), kind));
+            let survey::Description { constants, input_names, output_names, inputs, .. } = found;
+            Ok(Survey { constants, input_names, output_names, inputs, plan })
+        })
+    }
+
+    fn with_artifact<T>(
+        &self,
+        path: &Path,
+        work: impl FnOnce(&Artifact) -> Result<T, ErrorKind>,
+    ) -> Result<T, Error> {
+        let outcome = Package::open(path, self.choice(Choice::Any)).and_then(|package| {
+            while_unchanged(&package.files(), || work(&Artifact::of(&package)?))
+        });
+        outcome.map_err(|kind| Error::about(path, kind))
+    }
+
+    fn trial_plan(
+        &self,
+        artifact: &Artifact,
+        found: &survey::Description,
+    ) -> Result<MemoryPlan, ErrorKind> {
+        if !self.weights.is_empty() {
+            let own = found.holds_weights.then_some(&artifact.weights);
+            weights::for_load(&found.constants, own, &self.weights)?;
+        }
+        let mut room = self.room(None)?;
+        if let device @ Device::Cuda(index) = check::device_for(artifact, self.device)? {
+            room.gpu = match Gpu::open(index) {
+                Ok(gpu) => self.room(Some(&gpu))?.gpu,
+                Err(_) => Some(self.gpu_room(device, u64::MAX, u64::MAX)?),
+            };
+        }
+        Ok(plan::plan(&found.constants, &room)?.memory)
+    }
+
+    fn inspection(&self, path: &Path, artifact: &Artifact) -> Result<Inspection, ErrorKind> {
+        let (package, system) = (artifact.package, System::get()?);
+        let (instructions, lacking) =
+            (Instructions::of(&artifact.elf), check::beyond_native(artifact, system));
+        let backend = if lacking.is_empty() { Backend::Native } else { Backend::Libtorch };
+        let mut problems = Vec::new();
+        if self.model.is_none() && !package.has_obvious_model() {
+            problems.push(ErrorKind::ModelNotChosen(package.models.clone()));
+        }
+        let own = if artifact.is_cuda() { Device::Cuda(0) } else { Device::Cpu };
+        let device = noted(check::device_for(artifact, self.device), &mut problems).unwrap_or(own);
+        noted(instructions.check(), &mut problems);
+        noted(
+            check::check_libraries(&artifact.elf, system, &self.operator_libraries),
+            &mut problems,
+        );
+        noted(check::check_weights(artifact, self), &mut problems);
+        let chosen = noted(check::choose_backend(artifact, &lacking, self), &mut problems);
+        noted(threads::team_size(self.threads, artifact, system), &mut problems);
+        let mut gpu_architectures = Vec::new();
+        if let Device::Cuda(index) = device {
+            let cubins = noted(open::cubins(artifact), &mut problems);
+            let all = cubins.iter().flatten().filter_map(|cubin| cubin.architecture());
+            gpu_architectures.extend(all.map(u32::from));
+            gpu_architectures.sort_unstable();
+            gpu_architectures.dedup();
+            let backend = chosen.as_ref().map_or(backend, check::Chosen::backend);
+            let gpu = match cubins {
+                Some(_) => check::ready_gpu(artifact, backend, index),
+                None => Gpu::open(index).map_err(ErrorKind::from),
+            };
+            noted(gpu, &mut problems);
+        }
+        Ok(Inspection {
+            packaging: package.packaging,
+            models: package.models.clone(),
+            model: package.model.clone(),
+            torch_versions: artifact.versions.to_string(),
+            device,
+            gpu_architectures,
+            instruction_extensions: instructions.names().map(String::from).collect(),
+            weight_layout: artifact.layout,
+            weight_bytes: if artifact.holds_weights() {
+                artifact.weights.range.len() as u64
+            } else {
+                0
+            },
+            inflated_bytes: package.inflated_bytes(),
+            metadata: artifact.metadata.clone(),
+            has_input_checks: artifact.has_input_checks(),
+            backend,
+            unsupported_imports: lacking,
+            libtorch: chosen.and_then(|chosen| chosen.libtorch_folder()),
+            problems: problems.into_iter().map(|kind| Error::about(path, kind)).collect(),
+        })
+    }
+}
+
+fn noted<T>(outcome: Result<T, ErrorKind>, problems: &mut Vec<ErrorKind>) -> Option<T> {
+    outcome.map_err(|problem| problems.push(problem)).ok()
+}
+
+impl fmt::Display for Packaging {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str(match self {
+            Self::Library => "so",
+            Self::Archive => "pt2",
+            Self::Folder => "folder",
+        })
+    }
+}
+
+impl fmt::Display for WeightLayout {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str(match self {
+            Self::Linked => "linked",
+            Self::Appended => "appended",
+            Self::Blob => "blob",
+            Self::Absent => "absent",
+        })
+    }
+}
