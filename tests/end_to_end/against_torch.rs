@@ -32,21 +32,30 @@ fn epsilon(dtype: DType) -> f64 {
 fn deviation(ours: &Tensor, torchs: &Tensor) -> f64 {
     assert_eq!((ours.dtype(), ours.shape()), (torchs.dtype(), torchs.shape()));
     let (found, expected) = (values(ours), values(torchs));
-    let largest =
-        |values: Vec<f64>| values.into_iter().map(f64::abs).max_by(f64::total_cmp).unwrap();
+    let largest = |values: Vec<f64>| {
+        values.into_iter().map(f64::abs).chain([f64::MIN_POSITIVE]).max_by(f64::total_cmp).unwrap()
+    };
     let differences = found.iter().zip(&expected).map(|(a, b)| a - b).collect();
+    if found == expected {
+        return 0.0;
+    }
     largest(differences) / largest(expected) / epsilon(ours.dtype())
 }
 
 /// Sums in another order differ by some `f32` roundings. In a narrower type that is one rounding
 /// for each operator, and a model chains a few.
 pub fn assert_close(ours: &Tensor, torchs: &Tensor, what: &str) {
+    if !matches!(ours.dtype(), DType::F64 | DType::F32 | DType::F16 | DType::Bf16) {
+        let [ours, torchs] =
+            [ours, torchs].map(|it| (it.dtype(), it.shape(), it.to_bytes().unwrap()));
+        return assert_eq!(ours, torchs, "{what}");
+    }
     let allowed = if ours.dtype().size() == 2 { 3.0 } else { 12.0 };
     let deviation = deviation(ours, torchs);
     assert!(deviation <= allowed, "{what} is {deviation} epsilons from torch's");
 }
 
-fn assert_replays(artifact: &Path, answers: &Answers, threads: usize) {
+pub fn assert_replays(artifact: &Path, answers: &Answers, threads: usize) {
     let options = LoadOptions::new().check_inputs(false).threads(threads);
     assert_model_replays(&mut try_load(options, artifact).unwrap(), artifact, answers);
 }
@@ -90,8 +99,23 @@ fn f32_models_give_torchs_greedy_tokens() {
 
 #[test]
 fn every_operator_gives_torchs_result() {
-    let artifact = fixtures::path(OPERATORS);
-    assert_replays(&artifact, &Answers::of(&artifact), 2);
+    for name in ["operators", "convolutions", "orders", "indexing", "quantized", "scalars"] {
+        let artifact = fixtures::path(&format!("artifacts/2.11-{name}.so"));
+        assert_replays(&artifact, &Answers::of(&artifact), 2);
+    }
+}
+
+#[test]
+fn an_operator_refuses_an_index_out_of_range_and_the_model_goes_on() {
+    let artifact = fixtures::path("artifacts/2.11-indexing.so");
+    let (mut model, answers) = (load(&artifact), Answers::of(&artifact));
+    for wrong in [6, -7, i64::MIN] {
+        let mut inputs = answers.calls().remove(0).inputs;
+        inputs[1] = Tensor::from_slice(&[9, 5], &[wrong; 45]).unwrap();
+        let error = model.run(&inputs).unwrap_err().to_string();
+        assert!(error.contains("out of bounds"), "{error}");
+    }
+    assert_model_replays(&mut model, &artifact, &answers);
 }
 
 #[test]
@@ -157,9 +181,13 @@ fn fresh_export_with_parallel_sums_is_right_on_the_most_threads_that_it_accepts(
 
 #[test]
 #[ignore = "needs PyTorch: tests/torch/run"]
-fn fresh_export_without_weights_is_refused() {
-    let error = try_load(LoadOptions::new(), &exports().join("weightless.so")).unwrap_err();
+fn fresh_export_without_weights_runs_only_with_them() {
+    let artifact = exports().join("weightless.so");
+    let error = try_load(LoadOptions::new(), &artifact).unwrap_err();
     assert!(matches!(error.kind(), ErrorKind::WeightsAbsent), "{error}");
+    let options = LoadOptions::new().weights(artifact.with_extension("weights.safetensors"));
+    let mut model = try_load(options, &artifact).unwrap();
+    assert_model_replays(&mut model, &artifact, &Answers::of(&artifact));
 }
 
 #[test]

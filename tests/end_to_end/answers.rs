@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 
 use aotload::{DType, Tensor};
-use safetensors::{Dtype, SafeTensors};
+use safetensors::SafeTensors;
 
 pub struct Answers(Vec<u8>);
 
@@ -24,15 +24,7 @@ impl Answers {
 
     pub fn tensor(&self, name: &str) -> Option<Tensor> {
         let view = SafeTensors::deserialize(&self.0).unwrap().tensor(name).ok()?;
-        let dtype = match view.dtype() {
-            Dtype::F64 => DType::F64,
-            Dtype::F32 => DType::F32,
-            Dtype::F16 => DType::F16,
-            Dtype::BF16 => DType::Bf16,
-            Dtype::I32 => DType::I32,
-            Dtype::I64 => DType::I64,
-            other => panic!("{name} is {other:?}"),
-        };
+        let dtype = DType::from_safetensors(&view.dtype().to_string()).unwrap();
         Some(Tensor::from_bytes(dtype, view.shape(), view.data()).unwrap())
     }
 

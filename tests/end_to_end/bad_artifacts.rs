@@ -4,7 +4,7 @@ use std::path::Path;
 use std::process::Command;
 
 use aotload::{ErrorKind, LoadOptions};
-use zip::CompressionMethod::{Deflated, Stored};
+use zip::CompressionMethod::Stored;
 
 use crate::command::{assert_refused, generate, succeed};
 use crate::fixtures::{self, *};
@@ -75,7 +75,7 @@ fn a_file_given_by_mistake_is_named() {
 
 #[test]
 fn an_artifact_cut_short_anywhere() {
-    for artifact in LANGUAGE_MODELS {
+    for artifact in LANGUAGE_MODELS.into_iter().chain([BLOB, CXX_ABI]) {
         let bytes = read(artifact);
         let sparse = (100..bytes.len()).step_by(bytes.len() / 40);
         for len in sparse.chain([4, 63, bytes.len() - 8, bytes.len() - 1]) {
@@ -111,7 +111,7 @@ fn missing_imports_are_all_named() {
 fn a_missing_system_library() {
     let mut bytes = read(STATIC);
     replace(&mut bytes, "libgcc_s.so.1\0", "libnone0.so.1\0");
-    assert_bytes_refused(bytes, &["libnone0.so.1"]);
+    assert_bytes_refused(defused(bytes), &["needs the library libnone0.so.1", "LD_LIBRARY_PATH"]);
 }
 
 #[test]
@@ -122,19 +122,28 @@ fn an_artifact_for_another_processor() {
 }
 
 #[test]
-fn a_package_that_cannot_be_used_in_place() {
-    let library = read(STATIC);
-    assert_bytes_refused(
-        zip(&[("data/aotinductor/model/m.so", &library)], Deflated),
-        &["compressed"],
-    );
+fn a_system_library_that_is_too_old() {
+    let mut bytes = read(STATIC);
+    replace(&mut bytes, "GLIBCXX_3.4.15\0", "GLIBCXX_3.4.99\0");
+    assert_bytes_refused(bytes, &["a libstdc++.so.6 with GLIBCXX_3.4.99", "help:"]);
 }
 
 #[test]
-fn a_package_with_no_obvious_model() {
-    let library = &read(STATIC)[..];
-    let members = [("data/aotinductor/one/m.so", library), ("data/aotinductor/two/m.so", library)];
-    assert_bytes_refused(zip(&members, Stored), &["several models (one, two)"]);
+fn instructions_that_this_cpu_lacks() {
+    // No processor has both AMD's `vprotb` and the Xeon Phi's `vexp2ps`.
+    let both = [0x8f, 0xe8, 0x78, 0xc0, 0xc0, 0x01, 0x62, 0xf2, 0x7d, 0x48, 0xc8, 0xc0];
+    let mut bytes = read(STATIC);
+    let code = code_of(&mut bytes);
+    code.fill(0x90);
+    code[..both.len()].copy_from_slice(&both);
+    assert_bytes_refused(bytes, &["uses instructions that this CPU lacks: ", "export it on this"]);
+}
+
+#[test]
+fn weights_that_are_absent() {
+    for library in [read(WEIGHTLESS), read(WEIGHTLESS_FOLDED), library_of(BLOB)] {
+        assert_bytes_refused(defused(library), &["does not hold its weights", "--weights"]);
+    }
 }
 
 #[test]
@@ -148,11 +157,8 @@ fn a_model_that_is_no_language_model() {
 #[test]
 fn code_that_crashes_still_ends_in_an_error() {
     let mut bytes = read(STATIC);
-    let word = |at: usize| u64::from_le_bytes(bytes[at..][..8].try_into().unwrap()) as usize;
-    // The second program header is the code's.
-    let (start, len) = (word(64 + 56 + 8), word(64 + 56 + 32));
     for (instruction, phrase) in [(0x06, "an instruction that this CPU lacks"), (0xf4, "crashed")] {
-        bytes[start..][..len].fill(instruction);
+        code_of(&mut bytes).fill(instruction);
         assert_refused(
             &mut generate(&scratch("model.so", &bytes).path, "--prompt-ids 1"),
             &[phrase],

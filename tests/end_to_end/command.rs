@@ -7,8 +7,20 @@ use serde_json::Value;
 
 /// `aotload generate ARTIFACT FLAGS`, with the flags split at spaces.
 pub fn generate(artifact: &Path, flags: &str) -> Command {
+    aotload("generate", artifact, flags)
+}
+
+pub fn inspect(artifact: &Path, flags: &str) -> Command {
+    aotload("inspect", artifact, flags)
+}
+
+/// It finds no libtorch unless it is told of one.
+fn aotload(subcommand: &str, artifact: &Path, flags: &str) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_aotload"));
-    command.arg("generate").arg(artifact).args(flags.split_whitespace());
+    for variable in ["AOTLOAD_LIBTORCH", "VIRTUAL_ENV", "CONDA_PREFIX", "PYTHONPATH", "HOME"] {
+        command.env_remove(variable);
+    }
+    command.env("PATH", "/absent/bin").arg(subcommand).arg(artifact).args(flags.split_whitespace());
     command
 }
 

@@ -17,6 +17,11 @@ pub const APPENDED: &str = "artifacts/2.8-f16-appended.so";
 pub const DYNAMIC: &str = "artifacts/2.11-f32-appended.pt2";
 pub const BIASED: &str = "artifacts/2.16-f32-biased.so";
 pub const OPERATORS: &str = "artifacts/2.11-operators.so";
+pub const STRIDED: &str = "artifacts/2.8-strided.so";
+pub const CXX_ABI: &str = "artifacts/2.5-linked.so";
+pub const BLOB: &str = "artifacts/2.16-blob.pt2";
+pub const WEIGHTLESS: &str = "artifacts/2.6-weightless.so";
+pub const WEIGHTLESS_FOLDED: &str = "artifacts/2.8-weightless-folded.so";
 pub const LANGUAGE_MODELS: [&str; 6] = [DEMO, STATIC, MISALIGNED, APPENDED, DYNAMIC, BIASED];
 
 /// Of every language model but the demo.
@@ -74,21 +79,51 @@ pub fn replace(bytes: &mut [u8], old: &str, new: &str) {
     }
 }
 
-/// The shared library in a package.
-pub fn library_of(package: &str) -> Vec<u8> {
-    let mut archive = ZipArchive::new(Cursor::new(read(package))).unwrap();
-    let name =
-        archive.file_names().flatten().find(|name| name.ends_with(".so")).unwrap().to_string();
-    let mut library = Vec::new();
-    archive.by_name(&name).unwrap().read_to_end(&mut library).unwrap();
+/// A library's instructions, which its second program header describes.
+pub fn code_of(library: &mut [u8]) -> &mut [u8] {
+    let word = |at: usize| u64::from_le_bytes(library[at..][..8].try_into().unwrap()) as usize;
+    let (start, len) = (word(64 + 56 + 8), word(64 + 56 + 32));
+    &mut library[start..][..len]
+}
+
+/// The library with code that crashes at once, to show that none of it runs.
+pub fn defused(mut library: Vec<u8>) -> Vec<u8> {
+    code_of(&mut library).fill(0xf4);
     library
 }
 
+pub fn members_of(package: &str) -> Vec<(String, Vec<u8>)> {
+    let mut archive = ZipArchive::new(Cursor::new(read(package))).unwrap();
+    let names = Vec::from_iter(archive.file_names().flatten().map(String::from));
+    let member = |name: String| {
+        let mut bytes = Vec::new();
+        archive.by_name(&name).unwrap().read_to_end(&mut bytes).unwrap();
+        (name, bytes)
+    };
+    names.into_iter().map(member).collect()
+}
+
+/// The shared library in a package.
+pub fn library_of(package: &str) -> Vec<u8> {
+    members_of(package).into_iter().find(|(name, _)| name.ends_with(".so")).unwrap().1
+}
+
+pub fn weights_of(artifact: &str) -> PathBuf {
+    path(artifact).with_extension("weights.safetensors")
+}
+
 pub fn zip(members: &[(&str, &[u8])], method: zip::CompressionMethod) -> Vec<u8> {
+    zip_with(members, SimpleFileOptions::default().compression_method(method))
+}
+
+pub fn zip_with(
+    members: &[(impl AsRef<str>, impl AsRef<[u8]>)],
+    options: SimpleFileOptions,
+) -> Vec<u8> {
     let mut writer = ZipWriter::new(Cursor::new(Vec::new()));
     for (name, bytes) in members {
-        writer.start_file(*name, SimpleFileOptions::default().compression_method(method)).unwrap();
-        writer.write_all(bytes).unwrap();
+        writer.start_file(name.as_ref(), options).unwrap();
+        writer.write_all(bytes.as_ref()).unwrap();
     }
     writer.finish().unwrap().into_inner()
 }

@@ -24,8 +24,18 @@ fn it_lists_inputs_outputs_and_constants() {
     assert_eq!(constant("layers.0.self_attn.k_proj.weight"), (DType::F32, &[20, 40][..], 3_200));
 }
 
+#[test]
+fn it_gives_the_call_spec_and_the_metadata() {
+    let model = load(&fixtures::path(DYNAMIC));
+    let [takes, gives] = <[&str; 2]>::from(model.call_spec())
+        .map(|it| serde_json::from_str::<serde_json::Value>(it).unwrap());
+    assert_eq!(takes[1]["children_spec"][0]["children_spec"].as_array().unwrap().len(), 2);
+    assert!(gives[1]["type"].is_null());
+    assert_eq!(model.metadata()["AOTI_DEVICE_KEY"], "cpu");
+}
+
 /// What the kernel says of our mapping of `file`: the resident and the private kibibytes.
-fn mapped_kibibytes(file: &Scratch) -> [u64; 2] {
+pub fn mapped_kibibytes(file: &Scratch) -> [u64; 2] {
     let maps = fs::read_to_string("/proc/self/smaps").unwrap();
     let entry = maps.split_once(file.path.to_str().unwrap()).unwrap().1;
     ["Rss:", "Anonymous:"].map(|field| {
@@ -106,19 +116,6 @@ fn a_failed_range_check_in_a_parallel_region_exits_with_1() {
     let stderr = String::from_utf8(output.stderr).unwrap();
     assert_eq!((output.status.code(), stderr.lines().count()), (Some(1), 1), "{stderr}");
     assert!(stderr.starts_with("error: ") && stderr.contains("out of bounds"), "{stderr}");
-}
-
-#[test]
-fn wrong_inputs_are_errors_by_default() {
-    for artifact in [APPENDED, DYNAMIC, DEMO].map(fixtures::path) {
-        let mut model = try_load(LoadOptions::new(), &artifact).unwrap();
-        let error = model.run(&[]).unwrap_err();
-        assert!(error.to_string().ends_with("takes 2 inputs, not 0"), "{error}");
-        let wide = [Tensor::from_slice(&[1, 2], &[1i64, 2]), Tensor::from_slice(&[2], &[0i64, 1])];
-        let error = model.run(&wide.map(Result::unwrap)).unwrap_err();
-        assert!(error.to_string().contains("unmatched dtype"), "{error}");
-        logits(&mut model, &[1, 2], 0).unwrap();
-    }
 }
 
 #[test]

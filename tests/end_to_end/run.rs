@@ -54,9 +54,15 @@ fn the_outputs_are_torchs_on_the_cpu_and_on_a_gpu() {
 fn a_wrong_type_size_count_or_name_is_an_error_and_keeps_the_old_outputs() {
     type Change = fn(&mut Vec<(String, TensorView)>);
     let changes: [(Change, &str); 5] = [
-        (|it| it[2].1 = TensorView::new(Dtype::I32, vec![2, 32], &[0; 256]).unwrap(), "dtype"),
-        (|it| it[2].1 = TensorView::new(Dtype::F32, vec![2, 16], &[0; 128]).unwrap(), "dim value"),
-        (|it| it[2].1 = TensorView::new(Dtype::U16, vec![1], &[0; 2]).unwrap(), "input 2 in"),
+        (
+            |it| it[2].1 = TensorView::new(Dtype::I32, vec![2, 32], &[0; 256]).unwrap(),
+            "takes float32 [2, 32] as input 2, not int32 [2, 32]",
+        ),
+        (
+            |it| it[2].1 = TensorView::new(Dtype::F32, vec![2, 16], &[0; 128]).unwrap(),
+            "not float32 [2, 16]",
+        ),
+        (|it| it[2].1 = TensorView::new(Dtype::F8_E8M0, vec![1], &[0]).unwrap(), "input 2 in"),
         (|it| drop(it.pop()), "takes 4 inputs, not 3"),
         (
             |it| it[1].0 = "heads".into(),
@@ -100,5 +106,5 @@ fn size_1_in_a_dynamic_dimension_needs_the_checks_off() {
     let command = || run(Command::new(AOTLOAD), DEMO, &inputs.path);
     let report = json(command().arg("--no-input-checks"));
     assert_eq!(report["outputs"][0]["shape"], serde_json::json!([1, 1, 768]));
-    assert_refused(&mut command(), &["too small"]);
+    assert_refused(&mut command(), &["takes int32 [1, 2..=256] as input 0", "size 1 works"]);
 }

@@ -8,19 +8,9 @@ use super::arguments::{List, Text};
 use super::{Host, with_current};
 use crate::Error;
 
-/// All that an artifact's own checks of its inputs call.
-const INPUT_CHECKS: [&str; 4] = [
-    "aoti_torch_get_dtype",
-    "aoti_torch_get_sizes",
-    "aoti_torch_get_strides",
-    "aoti_torch_get_device_type",
-];
-
 /// Runs a host function and gives the status that the artifact expects. No panic gets past.
 pub(super) fn status(name: &str, body: impl FnOnce() -> Result<(), Error>) -> i32 {
-    // Failing the first call that does more keeps a surveyed artifact from reaching a kernel.
-    let only_describes = |host: &Host| host.is_surveying() && host.loading.borrow().is_none();
-    if with_current(only_describes) == Some(true) && !INPUT_CHECKS.contains(&name) {
+    if with_current(|host| host.allows(name)) == Some(false) {
         return 1;
     }
     let mut error = match panic::catch_unwind(AssertUnwindSafe(body)) {

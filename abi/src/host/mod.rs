@@ -74,6 +74,7 @@ pub struct Host {
     failure: Cell<Option<Error>>,
     /// Set while a container is being created.
     loading: RefCell<Option<Loading>>,
+    addresses_left: Cell<usize>,
     /// The address ranges that stand in for the container's copies of the weights.
     reservations: RefCell<Vec<MmapMut>>,
 }
@@ -93,6 +94,7 @@ impl Host {
             stderr: CapturedStream::new(&system.cxx),
             failure: Cell::new(None),
             loading: RefCell::new(None),
+            addresses_left: Cell::new(0),
             reservations: RefCell::default(),
         }
     }
@@ -113,8 +115,25 @@ impl Host {
         self.gpu().is_some() || matches!(self.settings.supplier, Supplier::Survey { is_cuda: true })
     }
 
-    fn is_surveying(&self) -> bool {
-        matches!(self.settings.supplier, Supplier::Survey { .. })
+    /// Lets a surveyed artifact check this many inputs, which takes the address of each once.
+    pub(crate) fn allow_input_checks(&self, inputs: usize) {
+        self.addresses_left.set(inputs);
+    }
+
+    /// Outside its load, a surveyed artifact may only check its inputs, so it cannot get as far
+    /// as a kernel.
+    fn allows(&self, function: &str) -> bool {
+        if !matches!(self.settings.supplier, Supplier::Survey { .. })
+            || self.loading.borrow().is_some()
+        {
+            return true;
+        }
+        match function.trim_start_matches("aoti_torch_get_") {
+            "data_ptr" => {
+                self.addresses_left.replace(self.addresses_left.get().saturating_sub(1)) > 0
+            }
+            name => matches!(name, "dtype" | "sizes" | "strides" | "device_type"),
+        }
     }
 
     fn libtorch(&self) -> Option<&Libtorch> {

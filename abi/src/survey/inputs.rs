@@ -108,8 +108,9 @@ fn offer(library: &Library, model: Handle, guesses: &[Guess], outputs: usize) ->
     };
     let mut inputs: Vec<Handle> = guesses.iter().map(phantom).collect::<Result<_, _>>()?;
     let mut outputs = vec![ptr::null_mut(); outputs];
+    host.allow_input_checks(inputs.len());
     // SAFETY: each array has its length. No kernel can be reached: the model has no constants, and
-    // in a survey every call fails that would give it a tensor's address.
+    // after its checks every call fails that would give it a tensor's address.
     unsafe {
         let outcome = host.call_quietly(|| {
             (library.api.run_bare)(model, inputs.as_mut_ptr(), outputs.as_mut_ptr())

@@ -7,6 +7,7 @@ mod interpreted;
 mod large;
 mod loading;
 mod refusals;
+mod weights;
 
 use std::collections::HashMap;
 use std::fs;
