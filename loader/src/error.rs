@@ -30,6 +30,9 @@ pub enum ErrorKind {
     /// The file is an artifact of a kind that aotload cannot run.
     #[error("cannot be run: {0}")]
     Unsupported(String),
+    /// The native backend has an operator, but not for such arguments as the text describes.
+    #[error("cannot be run: {0} is not supported")]
+    UnsupportedCall(String),
     /// A part of the file is larger than any export's.
     #[error("is over a limit: {0}")]
     OverLimit(String),
@@ -178,6 +181,7 @@ impl Error {
                 "install it or add its folder to LD_LIBRARY_PATH; give a library of custom operators with --op-library"
             }
             ErrorKind::UnsupportedImports(_) => "--backend auto runs it through libtorch",
+            ErrorKind::UnsupportedCall(_) => "--backend libtorch has all of PyTorch's operators",
             ErrorKind::UnknownImports(_) => {
                 "give the PyTorch that exported it with --libtorch, and a library of custom operators with --op-library"
             }
@@ -261,7 +265,7 @@ impl From<Abi> for ErrorKind {
                 held_bytes: shortage.held as u64,
                 free_device_bytes: shortage.free_on_device.map(|free| free as u64),
             },
-            Abi::Unsupported(_) => Self::Unsupported(error.to_string()),
+            Abi::Unsupported(call) => Self::UnsupportedCall(call),
             Abi::Operator(name, reason) => Self::OperatorRefused { name, reason },
             Abi::NoGpu(problem) => Self::NoGpu(problem),
             _ if error.poisons_context() => Self::GpuPoisoned(error.to_string()),

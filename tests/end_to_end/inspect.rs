@@ -82,7 +82,7 @@ fn constants_need_neither_libtorch_nor_weights() {
     for artifact in [CXX_ABI, WEIGHTLESS, WEIGHTLESS_FOLDED] {
         let (text, _) = succeed(&mut inspect(&fixtures::path(artifact), "--constants"));
         let line = text.lines().find(|line| line.contains(" transposed ")).expect(&text);
-        assert!(line.ends_with("396 B  float32 [9, 11]"), "{line}");
+        assert!(line.ends_with("0.4 KiB  float32 [9, 11]"), "{line}");
     }
 }
 

@@ -83,10 +83,14 @@ fn the_cxx_interface_needs_its_own_version_and_the_c_one_that_or_later() {
 }
 
 /// The environment that has made the fresh exports.
-fn with_torch() -> LoadOptions {
+pub fn torch_environment() -> PathBuf {
     let python =
         PathBuf::from(env::var_os("AOTLOAD_PYTHON").expect("tests/torch/run sets AOTLOAD_PYTHON"));
-    LoadOptions::new().libtorch(python.ancestors().nth(2).unwrap())
+    python.ancestors().nth(2).unwrap().into()
+}
+
+fn with_torch() -> LoadOptions {
+    LoadOptions::new().libtorch(torch_environment())
 }
 
 fn assert_replays_on_libtorch(options: LoadOptions, artifact: &Path) {

@@ -1,6 +1,7 @@
 """Checks and measures aotload on a real GPU, beside torch. The parts are independent.
 
 tokens: exports small models, and checks our tokens against torch's runner (5 minutes at most).
+libtorch: the same for an export with default attention, run through libtorch (4 at most).
 load:   loads the 16 GB shape with 24 GB of the card free, beside torch's loader (under 10).
 decode: its decoding speed, and its tokens, beside torch's runner (under 10).
 """
@@ -48,15 +49,15 @@ def check_tokens(machine: Machine, artifact: Path, ours: list[int]) -> bool:
     )
 
 
+def export(machine: Machine, artifact: Path) -> None:
+    kernels = artifact.with_suffix(".kernels.json")
+    machine.measure(machine.python(TORCH_SIDE, "export", artifact, kernels=kernels), {})
+
+
 def tokens(machine: Machine) -> bool:
     artifacts = [machine.folder / name for name in ("f32-dynamic.pt2", "bf16-static.so")]
-
-    def export(artifact: Path) -> None:
-        kernels = artifact.with_suffix(".kernels.json")
-        machine.measure(machine.python(TORCH_SIDE, "export", artifact, kernels=kernels), {})
-
     with ThreadPoolExecutor() as pool:
-        list(pool.map(export, artifacts))
+        list(pool.map(functools.partial(export, machine), artifacts))
     passed, count = True, 6 if machine.rehearsal else 100
     for artifact in artifacts:
         kernels = str(artifact.with_suffix(".kernels.json"))
@@ -69,6 +70,21 @@ def tokens(machine: Machine) -> bool:
         passed &= verdict(f"{artifact.name}: every load mode gives the same tokens", met=same)
         passed &= check_tokens(machine, artifact, ours[0])
     return passed
+
+
+def libtorch(machine: Machine) -> bool:
+    artifact, flags = machine.folder / "bf16-default-attention.pt2", ("--libtorch", sys.prefix)
+    export(machine, artifact)
+    if machine.rehearsal:
+        print("NOT REHEARSED: running it, which needs libtorch's own kernels")
+        command = [machine.aotload, "inspect", str(artifact), "--json", *flags]
+        report = machine.measure(command, {}).result
+        what = f"{artifact.name} needs {', '.join(report['unsupported_imports'])}"
+        return verdict(f"{what}, and libtorch has that", met=report["libtorch"] is not None)
+    report = machine.generate(artifact, PROMPT, 100, *flags).result
+    what = f"{artifact.name} ran on {report['backend']}"
+    is_libtorch = verdict(what, met=report["backend"] == "libtorch")
+    return check_tokens(machine, artifact, report["tokens"]) and is_libtorch
 
 
 def large_artifact(machine: Machine) -> Path:
@@ -172,6 +188,7 @@ def describe(machine: Machine) -> Any:
 # With the seconds that each may take.
 PARTS: dict[str, tuple[Callable[[Machine], bool], int]] = {
     "tokens": (tokens, 300),
+    "libtorch": (libtorch, 240),
     "load": (load, 570),
     "decode": (decode, 570),
 }

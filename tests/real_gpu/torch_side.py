@@ -5,6 +5,7 @@ import select
 import sys
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -37,12 +38,15 @@ def small_model(artifact: str) -> Llama:
     """The same one every time. The artifact's name starts with the type."""
     torch.manual_seed(0)
     dtype = DTYPES[Path(artifact).name.split("-")[0]]
-    return with_weights(SMALL, CONTEXT, random_weights(SMALL, dtype))
+    # torch's fused attention needs heads whose width is a multiple of 8.
+    config = replace(SMALL, head_dim=32) if "default-attention" in artifact else SMALL
+    return with_weights(config, CONTEXT, random_weights(config, dtype))
 
 
 def export(artifact: str) -> None:
-    static = "static" in Path(artifact).name
-    compile_llama(small_model(artifact).cuda(), Path(artifact), static=static, math_attention=True)
+    model, path = small_model(artifact).cuda(), Path(artifact)
+    static, is_default = "static" in path.name, "default-attention" in path.name
+    compile_llama(model, path, static=static, math_attention=not is_default)
 
 
 def judge(logits_after: Callable[[list[int], int], Tensor], prompt: str, tokens: str) -> Any:

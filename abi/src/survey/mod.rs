@@ -80,8 +80,8 @@ impl Library {
         let (api, host) = (&self.api, self.host());
         // Before torch 2.8, the container itself copies what it has folded, within the GPU.
         if host.is_cuda() && api.constant_len.is_none() && self.folded(handle)?.contains(&true) {
-            return Err(Error::Unsupported(
-                "run-time constant folding on CUDA before torch 2.8".into(),
+            return Err(Error::Invalid(
+                "run-time constant folding on CUDA needs an export by torch 2.8 or later".into(),
             ));
         }
         if has_stray {

@@ -74,7 +74,9 @@ struct Plan {
 impl InspectReport {
     pub fn of(found: Inspection) -> Self {
         let uses = |name: &str| found.instruction_extensions.iter().any(|it| it == name);
-        let sets = [("avx512f", "AVX-512"), ("avx2", "AVX2"), ("avx", "AVX")];
+        // These three came with one generation of processors, and small code may use any of them.
+        let with_avx2 = ["avx2", "fma", "bmi2"].map(|name| (name, "AVX2"));
+        let sets = [&[("avx512f", "AVX-512")], &with_avx2[..], &[("avx", "AVX")]].concat();
         let mut report = Self {
             packaging: found.packaging.to_string(),
             models: found.models,

@@ -5,6 +5,7 @@ mod failures;
 mod generate;
 mod interpreted;
 mod large;
+mod libtorch;
 mod loading;
 mod refusals;
 mod weights;

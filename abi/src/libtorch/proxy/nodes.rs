@@ -39,6 +39,11 @@ impl ProxyNodes {
         self.iter().map(|node| &*node.target)
     }
 
+    /// Why a node could not be called if this were its schema. It lets tests do without libtorch.
+    pub fn check_against(&self, schema: &str) -> Result<(), String> {
+        self.iter().try_for_each(|node| super::plan::plan(node, schema, true).map(drop))
+    }
+
     pub(super) fn iter(&self) -> impl Iterator<Item = &Node> {
         self.nodes.iter().map(|named| &named.node)
     }

@@ -1,0 +1,32 @@
+//! CUDA artifacts under libtorch. It computes with NVIDIA's own kernels, so here they only load.
+
+use simgpu::harness::Simulator;
+
+use super::*;
+use crate::against_torch::exports;
+use crate::command::json;
+use crate::libtorch::torch_environment;
+
+#[test]
+#[ignore = "needs PyTorch: tests/torch/run"]
+fn the_weights_are_streamed_by_us_in_one_copy() {
+    let (artifact, simulator) = (exports().join("cuda/f32-static.so"), Simulator::new(""));
+    let folders = fs::read_dir(torch_environment()).unwrap().flatten();
+    let mut runtimes = folders.map(|folder| folder.path().join("lib64/libfake_cudart.so"));
+    let flags = "--prompt-ids 1 --max-new-tokens 0 --backend libtorch --libtorch";
+    let mut command = generate(&simulator, &artifact, flags);
+    command.arg(torch_environment()).env("LD_PRELOAD", runtimes.find(|it| it.exists()).unwrap());
+    // Under libtorch is the fake runtime, which then gives it no memory for a copy of its own.
+    let report = json(command.env("FAKE_H100_IS_FULL", "1"));
+    assert_eq!(report["backend"], "libtorch");
+
+    let constants = json(&mut command::inspect(&artifact, "--constants"))["constants"].take();
+    let sizes = constants.as_array().unwrap().iter().map(|it| it["bytes"].as_u64().unwrap());
+    let (weights, padding) = (sizes.clone().sum::<u64>() as usize, 256 * sizes.count());
+    let seen = simulator.report();
+    println!("{weights} bytes of weights, {} allocated", seen.peak_allocated_bytes);
+    for bytes in [seen.uploaded_bytes, seen.peak_allocated_bytes] {
+        assert!((weights..weights + padding).contains(&bytes), "{bytes} for {weights}");
+    }
+    seen.assert_clean();
+}
