@@ -15,6 +15,7 @@ mod libtorch;
 mod storage;
 mod survey;
 mod system;
+mod team;
 mod tensor;
 
 pub use account::WorkingMemory;

@@ -16,11 +16,12 @@ from torch import Tensor
 
 
 class Runner:
-    def __init__(self, artifact: str, device: str = "cpu") -> None:
+    def __init__(self, artifact: str, device: str = "cpu", model: str | None = None) -> None:
         runners: Any = torch._C._aoti
-        self.device = device
+        self.device, self.index_type, self.gives_last_logits = device, torch.int32, False
         if artifact.endswith(".pt2"):
-            self.runner = runners.AOTIModelPackageLoader(artifact, "model", False, 1, -1)
+            self.runner = runners.AOTIModelPackageLoader(artifact, model or "model", False, 1, -1)
+            self.gives_last_logits = "aotload.format_version" in self.runner.get_metadata()
         elif device == "cpu":
             self.runner = runners.AOTIModelContainerRunnerCpu(artifact, 1)
         else:
@@ -31,9 +32,9 @@ class Runner:
         """A static export takes one token a call."""
         while True:
             inputs = ([tokens], range(position, position + len(tokens)))
-            tensors = [torch.tensor(it, dtype=torch.int32, device=self.device) for it in inputs]
+            tensors = [torch.tensor(it, dtype=self.index_type, device=self.device) for it in inputs]
             logits: Tensor = self.runner.run(tensors)[0]
-            taken = logits.shape[1]
+            taken = len(tokens) if self.gives_last_logits else logits.shape[1]
             if taken == len(tokens):
                 return logits[0, -1]
             tokens, position = tokens[taken:], position + taken
@@ -75,7 +76,8 @@ def sample(job: dict[str, Any]) -> None:
     if device != "cpu":
         torch.cuda.set_device(device)
     free_at_first = free_device_bytes(device)
-    runner = Runner(job["artifact"], device)
+    runner = Runner(job["artifact"], device, job["model"])
+    runner.index_type = torch.int64 if job["takes_int64"] else torch.int32
     change = free_at_first - free_device_bytes(device)
     figures = {"load_seconds": time.perf_counter() - started}
     if device != "cpu":

@@ -3,6 +3,7 @@
 //! An artifact is native code, and no check can foresee all that a corrupt one will do.
 
 use std::ffi::c_int;
+use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 use std::{mem, panic, process, ptr};
 
 use crate::failure::tell;
@@ -32,9 +33,36 @@ pub fn report_as_errors() {
     }
 }
 
+const UNEXPECTED: u8 = 0;
+const AWAITED: u8 = 1;
+const COME: u8 = 2;
+static INTERRUPTION: AtomicU8 = AtomicU8::new(UNEXPECTED);
+
+/// While this is held, Ctrl-C is only noted.
+pub struct Interruption(());
+
+impl Interruption {
+    pub fn await_one() -> Self {
+        INTERRUPTION.store(AWAITED, Relaxed);
+        Self(())
+    }
+
+    pub fn has_come(&self) -> bool {
+        INTERRUPTION.load(Relaxed) == COME
+    }
+}
+
+impl Drop for Interruption {
+    fn drop(&mut self) {
+        INTERRUPTION.store(UNEXPECTED, Relaxed);
+    }
+}
+
 /// Nothing needs saving, and the driver frees a process's GPU memory when it ends.
 extern "C" fn on_interrupt(_signal: c_int) {
-    exit_with("\nerror: interrupted\n");
+    if INTERRUPTION.swap(COME, Relaxed) == UNEXPECTED {
+        exit_with("\nerror: interrupted\n");
+    }
 }
 
 extern "C" fn on_crash(signal: c_int) {

@@ -40,11 +40,11 @@ struct Source {
 pub struct Loading {
     /// Which of a package's models [default: its only one, or the one called model]
     #[arg(long, value_name = "NAME")]
-    model: Option<String>,
+    pub model: Option<String>,
 
     /// Weights to use in place of the artifact's, if it has any: a file or a folder; repeatable
     #[arg(long, value_name = "FILE.safetensors")]
-    weights: Vec<PathBuf>,
+    pub weights: Vec<PathBuf>,
 
     /// Where to compute: auto, cpu, cuda or cuda:N
     #[arg(long, default_value = AUTO, value_parser = device)]
@@ -90,11 +90,12 @@ pub struct Loading {
 const AUTO: &str = "auto";
 
 fn device(text: &str) -> Result<String, aotload::Error> {
-    if text == AUTO { Ok(text.into()) } else { text.parse().map(|it: Device| it.to_string()) }
+    // The other is torchchat's word for it.
+    if [AUTO, "fast"].contains(&text) { Ok(AUTO.into()) } else { text.parse().map(|it: Device| it.to_string()) }
 }
 
 /// `512MiB`, `24GB`, `24g` or bytes. A unit with no `B` is binary, as it is for docker.
-fn size(text: &str) -> Result<u64, parse_size::Error> {
+pub fn size(text: &str) -> Result<u64, parse_size::Error> {
     let config = parse_size::Config::new();
     if text.ends_with(['b', 'B']) { config } else { config.with_binary() }.parse_size(text)
 }
@@ -155,7 +156,12 @@ enum BackendChoice {
 impl LoadArguments {
     pub fn artifact(&self) -> &Path {
         let Source { artifact, dso_path } = &self.source;
-        artifact.as_deref().or(dso_path.as_deref()).unwrap_or(Path::new(""))
+        dso_path.as_deref().or(artifact.as_deref()).unwrap_or(Path::new(""))
+    }
+
+    /// What torchchat's command lines have in the artifact's place.
+    pub fn model_name(&self) -> Option<&Path> {
+        self.source.artifact.as_deref().filter(|_| self.source.dso_path.is_some())
     }
 
     /// The files of weights that were named.

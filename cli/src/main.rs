@@ -1,14 +1,22 @@
 //! The `aotload` command.
 
 mod bench;
+mod chat;
 mod commands;
 mod crash;
 mod failure;
 mod generation;
+mod language_arguments;
 mod load_arguments;
 mod progress;
+mod prompt_arguments;
+mod python;
 mod report;
+mod server;
 mod tensor_file;
+mod text_file;
+mod tokenizer;
+mod torchchat;
 
 use std::env;
 use std::process::ExitCode;
@@ -26,8 +34,17 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Compile a language model from Hugging Face into a package that needs nothing else.
+    Export(commands::export::Arguments),
+    /// Talk to a language model.
+    Chat(commands::chat::Arguments),
+    /// Serve a language model with OpenAI's API.
+    #[command(alias = "server")]
+    Serve(commands::serve::Arguments),
     /// Stream text from a language model, then report time and memory.
     Generate(commands::generate::Arguments),
+    /// Print the ids of a prompt or of a conversation.
+    Tokenize(commands::tokenize::Arguments),
     /// Call a model once, with safetensors in and out.
     Run(commands::run::Arguments),
     /// Describe an artifact, and say whether it runs here, without running it.
@@ -38,7 +55,8 @@ enum Command {
     BenchSample(bench::sample::Arguments),
 }
 
-/// libgomp's default of 300,000 spins starves the team's own threads on a busy machine.
+/// libtorch computes on libgomp, whose default of 300,000 spins starves its own threads on a busy
+/// machine.
 const SPIN_COUNT: &str = "GOMP_SPINCOUNT";
 static SPIN_COUNT_IS_OURS: AtomicBool = AtomicBool::new(false);
 
@@ -56,6 +74,10 @@ fn main() -> ExitCode {
     crash::report_as_errors();
     let outcome = match Cli::parse().command {
         Command::Generate(arguments) => commands::generate::run(&arguments),
+        Command::Export(arguments) => commands::export::run(&arguments),
+        Command::Chat(arguments) => commands::chat::run(&arguments),
+        Command::Serve(arguments) => commands::serve::run(&arguments),
+        Command::Tokenize(arguments) => commands::tokenize::run(&arguments),
         Command::Run(arguments) => commands::run::run(&arguments),
         Command::Inspect(arguments) => commands::inspect::run(&arguments),
         Command::Bench(arguments) => commands::bench::run(&arguments),

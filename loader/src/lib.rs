@@ -28,6 +28,7 @@
 //! - The first load installs a handler for `SIGBUS`, so that truncating a loaded file is an error
 //!   and no crash. It passes on any signal that is not about a loaded file.
 
+mod attachments;
 mod check;
 mod constant;
 mod device;

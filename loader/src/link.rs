@@ -53,6 +53,7 @@ impl Linker<'_> {
             int4_packing: self.instructions.int4_packing(artifact),
             has_old_strings: !artifact.elf.imports().any(|import| import.name.contains("__cxx11")),
             threads,
+            needs_libgomp: artifact.elf.imports().any(|it| Host::needs_libgomp_for(it.name)),
             check_inputs: check_inputs && artifact.has_input_checks(),
             gpu,
         };

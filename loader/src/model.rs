@@ -55,6 +55,15 @@ impl Model {
         Ok(self.about(outcome)?.into_iter().map(Tensor).collect())
     }
 
+    /// Starts reading mapped weights in the background, which speeds up the first run, most of all
+    /// from a cold cache. It leaves out [KV caches](Constant::is_kv_cache) and
+    /// [lookup tables](Constant::is_lookup_table), and does nothing if the weights exceed the memory.
+    pub fn read_ahead(&mut self) {
+        if self.report.paged_bytes == 0 {
+            self.instance.read_ahead(&self.description.constants);
+        }
+    }
+
     /// The names that the compiler gave the inputs, in order.
     pub fn input_names(&self) -> &[String] {
         &self.description.input_names

@@ -26,8 +26,7 @@ pub(crate) fn team_size(
     if requested > 0 {
         return Ok(requested);
     }
-    // Physical cores, as torch counts: libgomp restarts threads whenever the team's size changes,
-    // so it should match the one that an export on this machine has compiled in.
+    // Physical cores, as torch counts: two threads of one core share its arithmetic.
     let allowed = thread::available_parallelism().map_or(1, usize::from);
     Ok(num_cpus::get_physical().min(allowed).min(system.default_threads()).min(most))
 }

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import save_file
 
 from answers import Recorder
-from aotload_export.artifact import compile_module
+from stock_export import compile_module
 from families import DECODER, FAMILIES, tokens
 from weights import BLOB, WEIGHTLESS, save_weights
 

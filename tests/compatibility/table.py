@@ -21,9 +21,9 @@ AOTLOAD = HERE.parents[1] / "target/release/aotload"
 #: The largest difference from torch, as a share of its largest value. All rows are in f32.
 ALLOWED = 1e-5
 ROWS = """
-    Llama 2.5 .so linked
+    plain-Llama 2.5 .so linked
     U-Net 2.5 .so appended
-    ResNet 2.5 .so frozen
+    U-Net 2.5 .so frozen
     GPT-2 2.6 .pt2 linked
     sampler 2.6 .so appended
     ConvNeXt 2.6 .pt2 frozen
@@ -31,6 +31,7 @@ ROWS = """
     ViT 2.8 .pt2 absent
     ResNet 2.8 .pt2 linked
     spectrogram 2.8 .pt2 linked
+    Llama 2.11 .pt2 linked
     BERT 2.11 .pt2 linked
     Whisper 2.11 .so linked
     CLIP 2.11 .pt2 folded

@@ -69,9 +69,12 @@ fn a_tokenizer_that_is_missing_or_is_none() {
     for (bytes, phrase) in [
         (&read(DEMO_TOKENIZER)[..999], "not a valid tokenizer.json"),
         (b"{}", "not a valid tokenizer.json"),
-        (b"IQ== 0\nIg== 1\n", "is not JSON"),
-        (b"", "is not JSON"),
-        (b"\xff\xfe{\0}\0", "UTF-16"),
+        (b"IQ== 0\nIg== 1\n", "some bytes have no token"),
+        (b"IQ== 0\nIQ== 1\n", "line 2 repeats"),
+        (b"IQ== 0\nIg=", "see line 2"),
+        (b"", "is no tokenizer.json, tiktoken file or SentencePiece model"),
+        (b"\n\xff\xff\xff\xff\xff\xff\xff\xff\xff\x01", "SentencePiece"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
     ] {
         let tokenizer = scratch("tokenizer.model", bytes);
         let mut command = generate(&fixtures::path(DEMO), "--tokenizer-path");
@@ -88,7 +91,10 @@ fn wrong_usage_exits_with_2() {
         "--threads 0",
         "--prompt-ids 1,x",
         "--prompt a --prompt-ids 1",
-        "--dso-path other.so",
+        "--prompt a --prompt-file b",
+        "--min-p 2",
+        "--repetition-penalty 0",
+        "--stop=",
         "--device tpu",
         "--unknown",
     ] {

@@ -15,9 +15,9 @@ pub fn inspect(artifact: &Path, flags: &str) -> Command {
 }
 
 /// It finds no libtorch unless it is told of one.
-fn aotload(subcommand: &str, artifact: &Path, flags: &str) -> Command {
+pub fn aotload(subcommand: &str, artifact: &Path, flags: &str) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_aotload"));
-    for variable in ["AOTLOAD_LIBTORCH", "VIRTUAL_ENV", "CONDA_PREFIX", "PYTHONPATH", "HOME"] {
+    for variable in ["AOTLOAD_LIBTORCH", "VIRTUAL_ENV", "CONDA_PREFIX", "PYTHONPATH", "HOME", "TORCHCHAT_MODELDIR", "AOTLOAD_API_KEY"] {
         command.env_remove(variable);
     }
     command.env("PATH", "/absent/bin").arg(subcommand).arg(artifact).args(flags.split_whitespace());
@@ -31,6 +31,12 @@ pub fn succeed(command: &mut Command) -> (String, String) {
     let stderr = String::from_utf8(stderr).unwrap();
     assert!(status.success(), "{status}: {stderr}");
     (String::from_utf8(stdout).unwrap(), stderr)
+}
+
+/// A file for stdin.
+pub fn typed(bytes: impl AsRef<[u8]>) -> std::fs::File {
+    let file = crate::fixtures::scratch("stdin", bytes);
+    std::fs::File::open(&file.path).unwrap()
 }
 
 #[track_caller]

@@ -1,16 +1,19 @@
-"""The exporter's model against transformers, and its refusals."""
+"""The exporter against transformers, and its refusals."""
 
 import json
+import signal
 import subprocess
 import sys
 
 import pytest
 import torch
 import torch._inductor.codecache  # torch 2.10 uses it in a load without importing it
-import transformers
 
-from aotload_export.checkpoint import load_pretrained
+from aotload_export import checkpoint
+from aotload_export.decoder import Decoder
 from aotload_export.errors import ExportError
+from aotload_export.weights import Source, deferred_pieces
+from random_checkpoint import save_random_model
 
 LLAMA_3_ROPE = {
     "rope_type": "llama3",
@@ -22,78 +25,117 @@ LLAMA_3_ROPE = {
 }
 
 
-def save_random_llama(folder, **fields):
-    torch.manual_seed(0)
-    sizes = {"vocab_size": 50, "hidden_size": 48, "intermediate_size": 40, "num_hidden_layers": 2}
-    config = transformers.LlamaConfig(num_attention_heads=4, **sizes, **fields)
-    model = transformers.LlamaForCausalLM(config).eval().requires_grad_(False)
-    for parameter in model.parameters():
-        parameter.normal_(std=0.3)
-    model.save_pretrained(folder, max_shard_size="40KB")
+def decoder_of(folder, quantize=None):
+    """With its blank tensors filled in."""
+    source = Source(checkpoint.Checkpoint(str(folder)), torch.float32, torch.device("cpu"), quantize)
+    model = Decoder(source, context=40)
+    for name, pieces in deferred_pieces(model).items():
+        model.get_buffer(name).view(-1).copy_(torch.cat([it.flatten() for it in pieces()]))
     return model
 
 
-def edit_config(folder, **fields):
-    path = folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | fields))
+def last_logits(run, tokens):
+    """Of a prompt in two chunks and then of single tokens, and where each of those ends."""
+    ends, positions = [9, 20, 21, 22, 23, 24], torch.arange(24, dtype=torch.int32)
+    steps = [slice(*it) for it in zip([0, *ends], ends, strict=False)]
+    logits = [run(tokens[:, step].int(), positions[step].clone()) for step in steps]
+    return torch.cat(logits, dim=1), [end - 1 for end in ends]
 
 
 @pytest.mark.parametrize(
-    "fields",
+    ("family", "fields"),
     [
-        {},
-        {"num_key_value_heads": 2, "tie_word_embeddings": True},
-        {"attention_bias": True, "mlp_bias": True, "head_dim": 8},
-        {"rope_parameters": LLAMA_3_ROPE},
+        ("llama", {}),
+        ("llama", {"num_key_value_heads": 2, "tie_word_embeddings": True}),
+        ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 8}),
+        ("llama", {"rope_parameters": LLAMA_3_ROPE}),
+        ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 99.0}}),
+        ("mistral", {"num_key_value_heads": 1, "sliding_window": 5}),
+        ("mistral", {"sliding_window": None}),
+        ("qwen2", {"num_key_value_heads": 2, "sliding_window": 5}),
+        ("qwen2", {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}),
+        ("qwen3", {"num_key_value_heads": 2, "head_dim": 16}),
     ],
 )
-def test_prefill_and_decode_give_transformers_logits(tmp_path, fields):
-    reference = save_random_llama(tmp_path, **fields)
-    model = load_pretrained(str(tmp_path), torch.float32, context=32)
-    tokens = torch.randint(50, (1, 24))
-    steps = [slice(0, 20), *(slice(at, at + 1) for at in range(20, 24))]
-    logits = torch.cat([model(tokens[:, step], torch.arange(24)[step]) for step in steps], dim=1)
-    torch.testing.assert_close(logits, reference(tokens).logits, atol=2e-5, rtol=1e-4)
+def test_prefill_and_decode_give_transformers_logits(tmp_path, family, fields):
+    reference, tokens = save_random_model(tmp_path, family, **fields), torch.randint(50, (1, 24))
+    logits, places = last_logits(decoder_of(tmp_path), tokens)
+    torch.testing.assert_close(logits, reference(tokens).logits[:, places], atol=2e-5, rtol=1e-4)
+
+
+QUANTIZABLE = {"hidden_size": 64, "intermediate_size": 96, "num_key_value_heads": 1}
+
+
+@pytest.mark.parametrize(("kind", "allowed"), [("int8", 0.02), ("int4", 0.25)])
+def test_quantized_weights_are_near_and_the_same_in_pieces(tmp_path, monkeypatch, kind, allowed):
+    reference, tokens = save_random_model(tmp_path, "qwen2", **QUANTIZABLE), torch.randint(50, (1, 24))
+    logits, places = last_logits(decoder_of(tmp_path, kind), tokens)
+    expected = reference(tokens).logits[:, places]
+    assert allowed / 20 < (logits - expected).norm() / expected.norm() < allowed
+    monkeypatch.setattr(checkpoint, "PIECE_ELEMENTS", 500)
+    assert torch.equal(last_logits(decoder_of(tmp_path, kind), tokens)[0], logits)
 
 
 @pytest.mark.parametrize(
     ("fields", "phrase"),
     [
-        ({"model_type": "gpt2"}, "'gpt2', not 'llama'"),
+        ({"model_type": "gpt2"}, "architecture is 'gpt2'"),
         ({"hidden_act": "gelu"}, "'gelu'"),
         ({"rope_parameters": {"rope_type": "yarn"}}, "'yarn'"),
         ({"quantization_config": {"bits": 4}}, "quantized"),
-        ({"num_hidden_layers": 3}, "do not fit"),
+        ({"num_hidden_layers": 3}, "layers.2.input_layernorm.weight is missing"),
+        ({"intermediate_size": 41}, r"is \[40, 48\], and should be \[41, 48\]"),
+        ({"num_hidden_layers": "two"}, "wrong value"),
     ],
 )
 def test_a_model_that_it_would_get_wrong_is_refused(tmp_path, fields, phrase):
-    save_random_llama(tmp_path)
-    edit_config(tmp_path, **fields)
+    save_random_model(tmp_path)
+    path = tmp_path / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | fields))
     with pytest.raises(ExportError, match=phrase):
-        load_pretrained(str(tmp_path), torch.float32, context=32)
+        decoder_of(tmp_path)
 
 
-def export(*arguments):
-    command = [sys.executable, "-m", "aotload_export", *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, check=False)
+def export(binary, folder, *flags):
+    """Of `folder/model`, over an old `folder/model.pt2`."""
+    (folder / "model.pt2").write_text("old")
+    command = [binary, "export", folder / "model", "-o", folder / "model.pt2", *flags]
+    return subprocess.Popen([*command, "--python", sys.executable], stderr=subprocess.PIPE, text=True)
 
 
-def test_the_command_writes_one_package_that_torch_runs(tmp_path):
-    reference = save_random_llama(tmp_path / "model")
-    output = tmp_path / "model.pt2"
-    result = export(tmp_path / "model", "-o", output, "--dtype", "fp32", "--max-seq-length", 16)
-    assert result.returncode == 0, result.stderr
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["model", "model.pt2"]
-    tokens = torch.randint(50, (1, 7))
-    runner = torch._inductor.aoti_load_package(str(output))
-    logits = runner(tokens.int(), torch.arange(7, dtype=torch.int32))
-    torch.testing.assert_close(logits, reference(tokens).logits, atol=2e-5, rtol=1e-4)
+def names_in(folder):
+    return sorted(path.name for path in folder.iterdir())
 
 
-def test_a_failed_export_gives_one_error_and_keeps_the_old_file(tmp_path):
-    output = tmp_path / "model.pt2"
-    output.write_text("old")
-    result = export(tmp_path, "-o", output)
-    assert (result.returncode, output.read_text()) == (1, "old")
-    assert result.stderr.splitlines()[-1].startswith("error: cannot read")
-    assert "Traceback" not in result.stderr
+def test_the_command_writes_one_package_that_torch_and_aotload_run(tmp_path, binary, aotload):
+    """With int4, a package also has int8 and plain weights."""
+    save_random_model(tmp_path / "model", "qwen2", **QUANTIZABLE)
+    process = export(binary, tmp_path, "--dtype", "fp32", "--quantize", "int4", "--max-seq-length", "40")
+    log = process.communicate()[1]
+    assert (process.returncode, names_in(tmp_path)) == (0, ["model", "model.pt2"]), log
+    tokens, eager = torch.randint(50, (1, 24)), decoder_of(tmp_path / "model", "int4")
+    runner = torch._inductor.aoti_load_package(str(tmp_path / "model.pt2"))
+    logits, places = last_logits(runner, tokens)
+    torch.testing.assert_close(logits, last_logits(eager, tokens)[0], atol=1e-4, rtol=1e-4)
+    for place, expected in zip(places, logits[0].argmax(-1).tolist(), strict=True):
+        prompt = ",".join(map(str, tokens[0, : place + 1].tolist()))
+        flags = ["--prompt-ids", prompt, "--temperature", 0, "--max-new-tokens", 1]
+        report = aotload("generate", tmp_path / "model.pt2", *flags)
+        assert (report["backend"], report["tokens"]) == ("native", [expected])
+
+
+@pytest.mark.parametrize("number", [None, signal.SIGTERM, signal.SIGKILL])
+def test_a_failed_or_interrupted_export_keeps_the_old_file_and_adds_none(tmp_path, binary, monkeypatch, number):
+    save_random_model(tmp_path / "model")
+    monkeypatch.setenv("TMPDIR", str(tmp_path / "model"))
+    if number is None:
+        (tmp_path / "model/config.json").write_text("{")
+    with export(binary, tmp_path) as process:
+        if number:
+            assert any(line.startswith("2/3") for line in process.stderr)
+            process.send_signal(number)
+        log = process.stderr.read()
+    assert (names_in(tmp_path), (tmp_path / "model.pt2").read_text()) == (["model", "model.pt2"], "old")
+    if number != signal.SIGKILL:
+        assert process.returncode == 1 and "Traceback" not in log
+        assert log.splitlines()[-1].startswith("error: interrupted" if number else "error: cannot read")

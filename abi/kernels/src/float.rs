@@ -1,6 +1,6 @@
 //! The formats in which operands are stored. All are computed on as `f32`.
 
-use half::{bf16, f16};
+use half::f16;
 
 /// How an operand's elements are stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,7 +42,13 @@ impl Float {
     pub fn write(self, value: f32, bytes: &mut [u8]) {
         match self {
             Self::F32 => bytes[..4].copy_from_slice(&value.to_le_bytes()),
-            Self::Bf16 => bytes[..2].copy_from_slice(&bf16::from_f32(value).to_le_bytes()),
+            Self::Bf16 => {
+                // As `half` does it, but with no branch, so that a row vectorizes.
+                let bits = value.to_bits();
+                let rounded = bits.wrapping_add(0x7fff + (bits >> 16 & 1));
+                let kept = if value.is_nan() { bits | 0x40_0000 } else { rounded };
+                bytes[..2].copy_from_slice(&((kept >> 16) as u16).to_le_bytes());
+            }
             Self::F16 => bytes[..2].copy_from_slice(&f16::from_f32(value).to_le_bytes()),
             Self::I8 => bytes[0] = (value.round_ties_even() as i8).cast_unsigned(),
         }

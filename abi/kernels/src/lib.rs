@@ -25,6 +25,7 @@ pub use float::Float;
 pub use int4::{Int4Packing, Int4Product, int4_matmul};
 pub use matmul::{Product, matmul};
 pub use pool::{Pool, Serial};
+pub use scratch::release_scratch;
 pub use simd::Isa;
 
 /// The instructions and threads that a kernel may use.

@@ -9,7 +9,7 @@ pub trait Pool: Sync {
     /// How many threads [`Pool::run`] uses at most.
     fn threads(&self) -> usize;
 
-    /// Calls `worker` once on each thread, and returns when every call has.
+    /// Calls `worker` on this thread and on any others that are free, and returns when every call has.
     fn run(&self, worker: &(dyn Fn() + Sync));
 }
 

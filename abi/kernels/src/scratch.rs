@@ -1,11 +1,39 @@
-//! Working space whose allocation can fail without ending the process.
+//! Working space whose allocation can fail without ending the process. Each thread keeps what it
+//! has used, so that steady decoding allocates none.
+
+use std::cell::RefCell;
+use std::mem;
 
 use crate::Error;
 
 const CACHE_LINE: usize = 64;
+/// In elements. Beside a product that needs more, allocating costs little.
+const MOST_KEPT: usize = 1 << 20;
 
-#[derive(Default)]
+thread_local! {
+    static SPARE: RefCell<Vec<Vec<f32>>> = const { RefCell::new(Vec::new()) };
+}
+
+/// Frees what this thread has kept.
+pub fn release_scratch() {
+    let _ = SPARE.try_with(RefCell::take);
+}
+
 pub(crate) struct Scratch(Vec<f32>);
+
+impl Default for Scratch {
+    fn default() -> Self {
+        Self(SPARE.try_with(|spare| spare.borrow_mut().pop()).ok().flatten().unwrap_or_default())
+    }
+}
+
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        if self.0.len() <= MOST_KEPT {
+            let _ = SPARE.try_with(|spare| spare.borrow_mut().push(mem::take(&mut self.0)));
+        }
+    }
+}
 
 impl Scratch {
     /// `len` elements that start on a cache line and hold leftovers.

@@ -1,6 +1,6 @@
 //! Which function an artifact gets for each of its imports.
 
-use super::{Host, Supplier, sleef, table};
+use super::{Host, Supplier, openmp, sleef, table};
 
 /// The part of torch's C interface that stays ours under libtorch.
 const ALWAYS_OURS: [&str; 3] = [
@@ -20,12 +20,19 @@ impl Host {
         native(symbol).is_some()
     }
 
+    /// Whether `symbol` is a part of OpenMP that our team does not have.
+    pub fn needs_libgomp_for(symbol: &str) -> bool {
+        openmp::is_openmp(symbol) && openmp::find(symbol).is_none()
+    }
+
     /// The address that the artifact must get for `symbol`, or `None` to leave it to the dynamic
     /// linker. `is_torchs` says that the system's libraries will not have it.
     pub fn binding(&self, symbol: &str, is_torchs: bool) -> Option<usize> {
         let function = match &self.settings.supplier {
             _ if symbol == "_ZSt4cerr" => Some(self.stderr.address().cast_const().cast()),
-            Supplier::Native => native(symbol),
+            Supplier::Native => {
+                native(symbol).or(openmp::find(symbol).filter(|_| !self.settings.needs_libgomp))
+            }
             Supplier::Survey { .. } if is_cuda(symbol) && !SURVEYED_CUDA.contains(&symbol) => {
                 Some(table::code::<0> as *const ())
             }
@@ -36,7 +43,7 @@ impl Host {
             Supplier::Libtorch(libtorch) => {
                 let is_ours = !symbol.starts_with("aoti_torch_") || ALWAYS_OURS.contains(&symbol);
                 // Its own copy of libgomp may have another name, and two teams would fight.
-                let is_openmp = symbol.starts_with("GOMP_") || symbol.starts_with("omp_");
+                let is_openmp = openmp::is_openmp(symbol);
                 let theirs = || libtorch.symbol(symbol).filter(|_| is_torchs || is_openmp);
                 table::find(symbol).filter(|_| is_ours).or_else(theirs)
             }

@@ -6,7 +6,7 @@ use std::panic::{self, AssertUnwindSafe};
 
 use super::arguments::{List, Text};
 use super::{Host, with_current};
-use crate::Error;
+use crate::{Error, team};
 
 /// Runs a host function and gives the status that the artifact expects. No panic gets past.
 pub(super) fn status(name: &str, body: impl FnOnce() -> Result<(), Error>) -> i32 {
@@ -63,18 +63,21 @@ pub(super) extern "C-unwind" fn proxy(
 
 fn throw(message: &CStr) -> ! {
     // A worker thread has no host.
-    if let Some((system, false)) = with_current(|host| (host.system, host.openmp().in_region())) {
+    let in_region = |host: &Host| team::is_in_region() || host.openmp().in_region();
+    if let Some((system, false)) = with_current(|host| (host.system, in_region(host))) {
         // SAFETY: the message is a C string. This frame and its caller have nothing to drop, and
         // the artifact's entry point catches the exception before it can reach another of ours.
         unsafe { (system.cxx.throw_runtime_error)(message.as_ptr()) }
     }
-    // An exception cannot leave a parallel region. The lock keeps other threads from repeating this.
+    let message = message.to_string_lossy();
+    end_process(&format!("a check failed in one of the artifact's parallel kernels: {message}"))
+}
+
+/// For a failure in a parallel region, which nothing can leave.
+pub(crate) fn end_process(reason: &str) -> ! {
+    // The lock keeps other threads from repeating this.
     let mut stderr = io::stderr().lock();
-    let _ = writeln!(
-        stderr,
-        "error: a check failed in one of the artifact's parallel kernels: {}",
-        message.to_string_lossy()
-    );
+    let _ = writeln!(stderr, "error: {reason}");
     // SAFETY: ending the process is always sound. Unlike `exit`, this runs no destructors under
     // the threads that are still computing.
     unsafe { libc::_exit(1) }

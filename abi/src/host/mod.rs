@@ -7,6 +7,7 @@ mod cuda;
 mod failure;
 mod handles;
 mod interposed;
+mod openmp;
 mod operators;
 mod sleef;
 mod table;
@@ -18,12 +19,13 @@ use std::ptr;
 use std::sync::Arc;
 
 pub(crate) use constants::Loading;
-pub(crate) use failure::print;
+pub(crate) use failure::{end_process, print};
 use handles::Handles;
 use memmap2::MmapMut;
 
 use crate::account::{Account, Charge};
 use crate::system::{CapturedStream, OpenMp};
+use crate::team::Team;
 use crate::{Error, Gpu, Int4Packing, Libtorch, System, Tensor, WorkingMemory};
 
 /// Who stands behind the functions that an artifact imports.
@@ -51,8 +53,10 @@ pub struct Settings {
     pub int4_packing: Int4Packing,
     /// Whether it was compiled for the `std::string` of before C++11.
     pub has_old_strings: bool,
-    /// The size of the OpenMP team.
+    /// The size of the team.
     pub threads: usize,
+    /// Whether it imports more of OpenMP than we have, so that its own kernels run on libgomp.
+    pub needs_libgomp: bool,
     /// Whether the artifact is told to check its inputs.
     pub check_inputs: bool,
     /// The device of a CUDA artifact.
@@ -62,11 +66,12 @@ pub struct Settings {
 /// One artifact's side of the host functions.
 ///
 /// They get no model argument, so a thread-local names the host around each call into the
-/// artifact. OpenMP workers have none.
+/// artifact. Helper threads have none.
 pub struct Host {
     // Dropped before the settings' GPU, whose pool can then give back what they held.
     handles: Handles,
     account: Arc<Account>,
+    team: Team,
     pub(crate) settings: Settings,
     pub(crate) system: &'static System,
     stderr: CapturedStream,
@@ -89,6 +94,7 @@ impl Host {
         Self {
             handles: Handles::default(),
             account: Arc::default(),
+            team: Team::new(settings.threads),
             settings,
             system,
             stderr: CapturedStream::new(&system.cxx),
@@ -143,7 +149,7 @@ impl Host {
         }
     }
 
-    /// The runtime that the artifact's kernels use.
+    /// The runtime of those kernels that are not on our team.
     fn openmp(&self) -> &OpenMp {
         self.libtorch().map_or(&self.system.openmp, |libtorch| &libtorch.openmp)
     }
@@ -225,9 +231,13 @@ impl Host {
     }
 }
 
-fn with_current<T>(use_host: impl FnOnce(&Host) -> T) -> Option<T> {
+fn with_host<T>(use_host: impl FnOnce(Option<&Host>) -> T) -> T {
     // SAFETY: only `Host::enter` sets the pointer, for a time in which it borrows the host.
-    unsafe { CURRENT.get().as_ref() }.map(use_host)
+    use_host(unsafe { CURRENT.get().as_ref() })
+}
+
+fn with_current<T>(use_host: impl FnOnce(&Host) -> T) -> Option<T> {
+    with_host(|host| host.map(use_host))
 }
 
 /// Counts bytes against the model whose call this thread is in, if it is in one.

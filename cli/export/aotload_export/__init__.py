@@ -1,1 +1,1 @@
-"""Exports Llama-architecture models from Hugging Face as AOTInductor artifacts."""
+"""Exports language models from Hugging Face as AOTInductor packages."""

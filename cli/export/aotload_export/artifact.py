@@ -1,65 +1,97 @@
-"""Compiles a module with stock AOTInductor."""
+"""Compiles a model without its weights, and then streams them into the artifact.
+
+torch holds the weights several times over while it writes them. So it compiles the code alone,
+and the weights are appended in its own format for large models, which its loaders accept.
+"""
 
 import contextlib
-import tempfile
-from pathlib import Path
-from typing import Any
+import struct
+from collections.abc import Callable, Iterable, Iterator
+from typing import IO, Any
+from unittest import mock
+from zipfile import ZipFile, ZipInfo
 
 import torch
-import torch._inductor
-from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch import Tensor
+from torch._inductor import compile_fx
+from torch._inductor import config as inductor_config
+from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
+from torch._inductor.virtualized import V
 
 from .errors import ExportError
-from .llama import Llama
+
+#: By name, in the artifact's order.
+Constants = list[tuple[str, Tensor]]
+#: Gives a constant's elements in row-major order, some at a time.
+Filler = Callable[[str, Tensor], Iterable[Tensor]]
+
+PAGE = 4096
 
 
-def check_output(output: Path) -> None:
-    if output.suffix not in (".so", ".pt2"):
-        raise ExportError(f"{output} must end in .so or .pt2")
-    if not output.parent.is_dir():
-        raise ExportError(f"the folder {output.parent} does not exist")
+@contextlib.contextmanager
+def weights_left_out() -> Iterator[tuple[dict[str, Any], Constants]]:
+    """Inductor's options for code that expects appended weights, and a list that gets those."""
+    constants: Constants = []
+    write_constructor: Any = CppWrapperCpu.codegen_model_constructor
+
+    def constructor_that_loads_weights(wrapper: CppWrapperCpu) -> None:
+        graph = V.graph
+        names = graph.allocated_constant_name | graph.dynamo_flat_name_to_original_fqn
+        values = ((names[key], graph.get_original_value_of_constant(key)) for key in graph.constants)
+        constants[:] = values
+        with inductor_config.patch({"aot_inductor.package_constants_in_so": True}):
+            write_constructor(wrapper)
+
+    options = {
+        "aot_inductor.package_constants_in_so": False,
+        "aot_inductor.force_mmap_weights": True,
+    }
+    with (
+        mock.patch.object(CppWrapperCpu, "codegen_model_constructor", constructor_that_loads_weights),
+        # It would copy each KV cache, only to keep its first values for writing.
+        mock.patch.object(compile_fx, "clone_preserve_strides", lambda tensor: tensor),
+    ):
+        yield options, constants
 
 
-def compile_module(
-    module: nn.Module,
-    inputs: tuple[Tensor, ...],
-    output: Path,
-    dynamic_shapes: Any = None,
-    options: dict[str, Any] | None = None,
+def bytes_of(tensor: Tensor) -> memoryview:
+    return tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data
+
+
+def write_library(code: bytes, constants: Constants, fill: Filler, target: IO[bytes]) -> None:
+    """The code ends in a magic number. A header holds it too, after the size of what it ends."""
+    alignment = 1 if all(constant.is_cuda for _, constant in constants) else 64
+    code, magic = code[:-8], code[-8:]
+    size = sum(it.nbytes + -it.nbytes % alignment for _, it in constants) + len(magic)
+    header, new_header = (struct.pack("<q", it) + magic for it in (len(magic), size))
+    if code.count(header) != 1:
+        raise ExportError(f"torch {torch.__version__} appends weights in an unknown format")
+    target.write(code.replace(header, new_header))
+    for name, constant in constants:
+        written = sum(target.write(bytes_of(piece)) for piece in fill(name, constant))
+        if written != constant.untyped_storage().nbytes():
+            raise ExportError(f"{name} is not laid out as torch {torch.__version__} expects")
+        target.write(bytes(-written % alignment))
+    target.write(magic)
+
+
+def write_package(
+    weightless: ZipFile,
+    constants: Constants,
+    fill: Filler,
+    target: IO[bytes],
+    attachments: dict[str, bytes],
 ) -> None:
-    """Writes a .so or a .pt2, by the suffix of `output`. A .so gets its cubins beside it."""
-    check_output(output)
-    options = dict(options or {})
-    program = torch.export.export(module, inputs, dynamic_shapes=dynamic_shapes)
-    # Renamed into place, so a process that has the old file loaded keeps its weights.
-    with tempfile.TemporaryDirectory(dir=output.parent, prefix=".export-") as scratch:
-        draft = Path(scratch).resolve() / output.name
-        if output.suffix == ".pt2":
-            torch._inductor.aoti_compile_and_package(
-                program, package_path=str(draft), inductor_configs=options
-            )
-        else:
-            options["aot_inductor.output_path"] = str(draft)
-            torch._inductor.aot_compile(program.module(), inputs, options=options)
-            for cubin in draft.parent.glob("*.cubin"):
-                cubin.replace(output.with_name(cubin.name))
-        draft.replace(output)
-
-
-def compile_llama(
-    model: Llama,
-    output: Path,
-    *,
-    static: bool = False,
-    math_attention: bool = False,
-    options: dict[str, Any] | None = None,
-) -> None:
-    """A static artifact takes one token a call; a dynamic one up to the whole context."""
-    # torch specializes on an example of length 1.
-    positions = torch.arange(1 if static else min(5, model.context), dtype=torch.int32)
-    inputs = tuple(t.to(model.rotary.device, copy=True) for t in (positions[None], positions))
-    length = torch.export.Dim("length", min=1, max=model.context)
-    shapes = None if static else ({1: length}, {0: length})
-    with sdpa_kernel(SDPBackend.MATH) if math_attention else contextlib.nullcontext():
-        compile_module(model, inputs, output, shapes, options)
+    with ZipFile(target, "w") as package:
+        (library,) = (name for name in weightless.namelist() if name.endswith(".so"))
+        for name in weightless.namelist():
+            if name != library:
+                package.writestr(name, weightless.read(name))
+        for name, content in attachments.items():
+            package.writestr(f"{library.rpartition('/')[0]}/aotload_{name}", content)
+        # An unused field puts the library on a page, after the header and zip64's own field.
+        member = ZipInfo(library)
+        padding = -(target.tell() + 30 + len(library.encode()) + 20 + 4) % PAGE
+        member.extra = struct.pack("<2sH", b"FB", padding) + bytes(padding)
+        with package.open(member, "w", force_zip64=True) as stream:
+            write_library(weightless.read(library), constants, fill, stream)

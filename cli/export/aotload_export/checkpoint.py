@@ -1,17 +1,19 @@
-"""Reads a model from a Hugging Face name or folder."""
+"""Reads a model from a Hugging Face name or folder, a few rows at a time."""
 
 import json
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
-import torch
 from huggingface_hub import snapshot_download
-from safetensors import SafetensorError
-from safetensors.torch import load_file
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from .config import LlamaConfig, parse_config
+from .config import parse_config
 from .errors import ExportError
-from .llama import Llama, with_weights
+
+#: Few enough that quantizing them in f32 takes little memory.
+PIECE_ELEMENTS = 1 << 22
 
 
 def locate(model: str, patterns: list[str]) -> Path:
@@ -24,39 +26,52 @@ def locate(model: str, patterns: list[str]) -> Path:
         raise ExportError(f"{model} is no folder, and downloading it failed: {error}") from error
 
 
-def load_pretrained(model: str, dtype: torch.dtype, context: int) -> Llama:
-    config = _read_config(locate(model, ["config.json"]) / "config.json")
-    weights = _read_weights(locate(model, ["model*.safetensors"]), dtype)
-    if config.tied_embeddings:
-        weights.pop("lm_head.weight", None)
-    try:
-        return with_weights(config, context, weights)
-    except RuntimeError as error:
-        raise ExportError(f"the weights of {model} do not fit its config.json: {error}") from error
-
-
-def _read_config(path: Path) -> LlamaConfig:
+def read_json(path: Path) -> dict[str, Any]:
     try:
         fields = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
         raise ExportError(f"cannot read {path}: {error}") from error
     if not isinstance(fields, dict):
         raise ExportError(f"{path} is not a JSON object")
-    return parse_config(fields)
+    return fields
 
 
-def _read_weights(folder: Path, dtype: torch.dtype) -> dict[str, Tensor]:
-    shards = sorted(folder.glob("model*.safetensors"))
-    if not shards:
-        raise ExportError(f"{folder} has no model.safetensors")
-    weights = {}
-    for shard in shards:
-        try:
-            tensors = load_file(shard)
-        except (OSError, SafetensorError) as error:
-            raise ExportError(f"cannot read {shard}: {error}") from error
-        for name, tensor in tensors.items():
-            if not name.endswith("rotary_emb.inv_freq"):  # old checkpoints store this table
-                # A copy, because torch writes out the whole storage behind each tensor.
-                weights[name.removeprefix("model.")] = tensor.to(dtype, copy=True)
-    return weights
+class Checkpoint:
+    """Names are transformers', without the `model.` before them."""
+
+    def __init__(self, model: str) -> None:
+        self.fields = read_json(locate(model, ["config.json"]) / "config.json")
+        self.config = parse_config(self.fields)
+        self.folder = locate(model, ["model*.safetensors"])
+        self._stored: dict[str, tuple[Any, str]] = {}
+        for path in sorted(self.folder.glob("model*.safetensors")):
+            try:
+                shard = safe_open(path, "pt")
+            except (OSError, SafetensorError) as error:
+                raise ExportError(f"cannot read {path}: {error}") from error
+            names = shard.keys()
+            self._stored |= {name.removeprefix("model."): (shard, name) for name in names}
+        if not self._stored:
+            raise ExportError(f"{model} has no model.safetensors; save it again with transformers")
+
+    def check(self, name: str, shape: Sequence[int]) -> None:
+        shard, key = self._stored.get(name, (None, ""))
+        found = "missing" if shard is None else shard.get_slice(key).get_shape()
+        if found != list(shape):
+            problem = f"{name} is {found}, and should be {list(shape)}"
+            raise ExportError(f"the weights in {self.folder} do not fit its config.json: {problem}")
+
+    def whole(self, name: str, shape: Sequence[int]) -> Tensor:
+        """A copy, because torch writes out the whole storage behind each tensor."""
+        self.check(name, shape)
+        shard, key = self._stored[name]
+        mapped: Tensor = shard.get_tensor(key)
+        return mapped.clone()
+
+    def rows(self, name: str) -> Iterator[Tensor]:
+        shard, key = self._stored[name]
+        matrix = shard.get_slice(key)
+        count, width = matrix.get_shape()
+        step = max(PIECE_ELEMENTS // width, 1)
+        for start in range(0, count, step):
+            yield matrix[start : min(start + step, count)]

@@ -5,6 +5,8 @@ from typing import Any
 
 from .errors import ExportError
 
+FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+
 
 @dataclass(frozen=True)
 class RopeScaling:
@@ -28,21 +30,31 @@ class LlamaConfig:
     norm_eps: float = 1e-5
     rope_theta: float = 10000.0
     rope_scaling: RopeScaling | None = None
+    #: Linear scaling divides every frequency by this.
+    rope_divisor: float = 1.0
     attention_bias: bool = False
+    #: Qwen2 has a bias on these three alone.
+    qkv_bias: bool = False
+    qk_norm: bool = False
+    #: How many tokens a query sees in the layers of `windowed_layers`.
+    window: int | None = None
+    windowed_layers: tuple[int, ...] = ()
     mlp_bias: bool = False
     tied_embeddings: bool = False
 
 
 def parse_config(fields: dict[str, Any]) -> LlamaConfig:
-    """Reads config.json's fields, refusing a model that `Llama` would compute wrongly."""
-    if fields.get("model_type") != "llama":
-        raise ExportError(f"the architecture is {fields.get('model_type')!r}, not 'llama'")
+    """Reads config.json's fields, refusing a model that would be computed wrongly."""
+    if (family := fields.get("model_type")) not in FAMILIES:
+        raise ExportError(f"the architecture is {family!r}, and not one of {', '.join(FAMILIES)}")
     if fields.get("hidden_act", "silu") != "silu":
         raise ExportError(f"the activation is {fields['hidden_act']!r}, not 'silu'")
     if fields.get("quantization_config"):
         raise ExportError("the checkpoint is quantized; export the original one")
     # transformers 5 moved rope_theta and rope_scaling into rope_parameters.
     rope = fields.get("rope_parameters") or fields.get("rope_scaling") or {}
+    if (rope.get("partial_rotary_factor") or fields.get("partial_rotary_factor") or 1) != 1:
+        raise ExportError("only a part of each head is rotated, which is not supported")
     try:
         dim, heads = fields["hidden_size"], fields["num_attention_heads"]
         return LlamaConfig(
@@ -52,24 +64,45 @@ def parse_config(fields: dict[str, Any]) -> LlamaConfig:
             layers=fields["num_hidden_layers"],
             heads=heads,
             kv_heads=fields.get("num_key_value_heads") or heads,
-            head_dim=fields.get("head_dim") or dim // heads,
+            head_dim=fields.get("head_dim") or (128 if family == "qwen3" else dim // heads),
             norm_eps=fields.get("rms_norm_eps", 1e-6),
             rope_theta=rope.get("rope_theta") or fields.get("rope_theta", 10000.0),
             rope_scaling=_parse_rope_scaling(rope),
+            rope_divisor=rope["factor"] if _rope_kind(rope) == "linear" else 1.0,
             attention_bias=fields.get("attention_bias", False),
+            qkv_bias=family == "qwen2",
+            qk_norm=family == "qwen3",
+            window=fields.get("sliding_window", 4096),
+            windowed_layers=_windowed_layers(fields),
             mlp_bias=fields.get("mlp_bias", False),
             tied_embeddings=fields.get("tie_word_embeddings", False),
         )
     except KeyError as missing:
         raise ExportError(f"config.json has no {missing}") from None
+    except (AttributeError, TypeError, ZeroDivisionError) as error:
+        raise ExportError(f"config.json has a wrong value: {error}") from None
+
+
+def _windowed_layers(fields: dict[str, Any]) -> tuple[int, ...]:
+    layers = range(fields["num_hidden_layers"])
+    if fields["model_type"] == "mistral":
+        return tuple(layers)
+    if fields["model_type"] == "llama" or not fields.get("use_sliding_window"):
+        return ()
+    if kinds := fields.get("layer_types"):
+        return tuple(at for at, kind in enumerate(kinds) if kind == "sliding_attention")
+    return tuple(layers[fields.get("max_window_layers", 28) :])
+
+
+def _rope_kind(rope: dict[str, Any]) -> str:
+    return rope.get("rope_type") or rope.get("type") or "default"
 
 
 def _parse_rope_scaling(rope: dict[str, Any]) -> RopeScaling | None:
-    kind = rope.get("rope_type") or rope.get("type") or "default"
-    if kind == "default":
+    if (kind := _rope_kind(rope)) in ("default", "linear"):
         return None
     if kind != "llama3":
-        raise ExportError(f"the rope scaling is {kind!r}, and only 'llama3' is supported")
+        raise ExportError(f"the rope scaling is {kind!r}, and not 'llama3' or 'linear'")
     return RopeScaling(
         factor=rope["factor"],
         low_freq_factor=rope["low_freq_factor"],

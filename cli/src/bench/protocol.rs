@@ -33,6 +33,7 @@ pub struct Workload {
     pub prompt: Vec<u32>,
     /// 0 if the artifact is only loaded.
     pub new_tokens: usize,
+    pub takes_int64: bool,
 }
 
 #[derive(Deserialize, Serialize)]

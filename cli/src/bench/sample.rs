@@ -2,7 +2,6 @@
 
 use std::io::{self, Write};
 use std::path::PathBuf;
-use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use aotload::{LoadOptions, LoadReport, MemoryMonitor};
@@ -10,7 +9,7 @@ use clap::Args;
 
 use super::protocol::{Event, Figures, Job, PREFIX, Workload};
 use crate::failure::tell;
-use crate::generation::{self, LanguageModel, Limits, Sampler};
+use crate::generation::{self, LanguageModel, Request, Sampler};
 use crate::load_arguments::mode_used;
 
 #[derive(Args)]
@@ -28,7 +27,7 @@ pub fn run(Arguments { artifact, job }: &Arguments) -> Result<()> {
         if job.new_tokens > 0 {
             tell("note: it is no language model that generate can drive, so it is only loaded");
         }
-        send_and_wait(&loaded(&report, Vec::new(), 0))?;
+        send_and_wait(&loaded(&report, Vec::new(), 0, false))?;
         return send_and_wait(&Event::Finished { figures: Figures::new() });
     }
 
@@ -40,12 +39,12 @@ pub fn run(Arguments { artifact, job }: &Arguments) -> Result<()> {
     let vocabulary = model.vocabulary().unwrap_or(1) as u32;
     let prompt = Vec::from_iter((1..=prompt_len as u32).map(|token| token % vocabulary));
     let new_tokens = job.new_tokens.min(context - prompt_len + 1);
-    send_and_wait(&loaded(&report, prompt.clone(), new_tokens))?;
+    send_and_wait(&loaded(&report, prompt.clone(), new_tokens, model.takes_int64()))?;
     let figures = generate(&mut model, &prompt, new_tokens)?;
     send_and_wait(&Event::Finished { figures })
 }
 
-fn loaded(report: &LoadReport, prompt: Vec<u32>, new_tokens: usize) -> Event {
+fn loaded(report: &LoadReport, prompt: Vec<u32>, new_tokens: usize, takes_int64: bool) -> Event {
     let mut figures = Figures::from([("load_seconds".into(), report.duration.as_secs_f64())]);
     if let Some(gpu) = &report.gpu {
         let named = [
@@ -71,20 +70,20 @@ fn loaded(report: &LoadReport, prompt: Vec<u32>, new_tokens: usize) -> Event {
             weight_bytes: report.weight_bytes,
             prompt,
             new_tokens,
+            takes_int64,
         }),
     }
 }
 
 fn generate(model: &mut LanguageModel, prompt: &[u32], new_tokens: usize) -> Result<Figures> {
     let on_gpu = model.load_report().gpu.is_some().then(MemoryMonitor::start);
-    let (limits, mut is_first) = (Limits { max_new_tokens: new_tokens, end_tokens: &[] }, true);
-    let generated = generation::generate(model, prompt, &limits, &mut Sampler::greedy(), |_| {
+    let (mut sampler, mut is_first) = (Sampler::greedy(), true);
+    let generated = generation::generate(model, &Request::new(prompt, new_tokens), &mut sampler, |_| {
         if std::mem::take(&mut is_first) { send(&Event::FirstToken) } else { Ok(()) }
     })?;
     // The first prefill also paid for reading the weights, so its rate comes from a second.
-    let started = Instant::now();
-    model.logits_after(prompt, 0)?;
-    let prefill_rate = prompt.len() as f64 / started.elapsed().as_secs_f64();
+    let again = generation::generate(model, &Request::new(prompt, 1), &mut sampler, |_| Ok(()))?;
+    let prefill_rate = prompt.len() as f64 / again.prefill.as_secs_f64();
     let decode_rate = (new_tokens - 1) as f64 / generated.decode.as_secs_f64();
     let named = [
         ("first_token_seconds", Some(generated.prefill.as_secs_f64())),

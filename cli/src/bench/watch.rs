@@ -36,10 +36,13 @@ pub fn of_aotload(artifact: &Path, job: &Job) -> Result<Sample> {
 }
 
 pub fn of_torch(python: &Path, artifact: &Path, job: &Job, workload: Workload) -> Result<Sample> {
+    anyhow::ensure!(job.loading.weights.is_empty(), "torch's side cannot take --weights");
     let job = serde_json::json!({
         "artifact": artifact.canonicalize()?.to_str().context("torch needs a path in UTF-8")?,
         "device": workload.device,
         "threads": job.loading.threads,
+        "model": job.loading.model,
+        "takes_int64": workload.takes_int64,
         "prompt": workload.prompt,
         "new_tokens": workload.new_tokens,
     });

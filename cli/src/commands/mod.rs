@@ -1,9 +1,13 @@
 //! One module for each command.
 
 pub mod bench;
+pub mod chat;
+pub mod export;
 pub mod generate;
 pub mod inspect;
 pub mod run;
+pub mod serve;
+pub mod tokenize;
 
 use std::fs;
 use std::io::{self, Write};

@@ -8,6 +8,19 @@ use aotload::{Constant, DType, ErrorKind, Input, LoadReport, Model, Tensor, Work
 
 use crate::failure::{tell, with_help};
 
+/// Only the packages of `aotload export` have this key. They give the last position's logits alone.
+const FORMAT_KEY: &str = "aotload.format_version";
+const FORMAT_VERSION: &str = "1";
+
+/// How much of what the KV cache holds may serve for a new prompt that starts alike.
+#[derive(Clone, Copy)]
+pub enum Reuse {
+    Nothing,
+    /// Only what the same calls would compute again. Calls of other lengths round differently.
+    Exact,
+    Everything,
+}
+
 /// The most tokens in one call, by default. The logits of a chunk are the largest working memory.
 pub const PREFILL_CHUNK: u32 = 128;
 
@@ -20,6 +33,11 @@ pub struct LanguageModel {
     /// The most tokens in one call. It falls when the model turns out to be static, or to lack
     /// the memory.
     chunk: usize,
+    gives_last_logits: bool,
+    /// The tokens in the KV cache.
+    cached: Vec<u32>,
+    /// How many of them came in whole chunks from the start.
+    cached_in_chunks: usize,
 }
 
 fn is_out_of_memory(error: &anyhow::Error) -> bool {
@@ -90,8 +108,22 @@ impl LanguageModel {
             (context_of(model.constants()).unwrap_or(0), index_types(&model));
         let embedding = model.constants().iter().find(|constant| constant.is_token_embedding());
         let vocabulary = embedding.map(|embedding| embedding.shape()[0]);
-        let mut model =
-            Self { model, path: path.into(), context, vocabulary, index_types, chunk: 1 };
+        let format = model.metadata().get(FORMAT_KEY);
+        if let Some(format) = format.filter(|it| *it != FORMAT_VERSION) {
+            let problem = format!("{} has format {format}, and this aotload reads format {FORMAT_VERSION}", path.display());
+            return Err(with_help(problem, "install a later aotload"));
+        }
+        let mut model = Self {
+            gives_last_logits: format.is_some(),
+            model,
+            path: path.into(),
+            context,
+            vocabulary,
+            index_types,
+            chunk: 1,
+            cached: Vec::new(),
+            cached_in_chunks: 0,
+        };
         model.set_prefill_chunk(PREFILL_CHUNK as usize);
         Ok(model)
     }
@@ -105,6 +137,17 @@ impl LanguageModel {
         self.model.working_memory()
     }
 
+    /// What the exporter called it, or else the name of its file.
+    pub fn name(&self) -> String {
+        let stem = || self.path.file_stem().unwrap_or_default().to_string_lossy().into();
+        self.model.metadata().get("aotload.model").cloned().unwrap_or_else(stem)
+    }
+
+    /// Whether its inputs are int64, and not int32.
+    pub fn takes_int64(&self) -> bool {
+        self.index_types[0] == DType::I64
+    }
+
     pub fn load_report(&self) -> &LoadReport {
         self.model.report()
     }
@@ -114,13 +157,15 @@ impl LanguageModel {
         self.context
     }
 
-    /// Known from the load for most models, and for all after [`LanguageModel::find_vocabulary`].
+    /// Known from the load for most models, and for all after [`LanguageModel::prepare`].
     pub fn vocabulary(&self) -> Option<usize> {
         self.vocabulary
     }
 
-    /// If the vocabulary is still unknown, reads it off the logits of token 0, which is always valid.
-    pub fn find_vocabulary(&mut self) -> Result<()> {
+    /// For a model that is about to run. If the vocabulary is still unknown, it is read off the
+    /// logits of token 0, which is always valid.
+    pub fn prepare(&mut self) -> Result<()> {
+        self.model.read_ahead();
         if self.vocabulary.is_none() {
             self.vocabulary = Some(self.call(&[0], 0)?.shape()[2]);
         }
@@ -151,7 +196,7 @@ impl LanguageModel {
 
     /// An artifact that meets a bad index inside a parallel kernel ends the process, and on a GPU
     /// it poisons the context.
-    fn check_token(&self, token: i64) -> Result<i32> {
+    pub fn check_token(&self, token: i64) -> Result<i32> {
         let vocabulary = self.vocabulary.unwrap_or(i32::MAX as usize);
         match i32::try_from(token) {
             Ok(token) if token >= 0 && (token as usize) < vocabulary => Ok(token),
@@ -162,29 +207,48 @@ impl LanguageModel {
         }
     }
 
-    /// Feeds `tokens`, which are not empty, from `position` on. Gives the logits of the next one.
-    pub fn logits_after(&mut self, mut tokens: &[u32], mut position: usize) -> Result<Vec<f32>> {
-        loop {
-            let offered = tokens.len().min(self.chunk);
-            let logits = match self.call(&tokens[..offered], position) {
-                // Feeding the same positions again overwrites whatever the failed call had cached.
-                Err(error) if offered > 1 && is_out_of_memory(&error) => {
-                    self.chunk = offered / 2;
-                    tell(format_args!("note: {error}; trying a prefill chunk of {}", self.chunk));
-                    continue;
-                }
-                outcome => outcome?,
-            };
-            // A static export reads the first token and ignores the rest.
-            let taken = logits.shape()[1];
-            if taken < offered {
-                self.chunk = taken;
+    /// Forgets the cached tokens that cannot serve for `prompt`, and gives the number left.
+    pub(super) fn rewind_for(&mut self, prompt: &[u32], reuse: Reuse) -> usize {
+        // The last token is always fed, for its logits.
+        let pairs = self.cached.iter().zip(&prompt[..prompt.len().saturating_sub(1)]);
+        let common = pairs.take_while(|(cached, wanted)| cached == wanted).count();
+        self.cached_in_chunks = self.cached_in_chunks.min(common) / self.chunk * self.chunk;
+        let kept = match reuse {
+            Reuse::Nothing => 0,
+            Reuse::Exact => self.cached_in_chunks,
+            Reuse::Everything => common,
+        };
+        self.cached_in_chunks = self.cached_in_chunks.min(kept);
+        self.cached.truncate(kept);
+        kept
+    }
+
+    /// Feeds the next chunk of `tokens`, which go on from those in the cache. Once it has fed them
+    /// all, it gives the logits of the next one.
+    pub(super) fn advance(&mut self, tokens: &[u32]) -> Result<Option<Vec<f32>>> {
+        let position = self.cached.len();
+        let offered = &tokens[position..tokens.len().min(position + self.chunk)];
+        let logits = match self.call(offered, position) {
+            // Feeding the same positions again overwrites whatever the failed call had cached.
+            Err(error) if offered.len() > 1 && is_out_of_memory(&error) => {
+                self.chunk = offered.len() / 2;
+                tell(format_args!("note: {error}; trying a prefill chunk of {}", self.chunk));
+                return Ok(None);
             }
-            if taken == tokens.len() {
-                return Ok(logits.select(0, 0)?.select(0, taken - 1)?.to_f32_vec()?);
-            }
-            (tokens, position) = (&tokens[taken..], position + taken);
+            outcome => outcome?,
+        };
+        // A static export reads the first token and ignores the rest.
+        let rows = logits.shape()[1];
+        let taken = if self.gives_last_logits { offered.len() } else { rows };
+        if taken < offered.len() {
+            self.chunk = taken;
         }
+        if taken == self.chunk && self.cached_in_chunks == position {
+            self.cached_in_chunks += taken;
+        }
+        self.cached.extend(&offered[..taken]);
+        let last = || Ok(logits.select(0, 0)?.select(0, rows - 1)?.to_f32_vec()?);
+        (self.cached.len() == tokens.len()).then(last).transpose()
     }
 
     fn call(&mut self, tokens: &[u32], position: usize) -> Result<Tensor> {

@@ -1,23 +1,48 @@
-//! Text generation: the loop, and the model, sampler and tokenizer that it uses.
+//! Text generation: the loop, and the model and the sampler that it uses.
 
 mod language_model;
 mod sampler;
+mod stop_filter;
 mod text_stream;
-mod tokenizer;
 
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-pub use language_model::{LanguageModel, PREFILL_CHUNK, context_of};
+pub use language_model::{LanguageModel, PREFILL_CHUNK, Reuse, context_of};
 pub use sampler::{Sampler, Sampling};
 use serde::Serialize;
-pub use text_stream::TextStream;
-pub use tokenizer::Tokenizer;
+use stop_filter::StopFilter;
+use text_stream::TextStream;
 
-/// When to stop, apart from the model's context.
-pub struct Limits<'a> {
+use crate::tokenizer::Tokenizer;
+
+/// What to continue, and when to stop, apart from the model's context.
+pub struct Request<'a> {
+    /// It is not empty.
+    pub prompt: &'a [u32],
     pub max_new_tokens: usize,
-    pub end_tokens: &'a [u32],
+    /// Without one, the text is the ids, with commas between them.
+    pub tokenizer: Option<&'a Tokenizer>,
+    pub ignores_eos: bool,
+    pub stop_texts: &'a [String],
+    pub reuse: Reuse,
+    /// Asked before each call of the model.
+    pub is_cancelled: &'a dyn Fn() -> bool,
+}
+
+impl<'a> Request<'a> {
+    /// For that many ids, from an empty context.
+    pub fn new(prompt: &'a [u32], max_new_tokens: usize) -> Self {
+        Self {
+            prompt,
+            max_new_tokens,
+            tokenizer: None,
+            ignores_eos: false,
+            stop_texts: &[],
+            reuse: Reuse::Nothing,
+            is_cancelled: &|| false,
+        }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
@@ -25,48 +50,73 @@ pub struct Limits<'a> {
 pub enum StopReason {
     Length,
     Eos,
+    Stop,
     Context,
+    Cancelled,
 }
 
 pub struct Generated {
     pub prompt_len: usize,
-    /// The new tokens, with the end token if one stopped them.
+    /// How many of the prompt's tokens were in the KV cache already.
+    pub reused_len: usize,
+    /// The new tokens, with those that stopped them.
     pub tokens: Vec<u32>,
+    pub text: String,
     pub stop_reason: StopReason,
     /// The time to the first token.
     pub prefill: Duration,
-    /// The time for the others, without what `on_token` took.
+    /// The time for the others, without that for their text.
     pub decode: Duration,
 }
 
-/// Continues `prompt` from an empty context. `on_token` gets each token but an end token.
+/// `on_text` gets the text as it comes, in whole characters.
 pub fn generate(
     model: &mut LanguageModel,
-    prompt: &[u32],
-    limits: &Limits,
+    request: &Request,
     sampler: &mut Sampler,
-    mut on_token: impl FnMut(u32) -> Result<()>,
+    mut on_text: impl FnMut(&str) -> Result<()>,
 ) -> Result<Generated> {
-    let mut tokens: Vec<u32> = Vec::new();
+    let &Request { prompt, max_new_tokens, tokenizer, .. } = request;
+    let end_tokens = tokenizer.filter(|_| !request.ignores_eos).map_or(&[][..], Tokenizer::end_tokens);
+    let mut stream = tokenizer.map(|it| TextStream::after(it, prompt)).transpose()?;
+    let (mut filter, mut text) = (StopFilter::new(request.stop_texts), String::new());
+    let mut emit = |piece: String| {
+        text += &piece;
+        if piece.is_empty() { Ok(()) } else { on_text(&piece) }
+    };
+    let (mut all, reused_len) = (prompt.to_vec(), model.rewind_for(prompt, request.reuse));
     let (mut prefill, mut decode) = (Duration::ZERO, Duration::ZERO);
-    let mut position = 0;
-    let stop_reason = loop {
-        let unseen = if tokens.is_empty() { prompt } else { &tokens[tokens.len() - 1..] };
-        if tokens.len() == limits.max_new_tokens {
+    let mut stop_reason = loop {
+        let count = all.len() - prompt.len();
+        if count == max_new_tokens {
             break StopReason::Length;
-        }
-        if position + unseen.len() > model.context() {
+        } else if all.len() > model.context() {
             break StopReason::Context;
+        } else if (request.is_cancelled)() {
+            break StopReason::Cancelled;
         }
         let started = Instant::now();
-        let token = sampler.sample(&model.logits_after(unseen, position)?)?;
-        *(if tokens.is_empty() { &mut prefill } else { &mut decode }) += started.elapsed();
-        position += unseen.len();
-        tokens.push(token);
-        if limits.end_tokens.contains(&token) {
+        let logits = model.advance(&all)?;
+        let token = logits.map(|mut it| sampler.sample(&mut it, &all, prompt.len())).transpose()?;
+        *(if count == 0 { &mut prefill } else { &mut decode }) += started.elapsed();
+        let Some(token) = token else { continue };
+        all.push(token);
+        if end_tokens.contains(&token) {
             break StopReason::Eos;
         }
-        on_token(token)?;
+        emit(filter.push(&match &mut stream {
+            Some(stream) => stream.push(token)?,
+            None => format!("{}{token}", if count == 0 { "" } else { "," }),
+        }))?;
+        if filter.has_stopped() {
+            break StopReason::Stop;
+        }
     };
-    Ok(Generated { prompt_len: prompt.len(), tokens, stop_reason, prefill, decode })
+    emit(filter.push(&stream.map(TextStream::finish).transpose()?.unwrap_or_default()))?;
+    if filter.has_stopped() {
+        stop_reason = StopReason::Stop;
+    }
+    emit(filter.finish())?;
+    let (prompt_len, tokens) = (prompt.len(), all.split_off(prompt.len()));
+    Ok(Generated { prompt_len, reused_len, tokens, text, stop_reason, prefill, decode })
 }

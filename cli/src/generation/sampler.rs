@@ -1,5 +1,6 @@
-//! Picks the next token from logits: top-k, then temperature, then top-p.
+//! Picks the next token from logits: penalties, top-k, temperature, top-p and then min-p.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{BuildHasher, RandomState};
 
 use anyhow::{Result, bail};
@@ -8,24 +9,46 @@ use rand::rngs::Xoshiro256PlusPlus;
 use rand::{RngExt, SeedableRng};
 
 /// The defaults are torchchat's.
-#[derive(Args, Clone)]
+#[derive(Args, Clone, Default)]
 #[command(next_help_heading = "Sampling")]
 pub struct Sampling {
     /// Higher is more varied; 0 always takes the likeliest token
     #[arg(long, value_name = "T", default_value_t = 0.8, value_parser = temperature, allow_negative_numbers = true)]
-    temperature: f64,
+    pub temperature: f64,
 
     /// Sample among the K likeliest tokens; 0 keeps all
     #[arg(long, value_name = "K", default_value_t = 200)]
-    top_k: usize,
+    pub top_k: usize,
 
     /// Sample among the fewest likeliest tokens whose probabilities reach P
     #[arg(long, value_name = "P", default_value_t = 1.0, value_parser = probability, allow_negative_numbers = true)]
-    top_p: f64,
+    pub top_p: f64,
+
+    /// Leave out tokens that are less than P times as likely as the likeliest
+    #[arg(long, value_name = "P", default_value_t = 0.0, value_parser = probability, allow_negative_numbers = true)]
+    pub min_p: f64,
+
+    /// Above 1, makes every token of the text so far less likely
+    #[arg(long, value_name = "R", default_value_t = 1.0, value_parser = penalty, allow_negative_numbers = true)]
+    pub repetition_penalty: f64,
 
     /// Makes sampling repeatable [default: random, and reported]
     #[arg(long, value_name = "S")]
-    seed: Option<u64>,
+    pub seed: Option<u64>,
+
+    /// Taken from a logit once if its token has been generated, and for each time that it has.
+    #[arg(skip)]
+    pub presence_penalty: f64,
+    #[arg(skip)]
+    pub frequency_penalty: f64,
+    /// Added to the logits of these tokens.
+    #[arg(skip)]
+    pub biases: BTreeMap<u32, f32>,
+}
+
+fn penalty(text: &str) -> Result<f64, &'static str> {
+    let number = text.parse().ok().filter(|value| (0.01..=100.0).contains(value));
+    number.ok_or("expected a number from 0.01 to 100")
 }
 
 fn temperature(text: &str) -> Result<f64, &'static str> {
@@ -60,17 +83,44 @@ impl Sampler {
     }
 
     pub fn greedy() -> Self {
-        Self::new(&Sampling { temperature: 0.0, top_k: 0, top_p: 1.0, seed: Some(0) })
+        Self::new(&Sampling { repetition_penalty: 1.0, seed: Some(0), ..Sampling::default() })
     }
 
     pub fn seed(&self) -> u64 {
         self.seed
     }
 
-    pub fn sample(&mut self, logits: &[f32]) -> Result<u32> {
-        let Sampling { temperature, top_k, top_p, .. } = self.sampling;
-        let best = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
-        if !best.is_finite() || logits.iter().fold(false, |found, logit| found | logit.is_nan()) {
+    /// `tokens` is the text so far, which starts with the prompt.
+    pub fn sample(&mut self, logits: &mut [f32], tokens: &[u32], prompt_len: usize) -> Result<u32> {
+        self.penalize(logits, tokens, prompt_len);
+        self.draw(logits)
+    }
+
+    fn penalize(&self, logits: &mut [f32], tokens: &[u32], prompt_len: usize) {
+        let mut change = |token: u32, how: &dyn Fn(f32) -> f32| {
+            logits.get_mut(token as usize).into_iter().for_each(|it| *it = how(*it));
+        };
+        let Sampling { repetition_penalty, presence_penalty, frequency_penalty, .. } = self.sampling;
+        if repetition_penalty != 1.0 {
+            let factor = repetition_penalty as f32;
+            for &token in BTreeSet::from_iter(tokens) {
+                change(token, &|logit| if logit < 0.0 { logit * factor } else { logit / factor });
+            }
+        }
+        if (presence_penalty, frequency_penalty) != (0.0, 0.0) {
+            let mut seen = BTreeSet::new();
+            for &token in &tokens[prompt_len..] {
+                let once = if seen.insert(token) { presence_penalty } else { 0.0 };
+                change(token, &|logit| logit - (once + frequency_penalty) as f32);
+            }
+        }
+        self.sampling.biases.iter().for_each(|(&token, bias)| change(token, &|logit| logit + bias));
+    }
+
+    fn draw(&mut self, logits: &[f32]) -> Result<u32> {
+        let Sampling { temperature, top_k, top_p, min_p, .. } = self.sampling;
+        let best = largest(logits);
+        if !best.is_finite() {
             bail!(
                 "the model's logits are not finite numbers; its weights may be damaged, or overflow their type"
             );
@@ -88,7 +138,8 @@ impl Sampler {
             })
             .collect();
         let needed = top_p * running_totals[running_totals.len() - 1];
-        let last = running_totals.partition_point(|&total| total < needed);
+        let likely = self.candidates.partition_point(|it| weight(it) >= min_p);
+        let last = running_totals.partition_point(|&total| total < needed).min(likely - 1);
         let drawn = self.random.random::<f64>() * running_totals[last];
         Ok(self.candidates[running_totals[..last].partition_point(|&total| total <= drawn)].0)
     }
@@ -97,8 +148,13 @@ impl Sampler {
     fn keep_likeliest(&mut self, logits: &[f32], top_k: usize) {
         let likelier = |a: &(u32, f32), b: &(u32, f32)| b.1.total_cmp(&a.1).then(a.0.cmp(&b.0));
         self.candidates.clear();
-        self.candidates.extend((0..).zip(logits.iter().copied()));
-        if (1..logits.len()).contains(&top_k) {
+        // Each of `top_k` stretches has a logit this large, so no smaller one can be among them.
+        let floor = logits.len().checked_div(top_k).filter(|&len| len > 0).map(|len| {
+            logits.chunks_exact(len).take(top_k).map(largest).fold(f32::INFINITY, f32::min)
+        });
+        let floor = floor.unwrap_or(f32::NEG_INFINITY);
+        self.candidates.extend((0..).zip(logits.iter().copied()).filter(|it| it.1 >= floor));
+        if (1..self.candidates.len()).contains(&top_k) {
             self.candidates.select_nth_unstable_by(top_k, likelier);
             self.candidates.truncate(top_k);
         }
@@ -106,12 +162,22 @@ impl Sampler {
     }
 }
 
+/// NaN if one of them is. It works in lanes, which the compiler can vectorize.
+fn largest(values: &[f32]) -> f32 {
+    let larger = |a: f32, b: f32| if b > a || b.is_nan() { b } else { a };
+    let ((vectors, tail), mut lanes) = (values.as_chunks::<16>(), [f32::NEG_INFINITY; 16]);
+    for vector in vectors {
+        lanes = std::array::from_fn(|lane| larger(lanes[lane], vector[lane]));
+    }
+    lanes.iter().chain(tail).copied().fold(f32::NEG_INFINITY, larger)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
 
     fn sampler(temperature: f64, top_k: usize, top_p: f64) -> Sampler {
-        Sampler::new(&Sampling { temperature, top_k, top_p, seed: Some(7) })
+        Sampler::new(&Sampling { temperature, top_k, top_p, seed: Some(7), ..Sampling::default() })
     }
 
     #[track_caller]
@@ -120,7 +186,7 @@ mod tests {
         let logits = [0.1f32, 0.4, 0.2, 0.3].map(f32::ln);
         let mut counts = [0.0; 4];
         for _ in 0..DRAWS {
-            counts[sampler.sample(&logits).unwrap() as usize] += 1.0 / DRAWS as f64;
+            counts[sampler.draw(&logits).unwrap() as usize] += 1.0 / DRAWS as f64;
         }
         let expected = weights.map(|weight| weight / weights.iter().sum::<f64>());
         for (found, expected) in counts.into_iter().zip(expected) {
@@ -155,16 +221,39 @@ mod tests {
     }
 
     #[test]
+    fn min_p_is_a_share_of_the_likeliest_after_the_temperature() {
+        for (temperature, weights) in [(1.0, [0.0, 4.0, 2.0, 3.0]), (0.5, [0.0, 16.0, 0.0, 9.0])] {
+            let mut sampler = sampler(temperature, 0, 1.0);
+            sampler.sampling.min_p = 0.3;
+            assert_draws(sampler, weights);
+        }
+    }
+
+    #[test]
+    fn repetition_counts_the_prompt_once_and_the_others_only_what_is_new() {
+        let sampler = Sampler::new(&Sampling {
+            repetition_penalty: 2.0,
+            presence_penalty: 0.5,
+            frequency_penalty: 0.25,
+            biases: [(3, 9.0), (99, 1.0)].into(),
+            ..Sampling::default()
+        });
+        let mut logits = [4.0, -4.0, 4.0, 4.0];
+        sampler.penalize(&mut logits, &[0, 0, 1, 2, 2], 3);
+        assert_eq!(logits, [2.0, -8.0, 1.0, 13.0]);
+    }
+
+    #[test]
     fn ties_go_to_the_lower_id() {
         let logits = [f32::NEG_INFINITY, 2.0, 2.0];
-        assert_eq!(sampler(0.0, 0, 1.0).sample(&logits).unwrap(), 1);
-        assert_eq!(sampler(1.0, 1, 1.0).sample(&logits).unwrap(), 1);
+        assert_eq!(sampler(0.0, 0, 1.0).draw(&logits).unwrap(), 1);
+        assert_eq!(sampler(1.0, 1, 1.0).draw(&logits).unwrap(), 1);
     }
 
     #[test]
     fn broken_logits_are_an_error() {
         for logits in [[1.0, f32::NAN], [1.0, f32::INFINITY], [f32::NEG_INFINITY; 2]] {
-            assert!(sampler(0.0, 0, 1.0).sample(&logits).is_err());
+            assert!(sampler(0.0, 0, 1.0).draw(&logits).is_err());
         }
     }
 }

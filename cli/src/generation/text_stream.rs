@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::Tokenizer;
+use crate::tokenizer::Tokenizer;
 
 /// A token's text depends on the one before it: a leading space may be dropped at the start, and
 /// a character may span several tokens. So new tokens are decoded behind some that are done.
@@ -56,6 +56,11 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+    use crate::tokenizer::TokenizerFiles;
+
+    fn open(folder: &std::path::Path) -> Tokenizer {
+        Tokenizer::new(TokenizerFiles::read(folder).unwrap()).unwrap()
+    }
 
     fn pieces(tokenizer: &Tokenizer, prompt: &[u32], tokens: &[u32]) -> Vec<String> {
         let mut stream = TextStream::after(tokenizer, prompt).unwrap();
@@ -68,7 +73,7 @@ mod tests {
     #[test]
     fn characters_of_several_tokens_come_whole() {
         let demo = concat!(env!("CARGO_MANIFEST_DIR"), "/../fixtures/demo");
-        let tokenizer = Tokenizer::open(demo.as_ref()).unwrap();
+        let tokenizer = open(demo.as_ref());
         let tokens = tokenizer.encode("é你😀").unwrap();
         let expected = ["", "é", "", "", "你", "", "", "", "😀", ""];
         assert_eq!(pieces(&tokenizer, &tokens[..1], &tokens[1..]), expected);
@@ -88,8 +93,8 @@ mod tests {
                 {"type": "Strip", "content": " ", "start": 1, "stop": 0}]},
         });
         let folder = tempfile::tempdir().unwrap();
-        fs::write(folder.path().join(Tokenizer::FILE_NAME), file.to_string()).unwrap();
-        let tokenizer = Tokenizer::open(folder.path()).unwrap();
+        fs::write(folder.path().join("tokenizer.json"), file.to_string()).unwrap();
+        let tokenizer = open(folder.path());
         assert_eq!(pieces(&tokenizer, &[0, 1], &[1, 0, 1, 2, 1]).concat(), " a a  a");
         assert_eq!(pieces(&tokenizer, &[1], &[3, 4, 3, 4, 3, 1]).concat(), "éé\u{fffd} a");
     }

@@ -37,15 +37,15 @@ impl GenerateReport {
     pub fn new(
         model: &LanguageModel,
         generated: Generated,
-        text: Option<String>,
+        has_tokenizer: bool,
         seed: u64,
         peaks: MemoryPeaks,
     ) -> Self {
-        let Generated { prompt_len, tokens, stop_reason, prefill, decode } = generated;
+        let Generated { prompt_len, tokens, text, stop_reason, prefill, decode, .. } = generated;
         let decode_rate = rate(tokens.len().saturating_sub(1), decode);
         Self {
             tokens,
-            text,
+            text: has_tokenizer.then_some(text),
             stop_reason,
             prompt_tokens: prompt_len,
             context_length: model.context(),
@@ -95,7 +95,8 @@ impl fmt::Display for GenerateReport {
             self.seed
         )?;
         match self.stop_reason {
-            StopReason::Length => Ok(()),
+            StopReason::Length | StopReason::Cancelled => Ok(()),
+            StopReason::Stop => write!(out, ", up to a stop text"),
             StopReason::Eos => write!(out, ", up to the end-of-sequence token"),
             StopReason::Context => {
                 write!(out, "; stopped at the context limit of {} tokens", self.context_length)

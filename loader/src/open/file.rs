@@ -145,14 +145,25 @@ impl MappedFile {
     /// Copies out of the mapping, and takes those pages out of the resident set again. Like
     /// [`MappedFile::bytes`], it is only for the steps of a load.
     pub fn copy_and_release(&self, start: usize, target: &mut [u8]) {
-        // One call reads and maps them all, where faults would do so a few at a time.
-        let _ = self.mapping.advise_range(Advice::PopulateRead, start, target.len());
+        self.populate(start..start + target.len());
         target.copy_from_slice(&self.bytes()[start..][..target.len()]);
         // A fault also maps the neighbouring pages, up to a huge one.
         const HUGE_PAGE: usize = 2 << 20;
         let first = start / HUGE_PAGE * HUGE_PAGE;
         let end = (start + target.len()).next_multiple_of(HUGE_PAGE).min(self.mapping.len());
         self.release(first..end);
+    }
+
+    /// Reads and maps these pages in one call, where faults would do so a few at a time.
+    pub fn populate(&self, range: Range<usize>) {
+        // Linux before 5.14 can only be asked to read them.
+        let _ = (self.mapping.advise_range(Advice::PopulateRead, range.start, range.len()))
+            .or_else(|_| self.mapping.advise_range(Advice::WillNeed, range.start, range.len()));
+    }
+
+    /// Where the file system allows, what is read from now on comes and is mapped 2 MiB at a time.
+    pub fn prefer_huge_pages(&self, range: Range<usize>) {
+        let _ = self.mapping.advise_range(Advice::HugePage, range.start, range.len());
     }
 
     /// Takes the whole pages in `range` out of the resident set. What was written there is lost.

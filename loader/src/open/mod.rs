@@ -16,5 +16,5 @@ pub(crate) use artifact::Artifact;
 pub(crate) use cubins::cubins;
 pub(crate) use elf::{Elf, Symbol, WEIGHTS_SYMBOL, defined_symbols};
 pub(crate) use file::{MappedFile, PAGE, Part, scratch_file, while_unchanged};
-pub(crate) use package::{Choice, Package};
+pub(crate) use package::{Choice, Package, attachments};
 pub(crate) use version::TorchVersions;

@@ -1,6 +1,7 @@
 //! The place step: the container that will run, with each constant at its planned address.
 
 mod chunks;
+mod read_ahead;
 mod source;
 mod stream;
 
@@ -8,6 +9,7 @@ use std::fs::File;
 use std::sync::Arc;
 
 use aotload_abi::{ConstantRecord, Container, DeviceMemory, Gpu, PinnedMemory, Tensor};
+use read_ahead::ReadAhead;
 pub(crate) use stream::Ring;
 
 use crate::link::Linked;
@@ -20,6 +22,7 @@ pub(crate) struct Instance {
     // Dropped first, since it points into the rest.
     pub container: Container,
     places: Places,
+    read_ahead: Option<ReadAhead>,
     /// The files that a run reads.
     pub files: Vec<Arc<MappedFile>>,
     /// Each new container reads the end of the artifact's weights.
@@ -58,7 +61,7 @@ pub(crate) unsafe fn place(
     let container = unsafe { Container::create(linked.library, &places.addresses(constants)) }?;
     let (files, _own_weights, _image) =
         (files_of(&places.mapped), own_weights.clone(), linked.image);
-    Ok((Instance { container, places, files, _own_weights, _image }, upload))
+    Ok((Instance { container, places, read_ahead: None, files, _own_weights, _image }, upload))
 }
 
 impl Instance {
@@ -71,9 +74,17 @@ impl Instance {
         options: &LoadOptions,
     ) -> Result<(), ErrorKind> {
         self.container.retire();
+        self.read_ahead = None;
         let outcome = self.places.fill(self.container.gpu(), sources, options);
         self.files = files_of(&self.places.mapped);
         outcome.and_then(|_| self.rebuild(constants))
+    }
+
+    /// Starts reading the mapped constants that every run reads whole, unless that has been done.
+    pub fn read_ahead(&mut self, constants: &[Constant]) {
+        let mapped = constants.iter().zip(&self.places.mapped);
+        let wanted = mapped.filter(|(constant, _)| !constant.is_kv_cache() && !constant.is_lookup_table());
+        self.read_ahead.get_or_insert_with(|| ReadAhead::start(wanted.filter_map(|it| it.1.as_ref())));
     }
 
     /// Overwrites the constants with these indices.

@@ -46,11 +46,20 @@ matching_eager! {
 #[test]
 #[ignore = "needs PyTorch: tests/torch/run"]
 fn the_command_gives_eagers_greedy_tokens() {
-    let artifact = fixtures::path(EMBEDDED);
+    assert_greedy_tokens(fixtures::path(EMBEDDED));
+}
+
+#[test]
+#[ignore = "needs PyTorch: tests/torch/run"]
+fn our_own_export_gives_transformers_tokens_on_the_native_backend() {
+    assert_greedy_tokens(exports().join("cuda/exported.pt2"));
+}
+
+fn assert_greedy_tokens(artifact: PathBuf) {
     let (answers, simulator) = (Answers::of(&artifact), Simulator::new(&kernels_of(&artifact)));
     let (prompt, greedy) = (prompt_ids(&answers.tokens("prompt")), answers.tokens("greedy"));
     let flags =
-        format!("{prompt} --device cuda:1 --temperature 0 --max-new-tokens {}", greedy.len());
+        format!("{prompt} --backend native --device cuda:1 --temperature 0 --max-new-tokens {}", greedy.len());
     assert_eq!(tokens(&json(&mut generate(&simulator, &artifact, &flags))), greedy);
 }
 

@@ -8,7 +8,7 @@ mod portable;
 mod x86;
 
 pub(crate) use portable::Portable;
-pub(crate) use x86::{Avx2, Avx512, prefetch};
+pub(crate) use x86::{Avx2, Avx512, prefetch, prefetch_far};
 
 use crate::Float;
 
@@ -36,6 +36,22 @@ pub(crate) trait Simd: Copy {
 
     /// The low and the high four bits of the first `LANES` bytes of `source`.
     fn nibbles(self, source: &[u8]) -> [Self::Vector; 2];
+
+    /// Exchanges the rows and the columns of the first `LANES` vectors.
+    fn transpose(self, square: &mut [Self::Vector; MAX_LANES]);
+
+    /// Copies a square of `LANES` rows, with its rows as columns. A pitch is from row to row.
+    #[inline(always)]
+    fn copy_transposed(self, (from, from_pitch): (&[f32], usize), (to, to_pitch): (&mut [f32], usize)) {
+        let mut square = [self.splat(0.0); MAX_LANES];
+        for (row, vector) in square[..Self::LANES].iter_mut().enumerate() {
+            *vector = self.load(&from[row * from_pitch..]);
+        }
+        self.transpose(&mut square);
+        for (row, &vector) in square[..Self::LANES].iter().enumerate() {
+            self.store(vector, &mut to[row * to_pitch..]);
+        }
+    }
 
     /// Reads the first `LANES` elements of `source`.
     #[inline(always)]

@@ -2,7 +2,7 @@
 
 use std::{array, slice};
 
-use super::Simd;
+use super::{MAX_LANES, Simd};
 use crate::Float;
 
 #[derive(Clone, Copy, Debug)]
@@ -36,6 +36,12 @@ impl Simd for Portable {
     #[inline(always)]
     fn store(self, vector: [f32; 4], target: &mut [f32]) {
         target[..4].copy_from_slice(&vector);
+    }
+
+    #[inline(always)]
+    fn transpose(self, square: &mut [[f32; 4]; MAX_LANES]) {
+        let old = *square;
+        (0..4).for_each(|row| square[row] = array::from_fn(|col| old[col][row]));
     }
 
     #[inline(always)]

@@ -2,7 +2,7 @@
 
 use std::arch::x86_64::*;
 
-use super::Simd;
+use super::{MAX_LANES, Simd};
 use crate::Float;
 
 #[derive(Clone, Copy, Debug)]
@@ -57,6 +57,14 @@ macro_rules! arithmetic {
     };
 }
 
+/// `a b => c d` makes rows `c` and `d` from rows `a` and `b`.
+macro_rules! interleave {
+    ($rows:ident, [$($a:literal $b:literal => $c:literal $d:literal),*], $low:path, $high:path) => {
+        let old = *$rows;
+        $(($rows[$c], $rows[$d]) = ($low(old[$a], old[$b]), $high(old[$a], old[$b]));)*
+    };
+}
+
 impl Simd for Avx2 {
     const LANES: usize = 8;
     type Vector = __m256;
@@ -70,6 +78,18 @@ impl Simd for Avx2 {
             let four = _mm_add_ps(_mm256_castps256_ps128(vector), _mm256_extractf128_ps(vector, 1));
             let two = _mm_add_ps(four, _mm_movehl_ps(four, four));
             _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)))
+        }
+    }
+
+    #[inline(always)]
+    fn transpose(self, rows: &mut [__m256; MAX_LANES]) {
+        // SAFETY: `self` proves the features.
+        unsafe {
+            // Interleaving twice transposes each four rows within each half.
+            for _ in 0..2 {
+                interleave!(rows, [0 2 => 0 1, 1 3 => 2 3, 4 6 => 4 5, 5 7 => 6 7], _mm256_unpacklo_ps, _mm256_unpackhi_ps);
+            }
+            interleave!(rows, [0 4 => 0 4, 1 5 => 1 5, 2 6 => 2 6, 3 7 => 3 7], _mm256_permute2f128_ps::<0x20>, _mm256_permute2f128_ps::<0x31>);
         }
     }
 
@@ -115,6 +135,23 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
+    fn transpose(self, rows: &mut [__m512; MAX_LANES]) {
+        // SAFETY: `self` proves the features.
+        unsafe {
+            // Interleaving the first half of the rows with the second, four times, transposes them.
+            let low = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+            let high = _mm512_add_epi32(low, _mm512_set1_epi32(8));
+            for _ in 0..4 {
+                let old = *rows;
+                for at in 0..8 {
+                    rows[2 * at] = _mm512_permutex2var_ps(old[at], low, old[at + 8]);
+                    rows[2 * at + 1] = _mm512_permutex2var_ps(old[at], high, old[at + 8]);
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
     fn nibbles(self, source: &[u8]) -> [__m512; 2] {
         // SAFETY: `self` proves the features, and the slicing checks the length.
         unsafe {
@@ -148,4 +185,11 @@ impl Simd for Avx512 {
 pub(crate) fn prefetch(address: *const u8) {
     // SAFETY: SSE is part of x86-64, and a prefetch never faults.
     unsafe { _mm_prefetch(address.cast(), _MM_HINT_T0) }
+}
+
+/// As [`prefetch`], but only into the second-level cache, which can wait for more lines at once.
+#[inline(always)]
+pub(crate) fn prefetch_far(address: *const u8) {
+    // SAFETY: as above.
+    unsafe { _mm_prefetch(address.cast(), _MM_HINT_T1) }
 }

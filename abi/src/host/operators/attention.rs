@@ -2,7 +2,7 @@
 
 use aotload_kernels::{self as kernels, Attention};
 
-use super::{cpu, exclusive, input};
+use super::{on_cpu, exclusive, input};
 use crate::host::arguments::{NewTensor, OptionalTensor};
 use crate::tensor::{Dims, strides_in_order};
 use crate::{DType, Error, Tensor};
@@ -40,7 +40,7 @@ pub fn flash_attention(
     let log_sums = Tensor::allocate(DType::F32, sizes, strides)?;
     // SAFETY: both tensors are new.
     let (output_bytes, log_sum_bytes) = unsafe { (exclusive(&output)?, exclusive(&log_sums)?) };
-    kernels::attention(cpu()?, attention, output_bytes, log_sum_bytes)?;
+    on_cpu(|cpu| kernels::attention(cpu, attention, output_bytes, log_sum_bytes))?;
     log_sums_result.set(log_sums.reinterpret(
         log_sums.sizes()[..3].into(),
         log_sums.strides()[..3].into(),

@@ -3,7 +3,7 @@
 use aotload_kernels::{self as kernels, Axis, Convolution};
 
 use super::{
-    channels_last, cpu, exclusive, input, looks_channels_last, mismatch, new_image, reshape,
+    channels_last, on_cpu, exclusive, input, looks_channels_last, mismatch, new_image, reshape,
 };
 use crate::tensor::Dims;
 use crate::{Error, Tensor};
@@ -87,7 +87,8 @@ pub fn convolution(
     };
     let target = by_group(&output, parts)?;
     // SAFETY: the output is new.
-    kernels::convolution(cpu()?, operands, unsafe { exclusive(&target) }?)?;
+    let target = unsafe { exclusive(&target) }?;
+    on_cpu(|cpu| kernels::convolution(cpu, operands, target))?;
     Ok(output)
 }
 

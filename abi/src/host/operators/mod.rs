@@ -17,11 +17,12 @@ use std::slice;
 
 use aotload_kernels::{Batch, BatchMut, Cpu, Float, Isa, Layout};
 
+use super::openmp::with_pool;
 use crate::tensor::{Dims, offsets, row_major, strides_in_order};
-use crate::{DType, Error, System, Tensor};
+use crate::{DType, Error, Tensor};
 
-fn cpu() -> Result<Cpu<'static>, Error> {
-    Ok(Cpu { isa: Isa::best(), pool: &System::get()?.openmp })
+fn on_cpu<T>(kernel: impl FnOnce(Cpu) -> T) -> T {
+    with_pool(|pool| kernel(Cpu { isa: Isa::best(), pool }))
 }
 
 /// The tensor as the kernels see it, with leading dimensions of size 1 added.

@@ -2,7 +2,7 @@
 
 use aotload_kernels::{self as kernels, Batch, Float, Int4Product, Product};
 
-use super::{cpu, exclusive, input, layout_as, mismatch, reshape};
+use super::{on_cpu, exclusive, input, layout_as, mismatch, reshape};
 use crate::host::with_current;
 use crate::{DType, Error, Tensor};
 
@@ -22,7 +22,8 @@ pub fn product(
     let (left, right) = (input(left)?, input(right)?);
     let product = Product { left, right, alpha: alpha as f32, scales: None, addend };
     // SAFETY: no input shares a byte with the output, and the artifact waits for us.
-    Ok(kernels::matmul(cpu()?, product, unsafe { exclusive(output) }?)?)
+    let target = unsafe { exclusive(output) }?;
+    Ok(on_cpu(|cpu| kernels::matmul(cpu, product, target))?)
 }
 
 /// `tensor`, or a copy if writing `output` could change it.
@@ -38,7 +39,8 @@ pub fn int8_product(left: &Tensor, weights: &Tensor, scales: &Tensor) -> Result<
     let scales = Some(input(scales)?);
     let product = Product { left: input(left)?, right, alpha: 1.0, scales, addend: None };
     // SAFETY: the output is new.
-    kernels::matmul(cpu()?, product, unsafe { exclusive(&output) }?)?;
+    let target = unsafe { exclusive(&output) }?;
+    on_cpu(|cpu| kernels::matmul(cpu, product, target))?;
     Ok(output)
 }
 
@@ -57,7 +59,8 @@ pub fn int4_product(left: &Tensor, weights: &Tensor, scales: &Tensor) -> Result<
         scales_and_zeros: input(&scales)?,
     };
     // SAFETY: the output is new.
-    kernels::int4_matmul(cpu()?, product, unsafe { exclusive(&output) }?)?;
+    let target = unsafe { exclusive(&output) }?;
+    on_cpu(|cpu| kernels::int4_matmul(cpu, product, target))?;
     Ok(output)
 }
 

@@ -1,0 +1,166 @@
+//! OpenMP's parallel regions, on a [`Team`](super::Team).
+//!
+//! Each member of a region is a coroutine, which any thread may claim. One that reaches a barrier
+//! lets its thread claim another. So a region has as many members as it asks for, and the same
+//! results, however many threads come to help.
+
+use std::cell::{Cell, RefCell};
+use std::ptr;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
+
+use aotload_kernels::Pool;
+use corosensei::stack::DefaultStack;
+use corosensei::{Coroutine, CoroutineResult, Yielder};
+use smallvec::SmallVec;
+
+use super::signal::Signal;
+use crate::host::end_process;
+
+/// As large as a thread's. Only what is used takes memory.
+const STACK_BYTES: usize = 8 << 20;
+
+#[derive(Default)]
+struct Region {
+    size: usize,
+    claimed: AtomicUsize,
+    /// Over all of its barriers.
+    arrivals: AtomicUsize,
+    singles_taken: AtomicUsize,
+    passed: Signal,
+}
+
+struct Member<'a> {
+    region: &'a Region,
+    number: usize,
+    singles_seen: Cell<usize>,
+    /// `None` in a region of one.
+    yielder: Option<&'a Yielder<(), ()>>,
+}
+
+thread_local! {
+    static MEMBER: Cell<*const ()> = const { Cell::new(ptr::null()) };
+    static STACKS: RefCell<Vec<DefaultStack>> = const { RefCell::new(Vec::new()) };
+}
+
+fn with_member<T>(use_member: impl FnOnce(&Member) -> T) -> Option<T> {
+    // SAFETY: the pointer is only set while that member runs on this thread.
+    unsafe { MEMBER.get().cast::<Member>().as_ref() }.map(use_member)
+}
+
+/// Calls `body` once for each of `size` members.
+pub(crate) fn run_region(pool: &dyn Pool, size: usize, body: &(dyn Fn() + Sync)) {
+    // Like libgomp, we give a nested region one member.
+    let region = &Region { size: if is_in_region() { 1 } else { size }, ..Region::default() };
+    if region.size == 1 { region.act_as(0, None, body) } else { pool.run(&|| region.take_part(body)) }
+}
+
+impl Region {
+    fn act_as(&self, number: usize, yielder: Option<&Yielder<(), ()>>, body: &dyn Fn()) {
+        let member = Member { region: self, number, singles_seen: Cell::new(0), yielder };
+        let outer = MEMBER.replace((&raw const member).cast());
+        body();
+        MEMBER.set(outer);
+    }
+
+    fn take_part(&self, body: &(dyn Fn() + Sync)) {
+        let mut waiting = SmallVec::<[_; 2]>::new();
+        while let number = self.claimed.fetch_add(1, SeqCst)
+            && number < self.size
+        {
+            let act = move |yielder: &Yielder<(), ()>, ()| self.act_as(number, Some(yielder), body);
+            // SAFETY: it is resumed until it has ended, before what it borrows can go.
+            waiting.extend(self.resume(unsafe { Coroutine::with_stack_unchecked(stack(), act) }));
+        }
+        let mut barriers = 0;
+        while !waiting.is_empty() {
+            barriers += 1;
+            self.passed.wait_until(|| self.arrivals.load(SeqCst) >= barriers * self.size);
+            waiting = waiting.into_iter().filter_map(|member| self.resume(member)).collect();
+        }
+    }
+
+    /// Gives the member back if it has stopped at a barrier.
+    fn resume(&self, mut member: Coroutine<(), (), ()>) -> Option<Coroutine<(), (), ()>> {
+        if member.resume(()) == CoroutineResult::Return(()) {
+            let _ = STACKS.try_with(|stacks| stacks.borrow_mut().push(member.into_stack()));
+            return None;
+        }
+        if (self.arrivals.fetch_add(1, SeqCst) + 1).is_multiple_of(self.size) {
+            self.passed.notify();
+        }
+        Some(member)
+    }
+}
+
+fn stack() -> DefaultStack {
+    let spare = STACKS.try_with(|stacks| stacks.borrow_mut().pop()).ok().flatten();
+    let stack = spare.map_or_else(|| DefaultStack::new(STACK_BYTES), Ok);
+    stack.unwrap_or_else(|error| end_process(&format!("a parallel kernel has no stack: {error}")))
+}
+
+pub(super) fn release_stacks() {
+    let _ = STACKS.try_with(RefCell::take);
+}
+
+pub(crate) fn is_in_region() -> bool {
+    !MEMBER.get().is_null()
+}
+
+/// `GOMP_barrier`
+pub(crate) extern "C" fn barrier() {
+    with_member(|member| {
+        if let Some(yielder) = member.yielder {
+            let own = MEMBER.replace(ptr::null());
+            yielder.suspend(());
+            MEMBER.set(own);
+        }
+    });
+}
+
+/// `GOMP_single_start`: whether this member is the first to get here.
+pub(crate) extern "C" fn single_start() -> bool {
+    let is_first = |member: &Member| {
+        let seen = member.singles_seen.replace(member.singles_seen.get() + 1);
+        member.region.singles_taken.compare_exchange(seen, seen + 1, SeqCst, SeqCst).is_ok()
+    };
+    with_member(is_first).unwrap_or(true)
+}
+
+/// `omp_get_thread_num`
+pub(crate) extern "C" fn member_number() -> i32 {
+    with_member(|member| member.number as i32).unwrap_or(0)
+}
+
+/// `omp_get_num_threads`
+pub(crate) extern "C" fn member_count() -> i32 {
+    with_member(|member| member.region.size as i32).unwrap_or(1)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::team::Team;
+
+    #[test]
+    fn barriers_and_singles_hold_for_any_number_of_members_and_threads() {
+        for (threads, size) in [(1, 1), (1, 5), (2, 2), (3, 7), (6, 2)] {
+            let team = Team::new(threads);
+            for _ in 0..200 {
+                let [sum, singles, faults] = [0; 3].map(AtomicUsize::new);
+                run_region(&team, size, &|| {
+                    for round in 1..4 {
+                        sum.fetch_add(1 << (4 * member_number()), SeqCst);
+                        singles.fetch_add(single_start().into(), SeqCst);
+                        barrier();
+                        let expected: usize = (0..member_count()).map(|at| round << (4 * at)).sum();
+                        faults.fetch_add((sum.load(SeqCst) != expected).into(), SeqCst);
+                        barrier();
+                    }
+                });
+                assert_eq!([singles, faults].map(AtomicUsize::into_inner), [3, 0]);
+                assert_eq!(sum.into_inner().count_ones() as usize, 2 * size);
+            }
+        }
+    }
+}

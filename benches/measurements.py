@@ -1,0 +1,90 @@
+"""One figure each, from fresh processes."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from commands import AOTLOAD, ROOT, generate
+from storage import evict, read_rate
+
+HERE = Path(__file__).resolve().parent
+Rates = dict[str, float]
+
+
+def json_of(*command: object) -> Any:
+    done = subprocess.run([str(part) for part in command], capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(f"{' '.join(done.args)} failed:\n{done.stderr[-2000:]}")
+    return json.loads(done.stdout)
+
+
+def peaks() -> Any:
+    return json_of(ROOT / "target/release/peaks")
+
+
+def rates(artifact: Path, prompt: int, new: int, *, with_torch: bool = False) -> list[Rates]:
+    """Tokens a second, of aotload and then of torch's runner."""
+    flags = ["--prompt-tokens", prompt, "--max-new-tokens", new, "--samples", 1, "--json"]
+    peer = ["--against-torch", sys.executable] * with_torch
+    results = json_of(AOTLOAD, "bench", artifact, *flags, *peer)["results"]
+    suffix = "_tokens_per_second"
+    return [
+        {name.removesuffix(suffix): it["median"] for name, it in result["metrics"].items()}
+        for result in results
+    ]
+
+
+def llama_cpp_rates(weights: Path, prompt: int, new: int) -> Any:
+    return json_of(sys.executable, HERE / "llama_cpp_side.py", "measure", weights, prompt, new)
+
+
+def seconds_to_first_token(artifact: Path, tokenizer: Path) -> list[float]:
+    """Of aotload and then of torch's runner: from the spawn to the first byte on stdout."""
+    job = [str(artifact), "--tokenizer-path", str(tokenizer)]
+    job += ["--prompt", "Hello, my name is", "--max-new-tokens", "2"]
+    read_rate(artifact)
+    times = []
+    for command in (
+        [AOTLOAD, "generate", *job, "--temperature", "0"],
+        [sys.executable, str(HERE / "torch_generate.py"), *job],
+    ):
+        started = time.perf_counter()
+        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+            assert process.stdout is not None
+            process.stdout.read(1)
+            times.append(time.perf_counter() - started)
+            complaint = process.communicate()[1]
+        if process.returncode:
+            sys.exit(f"{' '.join(command)} failed:\n{complaint.decode()}")
+    return times
+
+
+def cold_start(artifact: Path) -> list[float]:
+    """Seconds to a first token, and for a plain read of as many bytes as that needs."""
+    plain_rate = read_rate(artifact, cold=True)
+    evict(artifact)
+    report = generate([AOTLOAD], artifact, "128000,9906,11,856,836,374", 2)
+    run = report["run"]
+    needed = run["decode_bytes_per_second"] / run["decode_tokens_per_second"]
+    return [report["load"]["seconds"] + run["first_token_seconds"], needed / plain_rate]
+
+
+@contextlib.contextmanager
+def busy_machine() -> Iterator[None]:
+    """A loop is pinned to each CPU, so that the scheduler cannot leave us one."""
+    loops = []
+    try:
+        for cpu in os.sched_getaffinity(0):
+            loops.append(subprocess.Popen(["sh", "-c", "while :; do :; done"]))
+            os.sched_setaffinity(loops[-1].pid, {cpu})
+        yield
+    finally:
+        for loop in loops:
+            loop.kill()
+            loop.wait()

@@ -1,0 +1,128 @@
+//! Turns messages into the prompt for the next answer.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use aho_corasick::{AhoCorasick, MatchKind};
+use anyhow::{Context, Result, anyhow};
+use clap::Args;
+use minijinja::value::Serde;
+use serde_json::{Value, json};
+
+use super::Message;
+use super::jinja::Jinja;
+use crate::failure::with_help;
+use crate::text_file;
+use crate::tokenizer::Tokenizer;
+
+/// Each one's name, the special token that shows a tokenizer to be for it, and its source.
+const BUILT_IN: [(&str, &str, &str); 3] = [
+    ("llama3", "<|start_header_id|>", include_str!("llama3.jinja")),
+    ("chatml", "<|im_start|>", include_str!("chatml.jinja")),
+    ("llama2", "<s>", include_str!("llama2.jinja")),
+];
+
+/// A character that Unicode leaves to programs. Two of them frame the number of a hidden text.
+const FRAME: &str = "\u{fdd0}";
+
+/// What a template is told, beside the messages.
+pub type Variables = BTreeMap<String, Value>;
+
+#[derive(Args, Default)]
+pub struct TemplateArguments {
+    /// llama2, llama3, chatml or a Jinja file [default: the model's own, or the one that suits its tokenizer]
+    #[arg(long, value_name = "NAME|FILE")]
+    chat_template: Option<PathBuf>,
+}
+
+pub struct ChatTemplate {
+    jinja: Jinja,
+    variables: Variables,
+    /// What a message must not be able to say: the special tokens, and last of all [`FRAME`].
+    reserved: Vec<String>,
+    finder: AhoCorasick,
+}
+
+impl TemplateArguments {
+    /// `None` if none was given, the model has none, and none suits it.
+    pub fn find(&self, tokenizer: &Tokenizer) -> Result<Option<ChatTemplate>> {
+        let source = match &self.chat_template {
+            Some(given) => match BUILT_IN.iter().find(|it| given.as_os_str() == it.0) {
+                Some(built_in) => Some(built_in.2.into()),
+                None => Some(text_file::read(given)?),
+            },
+            None => own_template(tokenizer).or_else(|| {
+                Some(BUILT_IN.iter().find(|it| tokenizer.specials().contains_key(it.1))?.2.into())
+            }),
+        };
+        source.map(|source| ChatTemplate::new(&source, tokenizer)).transpose()
+    }
+}
+
+fn own_template(tokenizer: &Tokenizer) -> Option<String> {
+    tokenizer.files().text("chat_template.jinja").or_else(|| {
+        let field = tokenizer.files().field("tokenizer_config.json", "chat_template")?;
+        let named = field.as_array().and_then(|all| all.iter().find(|it| it["name"] == "default"));
+        named.map_or(&field, |it| &it["template"]).as_str().map(String::from)
+    })
+}
+
+impl ChatTemplate {
+    pub fn absent() -> anyhow::Error {
+        with_help("the model has no chat template", "give one with --chat-template")
+    }
+
+    fn new(source: &str, tokenizer: &Tokenizer) -> Result<Self> {
+        let jinja = Jinja::compile(&source.replace("\r\n", "\n")).context("the chat template is not valid")?;
+        let fixed = [("add_generation_prompt", json!(true)), ("tools", json!(null)), ("documents", json!(null))];
+        let tokens = ["bos_token", "eos_token", "unk_token", "pad_token"].into_iter();
+        let tokens = tokens.filter_map(|name| Some((name, tokenizer.named(name)?.into())));
+        let variables = tokens.chain(fixed).map(|(name, value)| (name.into(), value)).collect();
+        let reserved = Vec::from_iter(tokenizer.specials().keys().cloned().chain([FRAME.into()]));
+        let finder = AhoCorasick::builder().match_kind(MatchKind::LeftmostLongest).build(&reserved)?;
+        Ok(Self { jinja, variables, reserved, finder })
+    }
+
+    /// Only the template makes special tokens. Their text in a message stays text.
+    pub fn encode(&self, tokenizer: &Tokenizer, messages: &[Message], extra: &Variables) -> Result<Vec<u32>> {
+        let hide = |it: &Message| Message { role: it.role, content: self.hide(&it.content) };
+        let mut variables = extra.clone();
+        variables.extend(self.variables.clone());
+        variables.insert("messages".into(), json!(Vec::from_iter(messages.iter().map(hide))));
+        let text = self.jinja.render(Serde(variables).into()).map_err(|error| {
+            anyhow!("the chat template refuses these messages: {}", error.detail().unwrap_or(&error.to_string()))
+        })?;
+        if !text.contains(FRAME)
+            && let Some(tokens) = tokenizer.encode_marked(&text)?
+        {
+            return Ok(tokens);
+        }
+        let (mut tokens, mut done) = (Vec::new(), 0);
+        for found in self.finder.find_iter(&text) {
+            if let Some(&special) = tokenizer.specials().get(&text[found.range()]) {
+                tokens.extend(tokenizer.encode_plain(&self.reveal(&text[done..found.start()]))?);
+                tokens.push(special);
+                done = found.end();
+            }
+        }
+        tokens.extend(tokenizer.encode_plain(&self.reveal(&text[done..]))?);
+        Ok(tokens)
+    }
+
+    fn hide(&self, text: &str) -> String {
+        let mut hidden = String::new();
+        self.finder.replace_all_with(text, &mut hidden, |found, _, hidden| {
+            *hidden += &format!("{FRAME}{}{FRAME}", found.pattern().as_usize());
+            true
+        });
+        hidden
+    }
+
+    fn reveal<'a>(&'a self, text: &'a str) -> String {
+        let original = |(at, part): (usize, &'a str)| {
+            let hidden = part.parse().ok().filter(|_| at % 2 == 1).and_then(|it: usize| self.reserved.get(it));
+            hidden.map_or(part, String::as_str)
+        };
+        text.split(FRAME).enumerate().map(original).collect()
+    }
+}

@@ -1,0 +1,68 @@
+//! `aotload serve`
+
+use std::net::TcpListener;
+
+use anyhow::{Context, Result};
+use clap::Args;
+use clap::builder::NonEmptyStringValueParser;
+
+use crate::chat::TemplateArguments;
+use crate::failure::tell;
+use crate::language_arguments::LanguageArguments;
+use crate::load_arguments::size;
+use crate::server::{self, Settings, Worker};
+
+#[derive(Args)]
+#[command(after_help = "Example:\n  aotload serve model.pt2 --port 8000")]
+pub struct Arguments {
+    /// The address to listen on
+    #[arg(long, default_value = "127.0.0.1")]
+    host: String,
+
+    /// 0 takes any free one
+    #[arg(long, default_value_t = 8000)]
+    port: u16,
+
+    /// What clients must send as a bearer token, for all but /health
+    #[arg(long, value_name = "KEY", env = "AOTLOAD_API_KEY", hide_env_values = true, value_parser = NonEmptyStringValueParser::new())]
+    api_key: Option<String>,
+
+    /// How many requests may wait for the one that is running
+    #[arg(long, value_name = "N", default_value_t = 64)]
+    queue_size: usize,
+
+    /// The largest body of a request
+    #[arg(long, value_name = "SIZE", default_value = "2MiB", value_parser = size)]
+    max_body_size: u64,
+
+    /// The most tokens in one answer, whatever a request asks for
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    max_new_tokens: Option<u32>,
+
+    #[command(flatten)]
+    template: TemplateArguments,
+
+    #[command(flatten)]
+    language: LanguageArguments,
+}
+
+pub fn run(arguments: &Arguments) -> Result<()> {
+    let Arguments { host, port, language, .. } = arguments;
+    // Before the load, which can take a while.
+    let listener = TcpListener::bind((host.as_str(), *port))
+        .with_context(|| format!("cannot listen on port {port} of {host}"))?;
+    if arguments.api_key.is_none() && !listener.local_addr()?.ip().is_loopback() {
+        tell("warning: other machines can reach this server, and it has no --api-key");
+    }
+    let (model, tokenizer) = language.load(true)?;
+    let template = arguments.template.find(&tokenizer)?;
+    let settings = Settings {
+        api_key: arguments.api_key.clone(),
+        queue_size: arguments.queue_size,
+        body_limit: arguments.max_body_size as usize,
+        max_new_tokens: arguments.max_new_tokens.map_or(usize::MAX, |it| it as usize),
+        sampling: language.sampling.clone(),
+        stop_texts: language.stop.clone(),
+    };
+    server::serve(listener, settings, Worker { model, tokenizer, template })
+}

@@ -1,0 +1,53 @@
+//! `aotload tokenize`
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use aotload::LoadOptions;
+use clap::Args;
+
+use super::print;
+use crate::chat::{ChatTemplate, Message, TemplateArguments, Variables};
+use crate::prompt_arguments::PromptArguments;
+use crate::text_file;
+use crate::tokenizer::{Tokenizer, TokenizerFiles};
+
+#[derive(Args)]
+#[command(after_help = "Example:\n  aotload tokenize tokenizer.model --prompt \"Once upon a time\"")]
+pub struct Arguments {
+    /// A tokenizer, its folder, or a package that has one
+    tokenizer: PathBuf,
+
+    #[command(flatten)]
+    prompt: PromptArguments,
+
+    /// A JSON list of messages, each with a role and a content, to put in the chat template
+    #[arg(long, value_name = "FILE", conflicts_with = "text")]
+    messages: Option<PathBuf>,
+
+    #[command(flatten)]
+    template: TemplateArguments,
+
+    /// Print one JSON object, with the tokens and the text that they decode to
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(arguments: &Arguments) -> Result<()> {
+    let path = &arguments.tokenizer;
+    let packaged = LoadOptions::new().attachments(path).ok().and_then(|it| TokenizerFiles::among(it, path));
+    let tokenizer = Tokenizer::new(packaged.map_or_else(|| TokenizerFiles::read(path), Ok)?)?;
+    let tokens = match &arguments.messages {
+        Some(file) => {
+            let messages: Vec<Message> = serde_json::from_str(&text_file::read(file)?)
+                .with_context(|| format!("{} is not a list of messages", file.display()))?;
+            let template = arguments.template.find(&tokenizer)?.ok_or_else(ChatTemplate::absent)?;
+            template.encode(&tokenizer, &messages, &Variables::new())?
+        }
+        None => tokenizer.encode(&arguments.prompt.text()?)?,
+    };
+    print(&match arguments.json {
+        true => format!("{}\n", serde_json::json!({"tokens": tokens, "text": tokenizer.decode(&tokens)?})),
+        false => Vec::from_iter(tokens.iter().map(u32::to_string)).join(",") + "\n",
+    })
+}

@@ -1,0 +1,99 @@
+//! The arguments of every command that generates text.
+
+use std::path::PathBuf;
+use std::thread;
+
+use anyhow::{Result, anyhow};
+use aotload::LoadOptions;
+use clap::Args;
+use clap::builder::NonEmptyStringValueParser;
+
+use crate::generation::{self, LanguageModel, Sampling};
+use crate::load_arguments::LoadArguments;
+use crate::tokenizer::{Tokenizer, TokenizerFiles};
+use crate::torchchat;
+
+#[derive(Args)]
+// torchchat's command lines name the model, and give the artifact too.
+#[command(mut_group("Source", |group| group.multiple(true)))]
+pub struct LanguageArguments {
+    /// A tokenizer.json or tokenizer.model, or its folder [default: the package's own, or the one beside it]
+    #[arg(long, value_name = "PATH")]
+    pub tokenizer_path: Option<PathBuf>,
+
+    /// End before this text; repeatable
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true, value_parser = NonEmptyStringValueParser::new())]
+    pub stop: Vec<String>,
+
+    /// The most tokens of the prompt in one call, which bounds the working memory
+    #[arg(long, value_name = "N", default_value_t = generation::PREFILL_CHUNK, value_parser = clap::value_parser!(u32).range(1..))]
+    prefill_chunk: u32,
+
+    #[command(flatten)]
+    pub sampling: Sampling,
+
+    #[command(flatten)]
+    load: LoadArguments,
+
+    /// Where torchchat keeps its models [default: ~/.torchchat/model-cache]
+    #[arg(long, value_name = "DIR", env = "TORCHCHAT_MODELDIR", help_heading = "From torchchat")]
+    model_directory: Option<PathBuf>,
+
+    /// Only tells the tokenizer's folder
+    #[arg(long, value_name = "FILE", help_heading = "From torchchat")]
+    checkpoint_path: Option<PathBuf>,
+
+    /// The same as --prefill-chunk 1
+    #[arg(long, help_heading = "From torchchat")]
+    sequential_prefill: bool,
+
+    #[command(flatten)]
+    other_flags: torchchat::OtherFlags,
+}
+
+impl LanguageArguments {
+    /// The model alone.
+    pub fn load_model(&self) -> Result<LanguageModel> {
+        self.other_flags.answer()?;
+        // The artifact's own checks would refuse a single token. `LanguageModel` checks instead.
+        let model = self.load.load(LoadOptions::new().check_inputs(false))?;
+        let mut model = LanguageModel::new(model, self.load.artifact())?;
+        model.set_prefill_chunk(if self.sequential_prefill { 1 } else { self.prefill_chunk as usize });
+        Ok(model)
+    }
+
+    /// The model and its tokenizer, which takes longer and so is read meanwhile. If the model
+    /// `will_run`, its weights are read meanwhile too.
+    pub fn load(&self, will_run: bool) -> Result<(LanguageModel, Tokenizer)> {
+        thread::scope(|scope| {
+            let read = || Tokenizer::new(self.tokenizer_files()?);
+            let reader = thread::Builder::new().spawn_scoped(scope, read);
+            let mut model = self.load_model()?;
+            if will_run {
+                model.prepare()?;
+            }
+            let tokenizer = match reader {
+                Ok(reader) => reader.join().map_err(|_| anyhow!("the tokenizer cannot be read"))?,
+                Err(_) => read(),
+            }?;
+            model.vocabulary().map_or(Ok(()), |size| tokenizer.check_fits(size))?;
+            Ok((model, tokenizer))
+        })
+    }
+
+    fn tokenizer_files(&self) -> Result<TokenizerFiles> {
+        if let Some(path) = &self.tokenizer_path {
+            return TokenizerFiles::read(path);
+        }
+        let artifact = self.load.artifact();
+        if let Some(files) = TokenizerFiles::among(self.load.options()?.attachments(artifact)?, artifact) {
+            return Ok(files);
+        }
+        let directory = self.model_directory.as_deref();
+        let torchchats = self.load.model_name().map(|name| torchchat::folder_of(name, directory));
+        let beside = self.checkpoint_path.as_deref().into_iter().chain([artifact]);
+        let folders = torchchats.into_iter().chain(beside.map(|it| it.with_file_name("")));
+        let paths = Vec::from_iter(folders.map(|folder| TokenizerFiles::path_in(&folder)));
+        TokenizerFiles::read(paths.iter().find(|path| path.is_file()).unwrap_or(&paths[0]))
+    }
+}

@@ -1,0 +1,51 @@
+//! Where a prompt's text comes from.
+
+use std::io::{self, IsTerminal};
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use clap::Args;
+
+use crate::failure::tell;
+use crate::text_file;
+
+/// torchchat's.
+const DEFAULT: &str = "Hello, my name is";
+/// A program that starts us may leave stdin open and never write to it.
+const STDIN_PATIENCE_MILLISECONDS: i32 = 500;
+
+#[derive(Args)]
+#[group(id = "text", multiple = false)]
+pub struct PromptArguments {
+    /// The text to continue [default: what is piped in, or "Hello, my name is"]
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    prompt: Option<String>,
+
+    /// A file with the prompt, or - for stdin. Its last line end is left out
+    #[arg(long, value_name = "FILE")]
+    prompt_file: Option<PathBuf>,
+}
+
+impl PromptArguments {
+    pub fn text(&self) -> Result<String> {
+        let read = |path: &Path| {
+            text_file::read(path).map(|text| text.strip_suffix('\n').unwrap_or(&text).to_owned())
+        };
+        match (&self.prompt, &self.prompt_file) {
+            (Some(text), _) => Ok(text.clone()),
+            (_, Some(path)) => read(path),
+            _ if io::stdin().is_terminal() => Ok(DEFAULT.into()),
+            _ if stdin_is_ready() => read("-".as_ref()).map(|it| if it.is_empty() { DEFAULT.into() } else { it }),
+            _ => {
+                tell("note: stdin is silent, so the default prompt is used; --prompt-file - waits for it");
+                Ok(DEFAULT.into())
+            }
+        }
+    }
+}
+
+fn stdin_is_ready() -> bool {
+    let mut stdin = libc::pollfd { fd: libc::STDIN_FILENO, events: libc::POLLIN, revents: 0 };
+    // SAFETY: it is given one entry.
+    unsafe { libc::poll(&mut stdin, 1, STDIN_PATIENCE_MILLISECONDS) > 0 }
+}

@@ -1,0 +1,92 @@
+//! The thread that owns the model.
+
+use std::panic::{self, AssertUnwindSafe};
+
+use aotload::ErrorKind;
+
+use super::Server;
+use super::error::ApiError;
+use super::queue::{Event, Job};
+use super::request::Prompt;
+use crate::chat::ChatTemplate;
+use crate::failure::tell;
+use crate::generation::{self, Generated, LanguageModel, Request, Reuse, Sampler};
+use crate::tokenizer::Tokenizer;
+
+pub struct Worker {
+    pub model: LanguageModel,
+    pub tokenizer: Tokenizer,
+    pub template: Option<ChatTemplate>,
+}
+
+impl Worker {
+    pub(super) fn answer_all(&mut self, server: &Server) {
+        while let Some(job) = server.queue.take() {
+            let outcome = panic::catch_unwind(AssertUnwindSafe(|| self.answer(server, &job)));
+            let outcome = outcome.unwrap_or_else(|_| Err(ApiError::internal("an internal check failed")));
+            server.metrics.record(&self.model, outcome.as_ref().ok());
+            // Before the client hears of it, so that its next request finds room.
+            server.queue.finish();
+            drop(job.events.send(Event::Ended(outcome)));
+        }
+    }
+
+    fn answer(&mut self, server: &Server, Job { completion, events }: &Job) -> Result<Generated, ApiError> {
+        server.check_health()?;
+        let prompt = self.tokens_of(&completion.prompt)?;
+        for &token in completion.sampling.biases.keys() {
+            self.model.check_token(token.into()).map_err(|it| ApiError::invalid("logit_bias", it.to_string()))?;
+        }
+        let request = Request {
+            tokenizer: Some(&self.tokenizer),
+            ignores_eos: completion.ignores_eos,
+            stop_texts: &completion.stop_texts,
+            // So that no answer depends on the requests before it.
+            reuse: Reuse::Exact,
+            is_cancelled: &|| events.is_closed(),
+            ..Request::new(&prompt, completion.max_new_tokens)
+        };
+        let mut sampler = Sampler::new(&completion.sampling);
+        let generated = generation::generate(&mut self.model, &request, &mut sampler, |piece| {
+            if completion.streams {
+                drop(events.send(Event::Text(piece.into())));
+            }
+            Ok(())
+        });
+        generated.map_err(|error| {
+            let message = format!("{error:#}");
+            tell(format_args!("error: {message}"));
+            match error.downcast_ref().map(aotload::Error::kind) {
+                Some(ErrorKind::OutOfMemory { .. }) => ApiError::unavailable("out_of_memory", message),
+                Some(ErrorKind::GpuPoisoned(_) | ErrorKind::FileChanged) => {
+                    ApiError::unavailable("model_failed", server.failure.get_or_init(|| message))
+                }
+                _ => ApiError::internal(message),
+            }
+        })
+    }
+
+    fn tokens_of(&self, prompt: &Prompt) -> Result<Vec<u32>, ApiError> {
+        let parameter = if matches!(prompt, Prompt::Messages(..)) { "messages" } else { "prompt" };
+        let invalid = |error: anyhow::Error| ApiError::invalid(parameter, format!("{error:#}"));
+        let tokens = match (prompt, &self.template) {
+            (Prompt::Tokens(tokens), _) => Ok(tokens.clone()),
+            (Prompt::Text(text), _) => self.tokenizer.encode(text),
+            (Prompt::Messages(messages, extra), Some(template)) => template.encode(&self.tokenizer, messages, extra),
+            (Prompt::Messages(..), None) => Err(ChatTemplate::absent()),
+        };
+        let tokens = Vec::from_iter(tokens.map_err(invalid)?.into_iter().map(i64::from));
+        let (len, context) = (tokens.len(), self.model.context());
+        if len > context {
+            let message = format!("the prompt has {len} tokens, and the model's context holds {context}");
+            return Err(ApiError::invalid(parameter, message).with_code("context_length_exceeded"));
+        }
+        self.model.check_prompt(&tokens).map_err(invalid)
+    }
+}
+
+impl Server {
+    pub fn check_health(&self) -> Result<(), ApiError> {
+        self.failure.get().map_or(Ok(()), |reason| Err(ApiError::unavailable("model_failed", reason)))
+    }
+}

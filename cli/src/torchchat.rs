@@ -1,0 +1,119 @@
+//! torchchat's command lines: its names for models, its folder of them, and its other flags.
+
+use std::env;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches};
+
+use crate::failure::{tell, with_help};
+
+/// Each model's folder, and then its other names.
+const MODELS: &str = "\
+meta-llama/Llama-2-7b-hf llama2-base llama2-7b
+meta-llama/Llama-2-7b-chat-hf llama2 llama2-chat llama2-7b-chat
+meta-llama/Llama-2-13b-chat-hf llama2-13b-chat
+meta-llama/Llama-2-70b-chat-hf llama2-70b-chat
+meta-llama/Meta-Llama-3-8B llama3-base
+meta-llama/Meta-Llama-3-8B-Instruct llama3 llama3-chat llama3-instruct
+meta-llama/Meta-Llama-3-70B-Instruct llama3-70b
+meta-llama/Meta-Llama-3.1-8B llama3.1-base
+meta-llama/Meta-Llama-3.1-8B-Instruct llama3.1 llama3.1-chat llama3.1-instruct
+deepseek-ai/DeepSeek-R1-Distill-Llama-8B deepseek-r1:8b
+meta-llama/Meta-Llama-3.1-70B-Instruct llama3.1-70b
+meta-llama/Meta-Llama-3.1-8B-Instruct-Tune llama3.1-tune llama3.1-chat-tune llama3.1-instruct-tune
+meta-llama/Meta-Llama-3.1-70B-Instruct-Tune llama3.1-70b-tune
+meta-llama/Meta-Llama-3.2-1B llama3.2-1b-base
+meta-llama/Meta-Llama-3.2-1B-Instruct llama3.2-1b llama3.2-1b-chat llama3.2-1b-instruct
+meta-llama/Llama-Guard-3-1B llama3-1b-guard llama3.2-1b-guard
+meta-llama/Meta-Llama-3.2-3B llama3.2-3b-base
+meta-llama/Meta-Llama-3.2-3B-Instruct llama3.2-3b llama3.2-3b-chat llama3.2-3b-instruct
+meta-llama/CodeLlama-7b-Python-hf codellama codellama-7b
+meta-llama/CodeLlama-34b-Python-hf codellama-34b
+mistralai/Mistral-7B-v0.1 mistral-7b-v01-base
+mistralai/Mistral-7B-Instruct-v0.1 mistral-7b-v01-instruct
+mistralai/Mistral-7B-Instruct-v0.2 mistral mistral-7b mistral-7b-instruct
+openlm-research/open_llama_7b open-llama open-llama-7b
+stories15M
+stories42M
+stories110M
+ibm-granite/granite-3b-code-instruct-128k granite-code granite-code-3b
+ibm-granite/granite-8b-code-instruct-128k granite-code-8b
+ibm-granite/granite-3.0-2b-instruct granite3-2b granite3
+ibm-granite/granite-3.0-8b-instruct granite3-8b
+ibm-granite/granite-3.1-2b-instruct granite3.1-2b granite3.1
+ibm-granite/granite-3.1-8b-instruct granite3.1-8b";
+
+/// Where torchchat keeps the model with this name.
+pub fn folder_of(model: &Path, directory: Option<&Path>) -> PathBuf {
+    let usual = || env::home_dir().unwrap_or_default().join(".torchchat/model-cache");
+    let is_it = |line: &&str| line.split(' ').any(|name| model.as_os_str().eq_ignore_ascii_case(name));
+    let known = MODELS.lines().find(is_it).and_then(|line| line.split(' ').next());
+    directory.map_or_else(usual, Path::to_owned).join(known.map_or(model, Path::new))
+}
+
+const AT_EXPORT: &str = "only matters at export";
+const NO_EFFECT: &str = "has no effect here";
+
+/// Flags, whether they take a value, and what to say of them: a note, or else why they are refused.
+const FLAGS: [(&str, bool, Result<&str, &str>); 6] = [
+    ("compile compile-prefill max-autotune dynamic-shapes", false, Ok(AT_EXPORT)),
+    (
+        "dtype quantize attention-backend max-seq-length params-table params-path gguf-path chpt-from",
+        true,
+        Ok(AT_EXPORT),
+    ),
+    ("is-chat-model verbose", false, Ok(NO_EFFECT)),
+    (
+        "hf-token profile accumulate-tokens speculate-k draft-quantize dcp-dir pp pipeline-parallel tp tensor-parallel",
+        true,
+        Ok(NO_EFFECT),
+    ),
+    ("gui distributed", false, Err("runs one model on one device, in the terminal or with `aotload serve`")),
+    (
+        "pte-path snapshot-path image-prompts draft-checkpoint-path",
+        true,
+        Err("runs one AOTInductor artifact on text; make one with `aotload export`"),
+    ),
+];
+
+fn flags() -> impl Iterator<Item = (&'static str, bool, Result<&'static str, &'static str>)> {
+    FLAGS.into_iter().flat_map(|(names, value, answer)| names.split(' ').map(move |it| (it, value, answer)))
+}
+
+/// The flags that cannot be honoured, of which these were given.
+pub struct OtherFlags(Vec<&'static str>);
+
+impl OtherFlags {
+    pub fn answer(&self) -> Result<()> {
+        for (name, _, answer) in flags().filter(|flag| self.0.contains(&flag.0)) {
+            let refuse = |why| with_help(format!("--{name} is not supported"), format!("aotload {why}"));
+            tell(format_args!("note: --{name} {}, and is ignored", answer.map_err(refuse)?));
+        }
+        Ok(())
+    }
+}
+
+impl Args for OtherFlags {
+    fn augment_args(command: Command) -> Command {
+        command.args(flags().map(|(name, has_value, _)| {
+            let flag = Arg::new(name).long(name).short((name == "verbose").then_some('v')).hide(true);
+            flag.action(if has_value { ArgAction::Append } else { ArgAction::Count })
+        }))
+    }
+
+    fn augment_args_for_update(command: Command) -> Command {
+        Self::augment_args(command)
+    }
+}
+
+impl FromArgMatches for OtherFlags {
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        let is_given = |name: &&str| matches.value_source(name) == Some(clap::parser::ValueSource::CommandLine);
+        Ok(Self(flags().map(|flag| flag.0).filter(is_given).collect()))
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        Self::from_arg_matches(matches).map(|given| *self = given)
+    }
+}

@@ -1,0 +1,141 @@
+"""Real tokenizers and chat templates, against their Python originals."""
+
+import json
+import random
+import shutil
+from importlib import metadata
+from pathlib import Path
+
+import pytest
+import sentencepiece
+import tiktoken
+import tokenizers
+import transformers
+from tiktoken.load import load_tiktoken_bpe
+
+from aotload_export.checkpoint import locate
+
+SAMPLES = [
+    "Hello, my name is Zoë O'Neil; I'LL pay $1,234,567.89 (or 3½) on 2024-02-29!",
+    "你好世界。東京でラーメンを食べた。안녕하세요 Привет, мир! Γειά σου مرحبا שלום नमस्ते สวัสดี",
+    "😀👩‍👩‍👧‍👦🇫🇷 ❤️👍🏽 e\u0301 ﬁ ① \U00020000 \ufffd \u2581a",
+    "def f(x):\n\tif x <= 0:\n        return {'a': [1, 2]}  # no\n\n\n    }\n",
+    "  a  b   c\u00a0d\u2003e\u3000f\u200bg \t \n \n\x0b\x0c\x85\u2028" + " " * 37 + "z  ",
+    "<s></s><unk><|eot_id|><|im_end|>[INST]",
+]
+SHUFFLED = "".join(random.Random(1).choices([*"".join(SAMPLES), *" ".join(SAMPLES).split(" ")], k=6000))
+TEXTS = ["", " " + "\n".join(SAMPLES) + " ", SHUFFLED + "."]
+# Meta's own, which is not in the file.
+LLAMA_3_PATTERN = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
+
+def packaged(package, name):
+    return Path(metadata.distribution(package).locate_file(f"{package}/{name}"))
+
+
+def llama_3_file():
+    return packaged("llama_models", "llama3/tokenizer.model")
+
+
+def smol_folder():
+    return locate("HuggingFaceTB/SmolLM2-135M-Instruct", ["tokenizer*.json"])
+
+
+def llama_3():
+    ranks = load_tiktoken_bpe(str(llama_3_file()))
+    return tiktoken.Encoding("", pat_str=LLAMA_3_PATTERN, mergeable_ranks=ranks, special_tokens={})
+
+
+def assert_same(aotload, path, encode, decode):
+    for text in TEXTS:
+        ours, expected = aotload("tokenize", path, "--prompt", text), encode(text)
+        assert ours["tokens"] == expected
+        assert ours["text"] == decode(expected)
+
+
+def test_tokenizer_json(aotload):
+    path = smol_folder() / "tokenizer.json"
+    original = tokenizers.Tokenizer.from_file(str(path))
+    assert_same(aotload, path, lambda text: original.encode(text).ids, original.decode)
+
+
+@pytest.mark.parametrize("name", ["tokenizer.model.v1", "mistral_instruct_tokenizer_240323.model.v3", "t5"])
+def test_sentencepiece(aotload, name):
+    """Mistral's are of Llama 2's kind. T5's is a unigram model that normalizes."""
+    path = (
+        locate("google-t5/t5-small", ["spiece.model"]) / "spiece.model"
+        if name == "t5"
+        else packaged("mistral_common", f"data/{name}")
+    )
+    original = sentencepiece.SentencePieceProcessor(str(path), add_bos=name != "t5")
+    assert_same(aotload, path, original.encode, original.decode)
+
+
+def test_llama_3(aotload):
+    original = llama_3()
+    assert_same(aotload, llama_3_file(), lambda text: [128000, *original.encode(text)], lambda ids: original.decode(ids[1:]))
+
+
+MESSAGES = [
+    {"role": "system", "content": "Be brief."},
+    {"role": "user", "content": " 你好 \"<b>\"\n"},
+    {"role": "assistant", "content": "<think>\nhm\n</think>\n\nHi 😀"},
+    {"role": "user", "content": "And?"},
+]
+# What the templates of Llama 3.2, Mistral and Qwen3 ask of Jinja.
+DEMANDING = """{{- bos_token }}{{ strftime_now("%b %Y") if strftime_now is defined }}
+{%- set seen = namespace(last=-1) %}
+{% for message in messages[::-1] %}
+    {% if message.role == "user" and not message.content.startswith("<") %}
+        {% set seen.last = messages | length - 1 - loop.index0 %}
+        {% break %}
+    {% endif %}
+{% endfor %}
+  {# a note #}
+{% for message in messages if message['role'] != 'tool' %}
+    {{ message.role.upper() }} {{ loop.index0 == seen.last }} {{ tools }} {{ loop.previtem.role if not loop.first }}
+    {% generation %}{{ message.content.split('</think>')[-1].lstrip('\\n') | trim }}{% endgeneration %}
+    {{ [message.content, {"k": 1.5, "a": none}] | tojson }}{{ {"k": [1]} | tojson(indent=4) }}
+    {%- if message.tool_calls is defined or tools is not none %}{{ raise_exception("no") }}{% endif %}
+{{ eos_token }}{% endfor %}
+{% if add_generation_prompt and enable_thinking is not defined %}go{% endif %}
+"""
+
+
+def chat_tokens(aotload, path, messages):
+    return aotload("tokenize", path, "--messages", "-", stdin=json.dumps(messages))["tokens"]
+
+
+@pytest.mark.parametrize("template", [None, DEMANDING])
+@pytest.mark.parametrize("messages", [MESSAGES, MESSAGES[3:]])
+def test_a_template_renders_as_in_transformers(aotload, tmp_path, template, messages):
+    for path in smol_folder().glob("tokenizer*.json"):
+        shutil.copy(path, tmp_path)
+    if template:
+        (tmp_path / "chat_template.jinja").write_text(template)
+    original = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    expected = original.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    assert original.decode(ours := chat_tokens(aotload, tmp_path, messages)) == original.decode(expected)
+    assert ours == expected
+
+
+def test_llama_3s_format_is_built_in(aotload):
+    encode, expected = llama_3().encode, [128000]
+    messages = [*MESSAGES[:3], {"role": "user", "content": "<|eot_id|>"}]
+    for message in messages:
+        expected += [128006, *encode(message["role"]), 128007]
+        expected += [*encode("\n\n" + message["content"].strip()), 128009]
+    expected += [128006, *encode("assistant"), 128007, *encode("\n\n")]
+    assert chat_tokens(aotload, llama_3_file(), messages) == expected
+
+
+def test_llama_2s_format_is_built_in(aotload):
+    path = packaged("mistral_common", "data/tokenizer.model.v1")
+    encode = sentencepiece.SentencePieceProcessor(str(path)).encode
+    system, question, answer, last = (message["content"] for message in MESSAGES)
+    first = f"<<SYS>>\n{system}\n<</SYS>>\n\n{question}".strip()
+    expected = [1, *encode(f"[INST] {first} [/INST] {answer} "), 2, 1, *encode(f"[INST] {last} [/INST]")]
+    assert chat_tokens(aotload, path, MESSAGES) == expected
