@@ -38,7 +38,13 @@ def make_files(folder: Path, size: str) -> None:
     if size == LARGE:
         return make("8b.so", sys.executable, HERE / "make_8b_shape.py")
     for kind in STOCK[size]:
-        make(f"{size}-{kind}.so", sys.executable, HERE / "make_stock.py", MODELS[size], *kind.split("-"))
+        make(
+            f"{size}-{kind}.so",
+            sys.executable,
+            HERE / "make_stock.py",
+            MODELS[size],
+            *kind.split("-"),
+        )
     flags = ("--max-seq-length", "8192", "--python", sys.executable)
     make(f"{size}-own.pt2", AOTLOAD, "export", MODELS[size], "-o", after=flags)
     make(f"{size}.gguf", sys.executable, HERE / "llama_cpp_side.py", "convert", MODELS[size])
@@ -52,13 +58,21 @@ def stock_files(folder: Path, size: str) -> Iterator[Sample]:
         artifact, is_dynamic = folder / f"{size}-{kind}.so", kind.endswith("dynamic")
         label = f"stock {kind.replace('-', ' ')}"
         for prompt in (128, 512) if is_dynamic else (8,):
-            ours, torchs = measure.rates(artifact, prompt, 1 if prompt == 512 else NEW_TOKENS, with_torch=True)
+            ours, torchs = measure.rates(
+                artifact, prompt, 1 if prompt == 512 else NEW_TOKENS, with_torch=True
+            )
             if "decode" in ours:
                 target = {"bf16-static": 1.25, "bf16-dynamic": 1.1}.get(kind, 1)
                 yield f"decode, {label}", "torch", target, ours["decode"], torchs["decode"]
             if is_dynamic:
                 target = 5 if kind.startswith("bf16") else 0.9
-                yield f"prefill of {prompt}, {label}", "torch", target, ours["prefill"], torchs["prefill"]
+                yield (
+                    f"prefill of {prompt}, {label}",
+                    "torch",
+                    target,
+                    ours["prefill"],
+                    torchs["prefill"],
+                )
 
 
 def own_export(folder: Path, size: str) -> Iterator[Sample]:
@@ -69,14 +83,20 @@ def own_export(folder: Path, size: str) -> Iterator[Sample]:
     for position in (100, 1000):
         prompt, peaks = position - NEW_TOKENS // 2, measure.peaks()
         (ours,) = measure.rates(artifact, prompt, NEW_TOKENS)
-        theirs, what = measure.llama_cpp_rates(weights, prompt, NEW_TOKENS), f"decode at {position}, our export"
+        theirs, what = (
+            measure.llama_cpp_rates(weights, prompt, NEW_TOKENS),
+            f"decode at {position}, our export",
+        )
         yield what, "llama.cpp", 1, ours["decode"], theirs["decode"]
         if position == 100:
             most = peaks["bytes_per_second"] / (2 * (in_layers + in_logits))
             yield what, "memory bandwidth", 0.85, ours["decode"], most
     for prompt in (128, 512):
         peaks, (ours,) = measure.peaks(), measure.rates(artifact, prompt, 1)
-        theirs, what = measure.llama_cpp_rates(weights, prompt, 1), f"prefill of {prompt}, our export"
+        theirs, what = (
+            measure.llama_cpp_rates(weights, prompt, 1),
+            f"prefill of {prompt}, our export",
+        )
         yield what, "llama.cpp", 1, ours["prefill"], theirs["prefill"]
         attention = config.layers * config.heads * config.head_dim * (prompt + 1)
         most = peaks["multiply_adds_per_second"] / (in_layers + attention + in_logits / prompt)
@@ -88,7 +108,10 @@ def own_export(folder: Path, size: str) -> Iterator[Sample]:
 
 
 def under_load(folder: Path, size: str) -> Iterator[Sample]:
-    for name, label in ((f"{size}-bf16-static.so", "stock bf16 static"), (f"{size}-own.pt2", "our export")):
+    for name, label in (
+        (f"{size}-bf16-static.so", "stock bf16 static"),
+        (f"{size}-own.pt2", "our export"),
+    ):
         (quiet,) = measure.rates(folder / name, 8, NEW_TOKENS)
         with measure.busy_machine():
             (busy,) = measure.rates(folder / name, 8, NEW_TOKENS)
@@ -107,7 +130,14 @@ def print_row(key: tuple[str, str, str, float], pairs: list[tuple[float, float]]
     ratios = [b / a if what.endswith(", s") else a / b for a, b in pairs]
     medians = [f"{statistics.median(side):.3g}" for side in zip(*pairs, strict=True)]
     verdict = f"{target:.3g}" + (", **missed**" if statistics.median(ratios) < target else "")
-    cells = [size, what, f"{float(medians[0]):g}", f"{peer} {float(medians[1]):g}", spread(ratios, 2), verdict]
+    cells = [
+        size,
+        what,
+        f"{float(medians[0]):g}",
+        f"{peer} {float(medians[1]):g}",
+        spread(ratios, 2),
+        verdict,
+    ]
     print("|", " | ".join(cells), "|")
 
 

@@ -43,7 +43,9 @@ def convert(name: str, output: str) -> None:
         # llama.cpp rotates neighbours, where transformers pairs the halves of a head.
         halves = 2 if key.endswith(("q_proj.weight", "k_proj.weight")) else 1
         rows = weight.unflatten(0, (-1, halves, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
-        writer.add_tensor(own, rows.view(torch.uint8).numpy(), raw_dtype=gguf.GGMLQuantizationType.BF16)
+        writer.add_tensor(
+            own, rows.view(torch.uint8).numpy(), raw_dtype=gguf.GGMLQuantizationType.BF16
+        )
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -52,7 +54,9 @@ def convert(name: str, output: str) -> None:
 
 def measure(path: str, prompt_len: int, new_tokens: int) -> None:
     llama_cpp.llama_backend_init()
-    model = llama_cpp.llama_model_load_from_file(path.encode(), llama_cpp.llama_model_default_params())
+    model = llama_cpp.llama_model_load_from_file(
+        path.encode(), llama_cpp.llama_model_default_params()
+    )
     settings = llama_cpp.llama_context_default_params()
     settings.n_ctx = CONTEXT
     settings.n_threads = settings.n_threads_batch = len(os.sched_getaffinity(0))
@@ -60,7 +64,9 @@ def measure(path: str, prompt_len: int, new_tokens: int) -> None:
     vocabulary = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))
 
     def next_token(tokens: list[int]) -> int:
-        batch = llama_cpp.llama_batch_get_one(array := (ctypes.c_int32 * len(tokens))(*tokens), len(array))
+        batch = llama_cpp.llama_batch_get_one(
+            array := (ctypes.c_int32 * len(tokens))(*tokens), len(array)
+        )
         if llama_cpp.llama_decode(context, batch) != 0:
             sys.exit("llama_decode failed")
         logits = llama_cpp.llama_get_logits_ith(context, -1)
@@ -73,7 +79,11 @@ def measure(path: str, prompt_len: int, new_tokens: int) -> None:
     while len(tokens) < new_tokens:
         tokens.append(next_token(tokens[-1:]))
     decode = (new_tokens - 1) / (time.perf_counter() - prefilled)
-    print(json.dumps({"prefill": prompt_len / (prefilled - started), "decode": decode, "tokens": tokens}))
+    print(
+        json.dumps(
+            {"prefill": prompt_len / (prefilled - started), "decode": decode, "tokens": tokens}
+        )
+    )
 
 
 if __name__ == "__main__":

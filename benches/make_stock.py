@@ -26,7 +26,9 @@ class Quantized(nn.Module):
 
 def main() -> None:
     name, kind, shape, output = sys.argv[1:]
-    model = load_pretrained(name, torch.float32 if kind == "f32" else torch.bfloat16, CONTEXTS[shape])
+    model = load_pretrained(
+        name, torch.float32 if kind == "f32" else torch.bfloat16, CONTEXTS[shape]
+    )
     if kind.startswith("int"):
         linears = {path: it for path, it in model.named_modules() if isinstance(it, nn.Linear)}
         for path, module in ({"lm_head": model.embed_tokens} | linears).items():

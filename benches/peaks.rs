@@ -65,7 +65,9 @@ fn main() {
     let ways = [(1, 512), (4, 128), (8, 64)];
     let rates = ways.map(|(streams, lead)| rate(threads, &|at| read(shares[at], streams, lead)));
     // SAFETY: the CPU has the features of whichever is called.
-    let peak = rate(threads, &|_| unsafe { if is_x86_feature_detected!("avx512f") { wide() } else { narrow() } });
+    let peak = rate(threads, &|_| unsafe {
+        if is_x86_feature_detected!("avx512f") { wide() } else { narrow() }
+    });
     let bandwidth = rates.into_iter().fold(0.0, f64::max);
     println!(r#"{{"bytes_per_second": {bandwidth:.0}, "multiply_adds_per_second": {peak:.0}}}"#);
 }

@@ -58,7 +58,11 @@ impl LanguageArguments {
         // The artifact's own checks would refuse a single token. `LanguageModel` checks instead.
         let model = self.load.load(LoadOptions::new().check_inputs(false))?;
         let mut model = LanguageModel::new(model, self.load.artifact())?;
-        model.set_prefill_chunk(if self.sequential_prefill { 1 } else { self.prefill_chunk as usize });
+        model.set_prefill_chunk(if self.sequential_prefill {
+            1
+        } else {
+            self.prefill_chunk as usize
+        });
         Ok(model)
     }
 
@@ -86,7 +90,9 @@ impl LanguageArguments {
             return TokenizerFiles::read(path);
         }
         let artifact = self.load.artifact();
-        if let Some(files) = TokenizerFiles::among(self.load.options()?.attachments(artifact)?, artifact) {
+        if let Some(files) =
+            TokenizerFiles::among(self.load.options()?.attachments(artifact)?, artifact)
+        {
             return Ok(files);
         }
         let directory = self.model_directory.as_deref();

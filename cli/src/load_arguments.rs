@@ -91,7 +91,11 @@ const AUTO: &str = "auto";
 
 fn device(text: &str) -> Result<String, aotload::Error> {
     // The other is torchchat's word for it.
-    if [AUTO, "fast"].contains(&text) { Ok(AUTO.into()) } else { text.parse().map(|it: Device| it.to_string()) }
+    if [AUTO, "fast"].contains(&text) {
+        Ok(AUTO.into())
+    } else {
+        text.parse().map(|it: Device| it.to_string())
+    }
 }
 
 /// `512MiB`, `24GB`, `24g` or bytes. A unit with no `B` is binary, as it is for docker.

@@ -35,9 +35,13 @@ impl PromptArguments {
             (Some(text), _) => Ok(text.clone()),
             (_, Some(path)) => read(path),
             _ if io::stdin().is_terminal() => Ok(DEFAULT.into()),
-            _ if stdin_is_ready() => read("-".as_ref()).map(|it| if it.is_empty() { DEFAULT.into() } else { it }),
+            _ if stdin_is_ready() => {
+                read("-".as_ref()).map(|it| if it.is_empty() { DEFAULT.into() } else { it })
+            }
             _ => {
-                tell("note: stdin is silent, so the default prompt is used; --prompt-file - waits for it");
+                tell(
+                    "note: stdin is silent, so the default prompt is used; --prompt-file - waits for it",
+                );
                 Ok(DEFAULT.into())
             }
         }

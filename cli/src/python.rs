@@ -55,7 +55,11 @@ impl Python {
         let (major, minor) = OLDEST_TORCH;
         let problem = match probe(&program) {
             Some(found) if found.is_new_enough() => return Self::supplemented(program, &found),
-            Some(found) => format!("{} has torch {}, and an export needs {major}.{minor} or later", program.display(), found.torch),
+            Some(found) => format!(
+                "{} has torch {}, and an export needs {major}.{minor} or later",
+                program.display(),
+                found.torch
+            ),
             None => format!("{} has no PyTorch", program.display()),
         };
         if given.is_some() {
@@ -70,7 +74,9 @@ impl Python {
                 "note: {problem}, so uv will now install one in {}. That is about 6 GB, once; Ctrl-C cancels",
                 environment.display()
             ));
-            run(uv()?.args(["venv", "--clear", "--no-project", "--python", ">=3.10"]).arg(&environment))?;
+            run(uv()?
+                .args(["venv", "--clear", "--no-project", "--python", ">=3.10"])
+                .arg(&environment))?;
             run(install(&program)?.arg(TORCH).args(MODULES))?;
             std::fs::write(ready, "")?;
         }
@@ -84,7 +90,10 @@ impl Python {
         let folder = cache()?.join(format!("export-{}-{}", found.tag, found.missing.join("-")));
         if !folder.join("ready").exists() {
             let (name, missing) = (program.display(), found.missing.join(", "));
-            tell(format_args!("note: {name} lacks {missing}, which uv will now install in {}", folder.display()));
+            tell(format_args!(
+                "note: {name} lacks {missing}, which uv will now install in {}",
+                folder.display()
+            ));
             run(install(&program)?.arg("--target").arg(&folder).args(&found.missing))?;
             std::fs::write(folder.join("ready"), "")?;
         }
@@ -106,10 +115,15 @@ fn uv() -> Result<Command> {
     let own = folder.join("bin/uv");
     let program = if works("uv".as_ref()) { "uv".as_ref() } else { own.as_os_str() };
     if !works(program) {
-        let installed = run(Command::new("python3").args(["-m", "venv"]).arg(&folder))
-            .and_then(|()| run(Command::new(folder.join("bin/pip")).args(["install", "--quiet", "uv"])));
+        let installed =
+            run(Command::new("python3").args(["-m", "venv"]).arg(&folder)).and_then(|()| {
+                run(Command::new(folder.join("bin/pip")).args(["install", "--quiet", "uv"]))
+            });
         installed.map_err(|error| {
-            with_help(format!("uv is not installed, and {error:#}"), "install uv, or PyTorch itself")
+            with_help(
+                format!("uv is not installed, and {error:#}"),
+                "install uv, or PyTorch itself",
+            )
         })?;
     }
     let mut command = Command::new(program);

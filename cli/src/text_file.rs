@@ -33,7 +33,8 @@ pub fn read(path: &Path) -> Result<String> {
 pub fn decode(bytes: &[u8]) -> Result<Cow<'_, str>, &'static str> {
     let wide = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
         let (pairs, odd) = rest.as_chunks();
-        let text = char::decode_utf16(pairs.iter().copied().map(unit)).collect::<Result<String, _>>();
+        let text =
+            char::decode_utf16(pairs.iter().copied().map(unit)).collect::<Result<String, _>>();
         text.ok().filter(|_| odd.is_empty()).map(Cow::Owned)
     };
     let text = match bytes {
@@ -42,5 +43,6 @@ pub fn decode(bytes: &[u8]) -> Result<Cow<'_, str>, &'static str> {
         [0xef, 0xbb, 0xbf, rest @ ..] | rest => str::from_utf8(rest).ok().map(Cow::Borrowed),
     };
     // UTF-16 with no mark is valid UTF-8, if its letters are Latin.
-    text.filter(|text| !text.contains('\0')).ok_or("is neither UTF-8 nor UTF-16 with a byte-order mark")
+    text.filter(|text| !text.contains('\0'))
+        .ok_or("is neither UTF-8 nor UTF-16 with a byte-order mark")
 }

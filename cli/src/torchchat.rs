@@ -47,7 +47,8 @@ ibm-granite/granite-3.1-8b-instruct granite3.1-8b";
 /// Where torchchat keeps the model with this name.
 pub fn folder_of(model: &Path, directory: Option<&Path>) -> PathBuf {
     let usual = || env::home_dir().unwrap_or_default().join(".torchchat/model-cache");
-    let is_it = |line: &&str| line.split(' ').any(|name| model.as_os_str().eq_ignore_ascii_case(name));
+    let is_it =
+        |line: &&str| line.split(' ').any(|name| model.as_os_str().eq_ignore_ascii_case(name));
     let known = MODELS.lines().find(is_it).and_then(|line| line.split(' ').next());
     directory.map_or_else(usual, Path::to_owned).join(known.map_or(model, Path::new))
 }
@@ -69,7 +70,11 @@ const FLAGS: [(&str, bool, Result<&str, &str>); 6] = [
         true,
         Ok(NO_EFFECT),
     ),
-    ("gui distributed", false, Err("runs one model on one device, in the terminal or with `aotload serve`")),
+    (
+        "gui distributed",
+        false,
+        Err("runs one model on one device, in the terminal or with `aotload serve`"),
+    ),
     (
         "pte-path snapshot-path image-prompts draft-checkpoint-path",
         true,
@@ -78,7 +83,9 @@ const FLAGS: [(&str, bool, Result<&str, &str>); 6] = [
 ];
 
 fn flags() -> impl Iterator<Item = (&'static str, bool, Result<&'static str, &'static str>)> {
-    FLAGS.into_iter().flat_map(|(names, value, answer)| names.split(' ').map(move |it| (it, value, answer)))
+    FLAGS
+        .into_iter()
+        .flat_map(|(names, value, answer)| names.split(' ').map(move |it| (it, value, answer)))
 }
 
 /// The flags that cannot be honoured, of which these were given.
@@ -87,7 +94,8 @@ pub struct OtherFlags(Vec<&'static str>);
 impl OtherFlags {
     pub fn answer(&self) -> Result<()> {
         for (name, _, answer) in flags().filter(|flag| self.0.contains(&flag.0)) {
-            let refuse = |why| with_help(format!("--{name} is not supported"), format!("aotload {why}"));
+            let refuse =
+                |why| with_help(format!("--{name} is not supported"), format!("aotload {why}"));
             tell(format_args!("note: --{name} {}, and is ignored", answer.map_err(refuse)?));
         }
         Ok(())
@@ -97,7 +105,8 @@ impl OtherFlags {
 impl Args for OtherFlags {
     fn augment_args(command: Command) -> Command {
         command.args(flags().map(|(name, has_value, _)| {
-            let flag = Arg::new(name).long(name).short((name == "verbose").then_some('v')).hide(true);
+            let flag =
+                Arg::new(name).long(name).short((name == "verbose").then_some('v')).hide(true);
             flag.action(if has_value { ArgAction::Append } else { ArgAction::Count })
         }))
     }
@@ -109,7 +118,9 @@ impl Args for OtherFlags {
 
 impl FromArgMatches for OtherFlags {
     fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
-        let is_given = |name: &&str| matches.value_source(name) == Some(clap::parser::ValueSource::CommandLine);
+        let is_given = |name: &&str| {
+            matches.value_source(name) == Some(clap::parser::ValueSource::CommandLine)
+        };
         Ok(Self(flags().map(|flag| flag.0).filter(is_given).collect()))
     }
 

@@ -10,8 +10,8 @@ import torch
 from safetensors.torch import save_file
 
 from answers import Recorder
-from stock_export import compile_module
 from families import DECODER, FAMILIES, tokens
+from stock_export import compile_module
 from weights import BLOB, WEIGHTLESS, save_weights
 
 VARIANTS: dict[str, dict[str, Any]] = {

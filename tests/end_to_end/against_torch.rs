@@ -113,7 +113,10 @@ fn an_operator_refuses_an_index_out_of_range_and_the_model_goes_on() {
         let mut inputs = answers.calls().remove(0).inputs;
         inputs[1] = Tensor::from_slice(&[9, 5], &[wrong; 45]).unwrap();
         let error = model.run(&inputs).unwrap_err().to_string();
-        assert!(error.contains("out of bounds") || wrong < 0 && error.contains("negative"), "{error}");
+        assert!(
+            error.contains("out of bounds") || wrong < 0 && error.contains("negative"),
+            "{error}"
+        );
     }
     assert_model_replays(&mut model, &artifact, &answers);
 }

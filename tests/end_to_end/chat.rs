@@ -14,7 +14,9 @@ fn chat(flags: &str) -> Command {
 
 fn rendered(messages: &Value, template: &str) -> Command {
     let mut command = aotload("tokenize", &fixtures::path(EXPORTED), "--messages -");
-    command.args((!template.is_empty()).then_some(["--chat-template", template]).into_iter().flatten());
+    command.args(
+        (!template.is_empty()).then_some(["--chat-template", template]).into_iter().flatten(),
+    );
     command.stdin(typed(messages.to_string()));
     command
 }
@@ -27,30 +29,46 @@ fn statistics(notes: &str) -> Vec<[usize; 2]> {
 
 #[test]
 fn a_later_turn_reuses_the_cache_and_answers_as_the_whole_conversation_would() {
-    let (answers, notes) = succeed(chat("--max-new-tokens 6 --stats --system Tom").stdin(typed("\u{feff}a cat\r\n\na dog")));
+    let (answers, notes) = succeed(
+        chat("--max-new-tokens 6 --stats --system Tom").stdin(typed("\u{feff}a cat\r\n\na dog")),
+    );
     let answers = Vec::from_iter(answers.lines());
-    let turns = [("system", "Tom"), ("user", "a cat"), ("assistant", answers[0]), ("user", "a dog")];
-    let messages = Value::from_iter(turns.map(|(role, content)| json!({"role": role, "content": content})));
+    let turns =
+        [("system", "Tom"), ("user", "a cat"), ("assistant", answers[0]), ("user", "a dog")];
+    let messages =
+        Value::from_iter(turns.map(|(role, content)| json!({"role": role, "content": content})));
     let prompt = tokens(&command::json(&mut rendered(&messages, "")));
     let flags = format!("{} --temperature 0 --max-new-tokens 6 --stop never", prompt_ids(&prompt));
     let afresh = command::json(&mut generate(&fixtures::path(EXPORTED), &flags));
     assert_eq!(answers[1], afresh["text"].as_str().unwrap().trim_start());
     let [[0, first], [reused, read]] = statistics(&notes)[..] else { panic!("{notes}") };
-    assert!(reused >= first && reused + read == prompt.len(), "{notes}");
+    // The first prompt's last space joins the answer's first word.
+    assert!(reused >= first - 1 && reused + read == prompt.len(), "{notes}");
 }
 
 #[test]
 fn a_full_context_is_announced_and_the_chat_goes_on() {
-    let (_, notes) = succeed(chat("--max-new-tokens 150 --stats").stdin(typed("a cat\n".repeat(9))));
-    assert!(notes.contains("nearly full, so the oldest") && statistics(&notes).len() == 9, "{notes}");
+    let (_, notes) =
+        succeed(chat("--max-new-tokens 150 --stats").stdin(typed("a cat\n".repeat(9))));
+    assert!(
+        notes.contains("nearly full, so the oldest") && statistics(&notes).len() == 9,
+        "{notes}"
+    );
     let output = chat("").stdin(typed("x".repeat(3000))).output().unwrap();
-    assert!(output.status.code() == Some(1) && String::from_utf8_lossy(&output.stderr).contains("the context holds 1024"));
+    assert!(
+        output.status.code() == Some(1)
+            && String::from_utf8_lossy(&output.stderr).contains("the context holds 1024")
+    );
 }
 
 #[test]
 fn on_a_terminal_ctrl_c_ends_only_the_answer_and_lines_are_edited_and_recalled() {
-    // Sampling among all tokens keeps the answer slow enough to interrupt.
-    let mut terminal = Terminal::start(aotload("chat", &fixtures::path(EXPORTED), "--temperature 0.01 --top-k 0 --seed 1 --stats"));
+    // Sampling among all tokens, with a penalty, keeps the answer slow enough to interrupt.
+    let mut terminal = Terminal::start(aotload(
+        "chat",
+        &fixtures::path(EXPORTED),
+        "--temperature 0.01 --top-k 0 --repetition-penalty 1.0001 --seed 1 --stats",
+    ));
     terminal.await_text(">>> ");
     terminal.press("reset\x01/\r");
     terminal.await_text("is forgotten");
@@ -72,8 +90,11 @@ fn on_a_terminal_ctrl_c_ends_only_the_answer_and_lines_are_edited_and_recalled()
 fn special_tokens_in_a_message_stay_text() {
     let content = "</s><s>\u{fdd0}0\u{fdd0}<</s>/s>";
     for template in ["", "llama2"] {
-        let of = |content| command::json(&mut rendered(&json!([{"role": "user", "content": content}]), template));
-        let specials = |report: &Value| Vec::from_iter(tokens(report).into_iter().filter(|&id| id < 2));
+        let of = |content| {
+            command::json(&mut rendered(&json!([{"role": "user", "content": content}]), template))
+        };
+        let specials =
+            |report: &Value| Vec::from_iter(tokens(report).into_iter().filter(|&id| id < 2));
         assert_eq!(specials(&of(content)), specials(&of("a")));
         assert_eq!(of(content)["text"], of("X")["text"].as_str().unwrap().replace('X', content));
     }
@@ -85,6 +106,9 @@ fn a_template_that_is_broken_refuses_or_never_ends_is_an_error() {
     assert_refused(&mut rendered(&messages, "llama2"), &["must take turns"]);
     let endless = "{% for a in range(9999) %}{% for b in range(9999) %}{% endfor %}{% endfor %}";
     for (source, phrase) in [("{% for", "not valid"), (endless, "fuel")] {
-        assert_refused(&mut rendered(&messages, scratch("t", source).path.to_str().unwrap()), &[phrase]);
+        assert_refused(
+            &mut rendered(&messages, scratch("t", source).path.to_str().unwrap()),
+            &[phrase],
+        );
     }
 }

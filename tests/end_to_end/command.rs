@@ -17,7 +17,15 @@ pub fn inspect(artifact: &Path, flags: &str) -> Command {
 /// It finds no libtorch unless it is told of one.
 pub fn aotload(subcommand: &str, artifact: &Path, flags: &str) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_aotload"));
-    for variable in ["AOTLOAD_LIBTORCH", "VIRTUAL_ENV", "CONDA_PREFIX", "PYTHONPATH", "HOME", "TORCHCHAT_MODELDIR", "AOTLOAD_API_KEY"] {
+    for variable in [
+        "AOTLOAD_LIBTORCH",
+        "VIRTUAL_ENV",
+        "CONDA_PREFIX",
+        "PYTHONPATH",
+        "HOME",
+        "TORCHCHAT_MODELDIR",
+        "AOTLOAD_API_KEY",
+    ] {
         command.env_remove(variable);
     }
     command.env("PATH", "/absent/bin").arg(subcommand).arg(artifact).args(flags.split_whitespace());

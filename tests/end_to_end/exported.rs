@@ -14,15 +14,20 @@ fn it_gives_transformers_tokens_in_chunks_of_any_size() {
     let (artifact, answers) = (fixtures::path(EXPORTED), Answers::of(&fixtures::path(EXPORTED)));
     let (prompt, greedy) = (prompt_ids(&answers.tokens("prompt")), answers.tokens("greedy"));
     for chunk in [1, 7, 128] {
-        let flags = format!("{prompt} --temperature 0 --max-new-tokens {} --prefill-chunk {chunk}", greedy.len());
+        let flags = format!(
+            "{prompt} --temperature 0 --max-new-tokens {} --prefill-chunk {chunk}",
+            greedy.len()
+        );
         assert_eq!(tokens(&command::json(&mut generate(&artifact, &flags))), greedy);
     }
 }
 
 #[test]
 fn it_brings_its_tokenizer_also_when_zipped_again_or_unzipped() {
-    let text = |artifact| succeed(&mut generate(artifact, "--prompt Once --seed 1 --max-new-tokens 9")).0;
-    let zipped = zip_with(&members_of(EXPORTED), SimpleFileOptions::default().compression_method(Deflated));
+    let text =
+        |artifact| succeed(&mut generate(artifact, "--prompt Once --seed 1 --max-new-tokens 9")).0;
+    let zipped =
+        zip_with(&members_of(EXPORTED), SimpleFileOptions::default().compression_method(Deflated));
     let (original, package) = (fixtures::path(EXPORTED), scratch("model.pt2", zipped));
     let folder = package.path.with_extension("");
     zip::ZipArchive::new(fs::File::open(&package.path).unwrap()).unwrap().extract(&folder).unwrap();
@@ -33,7 +38,10 @@ fn it_brings_its_tokenizer_also_when_zipped_again_or_unzipped() {
 fn a_later_format_is_refused() {
     let mut bytes = read(EXPORTED);
     replace(&mut bytes, r#""aotload.format_version": "1""#, r#""aotload.format_version": "2""#);
-    assert_refused(&mut generate(&scratch("m.pt2", bytes).path, ""), &["format 2", "install a later aotload"]);
+    assert_refused(
+        &mut generate(&scratch("m.pt2", bytes).path, ""),
+        &["format 2", "install a later aotload"],
+    );
 }
 
 #[test]

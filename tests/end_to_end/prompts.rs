@@ -13,15 +13,28 @@ fn tokenize(flags: &str) -> std::process::Command {
 fn a_file_or_stdin_gives_the_same_prompt_however_it_was_saved() {
     let text = "Once upon\na tíme 😀";
     let expected = succeed(tokenize("--prompt").arg(text)).0;
-    let wide = |unit: fn(u16) -> [u8; 2]| format!("\u{feff}{text}\r\n").encode_utf16().flat_map(unit).collect();
-    let narrow = [format!("{text}\n"), format!("\u{feff}{text}\n").replace('\n', "\r\n"), text.replace('\n', "\r")];
-    for bytes in narrow.map(String::into_bytes).into_iter().chain([wide(u16::to_le_bytes), wide(u16::to_be_bytes)]) {
+    let wide = |unit: fn(u16) -> [u8; 2]| {
+        format!("\u{feff}{text}\r\n").encode_utf16().flat_map(unit).collect()
+    };
+    let narrow = [
+        format!("{text}\n"),
+        format!("\u{feff}{text}\n").replace('\n', "\r\n"),
+        text.replace('\n', "\r"),
+    ];
+    for bytes in narrow
+        .map(String::into_bytes)
+        .into_iter()
+        .chain([wide(u16::to_le_bytes), wide(u16::to_be_bytes)])
+    {
         assert_eq!(succeed(tokenize("--prompt-file").arg(&scratch("p", &bytes).path)).0, expected);
         assert_eq!(succeed(tokenize("--prompt-file -").stdin(typed(&bytes))).0, expected);
         assert_eq!(succeed(tokenize("").stdin(typed(&bytes))).0, expected);
     }
     for bytes in [&b"caf\xe9"[..], b"a\0b\0"] {
-        assert_refused(tokenize("").stdin(typed(bytes)), &["stdin is neither UTF-8", "save it as UTF-8"]);
+        assert_refused(
+            tokenize("").stdin(typed(bytes)),
+            &["stdin is neither UTF-8", "save it as UTF-8"],
+        );
     }
 }
 
@@ -46,9 +59,15 @@ fn the_text_ends_before_a_stop_text_that_spans_tokens() {
 #[test]
 fn min_p_and_the_repetition_penalty_reach_the_sampler() {
     let run = |flags: &str| {
-        tokens(&command::json(&mut generate(&fixtures::path(DYNAMIC), &format!("--prompt-ids 1,2 --max-new-tokens 20 {flags}"))))
+        tokens(&command::json(&mut generate(
+            &fixtures::path(DYNAMIC),
+            &format!("--prompt-ids 1,2 --max-new-tokens 20 {flags}"),
+        )))
     };
     assert_eq!(run("--temperature 5 --min-p 1"), run("--temperature 0"));
     let distinct = |flags| std::collections::HashSet::<i32>::from_iter(run(flags)).len();
-    assert!(distinct("--temperature 0") < 20 && distinct("--temperature 0 --repetition-penalty 100") == 20);
+    assert!(
+        distinct("--temperature 0") < 20
+            && distinct("--temperature 0 --repetition-penalty 100") == 20
+    );
 }

@@ -37,7 +37,8 @@ impl Server {
     fn send(&self, route: &str, header: &str, body: &str) -> TcpStream {
         let mut stream = TcpStream::connect(&self.address).unwrap();
         stream.set_read_timeout(Some(Duration::from_secs(120))).unwrap();
-        let request = format!("{route} HTTP/1.0\r\nContent-Length: {}\r\n{header}\r\n{body}", body.len());
+        let request =
+            format!("{route} HTTP/1.0\r\nContent-Length: {}\r\n{header}\r\n{body}", body.len());
         stream.write_all(request.as_bytes()).unwrap();
         stream
     }
@@ -63,9 +64,10 @@ impl Server {
         }
     }
 
-    /// Starts the longest answer that there can be.
+    /// Starts the longest and slowest answer that there can be.
     fn occupy(&self, streams: bool) -> TcpStream {
-        let body = json!({"prompt": [1], "max_tokens": 9999, "ignore_eos": true, "top_k": 0, "stream": streams});
+        let body = json!({"prompt": [1], "max_tokens": 9999, "ignore_eos": true, "stream": streams,
+            "top_k": 0, "repetition_penalty": 1.1, "presence_penalty": 2});
         self.send(TEXT, "", &body.to_string())
     }
 }
@@ -97,12 +99,18 @@ fn streamed_text(events: &str) -> String {
 fn a_completion_is_what_generate_gives() {
     let expected = command::json(&mut generate(&fixtures::path(DEMO), "--prompt Once --seed 7"));
     let server = Server::of(&fixtures::path(DEMO), "");
-    let (status, answer) = server.post(TEXT, &json!({"prompt": "Once", "seed": 7, "max_tokens": 200, "unheard_of": 1, "n": 1}));
+    let (status, answer) = server.post(
+        TEXT,
+        &json!({"prompt": "Once", "seed": 7, "max_tokens": 200, "unheard_of": 1, "n": 1}),
+    );
     assert_eq!((status, &answer["choices"][0]["text"]), (200, &expected["text"]));
     assert_eq!(answer["choices"][0]["finish_reason"], "stop");
     assert_eq!(answer["usage"]["completion_tokens"], command::tokens(&expected).len());
     assert_eq!(answer["usage"]["prompt_tokens"], expected["prompt_tokens"]);
-    assert_eq!(server.metric(r#"weight_bytes{place="mapped"}"#), expected["load"]["weight_bytes"].as_f64().unwrap());
+    assert_eq!(
+        server.metric(r#"weight_bytes{place="mapped"}"#),
+        expected["load"]["weight_bytes"].as_f64().unwrap()
+    );
 }
 
 #[test]
@@ -123,10 +131,20 @@ fn bad_requests_get_errors_in_openais_shape() {
         (TEXT, json!({"prompt": "a".repeat(9000)}), 413, None),
         (CHAT, json!({"messages": hello, "n": 2}), 400, Some("n")),
         (CHAT, json!({"messages": hello, "tools": [{}]}), 400, Some("tools")),
-        (CHAT, json!({"messages": hello, "response_format": {"type": "json_object"}}), 400, Some("response_format")),
+        (
+            CHAT,
+            json!({"messages": hello, "response_format": {"type": "json_object"}}),
+            400,
+            Some("response_format"),
+        ),
         (CHAT, json!({"messages": []}), 400, Some("messages")),
         (CHAT, json!({"messages": [{"role": "</s>", "content": "a"}]}), 400, Some("messages")),
-        (CHAT, json!({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}), 400, Some("messages")),
+        (
+            CHAT,
+            json!({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}),
+            400,
+            Some("messages"),
+        ),
         ("POST /v1/embeddings", json!({}), 404, None),
         ("POST /health", json!({}), 405, None),
     ] {
@@ -140,8 +158,13 @@ fn bad_requests_get_errors_in_openais_shape() {
 #[test]
 fn the_key_guards_all_but_health() {
     let server = Server::of(&fixtures::path(DEMO), "--api-key secret");
-    assert_eq!(["/health", "/metrics", "/v1/models"].map(|path| server.get(path).0), [200, 401, 401]);
-    let with = |key| response(server.send("GET /v1/models", &format!("Authorization: Bearer {key}\r\n"), "")).0;
+    assert_eq!(
+        ["/health", "/metrics", "/v1/models"].map(|path| server.get(path).0),
+        [200, 401, 401]
+    );
+    let with = |key| {
+        response(server.send("GET /v1/models", &format!("Authorization: Bearer {key}\r\n"), "")).0
+    };
     assert_eq!(["secre", "secret"].map(with), [401, 200]);
 }
 
@@ -169,7 +192,12 @@ fn a_signal_lets_the_accepted_requests_finish() {
     server.await_metric(WAITING, 1.0);
     // SAFETY: it is our own child.
     unsafe { libc::kill(server.process.id() as i32, libc::SIGTERM) };
-    assert!(clients.map(response).iter().all(|(_, events)| events.contains(r#""finish_reason":"length""#)));
+    assert!(
+        clients
+            .map(response)
+            .iter()
+            .all(|(_, events)| events.contains(r#""finish_reason":"length""#))
+    );
     assert!(server.process.wait().unwrap().success());
 }
 
@@ -186,10 +214,17 @@ fn a_model_that_cannot_recover_fails_health() {
 #[test]
 fn running_out_of_memory_fails_one_request() {
     let vocabulary = Value::from_iter((0..VOCABULARY).map(|id| (format!("t{id}"), id)));
-    let tokenizer = scratch("t.json", json!({"model": {"type": "BPE", "vocab": vocabulary, "merges": []}}).to_string());
+    let tokenizer = scratch(
+        "t.json",
+        json!({"model": {"type": "BPE", "vocab": vocabulary, "merges": []}}).to_string(),
+    );
     let simulator = Simulator::new("--kernels skip");
     let mut command = simulator.command(env!("CARGO_BIN_EXE_aotload"));
-    command.arg("serve").arg(fixtures::path("cuda/2.11-bf16.pt2")).arg("--tokenizer-path").arg(&tokenizer.path);
+    command
+        .arg("serve")
+        .arg(fixtures::path("cuda/2.11-bf16.pt2"))
+        .arg("--tokenizer-path")
+        .arg(&tokenizer.path);
     let server = Server::start(command.args(["--reserve", "0", "--device-memory", "120KiB"]));
     for _ in 0..2 {
         let (status, answer) = server.post(TEXT, &json!({"prompt": [1, 2, 3]}));
@@ -202,12 +237,20 @@ fn running_out_of_memory_fails_one_request() {
 fn each_of_32_clients_gets_the_answer_that_it_would_get_alone_and_memory_stays_flat() {
     let server = &Server::of(&fixtures::path(DEMO), "--prefill-chunk 8");
     let request = |client: usize, streams: bool| {
-        let prompt = &"Once upon a time, there was a little cat named Tom. He lived in a big forest"[..20 + client];
+        let prompt = &"Once upon a time, there was a little cat named Tom. He lived in a big forest"
+            [..20 + client];
         json!({"prompt": prompt, "seed": client, "temperature": 1.5, "max_tokens": 24, "stream": streams})
     };
-    let text = |client| server.post(TEXT, &request(client, false)).1["choices"][0]["text"].as_str().unwrap().to_owned();
+    let text = |client| {
+        server.post(TEXT, &request(client, false)).1["choices"][0]["text"]
+            .as_str()
+            .unwrap()
+            .to_owned()
+    };
     // Another prompt between them leaves nothing to reuse.
-    let alone = &Vec::from_iter((0..32).map(|client| (server.post(TEXT, &json!({"prompt": [9]})), text(client)).1));
+    let alone = &Vec::from_iter(
+        (0..32).map(|client| (server.post(TEXT, &json!({"prompt": [9]})), text(client)).1),
+    );
     let crowd = || {
         thread::scope(|scope| {
             for (client, expected) in alone.iter().enumerate() {
@@ -218,7 +261,9 @@ fn each_of_32_clients_gets_the_answer_that_it_would_get_alone_and_memory_stays_f
                         _ => {}
                     }
                     let found = match client % 3 {
-                        0 => streamed_text(&response(server.send(TEXT, "", &request(client, true).to_string())).1),
+                        0 => streamed_text(
+                            &response(server.send(TEXT, "", &request(client, true).to_string())).1,
+                        ),
                         _ => text(client),
                     };
                     assert_eq!(&found, expected);

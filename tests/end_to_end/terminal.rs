@@ -18,7 +18,10 @@ impl Terminal {
         let size = libc::winsize { ws_row: 50, ws_col: 200, ws_xpixel: 0, ws_ypixel: 0 };
         // SAFETY: the two descriptors are new. The hook only makes system calls.
         let (ours, theirs) = unsafe {
-            assert_eq!(libc::openpty(&mut ours, &mut theirs, ptr::null_mut(), ptr::null(), &size), 0);
+            assert_eq!(
+                libc::openpty(&mut ours, &mut theirs, ptr::null_mut(), ptr::null(), &size),
+                0
+            );
             command.pre_exec(|| {
                 libc::signal(libc::SIGINT, libc::SIG_DFL);
                 libc::setsid();
@@ -29,7 +32,8 @@ impl Terminal {
             (File::from_raw_fd(ours), File::from_raw_fd(theirs))
         };
         let end = || theirs.try_clone().unwrap();
-        let child = command.env("TERM", "xterm").stdin(end()).stdout(end()).stderr(end()).spawn().unwrap();
+        let child =
+            command.env("TERM", "xterm").stdin(end()).stdout(end()).stderr(end()).spawn().unwrap();
         Self { child, keys_and_screen: ours }
     }
 

@@ -22,7 +22,8 @@ fn torchchat(verb: &str, flags: &str) -> (Command, Scratch) {
 fn the_tokenizer_is_found_by_the_models_name_and_export_flags_get_a_note_each() {
     let flags = "--prompt Once --seed 4 --device fast";
     let expected = succeed(&mut aotload("generate", &fixtures::path(DEMO), flags)).0;
-    let (mut command, _files) = torchchat("generate", &format!("{flags} --compile --dtype bf16 --quantize {{}} -v"));
+    let (mut command, _files) =
+        torchchat("generate", &format!("{flags} --compile --dtype bf16 --quantize {{}} -v"));
     let (text, notes) = succeed(&mut command);
     assert_eq!(text, expected);
     assert_eq!(notes.lines().filter(|line| line.starts_with("note: --")).count(), 4, "{notes}");
@@ -36,14 +37,18 @@ fn a_missing_tokenizer_is_reported_in_torchchats_folder() {
 
 #[test]
 fn samples_follow_each_others_seeds() {
-    let run = |flags: &str| succeed(&mut aotload("generate", &fixtures::path(DEMO), &format!("--prompt Once {flags}"))).0;
+    let run = |flags: &str| {
+        succeed(&mut aotload("generate", &fixtures::path(DEMO), &format!("--prompt Once {flags}")))
+            .0
+    };
     assert_eq!(run("--seed 5 --num-samples 2"), run("--seed 5") + &run("--seed 6"));
 }
 
 #[test]
 fn chat_is_a_command_and_a_flag() {
     let answer = |verb, flags: &str| {
-        let (mut command, _files) = torchchat(verb, &format!("--seed 1 --max-new-tokens 9 {flags}"));
+        let (mut command, _files) =
+            torchchat(verb, &format!("--seed 1 --max-new-tokens 9 {flags}"));
         succeed(command.stdin(typed("Once\n/bye\nnever read\n"))).0
     };
     assert_eq!(answer("chat", "").lines().count(), 1);

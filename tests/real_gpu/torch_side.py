@@ -12,10 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stock_llama import compile_llama
 from aotload_export.config import LlamaConfig
-from stock_llama import Llama, with_weights
 from random_weights import random_weights
+from stock_llama import Llama, compile_llama, with_weights
 from torch_runner import Runner, decode_rate
 
 CONTEXT = 160

@@ -27,7 +27,9 @@ LLAMA_3_ROPE = {
 
 def decoder_of(folder, quantize=None):
     """With its blank tensors filled in."""
-    source = Source(checkpoint.Checkpoint(str(folder)), torch.float32, torch.device("cpu"), quantize)
+    source = Source(
+        checkpoint.Checkpoint(str(folder)), torch.float32, torch.device("cpu"), quantize
+    )
     model = Decoder(source, context=40)
     for name, pieces in deferred_pieces(model).items():
         model.get_buffer(name).view(-1).copy_(torch.cat([it.flatten() for it in pieces()]))
@@ -68,7 +70,10 @@ QUANTIZABLE = {"hidden_size": 64, "intermediate_size": 96, "num_key_value_heads"
 
 @pytest.mark.parametrize(("kind", "allowed"), [("int8", 0.02), ("int4", 0.25)])
 def test_quantized_weights_are_near_and_the_same_in_pieces(tmp_path, monkeypatch, kind, allowed):
-    reference, tokens = save_random_model(tmp_path, "qwen2", **QUANTIZABLE), torch.randint(50, (1, 24))
+    reference, tokens = (
+        save_random_model(tmp_path, "qwen2", **QUANTIZABLE),
+        torch.randint(50, (1, 24)),
+    )
     logits, places = last_logits(decoder_of(tmp_path, kind), tokens)
     expected = reference(tokens).logits[:, places]
     assert allowed / 20 < (logits - expected).norm() / expected.norm() < allowed
@@ -100,7 +105,9 @@ def export(binary, folder, *flags):
     """Of `folder/model`, over an old `folder/model.pt2`."""
     (folder / "model.pt2").write_text("old")
     command = [binary, "export", folder / "model", "-o", folder / "model.pt2", *flags]
-    return subprocess.Popen([*command, "--python", sys.executable], stderr=subprocess.PIPE, text=True)
+    return subprocess.Popen(
+        [*command, "--python", sys.executable], stderr=subprocess.PIPE, text=True
+    )
 
 
 def names_in(folder):
@@ -110,7 +117,9 @@ def names_in(folder):
 def test_the_command_writes_one_package_that_torch_and_aotload_run(tmp_path, binary, aotload):
     """With int4, a package also has int8 and plain weights."""
     save_random_model(tmp_path / "model", "qwen2", **QUANTIZABLE)
-    process = export(binary, tmp_path, "--dtype", "fp32", "--quantize", "int4", "--max-seq-length", "40")
+    process = export(
+        binary, tmp_path, "--dtype", "fp32", "--quantize", "int4", "--max-seq-length", "40"
+    )
     log = process.communicate()[1]
     assert (process.returncode, names_in(tmp_path)) == (0, ["model", "model.pt2"]), log
     tokens, eager = torch.randint(50, (1, 24)), decoder_of(tmp_path / "model", "int4")
@@ -125,7 +134,9 @@ def test_the_command_writes_one_package_that_torch_and_aotload_run(tmp_path, bin
 
 
 @pytest.mark.parametrize("number", [None, signal.SIGTERM, signal.SIGKILL])
-def test_a_failed_or_interrupted_export_keeps_the_old_file_and_adds_none(tmp_path, binary, monkeypatch, number):
+def test_a_failed_or_interrupted_export_keeps_the_old_file_and_adds_none(
+    tmp_path, binary, monkeypatch, number
+):
     save_random_model(tmp_path / "model")
     monkeypatch.setenv("TMPDIR", str(tmp_path / "model"))
     if number is None:
@@ -135,7 +146,12 @@ def test_a_failed_or_interrupted_export_keeps_the_old_file_and_adds_none(tmp_pat
             assert any(line.startswith("2/3") for line in process.stderr)
             process.send_signal(number)
         log = process.stderr.read()
-    assert (names_in(tmp_path), (tmp_path / "model.pt2").read_text()) == (["model", "model.pt2"], "old")
+    assert (names_in(tmp_path), (tmp_path / "model.pt2").read_text()) == (
+        ["model", "model.pt2"],
+        "old",
+    )
     if number != signal.SIGKILL:
         assert process.returncode == 1 and "Traceback" not in log
-        assert log.splitlines()[-1].startswith("error: interrupted" if number else "error: cannot read")
+        assert log.splitlines()[-1].startswith(
+            "error: interrupted" if number else "error: cannot read"
+        )

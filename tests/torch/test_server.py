@@ -47,7 +47,10 @@ def test_a_completion_is_the_same_streamed_or_not_and_stops(client):
     assert (stopped.text, stopped.finish_reason) == (text.split("amed")[0], "stop")
     # OpenAI's schema has no place for the null finish_reason that its own chunks have.
     lenient = openai.OpenAI(base_url=client.base_url, api_key="key")
-    chunks = [it.choices[0] for it in lenient.completions.create(**TEXT, max_tokens=200, stop="amed", stream=True)]
+    chunks = [
+        it.choices[0]
+        for it in lenient.completions.create(**TEXT, max_tokens=200, stop="amed", stream=True)
+    ]
     assert ("".join(it.text for it in chunks), chunks[-1].finish_reason) == (stopped.text, "stop")
     assert client.completions.create(**TEXT | {"seed": -4}, max_tokens=200).choices[0].text != text
 
@@ -79,6 +82,8 @@ def test_prometheus_reads_the_metrics(client, address):
     request = urllib.request.Request(f"{address}/metrics", headers={"Authorization": "Bearer key"})
     with urllib.request.urlopen(request) as response:
         families = text_string_to_metric_families(response.read().decode())
-        values = {(it.name, *it.labels.values()): it.value for all in families for it in all.samples}
+        values = {
+            (it.name, *it.labels.values()): it.value for all in families for it in all.samples
+        }
     assert values["aotload_tokens_total", "generated"] >= 16
     assert values["aotload_host_bytes", "private"] > values["aotload_working_bytes", "peak"] > 0

@@ -12,6 +12,7 @@ import tiktoken
 import tokenizers
 import transformers
 from tiktoken.load import load_tiktoken_bpe
+from transformers.convert_slow_tokenizer import TikTokenConverter
 
 from aotload_export.checkpoint import locate
 
@@ -23,7 +24,9 @@ SAMPLES = [
     "  a  b   c\u00a0d\u2003e\u3000f\u200bg \t \n \n\x0b\x0c\x85\u2028" + " " * 37 + "z  ",
     "<s></s><unk><|eot_id|><|im_end|>[INST]",
 ]
-SHUFFLED = "".join(random.Random(1).choices([*"".join(SAMPLES), *" ".join(SAMPLES).split(" ")], k=6000))
+SHUFFLED = "".join(
+    random.Random(1).choices([*"".join(SAMPLES), *" ".join(SAMPLES).split(" ")], k=6000)
+)
 TEXTS = ["", " " + "\n".join(SAMPLES) + " ", SHUFFLED + "."]
 # Meta's own, which is not in the file.
 LLAMA_3_PATTERN = (
@@ -56,13 +59,34 @@ def assert_same(aotload, path, encode, decode):
         assert ours["text"] == decode(expected)
 
 
-def test_tokenizer_json(aotload):
-    path = smol_folder() / "tokenizer.json"
+def converted(folder, kind):
+    """As transformers makes one of Llama 2's or of Llama 3's file."""
+    if kind == "byte fallback":
+        shutil.copy(
+            packaged("mistral_common", "data/tokenizer.model.v1"), folder / "tokenizer.model"
+        )
+        backend = transformers.LlamaTokenizer.from_pretrained(folder).backend_tokenizer
+    else:
+        backend = TikTokenConverter(
+            str(llama_3_file()), LLAMA_3_PATTERN, extra_special_tokens=[]
+        ).converted()
+    backend.save(str(folder / "converted.json"))
+    return folder / "converted.json"
+
+
+@pytest.mark.parametrize("kind", ["bytes", "byte fallback", "whole words", "unigram"])
+def test_tokenizer_json(aotload, tmp_path, kind):
+    if kind == "unigram":
+        path = locate("google-t5/t5-small", ["tokenizer.json"]) / "tokenizer.json"
+    else:
+        path = smol_folder() / "tokenizer.json" if kind == "bytes" else converted(tmp_path, kind)
     original = tokenizers.Tokenizer.from_file(str(path))
     assert_same(aotload, path, lambda text: original.encode(text).ids, original.decode)
 
 
-@pytest.mark.parametrize("name", ["tokenizer.model.v1", "mistral_instruct_tokenizer_240323.model.v3", "t5"])
+@pytest.mark.parametrize(
+    "name", ["tokenizer.model.v1", "mistral_instruct_tokenizer_240323.model.v3", "t5"]
+)
 def test_sentencepiece(aotload, name):
     """Mistral's are of Llama 2's kind. T5's is a unigram model that normalizes."""
     path = (
@@ -76,12 +100,17 @@ def test_sentencepiece(aotload, name):
 
 def test_llama_3(aotload):
     original = llama_3()
-    assert_same(aotload, llama_3_file(), lambda text: [128000, *original.encode(text)], lambda ids: original.decode(ids[1:]))
+    assert_same(
+        aotload,
+        llama_3_file(),
+        lambda text: [128000, *original.encode(text)],
+        lambda ids: original.decode(ids[1:]),
+    )
 
 
 MESSAGES = [
     {"role": "system", "content": "Be brief."},
-    {"role": "user", "content": " 你好 \"<b>\"\n"},
+    {"role": "user", "content": ' 你好 "<b>"\n'},
     {"role": "assistant", "content": "<think>\nhm\n</think>\n\nHi 😀"},
     {"role": "user", "content": "And?"},
 ]
@@ -96,10 +125,13 @@ DEMANDING = """{{- bos_token }}{{ strftime_now("%b %Y") if strftime_now is defin
 {% endfor %}
   {# a note #}
 {% for message in messages if message['role'] != 'tool' %}
-    {{ message.role.upper() }} {{ loop.index0 == seen.last }} {{ tools }} {{ loop.previtem.role if not loop.first }}
-    {% generation %}{{ message.content.split('</think>')[-1].lstrip('\\n') | trim }}{% endgeneration %}
+    {{ message.role.upper() }} {{ loop.index0 == seen.last }} {{ tools }}
+    {{ loop.previtem.role if not loop.first }}
+    {% generation %}
+    {{ message.content.split('</think>')[-1].lstrip('\\n') | trim }}{% endgeneration %}
     {{ [message.content, {"k": 1.5, "a": none}] | tojson }}{{ {"k": [1]} | tojson(indent=4) }}
-    {%- if message.tool_calls is defined or tools is not none %}{{ raise_exception("no") }}{% endif %}
+    {%- if message.tool_calls is defined or tools is not none %}
+    {{ raise_exception("no") }}{% endif %}
 {{ eos_token }}{% endfor %}
 {% if add_generation_prompt and enable_thinking is not defined %}go{% endif %}
 """
@@ -118,7 +150,9 @@ def test_a_template_renders_as_in_transformers(aotload, tmp_path, template, mess
         (tmp_path / "chat_template.jinja").write_text(template)
     original = transformers.AutoTokenizer.from_pretrained(tmp_path)
     expected = original.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-    assert original.decode(ours := chat_tokens(aotload, tmp_path, messages)) == original.decode(expected)
+    assert original.decode(ours := chat_tokens(aotload, tmp_path, messages)) == original.decode(
+        expected
+    )
     assert ours == expected
 
 
@@ -137,5 +171,11 @@ def test_llama_2s_format_is_built_in(aotload):
     encode = sentencepiece.SentencePieceProcessor(str(path)).encode
     system, question, answer, last = (message["content"] for message in MESSAGES)
     first = f"<<SYS>>\n{system}\n<</SYS>>\n\n{question}".strip()
-    expected = [1, *encode(f"[INST] {first} [/INST] {answer} "), 2, 1, *encode(f"[INST] {last} [/INST]")]
+    expected = [
+        1,
+        *encode(f"[INST] {first} [/INST] {answer} "),
+        2,
+        1,
+        *encode(f"[INST] {last} [/INST]"),
+    ]
     assert chat_tokens(aotload, path, MESSAGES) == expected

@@ -131,6 +131,12 @@ fn tile<S: Simd, const ROWS: usize, const VECTORS: usize>(
     let mut sums = [[0.0; MOST_COLUMNS]; ROWS];
     let mut scales = [0.0; 2 * MOST_COLUMNS];
     for (group, weights) in block.weights.chunks_exact(group_len * line).enumerate() {
+        // Each group's scales lie in a row of their own, far from the last.
+        let scales_ahead =
+            block.scales.bytes.as_ptr().wrapping_add((group + 2) * block.scales.grid.row_stride);
+        for line in (0..=2 * cols * block.scales.grid.col_stride).step_by(64) {
+            prefetch(scales_ahead.wrapping_add(line));
+        }
         let mut x = [&left.rows[..0]; ROWS];
         for (row, x) in x.iter_mut().enumerate() {
             *x = &left.rows[(first + row) * left.k + group * group_len..][..group_len];

@@ -136,18 +136,34 @@ impl<'a> MatrixMut<'a> {
 
     /// Blocks of at most `size` rows, each with the rows that it covers.
     pub fn row_blocks(self, size: usize) -> impl Iterator<Item = (Range<usize>, Self)> + Send {
-        let Self { start, grid, .. } = self;
-        blocks(grid.rows, size).map(move |range| {
-            let first = start.add(range.start * grid.row_stride);
-            // SAFETY: `self` is consumed, and no two blocks share a row.
-            let block = unsafe { Self::from_raw(first, Grid { rows: range.len(), ..grid }) };
-            (range, block)
-        })
+        self.row_blocks_by(move |_| size)
+    }
+
+    /// `size` is told how many rows are left, and gives at least 1.
+    fn row_blocks_by(
+        self,
+        size: impl Fn(usize) -> usize + Send,
+    ) -> RowBlocks<'a, impl Fn(usize) -> usize + Send> {
+        RowBlocks { whole: self, done: 0, size }
     }
 
     /// Blocks of at most `size` columns, each with the columns that it covers.
     pub fn col_blocks(self, size: usize) -> impl Iterator<Item = (Range<usize>, Self)> + Send {
-        self.transposed().row_blocks(size).map(|(range, block)| (range, block.transposed()))
+        self.col_tasks(1, size, size)
+    }
+
+    /// Blocks of a multiple of `least` columns, up to `most`. They shrink towards the end, so that
+    /// all `threads` finish together.
+    pub fn col_tasks(
+        self,
+        threads: usize,
+        least: usize,
+        most: usize,
+    ) -> impl Iterator<Item = (Range<usize>, Self)> + Send {
+        let size = move |left: usize| {
+            (left / (2 * threads - 1)).next_multiple_of(least).clamp(least, most)
+        };
+        self.transposed().row_blocks_by(size).map(|(range, block)| (range, block.transposed()))
     }
 
     /// Rounds `values` into a row.
@@ -168,6 +184,34 @@ impl<'a> MatrixMut<'a> {
                 float.write(value, unsafe { slice::from_raw_parts_mut(element, float.size()) });
             }
         });
+    }
+}
+
+struct RowBlocks<'a, Size> {
+    whole: MatrixMut<'a>,
+    done: usize,
+    size: Size,
+}
+
+impl<'a, Size: Fn(usize) -> usize> Iterator for RowBlocks<'a, Size> {
+    type Item = (Range<usize>, MatrixMut<'a>);
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<Self::Item> {
+        let (MatrixMut { start, grid, .. }, first) = (&self.whole, self.done);
+        let left = Some(grid.rows - first).filter(|&left| left > 0)?;
+        let rows = left.min((self.size)(left));
+        self.done += rows;
+        // SAFETY: nothing else can reach the whole, and no two blocks share a row.
+        let block = unsafe {
+            MatrixMut::from_raw(start.add(first * grid.row_stride), Grid { rows, ..*grid })
+        };
+        Some((first..self.done, block))
+    }
+
+    fn size_hint(&self) -> (usize, Option<usize>) {
+        let left = self.whole.grid.rows - self.done;
+        (0, Some(left.saturating_sub((self.size)(left)) + 1))
     }
 }
 

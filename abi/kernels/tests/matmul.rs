@@ -12,7 +12,7 @@ fn any_shape_type_and_layout(isa: Isa) {
     let rng = &mut StdRng::seed_from_u64(1);
     for _ in 0..250 {
         // Sizes on both sides of every block and vector width.
-        let m = *[0, 1, 1, 2, 3, 4, 5, 8, 12, 13, 17, 33, 130].choose(rng).unwrap();
+        let m = *[0, 1, 1, 2, 3, 4, 5, 8, 9, 15, 16, 17, 33, 130].choose(rng).unwrap();
         let n = *[0, 1, 3, 7, 16, 65, 97, 200].choose(rng).unwrap();
         let k = *[0, 1, 7, 32, 75, 257, 530].choose(rng).unwrap();
         let [a, b] = if m * n * k < 50_000 { [rng.random_range(1..3), 3] } else { [1, 1] };

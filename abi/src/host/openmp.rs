@@ -29,11 +29,17 @@ pub(super) fn with_pool<T>(work: impl FnOnce(&dyn Pool) -> T) -> T {
     with_host(|host| work(host.map_or(&Serial, |host| &host.team)))
 }
 
-unsafe extern "C" fn parallel(body: unsafe extern "C" fn(*mut c_void), data: *mut c_void, size: c_uint) {
+unsafe extern "C" fn parallel(
+    body: unsafe extern "C" fn(*mut c_void),
+    data: *mut c_void,
+    size: c_uint,
+) {
     let data = AtomicPtr::new(data);
     // SAFETY: the artifact's own call, whose body is made to run on several threads.
     let body = || unsafe { body(data.load(Ordering::Relaxed)) };
-    with_pool(|pool| team::run_region(pool, if size == 0 { pool.threads() } else { size as usize }, &body));
+    with_pool(|pool| {
+        team::run_region(pool, if size == 0 { pool.threads() } else { size as usize }, &body)
+    });
 }
 
 extern "C" fn max_threads() -> i32 {

@@ -48,7 +48,8 @@ pub(super) fn constants(
     container: Handle,
     model: Handle,
 ) -> Result<Vec<ConstantRecord>, Error> {
-    let unknown = || Error::Invalid("this version of torch hides a weightless export's constants".into());
+    let unknown =
+        || Error::Invalid("this version of torch hides a weightless export's constants".into());
     let api = &library.api;
     let inputs = library.list(container, api.input_count, api.input_name)?;
     let outputs = library.list(container, api.output_count, api.output_name)?;

@@ -13,18 +13,16 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::thread::{self, JoinHandle};
-use std::time::{Duration, Instant};
 use std::{mem, process};
 
 use aotload_kernels::Pool;
-pub(crate) use region::{barrier, is_in_region, member_count, member_number, run_region, single_start};
+pub(crate) use region::{
+    barrier, is_in_region, member_count, member_number, run_region, single_start,
+};
 use signal::Signal;
 
 /// The bit of [`Shared::gate`] that lets helpers in. The others count those inside.
 const OPEN: usize = 1 << 32;
-/// Shorter than Linux's time slice. If others want its core, a helper gives way this often between
-/// jobs, and so is seldom stopped in the middle of one, where the whole team would wait for it.
-const TURN: Duration = Duration::from_micros(500);
 
 type Job<'a> = &'a (dyn Fn() + Sync);
 
@@ -91,11 +89,17 @@ impl Pool for Team {
 
 impl Shared {
     fn help(&self) {
-        let (mut seen, mut turn_started) = (0, Instant::now());
+        let mut seen = 0;
         while !self.is_dismissed.load(SeqCst) {
-            self.posted.wait_until(|| self.jobs_posted.load(SeqCst) != seen || self.is_dismissed.load(SeqCst));
+            self.posted.wait_until(|| {
+                self.jobs_posted.load(SeqCst) != seen || self.is_dismissed.load(SeqCst)
+            });
             seen = self.jobs_posted.load(SeqCst);
-            if self.gate.fetch_update(SeqCst, SeqCst, |it| (it & OPEN != 0).then_some(it + 1)).is_ok() {
+            if self
+                .gate
+                .fetch_update(SeqCst, SeqCst, |it| (it & OPEN != 0).then_some(it + 1))
+                .is_ok()
+            {
                 // SAFETY: `run` stores the job before it opens the gate, and keeps it until all
                 // who have passed have left.
                 let job = unsafe { *self.job.load(SeqCst).cast::<Job>() };
@@ -106,17 +110,8 @@ impl Shared {
                     self.emptied.notify();
                 }
             }
-            if turn_started.elapsed() > tune("TURN", TURN) {
-                thread::yield_now();
-                turn_started = Instant::now();
-            }
         }
     }
-}
-
-pub(crate) fn tune(name: &str, usual: Duration) -> Duration {
-    static T: OnceLock<[Option<u64>; 2]> = OnceLock::new();
-    T.get_or_init(|| ["TURN", "SPIN"].map(|n| std::env::var(n).ok().and_then(|v| v.parse().ok())))[usize::from(name == "SPIN")].map_or(usual, Duration::from_micros)
 }
 
 impl Drop for Team {
@@ -138,6 +133,7 @@ impl Drop for Team {
 #[cfg(test)]
 mod tests {
     use std::sync::Barrier;
+    use std::time::Duration;
 
     use super::*;
 

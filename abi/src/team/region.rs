@@ -52,7 +52,11 @@ fn with_member<T>(use_member: impl FnOnce(&Member) -> T) -> Option<T> {
 pub(crate) fn run_region(pool: &dyn Pool, size: usize, body: &(dyn Fn() + Sync)) {
     // Like libgomp, we give a nested region one member.
     let region = &Region { size: if is_in_region() { 1 } else { size }, ..Region::default() };
-    if region.size == 1 { region.act_as(0, None, body) } else { pool.run(&|| region.take_part(body)) }
+    if region.size == 1 {
+        region.act_as(0, None, body)
+    } else {
+        pool.run(&|| region.take_part(body))
+    }
 }
 
 impl Region {

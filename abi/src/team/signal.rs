@@ -26,7 +26,7 @@ impl Signal {
                 }
                 std::hint::spin_loop();
             }
-            if started.get_or_insert_with(Instant::now).elapsed() > super::tune("SPIN", SPIN) {
+            if started.get_or_insert_with(Instant::now).elapsed() > SPIN {
                 break;
             }
         }

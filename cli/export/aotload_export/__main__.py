@@ -1,4 +1,4 @@
-"""python -m aotload_export JOB: `aotload export` has checked the arguments, and gives them as JSON."""
+"""python -m aotload_export JOB: `aotload export` gives its checked arguments as JSON."""
 
 import json
 import signal

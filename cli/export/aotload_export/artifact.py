@@ -37,7 +37,9 @@ def weights_left_out() -> Iterator[tuple[dict[str, Any], Constants]]:
     def constructor_that_loads_weights(wrapper: CppWrapperCpu) -> None:
         graph = V.graph
         names = graph.allocated_constant_name | graph.dynamo_flat_name_to_original_fqn
-        values = ((names[key], graph.get_original_value_of_constant(key)) for key in graph.constants)
+        values = (
+            (names[key], graph.get_original_value_of_constant(key)) for key in graph.constants
+        )
         constants[:] = values
         with inductor_config.patch({"aot_inductor.package_constants_in_so": True}):
             write_constructor(wrapper)
@@ -47,7 +49,9 @@ def weights_left_out() -> Iterator[tuple[dict[str, Any], Constants]]:
         "aot_inductor.force_mmap_weights": True,
     }
     with (
-        mock.patch.object(CppWrapperCpu, "codegen_model_constructor", constructor_that_loads_weights),
+        mock.patch.object(
+            CppWrapperCpu, "codegen_model_constructor", constructor_that_loads_weights
+        ),
         # It would copy each KV cache, only to keep its first values for writing.
         mock.patch.object(compile_fx, "clone_preserve_strides", lambda tensor: tensor),
     ):

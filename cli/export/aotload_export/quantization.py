@@ -1,4 +1,4 @@
-"""Weights in eight and in four bits, as torch's own CPU operators take them. Sums stay in floats."""
+"""Weights in eight and in four bits, as torch's own CPU operators take them."""
 
 import torch
 from torch import Tensor

@@ -70,7 +70,9 @@ class Linear(Deferred):
         for name, count in zip(self.names, outputs.values(), strict=True):
             source.checkpoint.check(name, [count, inputs])
         biases = [source.vector(f"{name}.bias", count) for name, count in outputs.items() if bias]
-        self.bias = nn.Buffer(torch.cat([it.cpu() for it in biases]).to(source.device)) if bias else None
+        self.bias = (
+            nn.Buffer(torch.cat([it.cpu() for it in biases]).to(source.device)) if bias else None
+        )
         # torch's own kernels need these sizes, so other matrices keep more bits.
         self.kind = source.quantize if inputs % GROUP == 0 else None
         if self.kind == "int4" and rows % 16:

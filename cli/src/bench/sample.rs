@@ -78,9 +78,10 @@ fn loaded(report: &LoadReport, prompt: Vec<u32>, new_tokens: usize, takes_int64:
 fn generate(model: &mut LanguageModel, prompt: &[u32], new_tokens: usize) -> Result<Figures> {
     let on_gpu = model.load_report().gpu.is_some().then(MemoryMonitor::start);
     let (mut sampler, mut is_first) = (Sampler::greedy(), true);
-    let generated = generation::generate(model, &Request::new(prompt, new_tokens), &mut sampler, |_| {
-        if std::mem::take(&mut is_first) { send(&Event::FirstToken) } else { Ok(()) }
-    })?;
+    let generated =
+        generation::generate(model, &Request::new(prompt, new_tokens), &mut sampler, |_| {
+            if std::mem::take(&mut is_first) { send(&Event::FirstToken) } else { Ok(()) }
+        })?;
     // The first prefill also paid for reading the weights, so its rate comes from a second.
     let again = generation::generate(model, &Request::new(prompt, 1), &mut sampler, |_| Ok(()))?;
     let prefill_rate = prompt.len() as f64 / again.prefill.as_secs_f64();

@@ -58,7 +58,9 @@ mod tests {
     use super::*;
 
     fn ask(conversation: &mut Conversation, question: &str) -> Result<(String, usize)> {
-        let letters = |all: &[Message]| Ok(all.iter().flat_map(|it| it.content.chars().map(u32::from)).collect());
+        let letters = |all: &[Message]| {
+            Ok(all.iter().flat_map(|it| it.content.chars().map(u32::from)).collect())
+        };
         let (prompt, dropped) = conversation.prompt_for(question, letters)?;
         conversation.record(question.into(), question.to_uppercase());
         Ok((prompt.into_iter().filter_map(char::from_u32).collect(), dropped))

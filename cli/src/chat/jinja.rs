@@ -57,7 +57,10 @@ fn to_json(value: &Value, options: Kwargs) -> Result<String, Error> {
     match options.get::<Option<u8>>("indent")? {
         Some(width) => {
             let indent = vec![b' '; width.into()];
-            value.serialize(&mut Serializer::with_formatter(&mut json, PrettyFormatter::with_indent(&indent)))
+            value.serialize(&mut Serializer::with_formatter(
+                &mut json,
+                PrettyFormatter::with_indent(&indent),
+            ))
         }
         None => value.serialize(&mut Serializer::with_formatter(&mut json, Spaced)),
     }
@@ -68,11 +71,19 @@ fn to_json(value: &Value, options: Kwargs) -> Result<String, Error> {
 struct Spaced;
 
 impl Formatter for Spaced {
-    fn begin_array_value<W: ?Sized + io::Write>(&mut self, out: &mut W, first: bool) -> io::Result<()> {
+    fn begin_array_value<W: ?Sized + io::Write>(
+        &mut self,
+        out: &mut W,
+        first: bool,
+    ) -> io::Result<()> {
         out.write_all(if first { b"" } else { b", " })
     }
 
-    fn begin_object_key<W: ?Sized + io::Write>(&mut self, out: &mut W, first: bool) -> io::Result<()> {
+    fn begin_object_key<W: ?Sized + io::Write>(
+        &mut self,
+        out: &mut W,
+        first: bool,
+    ) -> io::Result<()> {
         self.begin_array_value(out, first)
     }
 

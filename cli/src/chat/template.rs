@@ -73,24 +73,38 @@ impl ChatTemplate {
     }
 
     fn new(source: &str, tokenizer: &Tokenizer) -> Result<Self> {
-        let jinja = Jinja::compile(&source.replace("\r\n", "\n")).context("the chat template is not valid")?;
-        let fixed = [("add_generation_prompt", json!(true)), ("tools", json!(null)), ("documents", json!(null))];
+        let jinja = Jinja::compile(&source.replace("\r\n", "\n"))
+            .context("the chat template is not valid")?;
+        let fixed = [
+            ("add_generation_prompt", json!(true)),
+            ("tools", json!(null)),
+            ("documents", json!(null)),
+        ];
         let tokens = ["bos_token", "eos_token", "unk_token", "pad_token"].into_iter();
         let tokens = tokens.filter_map(|name| Some((name, tokenizer.named(name)?.into())));
         let variables = tokens.chain(fixed).map(|(name, value)| (name.into(), value)).collect();
         let reserved = Vec::from_iter(tokenizer.specials().keys().cloned().chain([FRAME.into()]));
-        let finder = AhoCorasick::builder().match_kind(MatchKind::LeftmostLongest).build(&reserved)?;
+        let finder =
+            AhoCorasick::builder().match_kind(MatchKind::LeftmostLongest).build(&reserved)?;
         Ok(Self { jinja, variables, reserved, finder })
     }
 
     /// Only the template makes special tokens. Their text in a message stays text.
-    pub fn encode(&self, tokenizer: &Tokenizer, messages: &[Message], extra: &Variables) -> Result<Vec<u32>> {
+    pub fn encode(
+        &self,
+        tokenizer: &Tokenizer,
+        messages: &[Message],
+        extra: &Variables,
+    ) -> Result<Vec<u32>> {
         let hide = |it: &Message| Message { role: it.role, content: self.hide(&it.content) };
         let mut variables = extra.clone();
         variables.extend(self.variables.clone());
         variables.insert("messages".into(), json!(Vec::from_iter(messages.iter().map(hide))));
         let text = self.jinja.render(Serde(variables).into()).map_err(|error| {
-            anyhow!("the chat template refuses these messages: {}", error.detail().unwrap_or(&error.to_string()))
+            anyhow!(
+                "the chat template refuses these messages: {}",
+                error.detail().unwrap_or(&error.to_string())
+            )
         })?;
         if !text.contains(FRAME)
             && let Some(tokens) = tokenizer.encode_marked(&text)?
@@ -120,7 +134,11 @@ impl ChatTemplate {
 
     fn reveal<'a>(&'a self, text: &'a str) -> String {
         let original = |(at, part): (usize, &'a str)| {
-            let hidden = part.parse().ok().filter(|_| at % 2 == 1).and_then(|it: usize| self.reserved.get(it));
+            let hidden = part
+                .parse()
+                .ok()
+                .filter(|_| at % 2 == 1)
+                .and_then(|it: usize| self.reserved.get(it));
             hidden.map_or(part, String::as_str)
         };
         text.split(FRAME).enumerate().map(original).collect()

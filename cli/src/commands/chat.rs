@@ -14,7 +14,8 @@ use crate::failure::tell;
 use crate::generation::{self, Generated, Request, Reuse, Sampler, StopReason};
 use crate::language_arguments::LanguageArguments;
 
-const HINT: &str = "/reset forgets the conversation, Ctrl-C ends an answer, and /exit or Ctrl-D leaves";
+const HINT: &str =
+    "/reset forgets the conversation, Ctrl-C ends an answer, and /exit or Ctrl-D leaves";
 
 #[derive(Args)]
 #[command(after_help = "Example:\n  aotload chat model.pt2 --system \"Answer briefly.\"")]
@@ -72,9 +73,15 @@ pub fn converse(language: &LanguageArguments, options: &Options) -> Result<()> {
     let template = options.template.find(&tokenizer)?.ok_or_else(ChatTemplate::absent)?;
     let encode = |messages: &[Message]| template.encode(&tokenizer, messages, &Variables::new());
     let mut conversation = Conversation::new(options.system.clone(), model.context());
-    let (mut sampler, mut reader) = (Sampler::new(&language.sampling), Reader::new(options.prompt.clone())?);
+    let (mut sampler, mut reader) =
+        (Sampler::new(&language.sampling), Reader::new(options.prompt.clone())?);
     let (report, context) = (model.load_report(), model.context());
-    tell(format_args!("{}, {} on {}, with a context of {context} tokens", model.name(), report.backend, report.device));
+    tell(format_args!(
+        "{}, {} on {}, with a context of {context} tokens",
+        model.name(),
+        report.backend,
+        report.device
+    ));
     if reader.editor.is_some() {
         tell(HINT);
     }
@@ -101,8 +108,14 @@ pub fn converse(language: &LanguageArguments, options: &Options) -> Result<()> {
             outcome => outcome?,
         };
         if dropped > 0 {
-            let what = if dropped == 1 { "exchange is".into() } else { format!("{dropped} exchanges are") };
-            tell(format_args!("note: the context of {context} tokens is nearly full, so the oldest {what} forgotten"));
+            let what = if dropped == 1 {
+                "exchange is".into()
+            } else {
+                format!("{dropped} exchanges are")
+            };
+            tell(format_args!(
+                "note: the context of {context} tokens is nearly full, so the oldest {what} forgotten"
+            ));
         }
         let interruption = Interruption::await_one();
         let request = Request {
@@ -138,7 +151,9 @@ fn comment_on(generated: &Generated, with_statistics: bool) {
         let Generated { prompt_len, reused_len, tokens, prefill, decode, .. } = generated;
         let (read, written) = (prompt_len - reused_len, tokens.len());
         let (prefill, decode) = (prefill.as_secs_f64(), decode.as_secs_f64());
-        tell(format_args!("reused {reused_len} tokens, read {read} in {prefill:.2} s, and wrote {written} in {decode:.2} s"));
+        tell(format_args!(
+            "reused {reused_len} tokens, read {read} in {prefill:.2} s, and wrote {written} in {decode:.2} s"
+        ));
     }
 }
 

@@ -33,7 +33,9 @@ sys.path[:] = ['/proc/self/fd/0', *filter(None, sys.path), *sys.argv[2:]]
 runpy.run_module('aotload_export', run_name='__main__')";
 
 #[derive(Args)]
-#[command(after_help = "Example:\n  aotload export HuggingFaceTB/SmolLM2-135M-Instruct -o smol.pt2")]
+#[command(
+    after_help = "Example:\n  aotload export HuggingFaceTB/SmolLM2-135M-Instruct -o smol.pt2"
+)]
 pub struct Arguments {
     /// A name on Hugging Face, or a folder with config.json and safetensors
     model: String,
@@ -75,7 +77,11 @@ fn dtype(text: &str) -> Result<&'static str, &'static str> {
 /// The process becomes the exporter, so signals reach that, and its status is ours.
 pub fn run(arguments: &Arguments) -> Result<()> {
     let Arguments { model, output, device, dtype, max_seq_length, quantize, python } = arguments;
-    ensure!(output.extension().is_some_and(|it| it == "pt2"), "{} must end in .pt2", output.display());
+    ensure!(
+        output.extension().is_some_and(|it| it == "pt2"),
+        "{} must end in .pt2",
+        output.display()
+    );
     check_output(output, [])?;
     if quantize.is_some() && *device != Device::Cpu {
         return Err(with_help("--quantize is for the CPU", "leave it out, or use --device cpu"));
@@ -89,9 +95,13 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         "quantize": quantize,
     });
     let python = Python::find(python.as_deref())?;
-    let mut zip = ZipWriter::new(tempfile::tempfile().context("the temporary folder cannot be written")?);
+    let mut zip =
+        ZipWriter::new(tempfile::tempfile().context("the temporary folder cannot be written")?);
     for (name, source) in EXPORTER {
-        zip.start_file(name, SimpleFileOptions::default().compression_method(CompressionMethod::Stored))?;
+        zip.start_file(
+            name,
+            SimpleFileOptions::default().compression_method(CompressionMethod::Stored),
+        )?;
         zip.write_all(source.as_bytes())?;
     }
     let mut command = Command::new(&python.program);

@@ -59,7 +59,8 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     }
     let (monitor, will_run) = (MemoryMonitor::start(), max_new_tokens > 0);
     let text = arguments.prompt_ids.is_none().then(|| arguments.prompt.text()).transpose()?;
-    let needs_text = text.is_some() || language.tokenizer_path.is_some() || !language.stop.is_empty();
+    let needs_text =
+        text.is_some() || language.tokenizer_path.is_some() || !language.stop.is_empty();
     let (mut model, tokenizer) = match needs_text {
         true => language.load(will_run).map(|(model, tokenizer)| (model, Some(tokenizer)))?,
         false => (language.load_model()?, None),

@@ -13,7 +13,9 @@ use crate::text_file;
 use crate::tokenizer::{Tokenizer, TokenizerFiles};
 
 #[derive(Args)]
-#[command(after_help = "Example:\n  aotload tokenize tokenizer.model --prompt \"Once upon a time\"")]
+#[command(
+    after_help = "Example:\n  aotload tokenize tokenizer.model --prompt \"Once upon a time\""
+)]
 pub struct Arguments {
     /// A tokenizer, its folder, or a package that has one
     tokenizer: PathBuf,
@@ -35,7 +37,8 @@ pub struct Arguments {
 
 pub fn run(arguments: &Arguments) -> Result<()> {
     let path = &arguments.tokenizer;
-    let packaged = LoadOptions::new().attachments(path).ok().and_then(|it| TokenizerFiles::among(it, path));
+    let packaged =
+        LoadOptions::new().attachments(path).ok().and_then(|it| TokenizerFiles::among(it, path));
     let tokenizer = Tokenizer::new(packaged.map_or_else(|| TokenizerFiles::read(path), Ok)?)?;
     let tokens = match &arguments.messages {
         Some(file) => {
@@ -47,7 +50,10 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         None => tokenizer.encode(&arguments.prompt.text()?)?,
     };
     print(&match arguments.json {
-        true => format!("{}\n", serde_json::json!({"tokens": tokens, "text": tokenizer.decode(&tokens)?})),
+        true => format!(
+            "{}\n",
+            serde_json::json!({"tokens": tokens, "text": tokenizer.decode(&tokens)?})
+        ),
         false => Vec::from_iter(tokens.iter().map(u32::to_string)).join(",") + "\n",
     })
 }

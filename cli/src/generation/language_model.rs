@@ -110,7 +110,10 @@ impl LanguageModel {
         let vocabulary = embedding.map(|embedding| embedding.shape()[0]);
         let format = model.metadata().get(FORMAT_KEY);
         if let Some(format) = format.filter(|it| *it != FORMAT_VERSION) {
-            let problem = format!("{} has format {format}, and this aotload reads format {FORMAT_VERSION}", path.display());
+            let problem = format!(
+                "{} has format {format}, and this aotload reads format {FORMAT_VERSION}",
+                path.display()
+            );
             return Err(with_help(problem, "install a later aotload"));
         }
         let mut model = Self {

@@ -77,7 +77,8 @@ pub fn generate(
     mut on_text: impl FnMut(&str) -> Result<()>,
 ) -> Result<Generated> {
     let &Request { prompt, max_new_tokens, tokenizer, .. } = request;
-    let end_tokens = tokenizer.filter(|_| !request.ignores_eos).map_or(&[][..], Tokenizer::end_tokens);
+    let end_tokens =
+        tokenizer.filter(|_| !request.ignores_eos).map_or(&[][..], Tokenizer::end_tokens);
     let mut stream = tokenizer.map(|it| TextStream::after(it, prompt)).transpose()?;
     let (mut filter, mut text) = (StopFilter::new(request.stop_texts), String::new());
     let mut emit = |piece: String| {

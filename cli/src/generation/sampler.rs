@@ -100,7 +100,8 @@ impl Sampler {
         let mut change = |token: u32, how: &dyn Fn(f32) -> f32| {
             logits.get_mut(token as usize).into_iter().for_each(|it| *it = how(*it));
         };
-        let Sampling { repetition_penalty, presence_penalty, frequency_penalty, .. } = self.sampling;
+        let Sampling { repetition_penalty, presence_penalty, frequency_penalty, .. } =
+            self.sampling;
         if repetition_penalty != 1.0 {
             let factor = repetition_penalty as f32;
             for &token in BTreeSet::from_iter(tokens) {

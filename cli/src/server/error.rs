@@ -18,7 +18,10 @@ impl ApiError {
     }
 
     pub fn invalid(parameter: &str, message: impl Into<String>) -> Self {
-        Self { parameter: Some(parameter.into()), ..Self::new(StatusCode::BAD_REQUEST, "invalid_value", message) }
+        Self {
+            parameter: Some(parameter.into()),
+            ..Self::new(StatusCode::BAD_REQUEST, "invalid_value", message)
+        }
     }
 
     pub fn unavailable(code: &'static str, message: impl Into<String>) -> Self {

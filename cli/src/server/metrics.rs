@@ -32,7 +32,13 @@ impl Metrics {
             Some(gpu) => [0, gpu.resident_bytes, gpu.offloaded_bytes],
             None => [report.weight_bytes, 0, 0],
         };
-        let counts = Counts { responses: BTreeMap::new(), abandoned: 0, tokens: [0; 3], seconds: [0.0; 2], working };
+        let counts = Counts {
+            responses: BTreeMap::new(),
+            abandoned: 0,
+            tokens: [0; 3],
+            seconds: [0.0; 2],
+            working,
+        };
         Self { weight_bytes, counts: counts.into() }
     }
 
@@ -47,30 +53,85 @@ impl Metrics {
     pub fn record(&self, model: &LanguageModel, generated: Option<&Generated>) {
         let mut counts = self.counts();
         counts.working = model.working_memory();
-        let Some(Generated { prompt_len, reused_len, tokens, stop_reason, prefill, decode, .. }) = generated else { return };
+        let Some(Generated {
+            prompt_len, reused_len, tokens, stop_reason, prefill, decode, ..
+        }) = generated
+        else {
+            return;
+        };
         counts.abandoned += u64::from(*stop_reason == StopReason::Cancelled);
         let tokens = [prompt_len - reused_len, *reused_len, tokens.len()];
         counts.tokens.iter_mut().zip(tokens).for_each(|(total, more)| *total += more);
-        counts.seconds.iter_mut().zip([prefill, decode]).for_each(|(total, more)| *total += more.as_secs_f64());
+        counts
+            .seconds
+            .iter_mut()
+            .zip([prefill, decode])
+            .for_each(|(total, more)| *total += more.as_secs_f64());
     }
 
     pub(super) fn render(&self, server: &Server) -> String {
-        let (process, device) = (ProcessMemory::read(None), MemoryMonitor::start().peaks().device_bytes);
+        let (process, device) =
+            (ProcessMemory::read(None), MemoryMonitor::start().peaks().device_bytes);
         let ((running, waiting), counts) = (server.queue.counts(), self.counts());
         let (working, is_healthy) = (counts.working, server.failure.get().is_none());
         let statuses = Vec::from_iter(counts.responses.keys().map(u16::to_string)).join(" ");
         let host = [process.resident, process.resident_peak, process.private];
         [
             family("healthy", "Whether the model can run", None, [u8::from(is_healthy)]),
-            family("requests", "Requests for the model", Some(("state", "running waiting")), [running, waiting]),
-            family("responses_total", "HTTP responses", Some(("status", &statuses)), counts.responses.values()),
-            family("abandoned_total", "Answers that stopped because the client left", None, [counts.abandoned]),
-            family("tokens_total", "Tokens", Some(("kind", "prompt cached generated")), counts.tokens),
-            family("seconds_total", "The model's time", Some(("phase", "prefill decode")), counts.seconds),
-            family("weight_bytes", "Weights and the KV cache", Some(("place", "mapped device offloaded")), self.weight_bytes),
-            family("working_bytes", "The tensors of the model's calls", Some(("kind", "held peak")), [working.held_bytes, working.peak_bytes]),
-            family("device_bytes", "All that is allocated on the GPU, by our ledger", None, [device]),
-            family("host_bytes", "The process's memory", Some(("kind", "resident resident_peak private")), host),
+            family(
+                "requests",
+                "Requests for the model",
+                Some(("state", "running waiting")),
+                [running, waiting],
+            ),
+            family(
+                "responses_total",
+                "HTTP responses",
+                Some(("status", &statuses)),
+                counts.responses.values(),
+            ),
+            family(
+                "abandoned_total",
+                "Answers that stopped because the client left",
+                None,
+                [counts.abandoned],
+            ),
+            family(
+                "tokens_total",
+                "Tokens",
+                Some(("kind", "prompt cached generated")),
+                counts.tokens,
+            ),
+            family(
+                "seconds_total",
+                "The model's time",
+                Some(("phase", "prefill decode")),
+                counts.seconds,
+            ),
+            family(
+                "weight_bytes",
+                "Weights and the KV cache",
+                Some(("place", "mapped device offloaded")),
+                self.weight_bytes,
+            ),
+            family(
+                "working_bytes",
+                "The tensors of the model's calls",
+                Some(("kind", "held peak")),
+                [working.held_bytes, working.peak_bytes],
+            ),
+            family(
+                "device_bytes",
+                "All that is allocated on the GPU, by our ledger",
+                None,
+                [device],
+            ),
+            family(
+                "host_bytes",
+                "The process's memory",
+                Some(("kind", "resident resident_peak private")),
+                host,
+            ),
         ]
         .concat()
     }

@@ -57,7 +57,9 @@ fn now() -> u64 {
 /// Returns after a signal, once every request that was accepted has its answer.
 pub fn serve(listener: TcpListener, settings: Settings, mut worker: Worker) -> Result<()> {
     // A panic then fails one request, and not the process.
-    panic::set_hook(Box::new(|panic| tell(format_args!("error: an internal check failed: {panic}"))));
+    panic::set_hook(Box::new(|panic| {
+        tell(format_args!("error: an internal check failed: {panic}"))
+    }));
     let server = Arc::new(Server {
         model_name: worker.model.name(),
         context: worker.model.context(),
@@ -84,7 +86,8 @@ async fn listen(
     description: &str,
     is_idle: oneshot::Receiver<()>,
 ) -> Result<()> {
-    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let (mut interrupt, mut terminate) =
+        (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
     let ((stop, is_stopping), shared) = (oneshot::channel::<()>(), Arc::clone(&server));
     tokio::spawn(async move {
         let mut next_signal = async || {
@@ -101,7 +104,8 @@ async fn listen(
     listener.set_nonblocking(true)?;
     tell(format_args!("serving {description}, at http://{}", listener.local_addr()?));
     // Each token is a small packet of its own.
-    let listener = tokio::net::TcpListener::from_std(listener)?.tap_io(|it| drop(it.set_nodelay(true)));
+    let listener =
+        tokio::net::TcpListener::from_std(listener)?.tap_io(|it| drop(it.set_nodelay(true)));
     let serving = axum::serve(listener, routes::router(server))
         .with_graceful_shutdown(async { drop(is_stopping.await) });
     let overdue = async {

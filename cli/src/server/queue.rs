@@ -60,7 +60,8 @@ impl Queue {
 
     /// Waits for the next job, which counts as running until [`Queue::finish`]. `None` is the end.
     pub fn take(&self) -> Option<Job> {
-        let waited = self.changed.wait_while(self.lock(), |it| it.waiting.is_empty() && !it.is_closed);
+        let waited =
+            self.changed.wait_while(self.lock(), |it| it.waiting.is_empty() && !it.is_closed);
         let mut state = waited.unwrap_or_else(PoisonError::into_inner);
         state.waiting.pop_front().inspect(|_| state.is_running = true)
     }

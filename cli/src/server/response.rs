@@ -25,14 +25,17 @@ impl Answer {
             Endpoint::Text => ("cmpl", "text_completion"),
         };
         let id = format!("{prefix}-{:016x}", RandomState::new().hash_one(()));
-        let envelope = json!({"id": id, "object": object, "created": now(), "model": server.model_name});
+        let envelope =
+            json!({"id": id, "object": object, "created": now(), "model": server.model_name});
         Self { endpoint, envelope, streams_usage: completion.streams_usage, has_begun: false }
     }
 
     pub fn whole(&self, generated: &Generated) -> Value {
         let text = self.trimmed(&generated.text);
         let content = match self.endpoint {
-            Endpoint::Chat => ("message", json!({"role": "assistant", "content": text, "refusal": null})),
+            Endpoint::Chat => {
+                ("message", json!({"role": "assistant", "content": text, "refusal": null}))
+            }
             Endpoint::Text => ("text", json!(text)),
         };
         let mut answer = self.choice(content, Some(generated));
@@ -50,7 +53,9 @@ impl Answer {
             Event::Ended(Err(error)) => vec![error.body()],
         };
         self.has_begun = true;
-        let Event::Ended(outcome) = event else { return chunks.iter().map(Value::to_string).collect() };
+        let Event::Ended(outcome) = event else {
+            return chunks.iter().map(Value::to_string).collect();
+        };
         if let Some(generated) = outcome.ok().filter(|_| self.streams_usage) {
             let mut last = self.envelope.clone();
             (last["choices"], last["usage"]) = (json!([]), usage(&generated));
@@ -66,7 +71,9 @@ impl Answer {
 
     fn chunk(&self, text: &str, end: Option<&Generated>) -> Value {
         let content = match self.endpoint {
-            Endpoint::Chat if !self.has_begun => ("delta", json!({"role": "assistant", "content": text})),
+            Endpoint::Chat if !self.has_begun => {
+                ("delta", json!({"role": "assistant", "content": text}))
+            }
             Endpoint::Chat if text.is_empty() => ("delta", json!({})),
             Endpoint::Chat => ("delta", json!({"content": text})),
             Endpoint::Text => ("text", json!(text)),
@@ -80,7 +87,8 @@ impl Answer {
             _ => "stop",
         });
         let mut answer = self.envelope.clone();
-        answer["choices"] = json!([{"index": 0, key: content, "logprobs": null, "finish_reason": reason}]);
+        answer["choices"] =
+            json!([{"index": 0, key: content, "logprobs": null, "finish_reason": reason}]);
         answer
     }
 }

@@ -23,7 +23,8 @@ impl Worker {
     pub(super) fn answer_all(&mut self, server: &Server) {
         while let Some(job) = server.queue.take() {
             let outcome = panic::catch_unwind(AssertUnwindSafe(|| self.answer(server, &job)));
-            let outcome = outcome.unwrap_or_else(|_| Err(ApiError::internal("an internal check failed")));
+            let outcome =
+                outcome.unwrap_or_else(|_| Err(ApiError::internal("an internal check failed")));
             server.metrics.record(&self.model, outcome.as_ref().ok());
             // Before the client hears of it, so that its next request finds room.
             server.queue.finish();
@@ -31,11 +32,17 @@ impl Worker {
         }
     }
 
-    fn answer(&mut self, server: &Server, Job { completion, events }: &Job) -> Result<Generated, ApiError> {
+    fn answer(
+        &mut self,
+        server: &Server,
+        Job { completion, events }: &Job,
+    ) -> Result<Generated, ApiError> {
         server.check_health()?;
         let prompt = self.tokens_of(&completion.prompt)?;
         for &token in completion.sampling.biases.keys() {
-            self.model.check_token(token.into()).map_err(|it| ApiError::invalid("logit_bias", it.to_string()))?;
+            self.model
+                .check_token(token.into())
+                .map_err(|it| ApiError::invalid("logit_bias", it.to_string()))?;
         }
         let request = Request {
             tokenizer: Some(&self.tokenizer),
@@ -57,7 +64,9 @@ impl Worker {
             let message = format!("{error:#}");
             tell(format_args!("error: {message}"));
             match error.downcast_ref().map(aotload::Error::kind) {
-                Some(ErrorKind::OutOfMemory { .. }) => ApiError::unavailable("out_of_memory", message),
+                Some(ErrorKind::OutOfMemory { .. }) => {
+                    ApiError::unavailable("out_of_memory", message)
+                }
                 Some(ErrorKind::GpuPoisoned(_) | ErrorKind::FileChanged) => {
                     ApiError::unavailable("model_failed", server.failure.get_or_init(|| message))
                 }
@@ -72,13 +81,16 @@ impl Worker {
         let tokens = match (prompt, &self.template) {
             (Prompt::Tokens(tokens), _) => Ok(tokens.clone()),
             (Prompt::Text(text), _) => self.tokenizer.encode(text),
-            (Prompt::Messages(messages, extra), Some(template)) => template.encode(&self.tokenizer, messages, extra),
+            (Prompt::Messages(messages, extra), Some(template)) => {
+                template.encode(&self.tokenizer, messages, extra)
+            }
             (Prompt::Messages(..), None) => Err(ChatTemplate::absent()),
         };
         let tokens = Vec::from_iter(tokens.map_err(invalid)?.into_iter().map(i64::from));
         let (len, context) = (tokens.len(), self.model.context());
         if len > context {
-            let message = format!("the prompt has {len} tokens, and the model's context holds {context}");
+            let message =
+                format!("the prompt has {len} tokens, and the model's context holds {context}");
             return Err(ApiError::invalid(parameter, message).with_code("context_length_exceeded"));
         }
         self.model.check_prompt(&tokens).map_err(invalid)
@@ -87,6 +99,8 @@ impl Worker {
 
 impl Server {
     pub fn check_health(&self) -> Result<(), ApiError> {
-        self.failure.get().map_or(Ok(()), |reason| Err(ApiError::unavailable("model_failed", reason)))
+        self.failure
+            .get()
+            .map_or(Ok(()), |reason| Err(ApiError::unavailable("model_failed", reason)))
     }
 }

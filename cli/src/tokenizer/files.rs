@@ -42,7 +42,8 @@ impl TokenizerFiles {
         let name = path.display().to_string();
         let tokenizer = text_file::read_bytes(&path)
             .map_err(|error| refusal(&name, &format!("cannot be read: {error}")))?;
-        let setting = |it: &str| Some((it.into(), text_file::read_bytes(&path.with_file_name(it)).ok()?));
+        let setting =
+            |it: &str| Some((it.into(), text_file::read_bytes(&path.with_file_name(it)).ok()?));
         Ok(Self { name, tokenizer, settings: SETTINGS.into_iter().filter_map(setting).collect() })
     }
 

@@ -4,30 +4,46 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 
 use anyhow::{Result, anyhow};
+use serde::de::DeserializeOwned;
+use tokenizers::{
+    DecoderWrapper, Model, ModelWrapper, NormalizerWrapper, PostProcessorWrapper,
+    PreTokenizerWrapper, TokenizerImpl,
+};
 
 use super::Engine;
+use super::bpe::Bpe;
+
+type Pipeline<M> =
+    TokenizerImpl<M, NormalizerWrapper, PreTokenizerWrapper, PostProcessorWrapper, DecoderWrapper>;
 
 /// Whether it reads special tokens from text is a setting, and no argument.
-struct Json(RefCell<tokenizers::Tokenizer>);
+struct Json<M>(RefCell<Pipeline<M>>);
 
 pub(super) fn parse(text: &str) -> Result<Box<dyn Engine>, String> {
-    let invalid = |error| format!("is not a valid tokenizer.json: {error}");
-    let mut tokenizer: tokenizers::Tokenizer = text.parse().map_err(invalid)?;
+    let parsed = parse_with::<Bpe>(text).or_else(|_| parse_with::<ModelWrapper>(text));
+    parsed.map_err(|error| format!("is not a valid tokenizer.json: {error}"))
+}
+
+fn parse_with<M: Model + DeserializeOwned + Send + 'static>(
+    text: &str,
+) -> tokenizers::Result<Box<dyn Engine>> {
+    let mut tokenizer: Pipeline<M> = serde_json::from_str(text)?;
     // Left over from training, these would silently cut or pad the prompt.
-    tokenizer.with_padding(None).with_truncation(None).map_err(invalid)?;
+    tokenizer.with_padding(None).with_truncation(None)?;
     Ok(Box::new(Json(tokenizer.into())))
 }
 
-impl Json {
+impl<M: Model> Json<M> {
     fn encode(&self, text: &str, reads_specials: bool, adds_specials: bool) -> Result<Vec<u32>> {
         let mut tokenizer = self.0.borrow_mut();
         tokenizer.set_encode_special_tokens(!reads_specials);
-        let encoding = tokenizer.encode_fast(text, adds_specials).map_err(|error| anyhow!(error))?;
+        let encoding =
+            tokenizer.encode_fast(text, adds_specials).map_err(|error| anyhow!(error))?;
         Ok(encoding.get_ids().to_vec())
     }
 }
 
-impl Engine for Json {
+impl<M: Model + Send> Engine for Json<M> {
     fn size(&self) -> usize {
         let tokenizer = self.0.borrow();
         let added = tokenizer.get_added_vocabulary().get_added_tokens_decoder().keys();

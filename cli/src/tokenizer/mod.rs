@@ -1,5 +1,6 @@
 //! Text to tokens and back, by any of three kinds of file.
 
+mod bpe;
 mod files;
 mod json;
 mod sentencepiece;
@@ -91,7 +92,10 @@ impl Tokenizer {
 
     /// With special tokens read from `text` in transformers' way, if it is a `tokenizer.json`.
     pub fn encode_marked(&self, text: &str) -> Result<Option<Vec<u32>>> {
-        self.engine.encode_marked(text).transpose().with_context(|| self.cannot("encode the messages"))
+        self.engine
+            .encode_marked(text)
+            .transpose()
+            .with_context(|| self.cannot("encode the messages"))
     }
 
     /// Without special tokens. Bytes that are no whole character become U+FFFD.
@@ -110,9 +114,9 @@ impl Tokenizer {
     /// The text of the token that transformers calls `name`, such as `bos_token`.
     pub fn named(&self, name: &str) -> Option<String> {
         let files = ["tokenizer_config.json", "special_tokens_map.json"].into_iter();
-        let configured = files.filter_map(|file| self.files.field(file, name)).find_map(|token| {
-            token.as_str().or(token["content"].as_str()).map(String::from)
-        });
+        let configured = files
+            .filter_map(|file| self.files.field(file, name))
+            .find_map(|token| token.as_str().or(token["content"].as_str()).map(String::from));
         let usual: &[&str] = match name {
             "bos_token" => &BEGIN_TOKENS,
             "eos_token" => &END_TOKENS,
@@ -138,14 +142,18 @@ impl Tokenizer {
 
     /// Those with a well-known name, and those that the configuration names.
     fn find_end_tokens(&self) -> Vec<u32> {
-        let mut tokens = Vec::from_iter(END_TOKENS.iter().filter_map(|&it| self.specials.get(it)).copied());
+        let mut tokens =
+            Vec::from_iter(END_TOKENS.iter().filter_map(|&it| self.specials.get(it)).copied());
         if let Some(text) = self.named("eos_token") {
-            let whole = || self.engine.encode_marked(&text)?.ok().filter(|ids| ids.len() == 1)?.pop();
+            let whole =
+                || self.engine.encode_marked(&text)?.ok().filter(|ids| ids.len() == 1)?.pop();
             tokens.extend(self.specials.get(&text).copied().or_else(whole));
         }
         if let Some(ids) = self.files.field("generation_config.json", "eos_token_id") {
             let ids = ids.as_array().map_or(std::slice::from_ref(&ids), Vec::as_slice);
-            tokens.extend(ids.iter().filter_map(Value::as_u64).filter_map(|id| u32::try_from(id).ok()));
+            tokens.extend(
+                ids.iter().filter_map(Value::as_u64).filter_map(|id| u32::try_from(id).ok()),
+            );
         }
         tokens
     }

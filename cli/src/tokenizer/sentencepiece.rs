@@ -10,7 +10,9 @@ use super::Engine;
 pub(super) fn parse(bytes: &[u8]) -> Result<Box<dyn Engine>, String> {
     match SentencePieceProcessor::from_serialized_model(bytes) {
         Ok(processor) => Ok(Box::new(processor)),
-        Err(error) => Err(format!("is no tokenizer.json, tiktoken file or SentencePiece model ({error})")),
+        Err(error) => {
+            Err(format!("is no tokenizer.json, tiktoken file or SentencePiece model ({error})"))
+        }
     }
 }
 

@@ -83,7 +83,8 @@ impl Package {
         let names = members.names();
         let (models, model) = choose(&names, packaging, choice)?;
         let is_own = |name: &&String| belongs_to(name, &model);
-        let mut libraries = Vec::from_iter(names.iter().filter(is_own).filter(|it| it.ends_with(".so")));
+        let mut libraries =
+            Vec::from_iter(names.iter().filter(is_own).filter(|it| it.ends_with(".so")));
         if libraries.iter().any(|name| name.ends_with(".wrapper.so")) {
             libraries.retain(|name| name.ends_with(".wrapper.so"));
         }

@@ -25,7 +25,10 @@ impl ReadAhead {
     pub fn start<'a>(parts: impl Iterator<Item = &'a Part>) -> Self {
         let stretches = joined(parts);
         stretches.iter().for_each(|it| it.file.prefer_huge_pages(it.range.clone()));
-        let is_cached = stretches.iter().max_by_key(|it| it.range.len()).is_none_or(|it| it.file.is_mostly_cached(it.range.clone()));
+        let is_cached = stretches
+            .iter()
+            .max_by_key(|it| it.range.len())
+            .is_none_or(|it| it.file.is_mostly_cached(it.range.clone()));
         let pieces = stretches.iter().flat_map(|stretch| {
             let len = stretch.range.len();
             (0..len).step_by(PIECE_BYTES).map(move |at| stretch.part(at..len.min(at + PIECE_BYTES)))
@@ -57,7 +60,8 @@ fn joined<'a>(parts: impl Iterator<Item = &'a Part>) -> Vec<Part> {
     for part in parts {
         match stretches.last_mut() {
             Some(Part { file, range })
-                if Arc::ptr_eq(file, &part.file) && (range.start..=range.end + LARGEST_GAP).contains(&part.range.start) =>
+                if Arc::ptr_eq(file, &part.file)
+                    && (range.start..=range.end + LARGEST_GAP).contains(&part.range.start) =>
             {
                 range.end = range.end.max(part.range.end);
             }

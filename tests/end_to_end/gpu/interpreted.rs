@@ -58,8 +58,10 @@ fn our_own_export_gives_transformers_tokens_on_the_native_backend() {
 fn assert_greedy_tokens(artifact: PathBuf) {
     let (answers, simulator) = (Answers::of(&artifact), Simulator::new(&kernels_of(&artifact)));
     let (prompt, greedy) = (prompt_ids(&answers.tokens("prompt")), answers.tokens("greedy"));
-    let flags =
-        format!("{prompt} --backend native --device cuda:1 --temperature 0 --max-new-tokens {}", greedy.len());
+    let flags = format!(
+        "{prompt} --backend native --device cuda:1 --temperature 0 --max-new-tokens {}",
+        greedy.len()
+    );
     assert_eq!(tokens(&json(&mut generate(&simulator, &artifact, &flags))), greedy);
 }
 

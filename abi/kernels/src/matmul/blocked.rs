@@ -9,7 +9,7 @@ use std::ops::Range;
 use super::{STRIP, Terms};
 use crate::matrix::{Matrix, MatrixMut, blocks};
 use crate::scratch::Scratch;
-use crate::simd::{MAX_LANES, Simd, dispatch, prefetch_far};
+use crate::simd::{MAX_LANES, Simd, dispatch, prefetch, prefetch_far};
 use crate::{Cpu, Error, pool};
 
 /// The rows packed at once, which bounds the working memory.
@@ -21,15 +21,16 @@ const DEPTH: usize = 256;
 const MOST_TILE_COLS: usize = 12;
 /// Padding keeps the columns of a tile in different cache sets.
 const COLUMN_PITCH: usize = DEPTH + MAX_LANES;
+/// A panel comes from the second-level cache, and is asked for this many elements early.
+const PANEL_LEAD: usize = 192;
 /// A widened tile, which is also room for a vector's worth of rows.
 const TILE_LEN: usize = MAX_LANES * COLUMN_PITCH;
 
 pub(super) fn multiply(cpu: Cpu, terms: Terms, output: MatrixMut) -> Result<(), Error> {
     let isa = cpu.isa;
-    let (k, n) = (terms.right.grid.rows, terms.right.grid.cols);
-    let (panel_rows, panel_len) = (2 * isa.lanes(), 2 * isa.lanes() * k.next_multiple_of(MAX_LANES).max(1));
-    let strips = n.div_ceil(STRIP).max(1).next_multiple_of(cpu.pool.threads());
-    let strip = n.div_ceil(strips).max(1).next_multiple_of(MOST_TILE_COLS);
+    let k = terms.right.grid.rows;
+    let (panel_rows, panel_len) =
+        (2 * isa.lanes(), 2 * isa.lanes() * k.next_multiple_of(MAX_LANES).max(1));
     let mut scratch = Scratch::default();
     for (rows, output) in output.row_blocks(PACKED_ROWS) {
         let (terms, panels) = (terms.rows(rows.clone()), rows.len().div_ceil(panel_rows));
@@ -39,7 +40,8 @@ pub(super) fn multiply(cpu: Cpu, terms: Terms, output: MatrixMut) -> Result<(), 
             pack(isa, terms.left.rows(rows), scratch.take(TILE_LEN)?, panel);
             Ok(())
         })?;
-        pool::for_each(cpu.pool, output.col_blocks(strip), |scratch: &mut Scratch, (cols, output)| {
+        let strips = output.col_tasks(cpu.pool.threads(), 2 * MOST_TILE_COLS, STRIP);
+        pool::for_each(cpu.pool, strips, |scratch: &mut Scratch, (cols, output)| {
             let (tile, sums) = scratch.take(TILE_LEN + STRIP * PACKED_ROWS)?.split_at_mut(TILE_LEN);
             add_strip(isa, terms.right.cols(cols.clone()), rows.len(), packed, tile, sums);
             finish_strip(isa, terms.cols(cols), sums, tile, output);
@@ -106,10 +108,17 @@ dispatch! {
 
 /// The tile is `[column][step]`, or `by_step`, `[step][column]`: whichever needs no transposing.
 #[inline(always)]
-fn widen_tile<S: Simd>(simd: S, block: Matrix, cols: Range<usize>, by_step: bool, tile: &mut [f32]) {
+fn widen_tile<S: Simd>(
+    simd: S,
+    block: Matrix,
+    cols: Range<usize>,
+    by_step: bool,
+    tile: &mut [f32],
+) {
     if by_step {
         // A whole vector is read faster than a part.
-        let block = block.cols(cols.start..block.grid.cols.min(cols.start + S::LANES.max(cols.len())));
+        let block =
+            block.cols(cols.start..block.grid.cols.min(cols.start + S::LANES.max(cols.len())));
         for (step, target) in tile.chunks_exact_mut(MAX_LANES).take(block.grid.rows).enumerate() {
             block.widen_row(simd, step, target);
         }
@@ -133,10 +142,22 @@ impl Ahead {
     #[inline(always)]
     fn of(tile: Option<Matrix>) -> Self {
         let Some(Matrix { bytes, grid }) = tile.filter(|it| it.grid.has_dense_rows()) else {
-            return Self { row: std::ptr::null(), row_stride: 0, row_len: 0, rows_left: 0, done: 0 };
+            return Self {
+                row: std::ptr::null(),
+                row_stride: 0,
+                row_len: 0,
+                rows_left: 0,
+                done: 0,
+            };
         };
         let row_len = grid.cols * grid.float.size();
-        Self { row: bytes.as_ptr(), row_stride: grid.row_stride, row_len, rows_left: grid.rows, done: 0 }
+        Self {
+            row: bytes.as_ptr(),
+            row_stride: grid.row_stride,
+            row_len,
+            rows_left: grid.rows,
+            done: 0,
+        }
     }
 
     #[inline(always)]
@@ -177,22 +198,28 @@ impl Pass<'_> {
     /// For the first `VECTORS` vectors of the panel's rows.
     #[inline(always)]
     fn add<S: Simd, const VECTORS: usize, const COLS: usize, const BY_STEP: bool>(self, simd: S) {
+        const STEPS: usize = 32;
         let Self { panel, tile, sums, is_first, ahead } = self;
         let (panel_rows, tile) = (2 * S::LANES, &tile[..TILE_LEN]);
         let mut vectors = [[simd.splat(0.0); VECTORS]; COLS];
-        for (step, rows) in (0..DEPTH).zip(panel.chunks_exact(panel_rows)) {
-            if step % 4 == 0 {
-                ahead.fetch_line();
-            }
-            let mut left = [simd.splat(0.0); VECTORS];
-            for (index, left) in left.iter_mut().enumerate() {
-                *left = simd.load(&rows[index * S::LANES..]);
-            }
-            for (col, vectors) in vectors.iter_mut().enumerate() {
-                let at = if BY_STEP { step * MAX_LANES + col } else { col * COLUMN_PITCH + step };
-                let right = simd.splat(tile[at]);
-                for (vector, left) in vectors.iter_mut().zip(left) {
-                    *vector = simd.mul_add(left, right, *vector);
+        for (first, part) in (0..DEPTH).step_by(STEPS).zip(panel.chunks(STEPS * panel_rows)) {
+            (0..STEPS / 4).for_each(|_| ahead.fetch_line());
+            // With a branch in this loop, the compiler loads every column first, and spills sums.
+            for (step, rows) in (first..DEPTH).zip(part.chunks_exact(panel_rows)) {
+                for line in (0..VECTORS * S::LANES).step_by(MAX_LANES) {
+                    prefetch(rows.as_ptr().wrapping_add(PANEL_LEAD + line).cast());
+                }
+                let mut left = [simd.splat(0.0); VECTORS];
+                for (index, left) in left.iter_mut().enumerate() {
+                    *left = simd.load(&rows[index * S::LANES..]);
+                }
+                for (col, vectors) in vectors.iter_mut().enumerate() {
+                    let at =
+                        if BY_STEP { step * MAX_LANES + col } else { col * COLUMN_PITCH + step };
+                    let right = simd.splat(tile[at]);
+                    for (vector, left) in vectors.iter_mut().zip(left) {
+                        *vector = simd.mul_add(left, right, *vector);
+                    }
                 }
             }
         }

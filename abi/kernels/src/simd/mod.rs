@@ -26,7 +26,8 @@ pub(crate) trait Simd: Copy {
     fn add(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     /// `a * b + c`
     fn mul_add(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
-    fn sum(self, vector: Self::Vector) -> f32;
+    /// The sum of each one's lanes.
+    fn sums(self, vectors: [Self::Vector; 4]) -> [f32; 4];
     /// Writes the first `LANES` elements of `target`.
     fn store(self, vector: Self::Vector, target: &mut [f32]);
 
@@ -42,7 +43,11 @@ pub(crate) trait Simd: Copy {
 
     /// Copies a square of `LANES` rows, with its rows as columns. A pitch is from row to row.
     #[inline(always)]
-    fn copy_transposed(self, (from, from_pitch): (&[f32], usize), (to, to_pitch): (&mut [f32], usize)) {
+    fn copy_transposed(
+        self,
+        (from, from_pitch): (&[f32], usize),
+        (to, to_pitch): (&mut [f32], usize),
+    ) {
         let mut square = [self.splat(0.0); MAX_LANES];
         for (row, vector) in square[..Self::LANES].iter_mut().enumerate() {
             *vector = self.load(&from[row * from_pitch..]);

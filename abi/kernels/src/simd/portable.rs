@@ -29,8 +29,8 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
-    fn sum(self, [a, b, c, d]: [f32; 4]) -> f32 {
-        (a + c) + (b + d)
+    fn sums(self, vectors: [[f32; 4]; 4]) -> [f32; 4] {
+        vectors.map(|[a, b, c, d]| (a + c) + (b + d))
     }
 
     #[inline(always)]

@@ -72,12 +72,12 @@ impl Simd for Avx2 {
     arithmetic!(_mm256_set1_ps, _mm256_add_ps, _mm256_fmadd_ps, _mm256_storeu_ps);
 
     #[inline(always)]
-    fn sum(self, vector: __m256) -> f32 {
-        // SAFETY: `self` proves the features.
+    fn sums(self, [a, b, c, d]: [__m256; 4]) -> [f32; 4] {
+        // SAFETY: `self` proves the features, and any bits are an `f32`.
         unsafe {
-            let four = _mm_add_ps(_mm256_castps256_ps128(vector), _mm256_extractf128_ps(vector, 1));
-            let two = _mm_add_ps(four, _mm_movehl_ps(four, four));
-            _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)))
+            let halves = _mm256_hadd_ps(_mm256_hadd_ps(a, b), _mm256_hadd_ps(c, d));
+            let sums = _mm_add_ps(_mm256_castps256_ps128(halves), _mm256_extractf128_ps(halves, 1));
+            std::mem::transmute::<__m128, [f32; 4]>(sums)
         }
     }
 
@@ -129,9 +129,16 @@ impl Simd for Avx512 {
     arithmetic!(_mm512_set1_ps, _mm512_add_ps, _mm512_fmadd_ps, _mm512_storeu_ps);
 
     #[inline(always)]
-    fn sum(self, vector: __m512) -> f32 {
-        // SAFETY: `self` proves the features.
-        unsafe { _mm512_reduce_add_ps(vector) }
+    fn sums(self, vectors: [__m512; 4]) -> [f32; 4] {
+        // SAFETY: `self` proves the features, AVX2's among them.
+        unsafe {
+            let mut folded = [_mm256_setzero_ps(); 4];
+            for (folded, vector) in folded.iter_mut().zip(vectors) {
+                let high = _mm256_castpd_ps(_mm512_extractf64x4_pd(_mm512_castps_pd(vector), 1));
+                *folded = _mm256_add_ps(_mm512_castps512_ps256(vector), high);
+            }
+            Avx2(()).sums(folded)
+        }
     }
 
     #[inline(always)]

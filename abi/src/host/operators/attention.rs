@@ -2,7 +2,7 @@
 
 use aotload_kernels::{self as kernels, Attention};
 
-use super::{on_cpu, exclusive, input};
+use super::{exclusive, input, on_cpu};
 use crate::host::arguments::{NewTensor, OptionalTensor};
 use crate::tensor::{Dims, strides_in_order};
 use crate::{DType, Error, Tensor};

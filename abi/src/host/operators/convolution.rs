@@ -3,7 +3,7 @@
 use aotload_kernels::{self as kernels, Axis, Convolution};
 
 use super::{
-    channels_last, on_cpu, exclusive, input, looks_channels_last, mismatch, new_image, reshape,
+    channels_last, exclusive, input, looks_channels_last, mismatch, new_image, on_cpu, reshape,
 };
 use crate::tensor::Dims;
 use crate::{Error, Tensor};

@@ -2,7 +2,7 @@
 
 use aotload_kernels::{self as kernels, Batch, Float, Int4Product, Product};
 
-use super::{on_cpu, exclusive, input, layout_as, mismatch, reshape};
+use super::{exclusive, input, layout_as, mismatch, on_cpu, reshape};
 use crate::host::with_current;
 use crate::{DType, Error, Tensor};
 
