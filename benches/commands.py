@@ -9,6 +9,8 @@ from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
 AOTLOAD = str(ROOT / "target/release/aotload")
+#: "The capital of France is", for SmolLM2.
+SENTENCE = [504, 3575, 282, 4649, 314]
 
 
 def on_simulator(*options: str | Path) -> list[str]:

@@ -14,7 +14,7 @@ from pathlib import Path
 import measurements as measure
 from aotload_export.checkpoint import locate, read_json
 from aotload_export.config import parse_config
-from commands import AOTLOAD, generate, spread
+from commands import AOTLOAD, SENTENCE, generate, spread
 from measurements import HERE
 
 MODELS = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M")}
@@ -102,8 +102,8 @@ def own_export(folder: Path, size: str) -> Iterator[Sample]:
         most = peaks["multiply_adds_per_second"] / (in_layers + attention + in_logits / prompt)
         yield what, "FMA peak", 0.6, ours["prefill"], most
     # Both sides must have been running the same model.
-    ids = ",".join(str(token) for token in range(1, prompt + 1))
-    if generate([AOTLOAD], artifact, ids, 1, "--temperature", "0")["tokens"] != theirs["tokens"]:
+    ids = ",".join(map(str, SENTENCE))
+    if generate([AOTLOAD], artifact, ids, 1, "--temperature", "0")["tokens"] != [theirs["answer"]]:
         sys.exit(f"aotload and llama.cpp continue {size}'s prompt differently")
 
 
@@ -145,7 +145,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="for the exports, which are reused and kept")
     parser.add_argument("--models", nargs="+", choices=[*MODELS, LARGE], default=[*MODELS, LARGE])
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=3, help="how often each figure is measured")
     arguments = parser.parse_args()
     arguments.folder.mkdir(parents=True, exist_ok=True)
     for size in arguments.models:

@@ -14,6 +14,8 @@ import gguf
 import llama_cpp
 import numpy as np
 
+from commands import SENTENCE
+
 CONTEXT = 8192
 
 
@@ -72,7 +74,7 @@ def measure(path: str, prompt_len: int, new_tokens: int) -> None:
         logits = llama_cpp.llama_get_logits_ith(context, -1)
         return int(np.ctypeslib.as_array(logits, (vocabulary,)).argmax())
 
-    next_token([1, 2])  # maps the weights
+    answer = next_token(SENTENCE)  # this also maps the weights
     llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(context), False)
     started = time.perf_counter()
     tokens, prefilled = [next_token(list(range(1, prompt_len + 1)))], time.perf_counter()
@@ -81,7 +83,7 @@ def measure(path: str, prompt_len: int, new_tokens: int) -> None:
     decode = (new_tokens - 1) / (time.perf_counter() - prefilled)
     print(
         json.dumps(
-            {"prefill": prompt_len / (prefilled - started), "decode": decode, "tokens": tokens}
+            {"prefill": prompt_len / (prefilled - started), "decode": decode, "answer": answer}
         )
     )
 

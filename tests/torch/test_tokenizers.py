@@ -149,11 +149,11 @@ def test_a_template_renders_as_in_transformers(aotload, tmp_path, template, mess
     if template:
         (tmp_path / "chat_template.jinja").write_text(template)
     original = transformers.AutoTokenizer.from_pretrained(tmp_path)
-    expected = original.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-    assert original.decode(ours := chat_tokens(aotload, tmp_path, messages)) == original.decode(
-        expected
-    )
-    assert ours == expected
+    text = original.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+    # transformers 5 would replace the file's own way of splitting digits.
+    encoder = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+    ours = chat_tokens(aotload, tmp_path, messages)
+    assert (original.decode(ours), ours) == (text, encoder.encode(text).ids)
 
 
 def test_llama_3s_format_is_built_in(aotload):

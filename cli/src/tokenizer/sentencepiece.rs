@@ -3,39 +3,39 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use sentencepiece_rs::SentencePieceProcessor;
+use sentencepiece_rust::{PieceType, SentencePieceProcessor};
 
 use super::Engine;
 
 pub(super) fn parse(bytes: &[u8]) -> Result<Box<dyn Engine>, String> {
-    match SentencePieceProcessor::from_serialized_model(bytes) {
-        Ok(processor) => Ok(Box::new(processor)),
-        Err(error) => {
-            Err(format!("is no tokenizer.json, tiktoken file or SentencePiece model ({error})"))
+    match SentencePieceProcessor::from_bytes(bytes) {
+        Ok(processor) if processor.piece_size() > 0 => Ok(Box::new(processor)),
+        _ => {
+            Err("is no tokenizer.json, tiktoken file or SentencePiece model".into())
         }
     }
 }
 
 impl Engine for SentencePieceProcessor {
     fn size(&self) -> usize {
-        self.model().vocab_size()
+        self.piece_size()
     }
 
     fn specials(&self) -> BTreeMap<String, u32> {
-        let controls = (0..self.size()).filter(|&id| self.model().is_control(id));
-        controls.filter_map(|id| Some((self.id_to_piece(id).ok()?.into(), id as u32))).collect()
+        let controls = (0..self.size() as i32).filter(|&id| self.vocab().kind(id) == Some(PieceType::Control));
+        controls.filter_map(|id| Some((self.id_to_piece(id)?.into(), id.cast_unsigned()))).collect()
     }
 
     fn encode_plain(&self, text: &str) -> Result<Vec<u32>> {
-        Ok(self.encode_to_ids(text)?.into_iter().map(|id| id as u32).collect())
+        Ok(self.encode(text)?.into_iter().map(i32::cast_unsigned).collect())
     }
 
     fn encode_prompt(&self, text: &str) -> Result<Vec<u32>> {
-        Ok(self.bos_id().map(|id| id as u32).into_iter().chain(self.encode_plain(text)?).collect())
+        Ok(u32::try_from(self.vocab().bos_id).into_iter().chain(self.encode_plain(text)?).collect())
     }
 
     fn decode(&self, tokens: &[u32]) -> Result<String> {
-        let known = tokens.iter().map(|&id| id as usize).filter(|&id| id < self.size());
-        Ok(self.decode_ids(&Vec::from_iter(known))?)
+        let known = tokens.iter().filter(|&&id| (id as usize) < self.size());
+        Ok(Self::decode(self, &Vec::from_iter(known.map(|id| id.cast_signed())))?)
     }
 }
