@@ -10,9 +10,7 @@ use super::Engine;
 pub(super) fn parse(bytes: &[u8]) -> Result<Box<dyn Engine>, String> {
     match SentencePieceProcessor::from_bytes(bytes) {
         Ok(processor) if processor.piece_size() > 0 => Ok(Box::new(processor)),
-        _ => {
-            Err("is no tokenizer.json, tiktoken file or SentencePiece model".into())
-        }
+        _ => Err("is no tokenizer.json, tiktoken file or SentencePiece model".into()),
     }
 }
 
@@ -22,7 +20,8 @@ impl Engine for SentencePieceProcessor {
     }
 
     fn specials(&self) -> BTreeMap<String, u32> {
-        let controls = (0..self.size() as i32).filter(|&id| self.vocab().kind(id) == Some(PieceType::Control));
+        let controls =
+            (0..self.size() as i32).filter(|&id| self.vocab().kind(id) == Some(PieceType::Control));
         controls.filter_map(|id| Some((self.id_to_piece(id)?.into(), id.cast_unsigned()))).collect()
     }
 
