@@ -106,7 +106,8 @@ def operators(artifact: Path) -> str:
     return ", ".join(listed + ["ATen's C++"] * (b"\0_ZN2at4_ops" in code))
 
 
-def check(folder: Path, row: list[str]) -> bool:
+def check(folder: Path, row: list[str]) -> tuple[bool, str]:
+    """Whether it matches torch, and its line of the table."""
     family, version, suffix, variant = row
     artifact = folder / f"{family}-{version}-{variant}" / f"model{suffix}"
     artifact.parent.mkdir(exist_ok=True)
@@ -118,12 +119,11 @@ def check(folder: Path, row: list[str]) -> bool:
             python(version, HERE / "export.py", family, variant, artifact)
         report, largest = replay(artifact, flags)
     except RuntimeError as error:
-        print(f"| {family} | {version} | FAILED |\n{error}", flush=True)
-        return False
+        return False, f"| {family} | {version} | FAILED |\n{error}"
     verdict = "same tokens" if "tokens" in report else f"{largest:.0e}" if largest else "0"
     cells = [family, version, f"`{suffix}`", variant, operators(artifact), report["backend"]]
-    print("|", " | ".join([*cells, verdict if largest <= ALLOWED else f"WRONG: {largest}"]), "|")
-    return largest <= ALLOWED
+    cells.append(verdict if largest <= ALLOWED else f"WRONG: {largest}")
+    return largest <= ALLOWED, f"| {' | '.join(cells)} |"
 
 
 def main() -> int:
@@ -140,8 +140,11 @@ def main() -> int:
     print("| Family | torch | File | Weights | Operators | Backend | Difference |")
     print("|---" * 7 + "|")
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(2) as pool:
-        passed = list(pool.map(functools.partial(check, arguments.keep or Path(scratch)), rows))
-    return int(not all(passed))
+        failures = 0
+        for passed, line in pool.map(functools.partial(check, arguments.keep or Path(scratch)), rows):
+            print(line, flush=True)
+            failures += not passed
+    return int(failures > 0)
 
 
 if __name__ == "__main__":

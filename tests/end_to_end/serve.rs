@@ -2,6 +2,7 @@
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
+use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Child, ChildStderr, Command, Stdio};
 use std::time::{Duration, Instant};
@@ -25,6 +26,13 @@ impl Server {
     }
 
     fn start(command: &mut Command) -> Self {
+        // SAFETY: it only makes a system call. A shell's background job would ignore the signal.
+        unsafe {
+            command.pre_exec(|| {
+                libc::signal(libc::SIGINT, libc::SIG_DFL);
+                Ok(())
+            })
+        };
         let mut process = command.args(["--port", "0"]).stderr(Stdio::piped()).spawn().unwrap();
         let (mut log, mut line) = (BufReader::new(process.stderr.take().unwrap()), String::new());
         log.read_line(&mut line).unwrap();
@@ -187,11 +195,15 @@ fn a_full_queue_gives_429_and_a_client_that_leaves_frees_its_place_and_the_model
 
 #[test]
 fn a_signal_lets_the_accepted_requests_finish() {
+    [libc::SIGTERM, libc::SIGINT].into_iter().for_each(assert_finishes_after);
+}
+
+fn assert_finishes_after(signal: i32) {
     let mut server = Server::of(&fixtures::path(EXPORTED), "");
     let clients = [server.occupy(true), server.occupy(true)];
     server.await_metric(WAITING, 1.0);
     // SAFETY: it is our own child.
-    unsafe { libc::kill(server.process.id() as i32, libc::SIGTERM) };
+    unsafe { libc::kill(server.process.id() as i32, signal) };
     assert!(
         clients
             .map(response)

@@ -22,6 +22,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::oneshot;
 pub use worker::Worker;
 
+use crate::crash::Interruption;
 use crate::failure::tell;
 use crate::generation::Sampling;
 
@@ -60,6 +61,8 @@ pub fn serve(listener: TcpListener, settings: Settings, mut worker: Worker) -> R
     panic::set_hook(Box::new(|panic| {
         tell(format_args!("error: an internal check failed: {panic}"))
     }));
+    // tokio passes a signal on to the handler before its own, which would end the process.
+    let _interruption = Interruption::await_one();
     let server = Arc::new(Server {
         model_name: worker.model.name(),
         context: worker.model.context(),

@@ -26,7 +26,20 @@ impl Engine for SentencePieceProcessor {
     }
 
     fn encode_plain(&self, text: &str) -> Result<Vec<u32>> {
-        Ok(self.encode(text)?.into_iter().map(i32::cast_unsigned).collect())
+        // Unlike the original, the library gives an empty text a space, and can merge pieces into
+        // a control token.
+        let (vocabulary, mut ids) = (self.vocab(), Vec::new());
+        for id in if text.is_empty() { Vec::new() } else { self.encode(text)? } {
+            match self.id_to_piece(id).filter(|_| vocabulary.kind(id) == Some(PieceType::Control)) {
+                Some(piece) => ids.extend(
+                    piece
+                        .bytes()
+                        .map(|it| vocabulary.piece_to_id(&[it]).unwrap_or(vocabulary.unk_id)),
+                ),
+                None => ids.push(id),
+            }
+        }
+        Ok(ids.into_iter().map(i32::cast_unsigned).collect())
     }
 
     fn encode_prompt(&self, text: &str) -> Result<Vec<u32>> {
