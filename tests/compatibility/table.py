@@ -141,7 +141,9 @@ def main() -> int:
     print("|---" * 7 + "|")
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(2) as pool:
         failures = 0
-        for passed, line in pool.map(functools.partial(check, arguments.keep or Path(scratch)), rows):
+        for passed, line in pool.map(
+            functools.partial(check, arguments.keep or Path(scratch)), rows
+        ):
             print(line, flush=True)
             failures += not passed
     return int(failures > 0)

@@ -135,6 +135,6 @@ fn proxied_and_custom_operators_run_or_are_refused_by_name() {
     let options = with_torch().operator_library(exports().join("libfixture.so"));
     let mut model = try_load(options, &artifact).unwrap();
     let error = model.run(&[Tensor::from_slice(&[2, 4], &[f32::NAN; 8]).unwrap()]).unwrap_err();
-    assert!(error.to_string().ends_with("libtorch could not run fixture::mix"), "{error}");
+    assert!(error.to_string().contains("libtorch could not run fixture::mix"), "{error}");
     assert_model_replays(&mut model, &artifact, &Answers::of(&artifact));
 }

@@ -13,6 +13,7 @@ pub use nodes::ProxyNodes;
 use plan::{Output, Plan, Slot};
 
 use super::tensors::{Handle, Shim, check, get};
+use crate::library::Name;
 use crate::system::function;
 use crate::{Error, System};
 
@@ -24,6 +25,8 @@ pub(super) struct Proxy {
     /// The entry before torch 2.10 ignores the last argument.
     dispatch: unsafe extern "C" fn(*const c_char, *const c_char, *mut u64, u64) -> i32,
     rich: Option<Rich>,
+    /// Older versions print the reason for a failure themselves.
+    last_error: Option<extern "C" fn() -> *const c_char>,
 }
 
 /// The lists and strings that came with torch 2.10.
@@ -82,7 +85,10 @@ impl Proxy {
                 .ok_or_else(|| refuse("is in neither libtorch nor an operator library".into()))?;
             plan::plan(node, &schema, rich.is_some()).map_err(refuse)
         };
-        Ok(Self { plans: nodes.iter().map(plan).collect::<Result<_, _>>()?, dispatch, rich })
+        // SAFETY: as above.
+        let last_error = unsafe { function(library, "torch_exception_get_what_without_backtrace") };
+        let plans = nodes.iter().map(plan).collect::<Result<_, _>>()?;
+        Ok(Self { plans, dispatch, rich, last_error: last_error.ok() })
     }
 
     /// # Safety
@@ -109,7 +115,11 @@ impl Proxy {
                 stack.as_mut_ptr(),
                 ENCODING,
             );
-            check(status, &format!("run {}", plan.target))?;
+            if status != 0 {
+                let reason = self.last_error.map(|get| Name(get()).text());
+                let reason = reason.map_or(String::new(), |it| format!(": {}", it.trim()));
+                return check(status, &format!("run {}{reason}", plan.target));
+            }
             for (output, word) in plan.outputs.iter().zip(stack) {
                 self.deliver(shim, output, word, passed)?;
             }

@@ -77,6 +77,10 @@ pub(super) fn plan(node: &Node, schema: &str, is_rich: bool) -> Result<Plan, Str
             ("int" | "SymInt" | "float" | "bool" | "NoneType", _) => Ok(Output::Number),
             _ => Err(refuse("gives", kind)),
         };
+    // The entry converts each result as the type of its mirror image, as of torch 2.16.
+    if !results.iter().eq(results.iter().rev()) {
+        return Err(refuse("gives", &format!("mixture ({})", results.join(", "))));
+    }
     let slots = parameters.iter().map(slot).collect::<Result<_, _>>()?;
     let outputs = results.iter().enumerate().map(output).collect::<Result<_, _>>()?;
     Ok(Plan { target: node.target.clone(), name, overload, slots, outputs })
@@ -187,6 +191,8 @@ mod tests {
     fn what_cannot_be_passed_is_named() {
         let refusal = planned("a::b(Scalar x=1) -> ()", json!({}), true).unwrap_err();
         assert_eq!(refusal, "takes a Scalar, which libtorch's C dispatcher entry cannot pass");
+        let refusal = planned("a::b() -> (Tensor, Tensor[])", json!({}), true).unwrap_err();
+        assert!(refusal.starts_with("gives a mixture (Tensor, Tensor[])"), "{refusal}");
         let refusal = planned("a::b(int[] x=[]) -> ()", json!({}), false).unwrap_err();
         assert!(refusal.ends_with("before torch 2.10"), "{refusal}");
     }
