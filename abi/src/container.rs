@@ -152,8 +152,8 @@ impl Container {
     /// Overwrites such a constant, in place.
     pub fn write_constant(&mut self, index: usize, values: &Tensor) -> Result<(), Error> {
         // SAFETY: no run is under way, and a constant is never lent out.
-        unsafe { self.constant(index)?.copy_from(values) }?;
-        self.gpu().map_or(Ok(()), Gpu::finish)
+        let queued = unsafe { self.constant(index)?.copy_from(values) };
+        queued.and(self.gpu().map_or(Ok(()), Gpu::finish))
     }
 
     /// Runs the model, with its inputs on the device and in the layout that `records` ask for, or
@@ -171,10 +171,33 @@ impl Container {
             return Err(retired());
         }
         let arrange = |input| self.arranged(input, records.next());
-        let arranged: Vec<Tensor> = inputs.clone().map(arrange).collect::<Result<_, _>>()?;
+        let arranged = inputs.clone().map(arrange).collect::<Result<Vec<_>, _>>();
+        // The caller may free its inputs once we return, so no copy of one may still be queued.
+        let arranged = arranged.inspect_err(|_| _ = self.gpu().map(Gpu::finish))?;
+        // SAFETY: the caller's promise.
+        unsafe {
+            let outputs = self.run_arranged(&arranged)?;
+            inputs.zip(&arranged).try_for_each(|(input, copy)| self.write_back(input, copy))?;
+            Ok(outputs)
+        }
+    }
+
+    /// `input` itself if it lies as the model needs it, and otherwise a copy that does.
+    fn arranged(&self, input: &Tensor, record: Option<&InputRecord>) -> Result<Tensor, Error> {
+        let strides = record.and_then(|record| record.strides_for(input.sizes()));
+        let strides = strides.map_or_else(|| row_major(input.sizes()), Ok)?;
+        let gpu = self.gpu().filter(|_| record.is_none_or(|record| record.on_gpu != Some(false)));
+        let Some(gpu) = gpu else { return input.on_host()?.with_strides(&strides) };
+        let on_gpu = input.with_strides(&strides)?.to_device(&gpu.pool)?;
+        if on_gpu.is_aligned() { Ok(on_gpu) } else { on_gpu.copy_with_strides() }
+    }
+
+    /// # Safety
+    /// As for [`Container::run`].
+    unsafe fn run_arranged(&self, inputs: &[Tensor]) -> Result<Vec<Tensor>, Error> {
         let host = self.library.host();
         let mut given: Vec<Handle> =
-            arranged.iter().map(|it| host.give(it)).collect::<Result<_, _>>()?;
+            inputs.iter().map(|it| host.give(it)).collect::<Result<_, _>>()?;
         let mut outputs = vec![ptr::null_mut(); self.output_count];
         // SAFETY: the handle is live, each array has its length, and the caller vouches for the rest.
         let printed = self.compute(|stream| unsafe {
@@ -189,24 +212,31 @@ impl Container {
             Vec::from_iter(outputs.into_iter().map(|output| host.take(output)))
         };
         host::print(&printed?);
-        for (input, copy) in inputs.zip(&arranged) {
-            let is_host_copy =
-                !input.is_on_gpu() && !copy.is_on_gpu() && input.data() != copy.data();
-            if is_host_copy && input.to_bytes()? != copy.to_bytes()? {
-                // SAFETY: the model has written this input, so the caller vouches for it.
-                unsafe { input.copy_from(copy) }?;
-            }
-        }
         outputs.into_iter().collect()
     }
 
-    fn arranged(&self, input: &Tensor, record: Option<&InputRecord>) -> Result<Tensor, Error> {
-        let strides = record.and_then(|record| record.strides_for(input.sizes()));
-        let strides = strides.map_or_else(|| row_major(input.sizes()), Ok)?;
-        match self.gpu().filter(|_| record.is_none_or(|record| record.on_gpu != Some(false))) {
-            Some(gpu) => input.with_strides(&strides)?.to_device(&gpu.pool),
-            None => input.on_host()?.with_strides(&strides),
+    /// Passes on what the model may have written to the copy of an input, within one device.
+    ///
+    /// # Safety
+    /// As for [`Container::run`].
+    unsafe fn write_back(&self, input: &Tensor, copy: &Tensor) -> Result<(), Error> {
+        if input.data() == copy.data() || input.gpu_index() != copy.gpu_index() {
+            return Ok(());
         }
+        // Comparing on a GPU would cost more than the copy. What repeats elements cannot be written.
+        let may_differ = match input.is_on_gpu() {
+            true => {
+                !input.sizes().iter().zip(input.strides()).any(|(&n, &step)| n > 1 && step == 0)
+            }
+            false => input.to_bytes()? != copy.to_bytes()?,
+        };
+        if may_differ {
+            // SAFETY: the caller vouches for an input that the model writes. Any other gets the
+            // bytes that it has.
+            unsafe { input.copy_from(copy) }?;
+            input.storage().pool().map_or(Ok(()), |pool| pool.context.finish())?;
+        }
+        Ok(())
     }
 
     /// Makes a call that computes, giving it the stream, and waits until it has been carried out.

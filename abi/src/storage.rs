@@ -30,13 +30,16 @@ pub(crate) struct Storage {
 }
 
 enum Owner {
+    /// The model, which does not let such a tensor out.
     Borrowed,
+    /// Another library, whose bytes stay until this is dropped.
+    Foreign {
+        _keeper: Box<dyn Send + Sync>,
+    },
     /// There are no bytes, and the artifact is told that they are on this type of device.
     Phantom(i32),
     Heap(*mut u8, Layout),
-    Pool {
-        _block: Block,
-    },
+    Pool(Block),
 }
 
 // SAFETY: the bytes belong to no thread. They are only written while being filled, or during a
@@ -51,13 +54,7 @@ impl Storage {
         let Some(pool) = pool else { return Self::allocate_on_host(len) };
         let block = pool.allocate(len)?;
         let (start, pool) = (block.start(), Some(Arc::clone(pool)));
-        Ok(Self {
-            start,
-            len,
-            owner: Owner::Pool { _block: block },
-            pool,
-            _charge: host::charge(len),
-        })
+        Ok(Self { start, len, owner: Owner::Pool(block), pool, _charge: host::charge(len) })
     }
 
     /// Zeroed, because the artifact may leave parts unwritten that are later read as bytes.
@@ -90,7 +87,17 @@ impl Storage {
         Self { start, len, owner: Owner::Borrowed, pool, _charge: None }
     }
 
-    /// For a survey, in which the artifact only asks what a tensor is like.
+    /// # Safety
+    /// As for [`Storage::borrow`], until `keeper` is dropped.
+    pub(crate) unsafe fn foreign(
+        pool: Option<Arc<Pool>>,
+        (start, len): (*mut u8, usize),
+        keeper: Box<dyn Send + Sync>,
+    ) -> Self {
+        Self { start, len, owner: Owner::Foreign { _keeper: keeper }, pool, _charge: None }
+    }
+
+    /// For a survey, in which the artifact only asks what a tensor is like, and for `None`.
     pub(crate) fn phantom(device_type: i32) -> Self {
         let owner = Owner::Phantom(device_type);
         Self { start: ptr::dangling_mut(), len: 0, owner, pool: None, _charge: None }
@@ -119,6 +126,17 @@ impl Storage {
 
     pub(crate) fn is_borrowed(&self) -> bool {
         matches!(self.owner, Owner::Borrowed)
+    }
+
+    pub(crate) fn is_phantom(&self) -> bool {
+        matches!(self.owner, Owner::Phantom(_))
+    }
+
+    /// Notes that work on other streams than the model's may use the bytes.
+    pub(crate) fn lend(&self) {
+        if let Owner::Pool(block) = &self.owner {
+            block.lend();
+        }
     }
 }
 

@@ -2,7 +2,10 @@
 //!
 //! An artifact is native code, and no check can foresee all that a corrupt one will do.
 
+#![expect(unsafe_code, reason = "signal-hook refuses the signals of a crash")]
+
 use std::ffi::c_int;
+use std::panic::PanicHookInfo;
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 use std::{mem, panic, process, ptr};
 
@@ -10,7 +13,7 @@ use crate::failure::tell;
 
 pub fn report_as_errors() {
     panic::set_hook(Box::new(|panic| {
-        tell(format_args!("error: an internal check failed: {panic}"));
+        tell_of(panic);
         process::exit(1);
     }));
     for signal in
@@ -25,12 +28,22 @@ pub fn report_as_errors() {
             libc::sigaction(signal, &action, ptr::null_mut());
         }
     }
-    // SAFETY: as above. A background job, for which the shell ignores the signal, stays so.
+    // A background job, for which the shell ignores Ctrl-C, goes on ignoring it.
+    // SAFETY: the handler only makes calls that are safe in one.
     unsafe {
         if libc::signal(libc::SIGINT, on_interrupt as *const () as usize) == libc::SIG_IGN {
             libc::signal(libc::SIGINT, libc::SIG_IGN);
         }
     }
+}
+
+/// From now on a panic is still reported, but can be caught.
+pub fn let_panics_unwind() {
+    panic::set_hook(Box::new(tell_of));
+}
+
+fn tell_of(panic: &PanicHookInfo) {
+    tell(format_args!("error: an internal check failed: {panic}"));
 }
 
 const UNEXPECTED: u8 = 0;

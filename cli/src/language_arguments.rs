@@ -52,35 +52,32 @@ pub struct LanguageArguments {
 }
 
 impl LanguageArguments {
-    /// The model alone.
-    pub fn load_model(&self) -> Result<LanguageModel> {
+    /// The model alone. If it `will_run`, its weights begin to be read.
+    pub fn load_model(&self, will_run: bool) -> Result<LanguageModel> {
         self.other_flags.answer()?;
         // The artifact's own checks would refuse a single token. `LanguageModel` checks instead.
         let model = self.load.load(LoadOptions::new().check_inputs(false))?;
-        let mut model = LanguageModel::new(model, self.load.artifact())?;
-        model.set_prefill_chunk(if self.sequential_prefill {
-            1
-        } else {
-            self.prefill_chunk as usize
-        });
+        let chunk = if self.sequential_prefill { 1 } else { self.prefill_chunk };
+        let mut model = LanguageModel::new(model, self.load.artifact(), chunk)?;
+        if will_run {
+            model.prepare()?;
+        }
         Ok(model)
     }
 
-    /// The model and its tokenizer, which takes longer and so is read meanwhile. If the model
-    /// `will_run`, its weights are read meanwhile too.
+    /// The model and its tokenizer, which takes longer and so is read meanwhile.
     pub fn load(&self, will_run: bool) -> Result<(LanguageModel, Tokenizer)> {
         thread::scope(|scope| {
             let read = || Tokenizer::new(self.tokenizer_files()?);
             let reader = thread::Builder::new().spawn_scoped(scope, read);
-            let mut model = self.load_model()?;
-            if will_run {
-                model.prepare()?;
-            }
+            let model = self.load_model(will_run)?;
             let tokenizer = match reader {
                 Ok(reader) => reader.join().map_err(|_| anyhow!("the tokenizer cannot be read"))?,
                 Err(_) => read(),
             }?;
-            model.vocabulary().map_or(Ok(()), |size| tokenizer.check_fits(size))?;
+            if let Some(vocabulary) = model.vocabulary() {
+                tokenizer.check_fits(vocabulary)?;
+            }
             Ok((model, tokenizer))
         })
     }

@@ -1,8 +1,10 @@
 //! The arguments of every command that loads a model.
 
+#![expect(unsafe_code, reason = "here the command line becomes consent to run an artifact's code")]
+
 use std::path::{Path, PathBuf};
 
-use aotload::{Backend, ByteSize, Device, LoadMode, LoadOptions, LoadReport, Model};
+use aotload::{Backend, ByteSize, Device, LoadMode, LoadOptions, LoadReport, Model, Survey};
 use clap::{Args, ValueEnum};
 use serde::{Deserialize, Serialize};
 
@@ -25,6 +27,8 @@ pub struct LoadArguments {
 
 #[derive(Args)]
 #[group(required = true, multiple = false)]
+// Otherwise it would come under the heading of the flags before it.
+#[command(next_help_heading = None::<&str>)]
 struct Source {
     /// The .so or .pt2 file, or the folder of an unzipped .pt2
     artifact: Option<PathBuf>,
@@ -98,10 +102,8 @@ fn device(text: &str) -> Result<String, aotload::Error> {
     }
 }
 
-/// `512MiB`, `24GB`, `24g` or bytes. A unit with no `B` is binary, as it is for docker.
-pub fn size(text: &str) -> Result<u64, parse_size::Error> {
-    let config = parse_size::Config::new();
-    if text.ends_with(['b', 'B']) { config } else { config.with_binary() }.parse_size(text)
+pub fn size(text: &str) -> Result<u64, aotload::Error> {
+    text.parse().map(|aotload::ByteSize(bytes)| bytes)
 }
 
 fn chunk_size(text: &str) -> Result<usize, String> {
@@ -180,6 +182,13 @@ impl LoadArguments {
     /// Loads the artifact with these arguments on top of `options`.
     pub fn load(&self, options: LoadOptions) -> Result<Model, aotload::Error> {
         self.loading.load(self.artifact(), self.load_mode, options)
+    }
+
+    /// Runs the artifact's code, though no kernel.
+    pub fn survey(&self) -> Result<Survey, aotload::Error> {
+        let options = self.options()?;
+        // SAFETY: the user asked for what only the file's own code can tell.
+        unsafe { options.survey(self.artifact()) }
     }
 }
 

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use clap::Args;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::failure::tell;
 use crate::text_file;
@@ -12,7 +13,7 @@ use crate::text_file;
 /// torchchat's.
 const DEFAULT: &str = "Hello, my name is";
 /// A program that starts us may leave stdin open and never write to it.
-const STDIN_PATIENCE_MILLISECONDS: i32 = 500;
+const STDIN_PATIENCE: Timespec = Timespec { tv_sec: 0, tv_nsec: 500_000_000 };
 
 #[derive(Args)]
 #[group(id = "text", multiple = false)]
@@ -27,6 +28,10 @@ pub struct PromptArguments {
 }
 
 impl PromptArguments {
+    pub fn is_given(&self) -> bool {
+        self.prompt.is_some() || self.prompt_file.is_some()
+    }
+
     pub fn text(&self) -> Result<String> {
         let read = |path: &Path| {
             text_file::read(path).map(|text| text.strip_suffix('\n').unwrap_or(&text).to_owned())
@@ -49,7 +54,7 @@ impl PromptArguments {
 }
 
 fn stdin_is_ready() -> bool {
-    let mut stdin = libc::pollfd { fd: libc::STDIN_FILENO, events: libc::POLLIN, revents: 0 };
-    // SAFETY: it is given one entry.
-    unsafe { libc::poll(&mut stdin, 1, STDIN_PATIENCE_MILLISECONDS) > 0 }
+    let stdin = io::stdin();
+    let mut awaited = [PollFd::new(&stdin, PollFlags::IN)];
+    poll(&mut awaited, Some(&STDIN_PATIENCE)).is_ok_and(|ready| ready > 0)
 }

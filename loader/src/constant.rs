@@ -2,9 +2,17 @@
 
 use aotload_abi::ConstantRecord;
 
-use crate::{DType, ErrorKind};
+use crate::{DType, Device, ErrorKind, Tensor};
 
 /// A parameter or buffer that an artifact holds.
+///
+/// ```
+/// # std::env::set_current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/.."))?;
+/// # let model = unsafe { aotload::LoadOptions::new().load("fixtures/demo/stories.pt2") }?;
+/// let caches = model.constants().iter().filter(|constant| constant.is_kv_cache());
+/// assert_eq!(caches.map(|cache| cache.bytes()).sum::<u64>(), 192 << 10);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct Constant {
     pub(crate) record: ConstantRecord,
@@ -30,6 +38,12 @@ impl Constant {
     /// The bytes from its first element to the end of its last.
     pub fn bytes(&self) -> u64 {
         self.record.bytes.len() as u64
+    }
+
+    /// Whether it is a parameter of the module, as opposed to a buffer or a literal. An export of
+    /// torch 2.5 does not tell, and has none.
+    pub fn is_parameter(&self) -> bool {
+        self.record.is_parameter
     }
 
     /// Whether it is the table that tokens index, as far as its name tells.
@@ -74,6 +88,18 @@ impl Constant {
             return Ok(());
         };
         Err(ErrorKind::WrongWeights(problem))
+    }
+
+    /// To stand in its place, a tensor must also lie as the kernels were compiled for.
+    pub(crate) fn check_stand_in(&self, tensor: &Tensor, model: Device) -> Result<(), ErrorKind> {
+        let (name, strides) = (self.name(), &self.record.strides);
+        let device = if self.record.on_gpu { model } else { Device::Cpu };
+        if tensor.device() == device && tensor.0.has_strides(strides) && tensor.0.is_aligned() {
+            return Ok(());
+        }
+        Err(ErrorKind::WrongWeights(format!(
+            "to be used in place, {name} must be aligned, on {device}, with the strides {strides:?}"
+        )))
     }
 }
 

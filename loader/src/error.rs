@@ -8,6 +8,14 @@ use aotload_abi::Error as Abi;
 use crate::{ByteSize, Device, GpuProblem, Shortfall};
 
 /// Why a load or a run failed.
+///
+/// ```
+/// # std::env::set_current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/.."))?;
+/// let error = aotload::LoadOptions::new().inspect("fixtures/demo/tokenizer.json").unwrap_err();
+/// assert!(matches!(error.kind(), aotload::ErrorKind::NotAnArtifact(_)));
+/// assert!(error.help().is_some_and(|help| help.contains("aoti_compile_and_package")));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Debug)]
 pub struct Error {
     path: Option<PathBuf>,
@@ -86,6 +94,9 @@ pub enum ErrorKind {
     /// The artifact was exported without its weights.
     #[error("does not hold its weights")]
     WeightsAbsent,
+    /// The artifact's weights were deferred, and the constants with these names still have none.
+    #[error("has not been given {}", crate::weights::some_of(.0))]
+    ConstantsMissing(Vec<String>),
     /// The system could not load the artifact's code, or a library that it needs.
     #[error("cannot be linked: {0}")]
     Link(String),
@@ -189,7 +200,7 @@ impl Error {
                 "pip install such a torch, and activate its environment or give that folder with --libtorch"
             }
             ErrorKind::OperatorRefused { .. } => {
-                "give a C++ operator's library with --op-library; any other needs PyTorch's own loader, or an export without it"
+                "give a C++ operator's library with --op-library; one in Python needs aotload's Python package, and any other PyTorch's own loader or an export without it"
             }
             ErrorKind::WrongWeights(_) => {
                 "save the exported module's parameters and buffers under the names that `aotload inspect --constants` lists"

@@ -7,6 +7,14 @@ use aotload_abi::InputRecord;
 use crate::{DType, ErrorKind, Tensor};
 
 /// What one input must be like, as the artifact's own checks demand it.
+///
+/// ```
+/// # std::env::set_current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/.."))?;
+/// # let model = unsafe { aotload::LoadOptions::new().load("fixtures/demo/stories.pt2") }?;
+/// let tokens = &model.inputs()[0];
+/// assert_eq!((tokens.dtype(), tokens.shape()), (aotload::DType::I32, &[1..=1, 2..=256][..]));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct Input(pub(crate) InputRecord);
 
@@ -22,19 +30,24 @@ impl Input {
     }
 
     /// Unlike the artifact's own checks, this sees a wrong rank.
-    pub(crate) fn check(&self, position: usize, given: &Tensor) -> Result<(), ErrorKind> {
+    pub(crate) fn check(
+        &self,
+        position: usize,
+        given: &Tensor,
+        allow_size_one: bool,
+    ) -> Result<(), ErrorKind> {
         let pairs = || self.shape().iter().zip(given.shape());
         let is_alike = given.dtype() == self.dtype() && given.shape().len() == self.shape().len();
-        if is_alike && pairs().all(|(range, size)| range.contains(size)) {
+        let fits = is_alike && pairs().all(|(range, size)| range.contains(size));
+        // An export takes it that a dynamic size is at least 2, and compiles code that needs only 1.
+        let works = is_alike
+            && pairs().all(|(range, size)| {
+                range.contains(size) || (*size == 1 && *range.start() == 2 && *range.end() > 2)
+            });
+        if fits || (works && allow_size_one) {
             return Ok(());
         }
-        let would_work = |(range, size): (&RangeInclusive<usize>, &usize)| {
-            range.contains(size) || (*size == 1 && *range.start() == 2 && *range.end() > 2)
-        };
-        let hint = match is_alike && pairs().all(would_work) {
-            true => "; size 1 works with the input checks off",
-            false => "",
-        };
+        let hint = if works { "; size 1 works with the input checks off" } else { "" };
         let (dtype, shape) = (given.dtype(), given.shape());
         Err(ErrorKind::InvalidInput(format!(
             "takes {self} as input {position}, not {dtype} {shape:?}{hint}"

@@ -6,9 +6,10 @@ use std::path::{Path, PathBuf};
 
 use aotload_abi::{Gpu, System};
 
-use crate::check::{self, Instructions};
+use crate::check::{self, Instructions, Runnable};
 use crate::link::Linker;
 use crate::open::{self, Artifact, Choice, Package, while_unchanged};
+use crate::plan::Room;
 use crate::{
     Backend, Constant, Device, Error, ErrorKind, Input, LoadOptions, MemoryPlan, plan, survey,
     threads, weights,
@@ -112,19 +113,21 @@ impl LoadOptions {
     /// Has an artifact list its constants and inputs, and plans a load. It reads no weights, and
     /// needs neither a GPU nor libtorch.
     ///
+    /// ```
+    /// # std::env::set_current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/.."))?;
+    /// // SAFETY: we trust this artifact.
+    /// let survey = unsafe { aotload::LoadOptions::new().survey("fixtures/cuda/2.11-bf16.pt2") }?;
+    /// assert_eq!(survey.input_names.len(), 2);
+    /// assert!(survey.plan?.resident_bytes > 0);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
     /// # Safety
     /// It runs the artifact's code, though no kernel. The file must be what AOTInductor compiled.
     pub unsafe fn survey(&self, path: impl AsRef<Path>) -> Result<Survey, Error> {
         self.with_artifact(path.as_ref(), |artifact| {
-            let (system, instructions) = (System::get()?, &Instructions::of(&artifact.elf));
-            instructions.check()?;
-            check::check_libraries(&artifact.elf, system, &self.operator_libraries)?;
-            let linker = Linker {
-                artifact,
-                instructions,
-                system,
-                operator_libraries: &self.operator_libraries,
-            };
+            let runnable = Runnable::check(artifact, self)?;
+            let linker = Linker::new(artifact, &runnable, self);
             // SAFETY: the caller vouches for the code, and the package outlives the image.
             let found = survey::survey(unsafe { survey::link(&linker) }?)?;
             let plan =
@@ -152,15 +155,15 @@ impl LoadOptions {
     ) -> Result<MemoryPlan, ErrorKind> {
         if !self.weights.is_empty() {
             let own = found.holds_weights.then_some(&artifact.weights);
-            weights::for_load(&found.constants, own, &self.weights)?;
+            weights::for_load(&found.constants, own, self)?;
         }
-        let mut room = self.room(None)?;
-        if let device @ Device::Cuda(index) = check::device_for(artifact, self.device)? {
-            room.gpu = match Gpu::open(index) {
-                Ok(gpu) => self.room(Some(&gpu))?.gpu,
-                Err(_) => Some(self.gpu_room(device, u64::MAX, u64::MAX)?),
-            };
-        }
+        let room = match check::device_for(artifact, self.device)? {
+            Device::Cpu => Room::measure(None, self),
+            device @ Device::Cuda(index) => match Gpu::open(index) {
+                Ok(gpu) => Room::measure(Some(&gpu), self),
+                Err(_) => Room::imagine(device, self),
+            },
+        }?;
         Ok(plan::plan(&found.constants, &room)?.memory)
     }
 

@@ -20,19 +20,19 @@
 //!
 //! # What it asks of your process
 //!
-//! - A range check that fails inside one of the artifact's OpenMP regions cannot be unwound. It
-//!   is printed, and **the process exits** with status 1. Validate indices, such as token ids,
-//!   before [`Model::run`].
-//! - Other failed checks are C++ exceptions that pass through a Rust frame, so build with the
-//!   default `panic = "unwind"`.
+//! - Build with the default `panic = "unwind"`: an artifact's failed checks are C++ exceptions
+//!   that pass through a Rust frame.
+//! - Under [`Backend::Libtorch`], validate indices, such as token ids, before [`Model::run`]. A
+//!   range check that fails in a parallel kernel there is printed, and **the process exits**.
 //! - The first load installs a handler for `SIGBUS`, so that truncating a loaded file is an error
 //!   and no crash. It passes on any signal that is not about a loaded file.
 
-mod attachments;
 mod check;
+mod clock;
 mod constant;
 mod device;
 mod error;
+mod exchange;
 mod input;
 mod inspect;
 mod link;
@@ -55,6 +55,7 @@ pub use aotload_abi::{Backend, DType, GpuProblem, WorkingMemory};
 pub use constant::Constant;
 pub use device::Device;
 pub use error::{Error, ErrorKind};
+pub use exchange::RawParts;
 pub use input::Input;
 pub use inspect::{Inspection, Packaging, Survey, WeightLayout};
 pub use memory::{MemoryMonitor, MemoryPeaks};

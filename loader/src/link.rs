@@ -6,25 +6,26 @@
 
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsRawFd, FromRawFd};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use aotload_abi::{Gpu, Host, Library, Settings, Supplier, System};
+use aotload_abi::{Gpu, Host, Library, Libtorch, Settings, Supplier, System};
 use object::elf::{self, Dyn64, SymbolInfo};
 use object::{I64, LittleEndian as Le, Pod, U64};
+use rustix::fs::{MemfdFlags, memfd_create};
 
-use crate::check::{self, Instructions};
+use crate::check::{self, Chosen, Instructions, Runnable};
 use crate::open::{Artifact, Elf, WEIGHTS_SYMBOL};
-use crate::{ErrorKind, WeightLayout};
+use crate::{ErrorKind, LoadOptions, WeightLayout};
 
 /// What each image of one artifact is made from.
 pub(crate) struct Linker<'a> {
     pub artifact: &'a Artifact<'a>,
-    pub instructions: &'a Instructions,
-    pub system: &'static System,
-    pub operator_libraries: &'a [PathBuf],
+    instructions: &'a Instructions,
+    system: &'static System,
+    operator_libraries: &'a [PathBuf],
 }
 
 pub(crate) struct Linked {
@@ -33,7 +34,26 @@ pub(crate) struct Linked {
     pub image: File,
 }
 
-impl Linker<'_> {
+impl<'a> Linker<'a> {
+    pub fn new(artifact: &'a Artifact, runnable: &'a Runnable, options: &'a LoadOptions) -> Self {
+        let Runnable { system, instructions } = runnable;
+        Self { artifact, instructions, system, operator_libraries: &options.operator_libraries }
+    }
+
+    /// # Safety
+    /// It runs libtorch and the operator libraries, if that is the backend.
+    pub unsafe fn supplier(&self, chosen: &Chosen) -> Result<Supplier, ErrorKind> {
+        let Chosen::Libtorch { installation, nodes } = chosen else { return Ok(Supplier::Native) };
+        // Without a slash, the dynamic linker would look elsewhere.
+        let libraries =
+            Vec::from_iter(self.operator_libraries.iter().map(|it| Path::new(".").join(it)));
+        let with_cuda = self.artifact.is_cuda();
+        // SAFETY: the caller's promise.
+        let libtorch =
+            unsafe { Libtorch::open(&installation.folder, with_cuda, &libraries, nodes.as_ref()) }?;
+        Ok(Supplier::Libtorch(libtorch.into()))
+    }
+
     /// # Safety
     /// The artifact must be sound, and its weights must stay mapped until the library is dropped.
     pub unsafe fn link(
@@ -88,13 +108,7 @@ struct Image<'a> {
 
 impl<'a> Image<'a> {
     fn copy_of(elf: &'a Elf) -> io::Result<Self> {
-        // SAFETY: the name is a C string, and a new descriptor has no other owner.
-        let file = unsafe {
-            match libc::memfd_create(c"aotload-image".as_ptr(), libc::MFD_CLOEXEC) {
-                -1 => return Err(io::Error::last_os_error()),
-                descriptor => File::from_raw_fd(descriptor),
-            }
-        };
+        let file = File::from(memfd_create(c"aotload-image", MemfdFlags::CLOEXEC)?);
         // The artifact finds appended weights by counting back from the end.
         file.set_len(elf.bytes.len() as u64)?;
         let image = Self { elf, file };

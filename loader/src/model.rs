@@ -15,10 +15,33 @@ use crate::{
 ///
 /// Each model has its own code and state, even if another was loaded from the same file. Dropping
 /// it unloads the code, unmaps the file and frees its GPU memory.
+///
+/// ```
+/// # std::env::set_current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/.."))?;
+/// use aotload::{LoadOptions, Tensor};
+///
+/// let options = LoadOptions::new().allow_size_one(true);
+/// // SAFETY: we trust this artifact, and give it the inputs that it was exported for.
+/// let mut model = unsafe { options.load("fixtures/demo/stories.pt2") }?;
+///
+/// // Greedy decoding. The KV cache is a buffer of the model.
+/// let mut tokens = vec![0i32];
+/// for position in 0..8i32 {
+///     let token = Tensor::from_slice(&[1, 1], &tokens[tokens.len() - 1..])?;
+///     let logits = model.run(&[token, Tensor::from_slice(&[1], &[position])?])?[0].to_f32_vec()?;
+///     let best = (0..).zip(logits).max_by(|(_, one), (_, other)| one.total_cmp(other));
+///     tokens.extend(best.map(|(token, _)| token));
+/// }
+/// assert_eq!(tokens.len(), 9);
+/// assert_eq!(model.working_memory().held_bytes, 0);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 pub struct Model {
     pub(crate) instance: Instance,
     pub(crate) path: PathBuf,
     pub(crate) description: Description,
+    /// The indices of the constants that have not been given values yet.
+    pub(crate) deferred: Vec<usize>,
     pub(crate) metadata: BTreeMap<String, String>,
     pub(crate) options: LoadOptions,
     pub(crate) report: LoadReport,
@@ -32,27 +55,33 @@ impl Model {
     /// weights are in the file's mapping, and the file has been written to since the load, the
     /// result is [`ErrorKind::FileChanged`].
     ///
-    /// On a GPU, inputs are copied there, so the caller does not see a write to one. The call
-    /// waits for the device. Outputs stay there until they are read.
+    /// An input that lies on another device than the model is copied there, so the caller does not
+    /// see a write to it. On a GPU the call waits for the device, and outputs stay there.
     pub fn run(&mut self, inputs: &[Tensor]) -> Result<Vec<Tensor>, Error> {
-        let (Instance { container, files, .. }, description) =
-            (&mut self.instance, &self.description);
-        let outcome = while_unchanged(files, || {
-            let (expected, given) = (description.input_names.len(), inputs.len());
-            if given != expected {
-                return Err(ErrorKind::InvalidInput(format!(
-                    "takes {expected} inputs, not {given}"
-                )));
-            }
-            if self.report.checks_inputs {
-                let mut pairs = description.inputs.iter().zip(inputs).enumerate();
-                pairs.try_for_each(|(position, (kind, input))| kind.check(position, input))?;
-            }
-            let records = description.inputs.iter().map(|kind| &kind.0);
-            // SAFETY: whoever loaded the model vouched for its inputs.
-            Ok(unsafe { container.run(inputs.iter().map(|input| &input.0), records) }?)
-        });
+        self.about(self.check_call(inputs))?;
+        let Instance { container, files, .. } = &mut self.instance;
+        let records = self.description.inputs.iter().map(|kind| &kind.0);
+        // SAFETY: whoever loaded the model vouched for its inputs.
+        let run = || Ok(unsafe { container.run(inputs.iter().map(|input| &input.0), records) }?);
+        let outcome = while_unchanged(files, run);
         Ok(self.about(outcome)?.into_iter().map(Tensor).collect())
+    }
+
+    fn check_call(&self, inputs: &[Tensor]) -> Result<(), ErrorKind> {
+        if !self.deferred.is_empty() {
+            let names = self.deferred.iter().map(|&at| self.constants()[at].name().into());
+            return Err(ErrorKind::ConstantsMissing(names.collect()));
+        }
+        let (expected, given) = (self.input_names().len(), inputs.len());
+        if given != expected {
+            return Err(ErrorKind::InvalidInput(format!("takes {expected} inputs, not {given}")));
+        }
+        if self.report.checks_inputs {
+            for (position, (kind, input)) in self.inputs().iter().zip(inputs).enumerate() {
+                kind.check(position, input, self.options.allow_size_one)?;
+            }
+        }
+        Ok(())
     }
 
     /// Starts reading mapped weights in the background, which speeds up the first run, most of all
@@ -108,17 +137,48 @@ impl Model {
         }))
     }
 
-    /// Overwrites some of [`Model::constants`] in place, and folds constants again. If a name, a
-    /// type or a shape is wrong, nothing changes.
+    /// Overwrites some of [`Model::constants`] with a copy of these values, and folds constants
+    /// again. If a name, a type or a shape is wrong, nothing changes.
+    ///
+    /// ```
+    /// # std::env::set_current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/.."))?;
+    /// # let mut model = unsafe { aotload::LoadOptions::new().load("fixtures/demo/stories.pt2") }?;
+    /// let other = model.read_constant("layers.0.input_layernorm.weight")?;
+    /// model.write_constants(&[("norm.weight", &other)])?;
+    /// assert_eq!(model.read_constant("norm.weight")?.to_bytes()?, other.to_bytes()?);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn write_constants(&mut self, values: &[(&str, &Tensor)]) -> Result<(), Error> {
-        let checked = |&(name, tensor): &(&str, &Tensor)| {
-            let index = self.index_of(name)?;
-            self.constants()[index].check_replacement(Ok(tensor.dtype()), tensor.shape())?;
-            Ok((index, tensor.0.clone()))
-        };
-        let values: Vec<_> = self.about(values.iter().map(checked).collect())?;
+        let values = self.about(self.indexed(values))?;
         let outcome = self.instance.write(&self.description.constants, &values);
-        self.about(outcome)
+        self.note_given(outcome, values.iter().map(|(at, _)| *at))
+    }
+
+    /// Like [`Model::write_constants`], but keeps the tensors and uses them where they lie, so each
+    /// must have its constant's device and strides. On a GPU, the constants' own memory stays
+    /// allocated.
+    ///
+    /// ```
+    /// # std::env::set_current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/.."))?;
+    /// # let mut model = unsafe { aotload::LoadOptions::new().load("fixtures/artifacts/2.16-blob.pt2") }?;
+    /// let zeros = aotload::Tensor::from_slice(&[3, 9], &[0f32; 27])?;
+    /// // SAFETY: only this thread uses the tensor.
+    /// unsafe { model.share_constants(&[("k_cache", &zeros)]) }?;
+    /// model.run(&[aotload::Tensor::from_slice(&[3, 16], &[1f32; 48])?])?;
+    /// assert_ne!(zeros.to_vec::<f32>()?, [0.0; 27]);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
+    /// # Safety
+    /// No other thread may use one that the model changes, such as a KV cache, during a run.
+    pub unsafe fn share_constants(&mut self, values: &[(&str, &Tensor)]) -> Result<(), Error> {
+        let indexed = self.about(self.indexed(values))?;
+        for ((at, _), (_, tensor)) in indexed.iter().zip(values) {
+            self.about(self.constants()[*at].check_stand_in(tensor, self.report.device))?;
+        }
+        let tensors = indexed.iter().map(|(at, tensor)| (*at, Some(tensor.clone())));
+        let outcome = self.instance.stand_in(&self.description.constants, tensors);
+        self.note_given(outcome, indexed.iter().map(|(at, _)| *at))
     }
 
     /// Gives [`Model::constants`] the values that these safetensors files, or folders of them,
@@ -130,9 +190,10 @@ impl Model {
     pub fn replace_weights(&mut self, paths: &[impl AsRef<Path>]) -> Result<(), Error> {
         let paths = Vec::from_iter(paths.iter().map(|path| path.as_ref().to_owned()));
         let constants = &self.description.constants;
-        let outcome = weights::from_checkpoints(constants, &paths)
-            .and_then(|sources| self.instance.replace(constants, sources, &self.options));
-        self.about(outcome)
+        let sources = self.about(weights::from_checkpoints(constants, &paths))?;
+        let given = Vec::from_iter((0..sources.len()).filter(|&at| sources[at].is_some()));
+        let outcome = self.instance.replace(constants, sources, &self.options);
+        self.note_given(outcome, given)
     }
 
     /// What the model's calls hold now, and the most that they have held. Under libtorch, that
@@ -151,7 +212,31 @@ impl Model {
         index.ok_or_else(|| ErrorKind::InvalidInput(format!("has no constant called {name}")))
     }
 
-    fn about<T>(&self, outcome: Result<T, ErrorKind>) -> Result<T, Error> {
+    /// Each tensor with the index of the constant whose values it can be.
+    fn indexed(
+        &self,
+        values: &[(&str, &Tensor)],
+    ) -> Result<Vec<(usize, aotload_abi::Tensor)>, ErrorKind> {
+        let checked = |&(name, tensor): &(&str, &Tensor)| {
+            let index = self.index_of(name)?;
+            self.constants()[index].check_replacement(Ok(tensor.dtype()), tensor.shape())?;
+            Ok((index, tensor.0.clone()))
+        };
+        values.iter().map(checked).collect()
+    }
+
+    /// If `outcome` is a success, the constants with these indices are not deferred any more.
+    fn note_given(
+        &mut self,
+        outcome: Result<(), ErrorKind>,
+        given: impl IntoIterator<Item = usize>,
+    ) -> Result<(), Error> {
+        self.about(outcome)?;
+        given.into_iter().for_each(|index| self.deferred.retain(|&at| at != index));
+        Ok(())
+    }
+
+    pub(crate) fn about<T>(&self, outcome: Result<T, ErrorKind>) -> Result<T, Error> {
         outcome.map_err(|kind| Error::about(&self.path, kind))
     }
 }

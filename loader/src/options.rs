@@ -5,19 +5,36 @@ use std::ops::ControlFlow;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use crate::open::Choice;
 use crate::{Backend, Device};
 
 /// How to load an artifact.
+///
+/// ```
+/// # std::env::set_current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/.."))?;
+/// use aotload::{Backend, LoadOptions};
+///
+/// let options = LoadOptions::new()
+///     .backend(Backend::Native)
+///     .threads(1)
+///     .weights("fixtures/artifacts/2.6-weightless.weights.safetensors");
+/// // SAFETY: we trust this artifact.
+/// let model = unsafe { options.load("fixtures/artifacts/2.6-weightless.so") }?;
+/// assert_eq!(model.report().threads, 1);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct LoadOptions {
     pub(crate) model: Option<String>,
     pub(crate) weights: Vec<PathBuf>,
+    pub(crate) defer_weights: bool,
     pub(crate) backend: Option<Backend>,
     pub(crate) libtorch: Option<PathBuf>,
     pub(crate) operator_libraries: Vec<PathBuf>,
     pub(crate) device: Option<Device>,
     pub(crate) threads: usize,
     pub(crate) check_inputs: bool,
+    pub(crate) allow_size_one: bool,
     pub(crate) load_mode: Option<LoadMode>,
     pub(crate) chunk_bytes: usize,
     pub(crate) readers: usize,
@@ -57,12 +74,14 @@ impl Default for LoadOptions {
         Self {
             model: None,
             weights: Vec::new(),
+            defer_weights: false,
             backend: None,
             libtorch: None,
             operator_libraries: Vec::new(),
             device: None,
             threads: 0,
             check_inputs: true,
+            allow_size_one: false,
             load_mode: None,
             chunk_bytes: 0,
             readers: 0,
@@ -92,6 +111,29 @@ impl LoadOptions {
     #[must_use]
     pub fn weights(mut self, path: impl Into<PathBuf>) -> Self {
         self.weights.push(path.into());
+        self
+    }
+
+    /// Whether an artifact that lacks weights loads all the same, to be given them through its
+    /// [`Model`](crate::Model). It cannot run until it has them all. Off by default.
+    ///
+    /// ```
+    /// # std::env::set_current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/.."))?;
+    /// use aotload::{ErrorKind, LoadOptions, Tensor};
+    ///
+    /// let options = LoadOptions::new().defer_weights(true);
+    /// // SAFETY: we trust this artifact, and give it the input that it was exported for.
+    /// let mut model = unsafe { options.load("fixtures/artifacts/2.6-weightless.so") }?;
+    /// let inputs = [Tensor::from_slice(&[3, 16], &[1f32; 48])?];
+    /// assert!(matches!(model.run(&inputs).unwrap_err().kind(), ErrorKind::ConstantsMissing(_)));
+    ///
+    /// model.replace_weights(&["fixtures/artifacts/2.6-weightless.weights.safetensors"])?;
+    /// assert_eq!(model.run(&inputs)?[0].shape(), [3, 9]);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    #[must_use]
+    pub fn defer_weights(mut self, defer: bool) -> Self {
+        self.defer_weights = defer;
         self
     }
 
@@ -130,7 +172,7 @@ impl LoadOptions {
     /// The number of threads that compute: up to 1,024, and no more than a package has room for.
     ///
     /// The default, 0, means one for each physical core, within the process's CPU limits and
-    /// `OMP_NUM_THREADS`. An artifact's own kernels ignore this if a count is compiled into them.
+    /// `OMP_NUM_THREADS`.
     #[must_use]
     pub fn threads(mut self, threads: usize) -> Self {
         self.threads = threads;
@@ -140,11 +182,20 @@ impl LoadOptions {
     /// Whether the artifact checks the type and shape of its inputs. On by default.
     ///
     /// Artifacts have these checks from torch 2.7. Most miss dynamic sizes that should be equal
-    /// and are not. They also reject size 1 in a dynamic dimension, which works, so turn them off to
-    /// decode with a dynamic language model.
+    /// and are not. They also reject size 1 in a dynamic dimension, which works, unless you
+    /// [allow it](LoadOptions::allow_size_one).
     #[must_use]
     pub fn check_inputs(mut self, check: bool) -> Self {
         self.check_inputs = check;
+        self
+    }
+
+    /// Whether the input checks let a dynamic dimension have size 1, as decoding and a batch of one
+    /// need. aotload then checks each input's type and shape in the artifact's place, and never
+    /// notices dynamic sizes that disagree. Off by default.
+    #[must_use]
+    pub fn allow_size_one(mut self, allow: bool) -> Self {
+        self.allow_size_one = allow;
         self
     }
 
@@ -208,6 +259,10 @@ impl LoadOptions {
     ) -> Self {
         self.observer = Observer(Arc::new(observer));
         self
+    }
+
+    pub(crate) fn choice<'a>(&'a self, otherwise: Choice<'a>) -> Choice<'a> {
+        self.model.as_deref().map_or(otherwise, Choice::Named)
     }
 
     /// For a model to keep. The observer belongs to the load, and ends with it.

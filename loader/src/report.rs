@@ -8,6 +8,18 @@ use aotload_abi::Gpu;
 use crate::{Backend, Device, ErrorKind, LoadMode, MemoryPeaks, MemoryPlan};
 
 /// What a load chose, and what it cost.
+///
+/// ```
+/// # std::env::set_current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/.."))?;
+/// # let model = unsafe { aotload::LoadOptions::new().load("fixtures/demo/stories.pt2") }?;
+/// let report = model.report();
+/// for step in &report.steps {
+///     println!("{}: {:?}", step.name, step.duration);
+/// }
+/// println!("peak: {}", aotload::ByteSize(report.memory.host_bytes));
+/// assert!(report.gpu.is_none());
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct LoadReport {
@@ -19,7 +31,7 @@ pub struct LoadReport {
     pub device: Device,
     /// How many threads compute.
     pub threads: usize,
-    /// Whether the artifact checks its inputs: it was asked to, and it is new enough to have checks.
+    /// Whether inputs are checked: that was asked for, and the artifact is new enough to tell.
     pub checks_inputs: bool,
     /// The size of the weights in the file, buffers and padding included. For an artifact that
     /// has none, the size of its constants.

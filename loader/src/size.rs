@@ -1,11 +1,21 @@
-//! Sizes as people read them.
+//! Sizes as people read and type them.
 
 use std::fmt;
+use std::str::FromStr;
 
-/// Shows a number of bytes as aotload's messages do.
+use crate::Error;
+
+/// A number of bytes, as aotload's messages show it and its options take it.
+///
+/// A unit with no `B` is binary, as it is for docker.
 ///
 /// ```
-/// assert_eq!(aotload::ByteSize(3 << 29).to_string(), "1.5 GiB");
+/// use aotload::ByteSize;
+///
+/// assert_eq!(ByteSize(3 << 29).to_string(), "1.5 GiB");
+/// assert_eq!("24GB".parse::<ByteSize>()?.0, 24_000_000_000);
+/// assert_eq!("24g".parse::<ByteSize>()?.0, 24 << 30);
+/// # Ok::<(), aotload::Error>(())
 /// ```
 #[derive(Clone, Copy, Debug)]
 pub struct ByteSize(pub u64);
@@ -18,5 +28,17 @@ impl fmt::Display for ByteSize {
             _ => ("GiB", 30),
         };
         write!(out, "{:.1} {unit}", self.0 as f64 / f64::from(1 << shift))
+    }
+}
+
+impl FromStr for ByteSize {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let decimal = parse_size::Config::new();
+        let units = if text.ends_with(['b', 'B']) { decimal } else { decimal.with_binary() };
+        units.parse_size(text).map(Self).map_err(|_| {
+            Error::of_argument(format!("a size is like 512MiB, 24GB, 24g or 4096, not {text:?}"))
+        })
     }
 }

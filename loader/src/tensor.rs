@@ -2,12 +2,13 @@
 
 use std::fmt;
 
-use crate::{DType, Error};
+use crate::{DType, Device, Error};
 
 /// An input or an output of a model.
 ///
 /// The output of a model on a GPU lies there. Reading it copies only its own elements to the host,
-/// so [`Tensor::select`] first what you need.
+/// so [`Tensor::select`] first what you need. A clone is another view of the same elements.
+#[derive(Clone)]
 pub struct Tensor(pub(crate) aotload_abi::Tensor);
 
 impl Tensor {
@@ -36,6 +37,21 @@ impl Tensor {
     /// The size of each dimension.
     pub fn shape(&self) -> &[usize] {
         self.0.sizes()
+    }
+
+    /// Where the elements lie.
+    pub fn device(&self) -> Device {
+        self.0.gpu_index().map_or(Device::Cpu, Device::Cuda)
+    }
+
+    /// Whether it stands for an output that is `None` in Python. It then has no elements.
+    pub fn is_none(&self) -> bool {
+        self.0.is_none()
+    }
+
+    /// This tensor if it lies in host memory, and otherwise a copy there.
+    pub fn to_host(&self) -> Result<Self, Error> {
+        self.0.on_host().map(Self).map_err(Error::of_tensor)
     }
 
     /// A view of `index` in `dimension`, without that dimension, like `torch.select`.

@@ -1,10 +1,10 @@
 //! The library's own promises.
 
-use std::process::Command;
-use std::{env, fs, thread};
+use std::{fs, thread};
 
 use aotload::{DType, ErrorKind, LoadOptions, Model, Tensor};
 
+use crate::against_torch::assert_model_replays;
 use crate::answers::Answers;
 use crate::fixtures::{self, *};
 
@@ -99,23 +99,23 @@ fn a_failed_range_check_is_an_error_and_the_model_goes_on() {
 }
 
 #[test]
-fn a_failed_range_check_in_a_parallel_region_exits_with_1() {
-    const CHILD: &str = "AOTLOAD_TEST_CHILD";
-    if env::var_os(CHILD).is_some() {
-        let artifact = fixtures::path(OPERATORS);
-        let mut inputs = Answers::of(&artifact).calls().remove(0).inputs;
-        inputs[3] = Tensor::from_slice(&[8192], &[1000i64; 8192]).unwrap();
-        panic!("the run returned {:?}", load(&artifact).run(&inputs));
+fn a_failed_range_check_in_a_parallel_region_is_an_error_too() {
+    let (artifact, answers) = (fixtures::path(OPERATORS), Answers::of(&fixtures::path(OPERATORS)));
+    for (threads, wrong_at) in [(1, 0), (2, 0), (2, 8191), (5, 4000)] {
+        let mut model = try_load(LoadOptions::new().threads(threads), &artifact).unwrap();
+        let at_rest = model.working_memory();
+        let mut inputs = answers.calls().remove(0).inputs;
+        let mut indices = inputs[3].to_vec::<i64>().unwrap();
+        indices[wrong_at] = 1000;
+        inputs[3] = Tensor::from_slice(&[8192], &indices).unwrap();
+        let error = model.run(&inputs).unwrap_err();
+        assert!(
+            matches!(error.kind(), ErrorKind::Execution(why) if why.contains("out of bounds")),
+            "{error}"
+        );
+        assert_eq!(model.working_memory().held_bytes, at_rest.held_bytes);
+        assert_model_replays(&mut model, &artifact, &answers);
     }
-    let mut this_test = Command::new(env::current_exe().unwrap());
-    let output = this_test
-        .args(["--exact", thread::current().name().unwrap()])
-        .env(CHILD, "1")
-        .output()
-        .unwrap();
-    let stderr = String::from_utf8(output.stderr).unwrap();
-    assert_eq!((output.status.code(), stderr.lines().count()), (Some(1), 1), "{stderr}");
-    assert!(stderr.starts_with("error: ") && stderr.contains("out of bounds"), "{stderr}");
 }
 
 #[test]

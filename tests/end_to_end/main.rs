@@ -8,6 +8,7 @@ mod bench;
 mod changed_file;
 mod chat;
 mod command;
+mod completions;
 mod exported;
 mod fixtures;
 mod generate;

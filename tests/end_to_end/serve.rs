@@ -1,6 +1,6 @@
 //! `aotload serve`, over plain HTTP on loopback. `tests/torch/test_server.py` has OpenAI's client.
 
-use std::io::{BufRead, BufReader, Read, Write};
+use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
@@ -17,7 +17,7 @@ use crate::fixtures::{self, *};
 struct Server {
     process: Child,
     address: String,
-    _log: BufReader<ChildStderr>,
+    log: BufReader<ChildStderr>,
 }
 
 impl Server {
@@ -38,17 +38,37 @@ impl Server {
         log.read_line(&mut line).unwrap();
         let address = line.trim().split_once("http://").expect(&line).1.to_owned();
         assert!(address.starts_with("127.0.0.1:"));
-        Self { process, address, _log: log }
+        Self { process, address, log }
+    }
+
+    /// A CUDA fixture on the simulator, with that much memory on the GPU.
+    fn simulated(simulator: &Simulator, artifact: &str, budget: &str) -> Self {
+        let vocabulary = Value::from_iter((0..VOCABULARY).map(|id| (format!("t{id}"), id)));
+        let file = json!({"model": {"type": "BPE", "vocab": vocabulary, "merges": []}});
+        let tokenizer = scratch("t.json", file.to_string());
+        let mut command = simulator.command(env!("CARGO_BIN_EXE_aotload"));
+        command.arg("serve").arg(fixtures::path(artifact));
+        command.arg("--tokenizer-path").arg(&tokenizer.path);
+        Self::start(command.args(["--reserve", "0", "--device-memory", budget]))
+    }
+
+    /// Ends it, and gives what it has printed since it began to serve.
+    fn log(mut self) -> String {
+        self.process.kill().unwrap();
+        io::read_to_string(&mut self.log).unwrap()
+    }
+
+    fn send_bytes(&self, bytes: &str) -> TcpStream {
+        let mut stream = TcpStream::connect(&self.address).unwrap();
+        stream.set_read_timeout(Some(Duration::from_secs(120))).unwrap();
+        stream.write_all(bytes.as_bytes()).unwrap();
+        stream
     }
 
     /// HTTP 1.0 has no chunks, and ends a response by closing.
     fn send(&self, route: &str, header: &str, body: &str) -> TcpStream {
-        let mut stream = TcpStream::connect(&self.address).unwrap();
-        stream.set_read_timeout(Some(Duration::from_secs(120))).unwrap();
-        let request =
-            format!("{route} HTTP/1.0\r\nContent-Length: {}\r\n{header}\r\n{body}", body.len());
-        stream.write_all(request.as_bytes()).unwrap();
-        stream
+        let len = body.len();
+        self.send_bytes(&format!("{route} HTTP/1.0\r\nContent-Length: {len}\r\n{header}\r\n{body}"))
     }
 
     fn get(&self, path: &str) -> (u16, String) {
@@ -225,23 +245,69 @@ fn a_model_that_cannot_recover_fails_health() {
 
 #[test]
 fn running_out_of_memory_fails_one_request() {
-    let vocabulary = Value::from_iter((0..VOCABULARY).map(|id| (format!("t{id}"), id)));
-    let tokenizer = scratch(
-        "t.json",
-        json!({"model": {"type": "BPE", "vocab": vocabulary, "merges": []}}).to_string(),
-    );
     let simulator = Simulator::new("--kernels skip");
-    let mut command = simulator.command(env!("CARGO_BIN_EXE_aotload"));
-    command
-        .arg("serve")
-        .arg(fixtures::path("cuda/2.11-bf16.pt2"))
-        .arg("--tokenizer-path")
-        .arg(&tokenizer.path);
-    let server = Server::start(command.args(["--reserve", "0", "--device-memory", "120KiB"]));
+    let server = Server::simulated(&simulator, "cuda/2.11-bf16.pt2", "120KiB");
     for _ in 0..2 {
         let (status, answer) = server.post(TEXT, &json!({"prompt": [1, 2, 3]}));
         assert_eq!((status, answer["error"]["code"].as_str()), (503, Some("out_of_memory")));
         assert_eq!(server.get("/health").0, 200);
+    }
+}
+
+#[test]
+fn a_chunk_that_was_halved_for_one_request_is_whole_again_for_the_next() {
+    let simulator = Simulator::new("--kernels skip");
+    let server = Server::simulated(&simulator, "cuda/2.16-f32-embedded.so", "600KiB");
+    for _ in 0..2 {
+        let (status, answer) = server.post(TEXT, &json!({"prompt": vec![5; 150], "max_tokens": 1}));
+        // Calls of half the length have filled the cache, so none of it is exact.
+        let reused = &answer["usage"]["prompt_tokens_details"]["cached_tokens"];
+        assert_eq!((status, reused), (200, &json!(0)), "{answer}");
+    }
+    let log = server.log();
+    assert_eq!(log.matches("trying a prefill chunk of 64").count(), 2, "{log}");
+}
+
+#[test]
+fn bad_tokens_have_their_codes_and_name_the_model_without_its_path() {
+    let server = Server::of(&fixtures::path(DEMO), "");
+    for (prompt, code, message) in [
+        (
+            vec![1; 257],
+            "context_length_exceeded",
+            "the prompt has 257 tokens, and the context of stories holds 256",
+        ),
+        (vec![768], "invalid_value", "token 768 is out of range: stories has a vocabulary of 768"),
+    ] {
+        let error = &server.post(TEXT, &json!({"prompt": prompt})).1["error"];
+        assert_eq!((&error["code"], &error["message"]), (&json!(code), &json!(message)));
+    }
+}
+
+#[test]
+fn a_client_that_stalls_is_dropped_and_its_connection_goes_to_the_next() {
+    let server = Server::of(&fixtures::path(DEMO), "--max-connections 1 --read-timeout 1");
+    for start in ["", "GET /health HTTP/1.1\r\nHost: "] {
+        let started = Instant::now();
+        let stalled = server.send_bytes(start);
+        assert_eq!(server.get("/health").0, 200);
+        assert!((1..30).contains(&started.elapsed().as_secs()), "{:?}", started.elapsed());
+        assert_eq!(io::read_to_string(stalled).unwrap(), "");
+    }
+    let half_a_body = format!("{TEXT} HTTP/1.0\r\nContent-Length: 2\r\n\r\n{{");
+    assert_eq!(response(server.send_bytes(&half_a_body)).0, 408);
+}
+
+#[test]
+fn waiting_for_the_model_is_not_stalling() {
+    let server = Server::of(&fixtures::path(EXPORTED), "--read-timeout 1");
+    let started = Instant::now();
+    assert_eq!(response(server.occupy(false)).0, 200);
+    // So many that the last one waits well past the timeout.
+    let count = (3.0 / started.elapsed().as_secs_f64()).ceil().min(60.0) as usize;
+    let clients = Vec::from_iter((0..count).map(|_| server.occupy(true)));
+    for client in clients {
+        assert!(response(client).1.ends_with("data: [DONE]\n\n"));
     }
 }
 

@@ -49,10 +49,14 @@ fn chat_is_a_command_and_a_flag() {
     let answer = |verb, flags: &str| {
         let (mut command, _files) =
             torchchat(verb, &format!("--seed 1 --max-new-tokens 9 {flags}"));
-        succeed(command.stdin(typed("Once\n/bye\nnever read\n"))).0
+        succeed(command.stdin(typed("Once\n/bye\nnever read\n")))
     };
-    assert_eq!(answer("chat", "").lines().count(), 1);
-    assert_eq!(answer("generate", "--chat"), answer("chat", ""));
+    let (expected, _) = answer("chat", "");
+    assert_eq!(expected.lines().count(), 1);
+    for (flags, has_prompt) in [("--chat", false), ("--chat --prompt Hello", true)] {
+        let (found, notes) = answer("generate", flags);
+        assert_eq!((&found, notes.contains("the prompt is ignored")), (&expected, has_prompt));
+    }
 }
 
 #[test]

@@ -6,7 +6,7 @@
 
 use crate::matrix::{Matrix, MatrixMut};
 use crate::scratch::Scratch;
-use crate::simd::{Simd, dispatch, prefetch};
+use crate::simd::{CACHE_LINE, Simd, dispatch, prefetch};
 use crate::{Batch, BatchMut, Cpu, Error, pool};
 
 const MOST_COLUMNS: usize = 64;
@@ -134,7 +134,7 @@ fn tile<S: Simd, const ROWS: usize, const VECTORS: usize>(
         // Each group's scales lie in a row of their own, far from the last.
         let scales_ahead =
             block.scales.bytes.as_ptr().wrapping_add((group + 2) * block.scales.grid.row_stride);
-        for line in (0..=2 * cols * block.scales.grid.col_stride).step_by(64) {
+        for line in (0..=2 * cols * block.scales.grid.col_stride).step_by(CACHE_LINE) {
             prefetch(scales_ahead.wrapping_add(line));
         }
         let mut x = [&left.rows[..0]; ROWS];

@@ -2,6 +2,9 @@
 //!
 //! Operands are byte slices with a type and strides, so they may lie at any address. Every sum
 //! is accumulated in `f32`. This crate is internal to aotload and promises no stable interface.
+//!
+//! The interface is safe. Inside, `unsafe` has three uses: `simd` has the intrinsics, `matrix` and
+//! `batch` split one output among threads, and `matmul::streamed` checks bounds once for each tile.
 
 #[cfg(not(all(target_arch = "x86_64", target_os = "linux")))]
 compile_error!("aotload runs on x86-64 Linux only");

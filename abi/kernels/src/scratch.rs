@@ -5,8 +5,8 @@ use std::cell::RefCell;
 use std::mem;
 
 use crate::Error;
+use crate::simd::CACHE_LINE;
 
-const CACHE_LINE: usize = 64;
 /// In elements. Beside a product that needs more, allocating costs little.
 const MOST_KEPT: usize = 1 << 20;
 

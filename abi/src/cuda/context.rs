@@ -13,6 +13,8 @@ use crate::Error;
 pub(crate) struct Context {
     pub driver: &'static Driver,
     pub stream: CUstream,
+    /// Of the device, among those that this process sees.
+    pub index: usize,
     device: CUdevice,
     handle: CUcontext,
     /// A failure where none could be returned, as in a destructor.
@@ -28,11 +30,16 @@ unsafe impl Sync for Context {}
 pub(crate) struct Current<'a>(&'a Context, PhantomData<*const ()>);
 
 impl Context {
-    pub(super) fn retain(driver: &'static Driver, device: CUdevice) -> Result<Self, Error> {
+    pub(super) fn retain(
+        driver: &'static Driver,
+        index: usize,
+        device: CUdevice,
+    ) -> Result<Self, Error> {
         let (mut handle, mut stream) = (ptr::null_mut(), ptr::null_mut());
         // SAFETY: the driver checks the device.
         unsafe { driver.cuDevicePrimaryCtxRetain(&mut handle, device) }?;
-        let mut context = Self { driver, stream, device, handle, deferred: Mutex::new(None) };
+        let mut context =
+            Self { driver, stream, index, device, handle, deferred: Mutex::new(None) };
         let current = context.enter()?;
         // Non-blocking, so that it never waits for another user of the default stream.
         let flags = CUstream_flags::CU_STREAM_NON_BLOCKING as _;
@@ -56,6 +63,13 @@ impl Context {
         unsafe { self.driver.cuStreamSynchronize(self.stream) }?;
         drop(current);
         self.deferred.lock().unwrap_or_else(PoisonError::into_inner).take().map_or(Ok(()), Err)
+    }
+
+    /// Waits for what anyone has queued on this device, on any stream.
+    pub(super) fn finish_all_streams(&self) -> Result<(), Error> {
+        let _current = self.enter()?;
+        // SAFETY: the context is current.
+        unsafe { self.driver.cuCtxSynchronize() }
     }
 
     /// Gives something back once the stream has stopped using it. It goes on past any failure on

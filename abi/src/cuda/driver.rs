@@ -64,6 +64,7 @@ driver_calls! {
     cuCtxPushCurrent_v2(context: CUcontext);
     cuCtxPopCurrent_v2(context: *mut CUcontext);
     cuCtxGetDevice(device: *mut CUdevice);
+    cuCtxSynchronize();
 
     cuMemGetInfo_v2(free: *mut usize, total: *mut usize);
     cuMemAlloc_v2(start: *mut CUdeviceptr, len: usize);

@@ -1,6 +1,6 @@
 //! What one model holds on a GPU, apart from its weights.
 
-use std::ffi::{CStr, c_int};
+use std::ffi::{CStr, c_int, c_void};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
@@ -46,7 +46,7 @@ impl Gpu {
             architecture: architecture(driver, device)?,
             cuda_version: version_text(driver_version),
         };
-        let context = Arc::new(Context::retain(driver, device)?);
+        let context = Arc::new(Context::retain(driver, index, device)?);
         Ok(Self {
             facts,
             driver_version,
@@ -114,6 +114,11 @@ impl Gpu {
         self.context().finish()
     }
 
+    /// The `CUstream` on which the model does all its work.
+    pub fn stream(&self) -> *mut c_void {
+        self.context().stream.cast()
+    }
+
     pub(crate) fn context(&self) -> &Context {
         &self.pool.context
     }
@@ -122,6 +127,7 @@ impl Gpu {
 impl Drop for Gpu {
     fn drop(&mut self) {
         // Outputs that are still alive keep the pool, and must keep only their own segments.
+        self.context().defer(self.pool.reclaim().map(drop));
         self.pool.trim();
     }
 }

@@ -1,10 +1,12 @@
 //! A model's working memory. What is freed is kept, so a repeated call allocates nothing.
 //!
 //! A block can be reused at once, while work on it is still queued, because all work is on one
-//! stream and so happens in order.
+//! stream and so happens in order. The exception is a block that was lent to another library, which
+//! frees it without waiting for its own streams.
 
+use std::mem;
 use std::ops::Range;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use range_alloc::RangeAllocator;
@@ -21,6 +23,8 @@ pub(crate) struct Pool {
     pub(super) limit: AtomicUsize,
     /// Smallest first, so that small tensors stay out of the room for large ones.
     segments: Mutex<Vec<Segment>>,
+    /// The lent blocks that have come back, and that other streams may still be using.
+    returned: Mutex<Vec<Range<usize>>>,
 }
 
 struct Segment {
@@ -32,11 +36,13 @@ struct Segment {
 pub(crate) struct Block {
     pool: Arc<Pool>,
     addresses: Range<usize>,
+    is_lent: AtomicBool,
 }
 
 impl Pool {
     pub(super) fn new(context: Arc<Context>) -> Arc<Self> {
-        Arc::new(Self { context, limit: usize::MAX.into(), segments: Mutex::default() })
+        let (segments, returned) = Default::default();
+        Arc::new(Self { context, limit: usize::MAX.into(), segments, returned })
     }
 
     pub(crate) fn allocate(self: &Arc<Self>, len: usize) -> Result<Block, Error> {
@@ -46,7 +52,10 @@ impl Pool {
         loop {
             let fit = |segment: &mut Segment| segment.addresses.allocate_range(block_len).ok();
             if let Some(addresses) = self.segments().iter_mut().find_map(fit) {
-                return Ok(Block { pool: Arc::clone(self), addresses });
+                return Ok(Block { pool: Arc::clone(self), addresses, is_lent: false.into() });
+            }
+            if self.reclaim()? {
+                continue;
             }
             let segment_len = round(SEGMENT_UNIT)?;
             match self.grow(block_len, segment_len) {
@@ -73,6 +82,26 @@ impl Pool {
         Ok(())
     }
 
+    /// Frees the lent blocks that have come back, and tells if there were any. That waits for the
+    /// whole device, since we are not told which streams have used them.
+    pub(super) fn reclaim(&self) -> Result<bool, Error> {
+        let returned = mem::take(&mut *self.returned());
+        if returned.is_empty() {
+            return Ok(false);
+        }
+        let outcome = self.context.finish_all_streams();
+        returned.into_iter().for_each(|addresses| self.free(addresses));
+        outcome.map(|()| true)
+    }
+
+    fn free(&self, addresses: Range<usize>) {
+        let mut segments = self.segments();
+        let mut allocators = segments.iter_mut().map(|segment| &mut segment.addresses);
+        if let Some(home) = allocators.find(|it| it.initial_range().contains(&addresses.start)) {
+            home.free_range(addresses);
+        }
+    }
+
     /// Gives the segments that hold no block back to the driver, and tells if there were any.
     pub(super) fn trim(&self) -> bool {
         let mut segments = self.segments();
@@ -84,21 +113,34 @@ impl Pool {
     fn segments(&self) -> MutexGuard<'_, Vec<Segment>> {
         self.segments.lock().unwrap_or_else(PoisonError::into_inner)
     }
+
+    fn returned(&self) -> MutexGuard<'_, Vec<Range<usize>>> {
+        self.returned.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        let _ = self.reclaim();
+    }
 }
 
 impl Block {
     pub(crate) fn start(&self) -> *mut u8 {
         std::ptr::without_provenance_mut(self.addresses.start)
     }
+
+    pub(crate) fn lend(&self) {
+        self.is_lent.store(true, Ordering::Relaxed);
+    }
 }
 
 impl Drop for Block {
     fn drop(&mut self) {
-        let mut segments = self.pool.segments();
-        let mut allocators = segments.iter_mut().map(|segment| &mut segment.addresses);
-        if let Some(home) = allocators.find(|it| it.initial_range().contains(&self.addresses.start))
-        {
-            home.free_range(self.addresses.clone());
+        if *self.is_lent.get_mut() {
+            self.pool.returned().push(self.addresses.clone());
+        } else {
+            self.pool.free(self.addresses.clone());
         }
     }
 }

@@ -51,8 +51,9 @@ impl Tensor {
         let Context { driver, stream, .. } = &*pool.context;
         let _current = pool.context.enter()?;
         if !bytes.is_empty() {
-            // SAFETY: the same sizes and strides give both the same length. Our host tensors are
-            // pageable, so the driver has taken the bytes when the call returns.
+            // SAFETY: the same sizes and strides give both the same length. Our own tensors are
+            // pageable, so the driver has taken the bytes when the call returns. Another library's
+            // may be pinned, and our caller keeps that until it has waited for the stream.
             unsafe {
                 driver.cuMemcpyHtoDAsync_v2(to, bytes.as_ptr().cast(), bytes.len(), *stream)
             }?;

@@ -24,7 +24,7 @@ pub(super) fn status(name: &str, body: impl FnOnce() -> Result<(), Error>) -> i3
         if let Error::OutOfMemory(shortage) = &mut error {
             shortage.held = host.account.held();
         }
-        host.failure.set(host.failure.take().or(Some(error)));
+        host.note_failure(error);
     });
     1
 }
@@ -62,22 +62,17 @@ pub(super) extern "C-unwind" fn proxy(
 }
 
 fn throw(message: &CStr) -> ! {
-    // A worker thread has no host.
-    let in_region = |host: &Host| team::is_in_region() || host.openmp().in_region();
-    if let Some((system, false)) = with_current(|host| (host.system, in_region(host))) {
+    team::fail_region(message.to_string_lossy().into_owned());
+    // One of libgomp's workers has no host.
+    if let Some((system, false)) = with_current(|host| (host.system, host.openmp().in_region())) {
         // SAFETY: the message is a C string. This frame and its caller have nothing to drop, and
         // the artifact's entry point catches the exception before it can reach another of ours.
         unsafe { (system.cxx.throw_runtime_error)(message.as_ptr()) }
     }
-    let message = message.to_string_lossy();
-    end_process(&format!("a check failed in one of the artifact's parallel kernels: {message}"))
-}
-
-/// For a failure in a parallel region, which nothing can leave.
-pub(crate) fn end_process(reason: &str) -> ! {
-    // The lock keeps other threads from repeating this.
-    let mut stderr = io::stderr().lock();
-    let _ = writeln!(stderr, "error: {reason}");
+    // Nothing can leave one of libgomp's regions. The lock keeps other threads from repeating this.
+    let (mut stderr, message) = (io::stderr().lock(), message.to_string_lossy());
+    let _ =
+        writeln!(stderr, "error: a check failed in a parallel kernel of the artifact: {message}");
     // SAFETY: ending the process is always sound. Unlike `exit`, this runs no destructors under
     // the threads that are still computing.
     unsafe { libc::_exit(1) }

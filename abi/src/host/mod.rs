@@ -19,7 +19,7 @@ use std::ptr;
 use std::sync::Arc;
 
 pub(crate) use constants::Loading;
-pub(crate) use failure::{end_process, print};
+pub(crate) use failure::print;
 use handles::Handles;
 use memmap2::MmapMut;
 
@@ -77,8 +77,11 @@ pub struct Host {
     stderr: CapturedStream,
     /// The first failure of a host function in this call. The artifact only learns a status.
     failure: Cell<Option<Error>>,
+    /// Whether a parallel region has failed in this call.
+    is_stopped: Cell<bool>,
     /// Set while a container is being created.
     loading: RefCell<Option<Loading>>,
+    /// How many more tensors' addresses a surveyed artifact may take.
     addresses_left: Cell<usize>,
     /// The address ranges that stand in for the container's copies of the weights.
     reservations: RefCell<Vec<MmapMut>>,
@@ -99,6 +102,7 @@ impl Host {
             system,
             stderr: CapturedStream::new(&system.cxx),
             failure: Cell::new(None),
+            is_stopped: Cell::new(false),
             loading: RefCell::new(None),
             addresses_left: Cell::new(0),
             reservations: RefCell::default(),
@@ -126,13 +130,24 @@ impl Host {
         self.addresses_left.set(inputs);
     }
 
+    fn note_failure(&self, error: Error) {
+        self.failure.set(self.failure.take().or(Some(error)));
+    }
+
+    /// Ends the call as soon as the artifact lets us: its further regions are skipped, and it
+    /// throws when its next host function fails, which is before its next kernel.
+    fn stop(&self, reason: String) {
+        self.note_failure(Error::Artifact(reason));
+        self.is_stopped.set(true);
+    }
+
     /// Outside its load, a surveyed artifact may only check its inputs, so it cannot get as far
     /// as a kernel.
     fn allows(&self, function: &str) -> bool {
         if !matches!(self.settings.supplier, Supplier::Survey { .. })
             || self.loading.borrow().is_some()
         {
-            return true;
+            return !self.is_stopped.get();
         }
         match function.trim_start_matches("aoti_torch_get_") {
             "data_ptr" => {
@@ -162,7 +177,7 @@ impl Host {
         }
     }
 
-    /// The values of a handle that the artifact gives up, in storage that is not borrowed.
+    /// The values of a handle that the artifact gives up, in storage that outlives the model.
     ///
     /// # Safety
     /// It must be null or live, and is not used again.
@@ -175,7 +190,7 @@ impl Host {
         match tensor {
             Some(tensor) if tensor.storage().is_borrowed() => tensor.copy_dense(),
             Some(tensor) => Ok(tensor),
-            None => Err(Error::Unsupported("an output that is no tensor".into())),
+            None => Ok(Tensor::none()),
         }
     }
 
@@ -210,7 +225,7 @@ impl Host {
     pub(crate) fn call_quietly(&self, call: impl FnOnce() -> i32) -> Result<String, Error> {
         let status = self.enter(call);
         let (failure, printed) = (self.failure.take(), self.stderr.take_text());
-        if status == 0 {
+        if !self.is_stopped.take() && status == 0 {
             return Ok(printed);
         }
         let reason = printed.trim().trim_start_matches("Error: ");

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicPtr, Ordering};
 
 use aotload_kernels::{Pool, Serial};
 
-use super::with_host;
+use super::{with_current, with_host};
 use crate::team;
 
 pub(super) fn find(symbol: &str) -> Option<*const ()> {
@@ -34,12 +34,21 @@ unsafe extern "C" fn parallel(
     data: *mut c_void,
     size: c_uint,
 ) {
+    if with_current(|host| host.is_stopped.get()) == Some(true) {
+        return;
+    }
     let data = AtomicPtr::new(data);
     // SAFETY: the artifact's own call, whose body is made to run on several threads.
     let body = || unsafe { body(data.load(Ordering::Relaxed)) };
-    with_pool(|pool| {
+    let outcome = with_pool(|pool| {
         team::run_region(pool, if size == 0 { pool.threads() } else { size as usize }, &body)
     });
+    match outcome {
+        Ok(()) => {}
+        Err(reason) if team::is_in_region() => team::fail_region(reason),
+        // The compiler takes it that this call never throws.
+        Err(reason) => _ = with_current(|host| host.stop(reason)),
+    }
 }
 
 extern "C" fn max_threads() -> i32 {

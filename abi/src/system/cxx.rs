@@ -62,7 +62,7 @@ impl Object {
     }
 }
 
-/// A `std::ostream` whose text we can read. Before torch 2.16, printing to `std::cerr` is the
+/// A `std::ostream` whose text we can read. Before torch 2.13, printing to `std::cerr` is the
 /// only way in which an artifact says why a call failed.
 pub(crate) struct CapturedStream {
     cxx: &'static Cxx,

@@ -17,7 +17,7 @@ use std::{mem, process};
 
 use aotload_kernels::Pool;
 pub(crate) use region::{
-    barrier, is_in_region, member_count, member_number, run_region, single_start,
+    barrier, fail_region, is_in_region, member_count, member_number, run_region, single_start,
 };
 use signal::Signal;
 

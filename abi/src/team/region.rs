@@ -3,19 +3,22 @@
 //! Each member of a region is a coroutine, which any thread may claim. One that reaches a barrier
 //! lets its thread claim another. So a region has as many members as it asks for, and the same
 //! results, however many threads come to help.
+//!
+//! No exception can leave a region. A member that fails is instead never resumed, and neither are
+//! the others once they stop.
 
 use std::cell::{Cell, RefCell};
 use std::ptr;
-use std::sync::atomic::AtomicUsize;
+use std::sync::OnceLock;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use aotload_kernels::Pool;
 use corosensei::stack::DefaultStack;
-use corosensei::{Coroutine, CoroutineResult, Yielder};
+use corosensei::{Coroutine, Yielder};
 use smallvec::SmallVec;
 
 use super::signal::Signal;
-use crate::host::end_process;
 
 /// As large as a thread's. Only what is used takes memory.
 const STACK_BYTES: usize = 8 << 20;
@@ -27,6 +30,9 @@ struct Region {
     /// Over all of its barriers.
     arrivals: AtomicUsize,
     singles_taken: AtomicUsize,
+    has_failed: AtomicBool,
+    first_failure: OnceLock<String>,
+    /// Notified when a barrier is passed, or a member fails.
     passed: Signal,
 }
 
@@ -34,9 +40,10 @@ struct Member<'a> {
     region: &'a Region,
     number: usize,
     singles_seen: Cell<usize>,
-    /// `None` in a region of one.
-    yielder: Option<&'a Yielder<(), ()>>,
+    yielder: &'a Yielder<(), ()>,
 }
+
+type Suspended = Coroutine<(), (), ()>;
 
 thread_local! {
     static MEMBER: Cell<*const ()> = const { Cell::new(ptr::null()) };
@@ -48,45 +55,80 @@ fn with_member<T>(use_member: impl FnOnce(&Member) -> T) -> Option<T> {
     unsafe { MEMBER.get().cast::<Member>().as_ref() }.map(use_member)
 }
 
-/// Calls `body` once for each of `size` members.
-pub(crate) fn run_region(pool: &dyn Pool, size: usize, body: &(dyn Fn() + Sync)) {
+/// Calls `body` once for each of `size` members, unless one of them [fails](fail_region).
+pub(crate) fn run_region(
+    pool: &dyn Pool,
+    size: usize,
+    body: &(dyn Fn() + Sync),
+) -> Result<(), String> {
     // Like libgomp, we give a nested region one member.
-    let region = &Region { size: if is_in_region() { 1 } else { size }, ..Region::default() };
+    let region = Region { size: if is_in_region() { 1 } else { size }, ..Region::default() };
     if region.size == 1 {
-        region.act_as(0, None, body)
+        region.take_part(body);
     } else {
-        pool.run(&|| region.take_part(body))
+        pool.run(&|| region.take_part(body));
     }
+    region.first_failure.into_inner().map_or(Ok(()), Err)
+}
+
+/// Ends the region that this thread is in. It returns only if there is none.
+///
+/// The frames of its members are given up without unwinding, so whatever they own leaks. They are
+/// a kernel's loops, which own little or nothing.
+pub(crate) fn fail_region(reason: String) {
+    with_member(|member| {
+        member.region.fail(reason);
+        loop {
+            member.yielder.suspend(());
+        }
+    });
 }
 
 impl Region {
-    fn act_as(&self, number: usize, yielder: Option<&Yielder<(), ()>>, body: &dyn Fn()) {
-        let member = Member { region: self, number, singles_seen: Cell::new(0), yielder };
-        let outer = MEMBER.replace((&raw const member).cast());
-        body();
-        MEMBER.set(outer);
-    }
-
     fn take_part(&self, body: &(dyn Fn() + Sync)) {
         let mut waiting = SmallVec::<[_; 2]>::new();
         while let number = self.claimed.fetch_add(1, SeqCst)
             && number < self.size
         {
-            let act = move |yielder: &Yielder<(), ()>, ()| self.act_as(number, Some(yielder), body);
-            // SAFETY: it is resumed until it has ended, before what it borrows can go.
-            waiting.extend(self.resume(unsafe { Coroutine::with_stack_unchecked(stack(), act) }));
+            waiting.extend(self.start(number, body).and_then(|member| self.resume(member)));
         }
         let mut barriers = 0;
         while !waiting.is_empty() {
             barriers += 1;
-            self.passed.wait_until(|| self.arrivals.load(SeqCst) >= barriers * self.size);
+            self.passed.wait_until(|| {
+                self.arrivals.load(SeqCst) >= barriers * self.size || self.has_failed.load(SeqCst)
+            });
             waiting = waiting.into_iter().filter_map(|member| self.resume(member)).collect();
         }
     }
 
+    fn start(&self, number: usize, body: &(dyn Fn() + Sync)) -> Option<Suspended> {
+        let spare = STACKS.try_with(|stacks| stacks.borrow_mut().pop()).ok().flatten();
+        let stack = spare.map_or_else(|| DefaultStack::new(STACK_BYTES), Ok);
+        let stack =
+            stack.map_err(|error| self.fail(format!("a kernel has no stack: {error}"))).ok()?;
+        let act = move |yielder: &Yielder<(), ()>, ()| {
+            let member = Member { region: self, number, singles_seen: Cell::new(0), yielder };
+            MEMBER.set((&raw const member).cast());
+            body();
+        };
+        // SAFETY: `take_part` resumes it until it has ended or is given up, before what it borrows
+        // can go.
+        Some(unsafe { Coroutine::with_stack_unchecked(stack, act) })
+    }
+
     /// Gives the member back if it has stopped at a barrier.
-    fn resume(&self, mut member: Coroutine<(), (), ()>) -> Option<Coroutine<(), (), ()>> {
-        if member.resume(()) == CoroutineResult::Return(()) {
+    fn resume(&self, mut member: Suspended) -> Option<Suspended> {
+        if !self.has_failed.load(SeqCst) {
+            let outer = MEMBER.get();
+            member.resume(());
+            MEMBER.set(outer);
+        }
+        if self.has_failed.load(SeqCst) {
+            // SAFETY: its frames hold only a kernel's private variables, and references of ours.
+            unsafe { member.force_reset() };
+        }
+        if member.done() {
             let _ = STACKS.try_with(|stacks| stacks.borrow_mut().push(member.into_stack()));
             return None;
         }
@@ -95,12 +137,12 @@ impl Region {
         }
         Some(member)
     }
-}
 
-fn stack() -> DefaultStack {
-    let spare = STACKS.try_with(|stacks| stacks.borrow_mut().pop()).ok().flatten();
-    let stack = spare.map_or_else(|| DefaultStack::new(STACK_BYTES), Ok);
-    stack.unwrap_or_else(|error| end_process(&format!("a parallel kernel has no stack: {error}")))
+    fn fail(&self, reason: String) {
+        let _ = self.first_failure.set(reason);
+        self.has_failed.store(true, SeqCst);
+        self.passed.notify();
+    }
 }
 
 pub(super) fn release_stacks() {
@@ -114,11 +156,8 @@ pub(crate) fn is_in_region() -> bool {
 /// `GOMP_barrier`
 pub(crate) extern "C" fn barrier() {
     with_member(|member| {
-        if let Some(yielder) = member.yielder {
-            let own = MEMBER.replace(ptr::null());
-            yielder.suspend(());
-            MEMBER.set(own);
-        }
+        member.yielder.suspend(());
+        MEMBER.set(ptr::from_ref(member).cast());
     });
 }
 
@@ -161,9 +200,32 @@ mod tests {
                         faults.fetch_add((sum.load(SeqCst) != expected).into(), SeqCst);
                         barrier();
                     }
-                });
+                })
+                .unwrap();
                 assert_eq!([singles, faults].map(AtomicUsize::into_inner), [3, 0]);
                 assert_eq!(sum.into_inner().count_ones() as usize, 2 * size);
+            }
+        }
+    }
+
+    #[test]
+    fn a_failure_ends_the_region_at_the_next_barrier_and_the_team_goes_on() {
+        for (threads, size) in [(1, 1), (1, 5), (2, 2), (3, 7)] {
+            let team = Team::new(threads);
+            for culprit in (0..size as i32).cycle().take(100) {
+                let beyond = AtomicUsize::new(0);
+                let outcome = run_region(&team, size, &|| {
+                    barrier();
+                    if member_number() == culprit {
+                        fail_region("wrong".into());
+                    }
+                    barrier();
+                    beyond.fetch_add(1, SeqCst);
+                });
+                assert_eq!((outcome, beyond.load(SeqCst)), (Err("wrong".into()), 0));
+                assert!(!is_in_region());
+                run_region(&team, size, &|| _ = beyond.fetch_add(1, SeqCst)).unwrap();
+                assert_eq!(beyond.into_inner(), size);
             }
         }
     }

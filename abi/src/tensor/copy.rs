@@ -23,7 +23,7 @@ impl Tensor {
     }
 
     /// This tensor if it is on the host, and otherwise a copy there.
-    pub(crate) fn on_host(&self) -> Result<Self, Error> {
+    pub fn on_host(&self) -> Result<Self, Error> {
         if self.is_on_gpu() { self.to_host() } else { Ok(self.clone()) }
     }
 

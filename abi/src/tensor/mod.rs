@@ -2,20 +2,20 @@
 
 mod copy;
 mod elements;
+mod exchange;
+mod layout;
 
 use std::ops::Range;
 use std::sync::Arc;
-use std::{iter, mem, ptr, slice};
+use std::{ptr, slice};
 
 pub(crate) use elements::Number;
-use smallvec::{SmallVec, smallvec};
+pub(crate) use layout::{Dims, extent, offsets, row_major, strides_in_order};
+use smallvec::smallvec;
 
 use crate::cuda::Pool;
-use crate::storage::Storage;
+use crate::storage::{DEVICE_CPU, Storage};
 use crate::{DType, Error};
-
-/// Sizes or strides. The artifact reads them in place as `int64_t`, so none exceeds `i64::MAX`.
-pub(crate) type Dims = SmallVec<[usize; 4]>;
 
 /// A strided view of shared storage. A clone is another view of the same bytes.
 #[derive(Clone)]
@@ -46,6 +46,16 @@ impl Tensor {
 
     pub(crate) fn allocate(dtype: DType, sizes: Dims, strides: Dims) -> Result<Self, Error> {
         Self::allocate_in(None, dtype, sizes, strides)
+    }
+
+    /// Stands for an output that is `None` in Python. It has no elements.
+    pub(crate) fn none() -> Self {
+        Self::over(Storage::phantom(DEVICE_CPU), DType::U8, smallvec![0], smallvec![1], 0)
+    }
+
+    /// Whether it stands for an output that is `None` in Python.
+    pub fn is_none(&self) -> bool {
+        self.storage.is_phantom()
     }
 
     /// Row-major, on the host.
@@ -113,7 +123,8 @@ impl Tensor {
         &self.sizes
     }
 
-    pub(crate) fn strides(&self) -> &[usize] {
+    /// The step of each dimension, in elements.
+    pub fn strides(&self) -> &[usize] {
         &self.strides
     }
 
@@ -172,7 +183,8 @@ impl Tensor {
         Ok(own.start < other.end && other.start < own.end)
     }
 
-    /// The bytes from the first element to the end of the last, on the host. Nothing may write them while they are held.
+    /// The bytes from the first element to the end of the last, on the host. Nothing may write
+    /// them while they are held.
     pub fn bytes(&self) -> Result<&[u8], Error> {
         let span = self.host_span()?;
         // SAFETY: the span lies in our storage. Whoever writes storage, in an `unsafe` block of
@@ -219,7 +231,7 @@ impl Tensor {
     }
 
     /// Whether its elements lie as these strides would put them.
-    pub(crate) fn has_strides(&self, strides: &[usize]) -> bool {
+    pub fn has_strides(&self, strides: &[usize]) -> bool {
         let mut dimensions = self.sizes.iter().zip(self.strides.iter().zip(strides));
         self.numel() == 0 || dimensions.all(|(&size, (own, other))| size == 1 || own == other)
     }
@@ -242,64 +254,4 @@ impl Tensor {
         }
         order
     }
-}
-
-fn too_large(sizes: &[usize]) -> Error {
-    Error::Invalid(format!("a tensor of shape {sizes:?} is too large"))
-}
-
-/// Bytes from the start of the storage to the end of the last element, or 0 if there is none.
-pub(crate) fn extent(
-    dtype: DType,
-    sizes: &[usize],
-    strides: &[usize],
-    offset: usize,
-) -> Result<usize, Error> {
-    if sizes.contains(&0) {
-        return Ok(0);
-    }
-    let last = sizes.iter().zip(strides).try_fold(offset, |last, (size, &stride)| {
-        last.checked_add((size - 1).checked_mul(stride)?)
-    });
-    last.and_then(|last| last.checked_add(1)?.checked_mul(dtype.size()))
-        .ok_or_else(|| too_large(sizes))
-}
-
-pub(crate) fn row_major(sizes: &[usize]) -> Result<Dims, Error> {
-    strides_in_order(sizes, 0..sizes.len())
-}
-
-/// Strides with no gaps, for dimensions that lie in `order`, outermost first.
-pub(crate) fn strides_in_order(
-    sizes: &[usize],
-    order: impl DoubleEndedIterator<Item = usize>,
-) -> Result<Dims, Error> {
-    let mut strides = smallvec![0; sizes.len()];
-    let mut stride = 1usize;
-    for dimension in order.rev() {
-        strides[dimension] = stride;
-        stride = stride.saturating_mul(sizes[dimension].max(1));
-    }
-    if i64::try_from(stride).is_ok() { Ok(strides) } else { Err(too_large(sizes)) }
-}
-
-/// Where each element lies, in row-major order.
-pub(crate) fn offsets<'a>(
-    sizes: &'a [usize],
-    strides: &'a [usize],
-) -> impl Iterator<Item = usize> + 'a {
-    let mut index: Dims = smallvec![0; sizes.len()];
-    let mut next = (!sizes.contains(&0)).then_some(0);
-    iter::from_fn(move || {
-        let current = next.take()?;
-        let mut offset = current;
-        for (at, (&size, &stride)) in index.iter_mut().zip(sizes.iter().zip(strides)).rev() {
-            if *at + 1 < size {
-                (*at, next) = (*at + 1, Some(offset + stride));
-                break;
-            }
-            offset -= mem::take(at) * stride;
-        }
-        Some(current)
-    })
 }

@@ -26,6 +26,8 @@ Constants = list[tuple[str, Tensor]]
 Filler = Callable[[str, Tensor], Iterable[Tensor]]
 
 PAGE = 4096
+#: The fixed sizes in a zip member's header: its own, zip64's field, and the start of any field.
+HEADER_BYTES, ZIP64_FIELD_BYTES, FIELD_START_BYTES = 30, 20, 4
 
 
 @contextlib.contextmanager
@@ -93,9 +95,10 @@ def write_package(
                 package.writestr(name, weightless.read(name))
         for name, content in attachments.items():
             package.writestr(f"{library.rpartition('/')[0]}/aotload_{name}", content)
-        # An unused field puts the library on a page, after the header and zip64's own field.
+        # An unused field puts the library on a page.
         member = ZipInfo(library)
-        padding = -(target.tell() + 30 + len(library.encode()) + 20 + 4) % PAGE
+        header = HEADER_BYTES + len(library.encode()) + ZIP64_FIELD_BYTES + FIELD_START_BYTES
+        padding = -(target.tell() + header) % PAGE
         member.extra = struct.pack("<2sH", b"FB", padding) + bytes(padding)
         with package.open(member, "w", force_zip64=True) as stream:
             write_library(weightless.read(library), constants, fill, stream)

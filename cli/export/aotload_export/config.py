@@ -7,6 +7,16 @@ from .errors import ExportError
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 
+#: What a field must be, unless it is absent or null.
+_KINDS: dict[tuple[type, ...], str] = {
+    (int,): "hidden_size intermediate_size vocab_size head_dim num_hidden_layers "
+    "num_attention_heads num_key_value_heads sliding_window max_position_embeddings",
+    (int, float): "rms_norm_eps rope_theta factor low_freq_factor high_freq_factor "
+    "original_max_position_embeddings",
+    (bool,): "attention_bias mlp_bias tie_word_embeddings use_sliding_window",
+    (dict,): "rope_parameters rope_scaling",
+}
+
 
 @dataclass(frozen=True)
 class RopeScaling:
@@ -51,8 +61,10 @@ def parse_config(fields: dict[str, Any]) -> LlamaConfig:
         raise ExportError(f"the activation is {fields['hidden_act']!r}, not 'silu'")
     if fields.get("quantization_config"):
         raise ExportError("the checkpoint is quantized; export the original one")
+    _check_kinds(fields)
     # transformers 5 moved rope_theta and rope_scaling into rope_parameters.
     rope = fields.get("rope_parameters") or fields.get("rope_scaling") or {}
+    _check_kinds(rope)
     if (rope.get("partial_rotary_factor") or fields.get("partial_rotary_factor") or 1) != 1:
         raise ExportError("only a part of each head is rotated, which is not supported")
     try:
@@ -81,6 +93,14 @@ def parse_config(fields: dict[str, Any]) -> LlamaConfig:
         raise ExportError(f"config.json has no {missing}") from None
     except (AttributeError, TypeError, ZeroDivisionError) as error:
         raise ExportError(f"config.json has a wrong value: {error}") from None
+
+
+def _check_kinds(fields: dict[str, Any]) -> None:
+    for kinds, names in _KINDS.items():
+        for name in names.split():
+            value = fields.get(name)
+            if value is not None and (type(value) not in kinds or (int in kinds and value < 0)):
+                raise ExportError(f"config.json has a wrong value: {name} is {value!r}")
 
 
 def _windowed_layers(fields: dict[str, Any]) -> tuple[int, ...]:

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde_json::Value;
 
 use super::metrics::METRICS;
@@ -11,17 +11,13 @@ use super::render::printable;
 use super::results::{FORMAT, VERSION};
 use super::{Case, Loader, Results, Row};
 use crate::failure::{tell, with_help};
+use crate::text_file;
 
 pub fn read(path: &Path) -> Result<Results> {
     let parse = || -> Result<Results> {
-        // A shell or an editor may have saved it with a byte-order mark, even as UTF-16.
         let bytes = fs::read(path)?;
-        let text = match bytes.as_chunks().0 {
-            [[0xff, 0xfe], units @ ..] => utf16(units, u16::from_le_bytes)?,
-            [[0xfe, 0xff], units @ ..] => utf16(units, u16::from_be_bytes)?,
-            _ => String::from_utf8(bytes)?,
-        };
-        let json: Value = serde_json::from_str(text.trim_start_matches('\u{feff}'))?;
+        let text = text_file::decode(&bytes).map_err(|problem| anyhow!("it {problem}"))?;
+        let json: Value = serde_json::from_str(&text)?;
         ensure!(json["format"] == FORMAT, "it is not the output of aotload bench --json");
         if json["version"].as_u64().is_some_and(|version| version > VERSION) {
             bail!(
@@ -32,10 +28,6 @@ pub fn read(path: &Path) -> Result<Results> {
         Ok(serde_json::from_value(json)?)
     };
     parse().with_context(|| format!("cannot read the baseline {}", path.display()))
-}
-
-fn utf16(units: &[[u8; 2]], decode: fn([u8; 2]) -> u16) -> Result<String> {
-    Ok(String::from_utf16(&Vec::from_iter(units.iter().copied().map(decode)))?)
 }
 
 /// The stored row for a case: of the same path, or else the only one of that file name.
@@ -64,11 +56,7 @@ pub fn check_covers<'a>(baseline: &Results, cases: impl Iterator<Item = &'a Case
         ));
     }
     for case in new {
-        tell(format_args!(
-            "note: the baseline lacks {} ({})",
-            printable(&case.artifact),
-            case.how()
-        ));
+        tell(format_args!("note: the baseline lacks {}", case.title()));
     }
     Ok(())
 }
@@ -82,7 +70,7 @@ pub fn regressions(baseline: &Results, results: &Results, threshold: f64) -> Res
     let ours = results.results.iter().filter(|row| row.case.loader == Loader::Aotload);
     for new in ours.filter(|row| !row.metrics.is_empty()) {
         let Some(old) = counterpart(baseline, &new.case) else { continue };
-        let name = format!("{} ({})", printable(&new.case.artifact), new.case.how());
+        let name = new.case.title();
         let [before, now] = [old, new].map(|row| (row.prompt_tokens, row.new_tokens));
         ensure!(
             before == now,

@@ -7,6 +7,7 @@ use plotters::style::text_anchor::{HPos, Pos, VPos};
 
 use super::render::printable;
 use super::{Row, Sample};
+use crate::memory::ProcessMemory;
 
 const WIDTH: u32 = 880;
 const PANEL_HEIGHT: u32 = 310;
@@ -41,7 +42,7 @@ pub fn svg(panels: &[(&Row, &Sample)]) -> Result<String> {
 }
 
 fn curves(sample: &Sample) -> Vec<Curve> {
-    let host = |name, colour, bytes: fn(&aotload_abi::ProcessMemory) -> u64| {
+    let host = |name, colour, bytes: fn(&ProcessMemory) -> u64| {
         let points = sample.memory.iter().map(|(at, memory)| (*at, bytes(memory) as f64 / MIB));
         Curve { name, colour, points: thinned(points.collect()) }
     };
@@ -78,9 +79,9 @@ fn panel(
     top: f64,
 ) -> Result<()> {
     let end = sample.memory.last().map_or(1.0, |(end, _)| *end);
-    let title = format!("{} ({}) on {}", row.case.artifact, row.case.how(), row.device_text());
+    let title = format!("{} on {}", row.case.title(), printable(&row.device_text()));
     let mut chart = ChartBuilder::on(area)
-        .caption(printable(&title), (FONT, 17))
+        .caption(title, (FONT, 17))
         .margin(12)
         .margin_bottom(24)
         .x_label_area_size(38)

@@ -5,6 +5,7 @@ use std::{fs, thread};
 
 use serde::{Deserialize, Serialize};
 
+use super::render::printable;
 use super::{Cache, Sample};
 use crate::load_arguments::Mode;
 
@@ -99,6 +100,11 @@ impl Case {
     pub fn how(&self) -> String {
         let mode = self.mode.map(|mode| mode.name() + ", ").unwrap_or_default();
         format!("{}, {mode}{}", self.loader.name(), self.cache.name())
+    }
+
+    /// Such as "model.so (aotload, read, cold)".
+    pub fn title(&self) -> String {
+        format!("{} ({})", printable(&self.artifact), self.how())
     }
 }
 

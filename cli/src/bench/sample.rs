@@ -31,7 +31,7 @@ pub fn run(Arguments { artifact, job }: &Arguments) -> Result<()> {
         return send_and_wait(&Event::Finished { figures: Figures::new() });
     }
 
-    let mut model = LanguageModel::new(model, artifact)?;
+    let mut model = LanguageModel::new(model, artifact, generation::PREFILL_CHUNK)?;
     // If the context is short, the prompt gets half of it.
     let context = model.context();
     let prompt_len =

@@ -7,11 +7,12 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
-use anyhow::{Context, Result, bail};
-use aotload_abi::ProcessMemory;
+use anyhow::{Context, Result, bail, ensure};
 
 use super::cache::cached_bytes;
 use super::protocol::{Event, Figures, Job, PREFIX, Workload};
+use crate::memory::ProcessMemory;
+use crate::spin_count;
 
 const TORCH_SIDE: &str = include_str!("../../peer/torch_runner.py");
 
@@ -36,7 +37,7 @@ pub fn of_aotload(artifact: &Path, job: &Job) -> Result<Sample> {
 }
 
 pub fn of_torch(python: &Path, artifact: &Path, job: &Job, workload: Workload) -> Result<Sample> {
-    anyhow::ensure!(job.loading.weights.is_empty(), "torch's side cannot take --weights");
+    ensure!(job.loading.weights.is_empty(), "torch's side cannot take --weights");
     let job = serde_json::json!({
         "artifact": artifact.canonicalize()?.to_str().context("torch needs a path in UTF-8")?,
         "device": workload.device,
@@ -47,9 +48,7 @@ pub fn of_torch(python: &Path, artifact: &Path, job: &Job, workload: Workload) -
         "new_tokens": workload.new_tokens,
     });
     let mut command = Command::new(python);
-    if crate::spin_count_is_ours() {
-        command.env_remove(crate::SPIN_COUNT);
-    }
+    spin_count::withhold_from(&mut command);
     command.args(["-c", TORCH_SIDE, &job.to_string()]);
     watch(command, artifact, workload)
 }

@@ -2,9 +2,11 @@
 
 mod conversation;
 mod jinja;
+mod reader;
 mod template;
 
 pub use conversation::Conversation;
+pub use reader::Reader;
 use serde::{Deserialize, Serialize};
 pub use template::{ChatTemplate, TemplateArguments, Variables};
 

@@ -15,11 +15,17 @@ use crate::failure::with_help;
 use crate::text_file;
 use crate::tokenizer::Tokenizer;
 
-/// Each one's name, the special token that shows a tokenizer to be for it, and its source.
-const BUILT_IN: [(&str, &str, &str); 3] = [
-    ("llama3", "<|start_header_id|>", include_str!("llama3.jinja")),
-    ("chatml", "<|im_start|>", include_str!("chatml.jinja")),
-    ("llama2", "<s>", include_str!("llama2.jinja")),
+struct BuiltIn {
+    name: &'static str,
+    /// The special token that shows a tokenizer to be for it.
+    sign: &'static str,
+    source: &'static str,
+}
+
+const BUILT_IN: [BuiltIn; 3] = [
+    BuiltIn { name: "llama3", sign: "<|start_header_id|>", source: include_str!("llama3.jinja") },
+    BuiltIn { name: "chatml", sign: "<|im_start|>", source: include_str!("chatml.jinja") },
+    BuiltIn { name: "llama2", sign: "<s>", source: include_str!("llama2.jinja") },
 ];
 
 /// A character that Unicode leaves to programs. Two of them frame the number of a hidden text.
@@ -46,25 +52,17 @@ pub struct ChatTemplate {
 impl TemplateArguments {
     /// `None` if none was given, the model has none, and none suits it.
     pub fn find(&self, tokenizer: &Tokenizer) -> Result<Option<ChatTemplate>> {
-        let source = match &self.chat_template {
-            Some(given) => match BUILT_IN.iter().find(|it| given.as_os_str() == it.0) {
-                Some(built_in) => Some(built_in.2.into()),
-                None => Some(text_file::read(given)?),
-            },
-            None => own_template(tokenizer).or_else(|| {
-                Some(BUILT_IN.iter().find(|it| tokenizer.specials().contains_key(it.1))?.2.into())
-            }),
+        let Some(given) = &self.chat_template else {
+            let suitable = BUILT_IN.iter().find(|it| tokenizer.specials().contains_key(it.sign));
+            let source = tokenizer.chat_template().or(suitable.map(|it| it.source));
+            return source.map(|source| ChatTemplate::new(source, tokenizer)).transpose();
         };
-        source.map(|source| ChatTemplate::new(&source, tokenizer)).transpose()
+        let source = match BUILT_IN.iter().find(|it| given.as_os_str() == it.name) {
+            Some(built_in) => built_in.source.into(),
+            None => text_file::read(given)?,
+        };
+        ChatTemplate::new(&source, tokenizer).map(Some)
     }
-}
-
-fn own_template(tokenizer: &Tokenizer) -> Option<String> {
-    tokenizer.files().text("chat_template.jinja").or_else(|| {
-        let field = tokenizer.files().field("tokenizer_config.json", "chat_template")?;
-        let named = field.as_array().and_then(|all| all.iter().find(|it| it["name"] == "default"));
-        named.map_or(&field, |it| &it["template"]).as_str().map(String::from)
-    })
 }
 
 impl ChatTemplate {

@@ -1,5 +1,6 @@
 //! `aotload bench`
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -114,18 +115,12 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     if all.iter().any(|series| !series.samples.is_empty()) {
         print(&render(&results, if arguments.json { Format::Json } else { arguments.format })?)?;
         if let Some(path) = &arguments.plot {
-            let last = results
-                .results
-                .iter()
-                .zip(&all)
-                .filter_map(|(row, it)| Some((row, it.samples.last()?)));
-            let svg = plot::svg(&Vec::from_iter(last))?;
-            fs::write(path, svg).with_context(|| format!("cannot write {}", path.display()))?;
+            write_plot(path, &results, &all)?;
         }
     }
 
     let mut problems = Vec::from_iter(all.iter().filter_map(|Series { case, error, .. }| {
-        Some(format!("{} ({}) failed: {}", printable(&case.artifact), case.how(), error.as_ref()?))
+        Some(format!("{} failed: {}", case.title(), error.as_ref()?))
     }));
     if let Some(baseline) = &baseline {
         let regressions = baseline::regressions(baseline, &results, arguments.threshold)?;
@@ -133,6 +128,13 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     }
     ensure!(problems.is_empty(), "{}", problems.join("\nerror: "));
     Ok(())
+}
+
+fn write_plot(path: &Path, results: &Results, all: &[Series]) -> Result<()> {
+    let cases = results.results.iter().zip(all);
+    let last_samples = cases.filter_map(|(row, series)| Some((row, series.samples.last()?)));
+    let svg = plot::svg(&Vec::from_iter(last_samples))?;
+    fs::write(path, svg).with_context(|| format!("cannot write {}", path.display()))
 }
 
 impl Arguments {
@@ -156,17 +158,17 @@ impl Arguments {
 
     /// torch follows aotload on each file, since it needs to be told the device and the tokens.
     fn cases(&self) -> Vec<Series<'_>> {
+        let ours = self.load_mode.iter().map(|&mode| (Loader::Aotload, Some(mode)));
+        let loaders = ours.chain(self.against_torch.is_some().then_some((Loader::Torch, None)));
         let mut all: Vec<Series> = Vec::new();
-        for (path, &cache) in
-            self.artifacts.iter().flat_map(|path| self.cache.iter().map(move |it| (path, it)))
-        {
-            let ours = self.load_mode.iter().map(|&mode| (Loader::Aotload, Some(mode)));
-            for (loader, mode) in
-                ours.chain(self.against_torch.as_ref().map(|_| (Loader::Torch, None)))
-            {
-                let case = Case { artifact: path.to_string_lossy().into(), loader, mode, cache };
-                if all.iter().all(|series| series.case != case) {
-                    all.push(Series { case, path, samples: Vec::new(), error: None });
+        for path in &self.artifacts {
+            for &cache in &self.cache {
+                for (loader, mode) in loaders.clone() {
+                    let case =
+                        Case { artifact: path.to_string_lossy().into(), loader, mode, cache };
+                    if all.iter().all(|series| series.case != case) {
+                        all.push(Series { case, path, samples: Vec::new(), error: None });
+                    }
                 }
             }
         }
@@ -175,11 +177,12 @@ impl Arguments {
 
     /// The cases take turns, so that a change in the machine's load falls on all of them.
     fn measure(&self, all: &mut [Series]) {
-        let bar = SampleBar::new(all.len() * usize::from(self.samples));
-        let mut notes = Vec::new();
-        for index in (0..self.samples).flat_map(|_| 0..all.len()).collect::<Vec<_>>() {
-            let (series, name) = (&all[index], printable(&all[index].case.artifact));
-            bar.advance(format!("{name} ({})", series.case.how()));
+        let turns = all.len() * usize::from(self.samples);
+        let bar = SampleBar::new(turns);
+        let mut notes = BTreeSet::new();
+        for index in (0..all.len()).cycle().take(turns) {
+            let series = &all[index];
+            bar.advance(series.case.title());
             if series.error.is_some() {
                 continue;
             }
@@ -187,6 +190,7 @@ impl Arguments {
                 all.iter().filter(|it| it.path == series.path).find_map(|it| it.samples.first());
             match self.sample(series, known.map(|sample| sample.workload.clone())) {
                 Ok(sample) => {
+                    let name = printable(&series.case.artifact);
                     notes.extend(sample.notes.iter().map(|note| format!("{name}: {note}")));
                     all[index].samples.push(sample);
                 }
@@ -194,8 +198,6 @@ impl Arguments {
             }
         }
         drop(bar);
-        notes.sort();
-        notes.dedup();
         notes.into_iter().for_each(tell);
     }
 
@@ -222,13 +224,7 @@ impl Arguments {
             }
             None => bench::of_aotload(path, &job),
         }?;
-        sample.notes.extend(match case.cache {
-            Cache::Cold if cached > 0.05 => Some(
-                "warning: it may not be cold: it is in use, on a file system in memory, or not yours to look into".into(),
-            ),
-            Cache::Warm if cached < 0.9 => Some("warning: it does not stay in the page cache, so it is not warm".into()),
-            _ => None,
-        });
+        sample.notes.extend(case.cache.doubt(cached).map(String::from));
         Ok(sample)
     }
 }

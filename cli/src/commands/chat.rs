@@ -1,17 +1,13 @@
 //! `aotload chat`
 
-use std::io::{self, IsTerminal};
-
 use anyhow::Result;
 use clap::Args;
-use rustyline::DefaultEditor;
-use rustyline::error::ReadlineError;
 
 use super::print;
-use crate::chat::{ChatTemplate, Conversation, Message, TemplateArguments, Variables};
+use crate::chat::{ChatTemplate, Conversation, Message, Reader, TemplateArguments, Variables};
 use crate::crash::Interruption;
 use crate::failure::tell;
-use crate::generation::{self, Generated, Request, Reuse, Sampler, StopReason};
+use crate::generation::{self, Generated, LanguageModel, Request, Reuse, Sampler, StopReason};
 use crate::language_arguments::LanguageArguments;
 
 const HINT: &str =
@@ -73,19 +69,13 @@ pub fn converse(language: &LanguageArguments, options: &Options) -> Result<()> {
     let template = options.template.find(&tokenizer)?.ok_or_else(ChatTemplate::absent)?;
     let encode = |messages: &[Message]| template.encode(&tokenizer, messages, &Variables::new());
     let mut conversation = Conversation::new(options.system.clone(), model.context());
-    let (mut sampler, mut reader) =
-        (Sampler::new(&language.sampling), Reader::new(options.prompt.clone())?);
-    let (report, context) = (model.load_report(), model.context());
-    tell(format_args!(
-        "{}, {} on {}, with a context of {context} tokens",
-        model.name(),
-        report.backend,
-        report.device
-    ));
-    if reader.editor.is_some() {
+    let mut sampler = Sampler::new(&language.sampling);
+    let mut reader = Reader::new(options.prompt.clone())?;
+    tell(format_args!("{}, with a context of {} tokens", model.description(), model.context()));
+    if reader.is_interactive() {
         tell(HINT);
     }
-    while let Some(question) = reader.next()? {
+    while let Some(question) = reader.next_message()? {
         match question.trim() {
             "/exit" | "/bye" | "/quit" => break,
             "" => continue,
@@ -101,22 +91,13 @@ pub fn converse(language: &LanguageArguments, options: &Options) -> Result<()> {
             _ => {}
         }
         let (prompt, dropped) = match conversation.prompt_for(&question, encode) {
-            Err(error) if reader.editor.is_some() => {
+            Err(error) if reader.is_interactive() => {
                 tell(format_args!("error: {error:#}"));
                 continue;
             }
             outcome => outcome?,
         };
-        if dropped > 0 {
-            let what = if dropped == 1 {
-                "exchange is".into()
-            } else {
-                format!("{dropped} exchanges are")
-            };
-            tell(format_args!(
-                "note: the context of {context} tokens is nearly full, so the oldest {what} forgotten"
-            ));
-        }
+        comment_on_forgetting(dropped, model.context());
         let interruption = Interruption::await_one();
         let request = Request {
             tokenizer: Some(&tokenizer),
@@ -125,19 +106,38 @@ pub fn converse(language: &LanguageArguments, options: &Options) -> Result<()> {
             is_cancelled: &|| interruption.has_come(),
             ..Request::new(&prompt, options.max_new_tokens.unwrap_or(usize::MAX))
         };
-        // SentencePiece starts an answer with a space.
-        let mut has_begun = false;
-        let generated = generation::generate(&mut model, &request, &mut sampler, |piece| {
-            let piece = if has_begun { piece } else { piece.trim_start() };
-            has_begun |= !piece.is_empty();
-            print(piece)
-        });
-        print("\n")?;
-        let generated = generated?;
+        let generated = print_answer(&mut model, &request, &mut sampler)?;
         comment_on(&generated, options.stats);
         conversation.record(question, generated.text.trim_start().into());
     }
     Ok(())
+}
+
+fn print_answer(
+    model: &mut LanguageModel,
+    request: &Request,
+    sampler: &mut Sampler,
+) -> Result<Generated> {
+    // SentencePiece starts an answer with a space.
+    let mut has_begun = false;
+    let generated = generation::generate(model, request, sampler, |piece| {
+        let piece = if has_begun { piece } else { piece.trim_start() };
+        has_begun |= !piece.is_empty();
+        print(piece)
+    });
+    print("\n")?;
+    generated
+}
+
+fn comment_on_forgetting(exchanges: usize, context: usize) {
+    let what = match exchanges {
+        0 => return,
+        1 => "exchange is".into(),
+        _ => format!("{exchanges} exchanges are"),
+    };
+    tell(format_args!(
+        "note: the context of {context} tokens is nearly full, so the oldest {what} forgotten"
+    ));
 }
 
 fn comment_on(generated: &Generated, with_statistics: bool) {
@@ -154,33 +154,5 @@ fn comment_on(generated: &Generated, with_statistics: bool) {
         tell(format_args!(
             "reused {reused_len} tokens, read {read} in {prefill:.2} s, and wrote {written} in {decode:.2} s"
         ));
-    }
-}
-
-/// Gives the user's messages: from a line editor, or else a line of stdin each.
-struct Reader {
-    first: Option<String>,
-    editor: Option<DefaultEditor>,
-}
-
-impl Reader {
-    fn new(first: Option<String>) -> Result<Self> {
-        Ok(Self { first, editor: io::stdin().is_terminal().then(DefaultEditor::new).transpose()? })
-    }
-
-    fn next(&mut self) -> Result<Option<String>> {
-        if self.first.is_some() {
-            return Ok(self.first.take());
-        }
-        let Some(editor) = &mut self.editor else {
-            let line = io::stdin().lines().next().transpose()?;
-            return Ok(line.map(|line| line.trim_start_matches('\u{feff}').into()));
-        };
-        match editor.readline(">>> ") {
-            Ok(line) => Ok(editor.add_history_entry(&line).map(|_| Some(line))?),
-            Err(ReadlineError::Interrupted) => Ok(Some("/help".into())),
-            Err(ReadlineError::Eof) => Ok(None),
-            Err(error) => Err(error.into()),
-        }
     }
 }

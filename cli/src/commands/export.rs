@@ -7,7 +7,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use aotload::Device;
-use clap::Args;
+use clap::{Args, ValueHint};
 use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, ZipWriter};
 
@@ -38,6 +38,7 @@ runpy.run_module('aotload_export', run_name='__main__')";
 )]
 pub struct Arguments {
     /// A name on Hugging Face, or a folder with config.json and safetensors
+    #[arg(value_hint = ValueHint::DirPath)]
     model: String,
 
     /// The package to write

@@ -6,9 +6,9 @@ use anyhow::Result;
 use aotload::MemoryMonitor;
 use clap::Args;
 
-use super::{chat, print};
+use super::{chat, print, print_json};
 use crate::failure::tell;
-use crate::generation::{self, Request, Sampler};
+use crate::generation::{self, Generated, LanguageModel, Request, Sampler};
 use crate::language_arguments::LanguageArguments;
 use crate::prompt_arguments::PromptArguments;
 use crate::report::GenerateReport;
@@ -55,49 +55,50 @@ fn token_id(text: &str) -> Result<i64, std::num::ParseIntError> {
 pub fn run(arguments: &Arguments) -> Result<()> {
     let &Arguments { max_new_tokens, ref language, .. } = arguments;
     if arguments.chat {
+        if arguments.prompt.is_given() || arguments.prompt_ids.is_some() {
+            tell("note: --chat reads its messages from stdin, and the prompt is ignored");
+        }
         return chat::converse(language, &chat::Options::with_limit(max_new_tokens));
     }
-    let (monitor, will_run) = (MemoryMonitor::start(), max_new_tokens > 0);
+    let monitor = MemoryMonitor::start();
+    let will_run = max_new_tokens > 0;
     let text = arguments.prompt_ids.is_none().then(|| arguments.prompt.text()).transpose()?;
-    let needs_text =
+    let needs_tokenizer =
         text.is_some() || language.tokenizer_path.is_some() || !language.stop.is_empty();
-    let (mut model, tokenizer) = match needs_text {
-        true => language.load(will_run).map(|(model, tokenizer)| (model, Some(tokenizer)))?,
-        false => (language.load_model()?, None),
+    let (mut model, tokenizer) = if needs_tokenizer {
+        let (model, tokenizer) = language.load(will_run)?;
+        (model, Some(tokenizer))
+    } else {
+        (language.load_model(will_run)?, None)
     };
-    if will_run {
-        model.prepare()?;
-    }
-    let prompt = match text.as_ref().zip(tokenizer.as_ref()) {
-        Some((text, tokenizer)) => tokenizer.encode(text)?.into_iter().map(i64::from).collect(),
-        None => arguments.prompt_ids.clone().unwrap_or_default(),
+    let prompt = match (&text, &tokenizer) {
+        (Some(text), Some(tokenizer)) => {
+            tokenizer.encode(text)?.into_iter().map(i64::from).collect()
+        }
+        _ => arguments.prompt_ids.clone().unwrap_or_default(),
     };
-    let prompt = model.check_prompt(&prompt)?;
+    let prompt = model.check_prompt(&prompt).map_err(|bad| bad.explain(model.path().display()))?;
     let request = Request {
         tokenizer: tokenizer.as_ref(),
         ignores_eos: arguments.ignore_eos,
         stop_texts: &language.stop,
         ..Request::new(&prompt, max_new_tokens)
     };
+    // A person wants the whole sentence; a script wants only what is new.
+    let shown_prompt = text.as_deref().filter(|_| will_run && io::stdout().is_terminal());
     let mut sampling = language.sampling.clone();
     for _ in 0..arguments.num_samples {
-        let (mut sampler, mut has_printed) = (Sampler::new(&sampling), false);
-        let mut stream = |piece: &str| {
-            has_printed |= !arguments.json;
-            if arguments.json { Ok(()) } else { print(piece) }
+        let mut sampler = Sampler::new(&sampling);
+        let generated = if arguments.json {
+            generation::generate(&mut model, &request, &mut sampler, |_| Ok(()))?
+        } else {
+            print_continuation(&mut model, &request, &mut sampler, shown_prompt)?
         };
-        // A person wants the whole sentence; a script wants only what is new.
-        if let Some(text) = text.as_ref().filter(|_| will_run && io::stdout().is_terminal()) {
-            stream(text)?;
-        }
-        let generated = generation::generate(&mut model, &request, &mut sampler, stream);
-        // Also after an error, so that its message starts on a new line.
-        let ended = if has_printed { print("\n") } else { Ok(()) };
-        let (seed, peaks) = (sampler.seed(), monitor.peaks());
-        let report = GenerateReport::new(&model, generated?, tokenizer.is_some(), seed, peaks);
-        ended?;
+        let seed = sampler.seed();
+        let report =
+            GenerateReport::new(&model, generated, tokenizer.is_some(), seed, monitor.peaks());
         if arguments.json {
-            print(&(serde_json::to_string(&report)? + "\n"))?;
+            print_json(&report)?;
         }
         tell(&report);
         sampling.seed = Some(seed.wrapping_add(1));
@@ -105,4 +106,23 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     // Freeing its many small strings would take longer than a few tokens.
     std::mem::forget(tokenizer);
     Ok(())
+}
+
+fn print_continuation(
+    model: &mut LanguageModel,
+    request: &Request,
+    sampler: &mut Sampler,
+    shown_prompt: Option<&str>,
+) -> Result<Generated> {
+    print(shown_prompt.unwrap_or_default())?;
+    let mut has_printed = shown_prompt.is_some();
+    let generated = generation::generate(model, request, sampler, |piece| {
+        has_printed = true;
+        print(piece)
+    });
+    // Also after an error, so that its message starts on a new line.
+    let line_end = if has_printed { print("\n") } else { Ok(()) };
+    let generated = generated?;
+    line_end?;
+    Ok(generated)
 }

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use clap::Args;
 
-use super::print;
+use super::{print, print_json};
 use crate::load_arguments::LoadArguments;
 use crate::report::InspectReport;
 
@@ -23,11 +23,10 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments) -> Result<()> {
-    let (options, artifact) = (arguments.load.options()?, arguments.load.artifact());
-    let mut report = InspectReport::of(options.inspect(artifact)?);
+    let load = &arguments.load;
+    let mut report = InspectReport::of(load.options()?.inspect(load.artifact())?);
     if arguments.constants {
-        // SAFETY: the user asked for what only the file's own code can tell.
-        report.add(unsafe { options.survey(artifact) });
+        report.add(load.survey());
     }
-    print(&if arguments.json { serde_json::to_string(&report)? + "\n" } else { report.to_string() })
+    if arguments.json { print_json(&report) } else { print(&report.to_string()) }
 }

@@ -2,6 +2,7 @@
 
 pub mod bench;
 pub mod chat;
+pub mod completions;
 pub mod export;
 pub mod generate;
 pub mod inspect;
@@ -15,6 +16,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use serde::Serialize;
 
 fn print(text: &str) -> Result<()> {
     let mut stdout = io::stdout().lock();
@@ -22,6 +24,10 @@ fn print(text: &str) -> Result<()> {
         .write_all(text.as_bytes())
         .and_then(|()| stdout.flush())
         .context("cannot write to stdout")
+}
+
+fn print_json(value: &impl Serialize) -> Result<()> {
+    print(&(serde_json::to_string(value)? + "\n"))
 }
 
 /// Refuses, before any work is done, a file that cannot be written or that is one of the inputs.

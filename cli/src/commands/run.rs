@@ -7,7 +7,7 @@ use anyhow::Result;
 use aotload::{LoadOptions, MemoryMonitor};
 use clap::Args;
 
-use super::{check_output, print};
+use super::{check_output, print_json};
 use crate::failure::tell;
 use crate::load_arguments::LoadArguments;
 use crate::report::RunReport;
@@ -60,7 +60,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
 
     let report = RunReport::new(&model, &outputs, duration, monitor.peaks());
     if arguments.json {
-        print(&(serde_json::to_string(&report)? + "\n"))?;
+        print_json(&report)?;
     }
     tell(&report);
     Ok(())

@@ -1,6 +1,7 @@
 //! `aotload serve`
 
 use std::net::TcpListener;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use clap::Args;
@@ -19,7 +20,7 @@ pub struct Arguments {
     #[arg(long, default_value = "127.0.0.1")]
     host: String,
 
-    /// 0 takes any free one
+    /// The port to listen on; 0 takes any free one
     #[arg(long, default_value_t = 8000)]
     port: u16,
 
@@ -30,6 +31,14 @@ pub struct Arguments {
     /// How many requests may wait for the one that is running
     #[arg(long, value_name = "N", default_value_t = 64)]
     queue_size: usize,
+
+    /// How many connections may be open. Further ones wait to be accepted
+    #[arg(long, value_name = "N", default_value_t = 512, value_parser = clap::value_parser!(u32).range(1..))]
+    max_connections: u32,
+
+    /// How long a client may take over a request's headers, and again over its body
+    #[arg(long, value_name = "SECONDS", default_value_t = 60, value_parser = clap::value_parser!(u32).range(1..))]
+    read_timeout: u32,
 
     /// The largest body of a request
     #[arg(long, value_name = "SIZE", default_value = "2MiB", value_parser = size)]
@@ -59,6 +68,8 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     let settings = Settings {
         api_key: arguments.api_key.clone(),
         queue_size: arguments.queue_size,
+        max_connections: arguments.max_connections as usize,
+        read_timeout: Duration::from_secs(arguments.read_timeout.into()),
         body_limit: arguments.max_body_size as usize,
         max_new_tokens: arguments.max_new_tokens.map_or(usize::MAX, |it| it as usize),
         sampling: language.sampling.clone(),

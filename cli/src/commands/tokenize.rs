@@ -5,8 +5,9 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use aotload::LoadOptions;
 use clap::Args;
+use serde_json::json;
 
-use super::print;
+use super::{print, print_json};
 use crate::chat::{ChatTemplate, Message, TemplateArguments, Variables};
 use crate::prompt_arguments::PromptArguments;
 use crate::text_file;
@@ -49,11 +50,10 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         }
         None => tokenizer.encode(&arguments.prompt.text()?)?,
     };
-    print(&match arguments.json {
-        true => format!(
-            "{}\n",
-            serde_json::json!({"tokens": tokens, "text": tokenizer.decode(&tokens)?})
-        ),
-        false => Vec::from_iter(tokens.iter().map(u32::to_string)).join(",") + "\n",
-    })
+    if arguments.json {
+        print_json(&json!({"tokens": tokens, "text": tokenizer.decode(&tokens)?}))
+    } else {
+        let ids = Vec::from_iter(tokens.iter().map(u32::to_string));
+        print(&(ids.join(",") + "\n"))
+    }
 }

@@ -1,11 +1,12 @@
-//! A model with the calling convention of torchchat and of transformers: tokens `[1, S]` and their
-//! positions `[S]` give logits `[1, S, vocabulary]`, and the KV cache is state inside the model.
+//! A language model, with the tokens that are in its KV cache.
 
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
-use aotload::{Constant, DType, ErrorKind, Input, LoadReport, Model, Tensor, WorkingMemory};
+use aotload::{Constant, DType, ErrorKind, LoadReport, Model, Tensor, WorkingMemory};
 
+use super::BadTokens;
+use super::convention::{context_of, index_types, indices, obstacle};
 use crate::failure::{tell, with_help};
 
 /// Only the packages of `aotload export` have this key. They give the last position's logits alone.
@@ -30,9 +31,10 @@ pub struct LanguageModel {
     context: usize,
     vocabulary: Option<usize>,
     index_types: [DType; 2],
-    /// The most tokens in one call. It falls when the model turns out to be static, or to lack
-    /// the memory.
+    /// The tokens of a whole chunk. It falls to 1 when the model turns out to be static.
     chunk: usize,
+    /// What is fed instead, since a call ran out of memory.
+    smaller_chunk: Option<usize>,
     gives_last_logits: bool,
     /// The tokens in the KV cache.
     cached: Vec<u32>,
@@ -45,56 +47,12 @@ fn is_out_of_memory(error: &anyhow::Error) -> bool {
     matches!(kind, Some(ErrorKind::OutOfMemory { .. }))
 }
 
-/// The number of positions in its KV cache, if it has one.
-pub fn context_of(constants: &[Constant]) -> Option<usize> {
-    let caches = constants.iter().filter(|constant| constant.is_kv_cache());
-    let lengths = caches.filter_map(|cache| match cache.shape() {
-        &[_batch, _heads, context, _width] => Some(context),
-        _ => None,
-    });
-    lengths.min().filter(|&context| context > 0)
-}
-
-/// What keeps a model from being driven, as far as it tells.
-fn obstacle(model: &Model) -> Option<String> {
-    let is_index = |input: &Input, rank| {
-        let (dtype, shape) = (input.dtype(), input.shape());
-        matches!(dtype, DType::I32 | DType::I64)
-            && shape.len() == rank
-            && shape.iter().all(|it| *it.start() <= 2)
-    };
-    match (model.input_names().len(), model.inputs()) {
-        (2, [tokens, positions]) if !is_index(tokens, 2) || !is_index(positions, 1) => {
-            Some(format!("takes {tokens} and {positions}"))
-        }
-        (2, _) => context_of(model.constants()).is_none().then(|| "has no KV cache".into()),
-        (inputs, _) => Some(format!("takes {inputs} inputs")),
-    }
-}
-
-/// Of the tokens and of the positions. If it is too old to tell, the names of its caches show
-/// whether it is torchchat's or transformers'.
-fn index_types(model: &Model) -> [DType; 2] {
-    let is_torchchats = model.constants().iter().any(|it| it.name().ends_with("k_cache"));
-    let usual = if is_torchchats { DType::I32 } else { DType::I64 };
-    [0, 1].map(|at| model.inputs().get(at).map_or(usual, Input::dtype))
-}
-
-fn indices(dtype: DType, shape: &[usize], values: &[i32]) -> Result<Tensor, aotload::Error> {
-    match dtype {
-        DType::I64 => {
-            Tensor::from_slice(shape, &Vec::from_iter(values.iter().map(|&it| i64::from(it))))
-        }
-        _ => Tensor::from_slice(shape, values),
-    }
-}
-
 impl LanguageModel {
     pub fn can_drive(model: &Model) -> bool {
         obstacle(model).is_none()
     }
 
-    pub fn new(model: Model, path: &Path) -> Result<Self> {
+    pub fn new(model: Model, path: &Path, prefill_chunk: u32) -> Result<Self> {
         if let Some(found) = obstacle(&model) {
             return Err(with_help(
                 format!(
@@ -104,8 +62,6 @@ impl LanguageModel {
                 "the model must take tokens [1, S] and positions [S], and keep its own KV cache; `aotload run` calls any other",
             ));
         }
-        let (context, index_types) =
-            (context_of(model.constants()).unwrap_or(0), index_types(&model));
         let embedding = model.constants().iter().find(|constant| constant.is_token_embedding());
         let vocabulary = embedding.map(|embedding| embedding.shape()[0]);
         let format = model.metadata().get(FORMAT_KEY);
@@ -116,24 +72,24 @@ impl LanguageModel {
             );
             return Err(with_help(problem, "install a later aotload"));
         }
-        let mut model = Self {
-            gives_last_logits: format.is_some(),
-            model,
+        let lengths = model.inputs().iter().filter_map(|input| input.shape().last());
+        let chunk = lengths.map(|it| *it.end()).fold(prefill_chunk as usize, usize::min).max(1);
+        Ok(Self {
             path: path.into(),
-            context,
+            context: context_of(model.constants()).unwrap_or(0),
             vocabulary,
-            index_types,
-            chunk: 1,
+            index_types: index_types(&model),
+            chunk,
+            smaller_chunk: None,
+            gives_last_logits: format.is_some(),
             cached: Vec::new(),
             cached_in_chunks: 0,
-        };
-        model.set_prefill_chunk(PREFILL_CHUNK as usize);
-        Ok(model)
+            model,
+        })
     }
 
-    pub fn set_prefill_chunk(&mut self, tokens: usize) {
-        let bounds = self.model.inputs().iter().filter_map(|input| input.shape().last());
-        self.chunk = bounds.fold(tokens, |chunk, sizes| chunk.min(*sizes.end())).max(1);
+    pub fn path(&self) -> &Path {
+        &self.path
     }
 
     pub fn working_memory(&self) -> WorkingMemory {
@@ -144,6 +100,12 @@ impl LanguageModel {
     pub fn name(&self) -> String {
         let stem = || self.path.file_stem().unwrap_or_default().to_string_lossy().into();
         self.model.metadata().get("aotload.model").cloned().unwrap_or_else(stem)
+    }
+
+    /// Such as "stories, native on cpu".
+    pub fn description(&self) -> String {
+        let report = self.load_report();
+        format!("{}, {} on {}", self.name(), report.backend, report.device)
     }
 
     /// Whether its inputs are int64, and not int32.
@@ -183,35 +145,31 @@ impl LanguageModel {
     }
 
     /// The prompt's tokens, if the model can take them.
-    pub fn check_prompt(&self, prompt: &[i64]) -> Result<Vec<u32>> {
+    pub fn check_prompt(&self, prompt: &[i64]) -> Result<Vec<u32>, BadTokens> {
         if prompt.is_empty() {
-            bail!("the prompt is empty, and the model needs at least one token to continue");
+            return Err(BadTokens::Empty);
         }
         if prompt.len() > self.context {
-            let (len, path, context) = (prompt.len(), self.path.display(), self.context);
-            return Err(with_help(
-                format!("the prompt has {len} tokens, and the context of {path} holds {context}"),
-                "shorten the prompt, or export the model with a larger --max-seq-length",
-            ));
+            return Err(BadTokens::TooMany { len: prompt.len(), context: self.context });
         }
         prompt.iter().map(|&token| Ok(self.check_token(token)?.cast_unsigned())).collect()
     }
 
-    /// An artifact that meets a bad index inside a parallel kernel ends the process, and on a GPU
-    /// it poisons the context.
-    pub fn check_token(&self, token: i64) -> Result<i32> {
+    /// A bad index poisons a GPU's context, and under libtorch it can end the process.
+    pub fn check_token(&self, token: i64) -> Result<i32, BadTokens> {
         let vocabulary = self.vocabulary.unwrap_or(i32::MAX as usize);
         match i32::try_from(token) {
             Ok(token) if token >= 0 && (token as usize) < vocabulary => Ok(token),
-            _ => bail!(
-                "token {token} is out of range: {} has a vocabulary of {vocabulary}",
-                self.path.display()
-            ),
+            _ => Err(BadTokens::OutOfRange { token, vocabulary }),
         }
     }
 
     /// Forgets the cached tokens that cannot serve for `prompt`, and gives the number left.
     pub(super) fn rewind_for(&mut self, prompt: &[u32], reuse: Reuse) -> usize {
+        if matches!(reuse, Reuse::Exact) {
+            // How this prompt is cut must not depend on what an earlier one ran into.
+            self.smaller_chunk = None;
+        }
         // The last token is always fed, for its logits.
         let pairs = self.cached.iter().zip(&prompt[..prompt.len().saturating_sub(1)]);
         let common = pairs.take_while(|(cached, wanted)| cached == wanted).count();
@@ -230,12 +188,14 @@ impl LanguageModel {
     /// all, it gives the logits of the next one.
     pub(super) fn advance(&mut self, tokens: &[u32]) -> Result<Option<Vec<f32>>> {
         let position = self.cached.len();
-        let offered = &tokens[position..tokens.len().min(position + self.chunk)];
+        let most = self.smaller_chunk.unwrap_or(usize::MAX).min(self.chunk);
+        let offered = &tokens[position..tokens.len().min(position + most)];
         let logits = match self.call(offered, position) {
             // Feeding the same positions again overwrites whatever the failed call had cached.
             Err(error) if offered.len() > 1 && is_out_of_memory(&error) => {
-                self.chunk = offered.len() / 2;
-                tell(format_args!("note: {error}; trying a prefill chunk of {}", self.chunk));
+                let half = offered.len() / 2;
+                tell(format_args!("note: {error}; trying a prefill chunk of {half}"));
+                self.smaller_chunk = Some(half);
                 return Ok(None);
             }
             outcome => outcome?,
@@ -250,8 +210,10 @@ impl LanguageModel {
             self.cached_in_chunks += taken;
         }
         self.cached.extend(&offered[..taken]);
-        let last = || Ok(logits.select(0, 0)?.select(0, rows - 1)?.to_f32_vec()?);
-        (self.cached.len() == tokens.len()).then(last).transpose()
+        if self.cached.len() < tokens.len() {
+            return Ok(None);
+        }
+        Ok(Some(logits.select(0, 0)?.select(0, rows - 1)?.to_f32_vec()?))
     }
 
     fn call(&mut self, tokens: &[u32], position: usize) -> Result<Tensor> {
@@ -263,8 +225,9 @@ impl LanguageModel {
                 self.context
             );
         }
+        let checked = tokens.iter().map(|&token| self.check_token(token.into()));
         let tokens: Vec<i32> =
-            tokens.iter().map(|&token| self.check_token(token.into())).collect::<Result<_>>()?;
+            checked.collect::<Result<_, _>>().map_err(|bad| bad.explain(&path))?;
         let positions: Vec<i32> =
             (position..position + len).map(i32::try_from).collect::<Result<_, _>>()?;
         let [token_type, position_type] = self.index_types;

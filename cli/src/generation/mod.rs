@@ -1,15 +1,21 @@
 //! Text generation: the loop, and the model and the sampler that it uses.
 
+mod bad_tokens;
+mod convention;
 mod language_model;
 mod sampler;
+mod sampling;
 mod stop_filter;
 mod text_stream;
 
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-pub use language_model::{LanguageModel, PREFILL_CHUNK, Reuse, context_of};
-pub use sampler::{Sampler, Sampling};
+pub use bad_tokens::BadTokens;
+pub use convention::context_of;
+pub use language_model::{LanguageModel, PREFILL_CHUNK, Reuse};
+pub use sampler::Sampler;
+pub use sampling::Sampling;
 use serde::Serialize;
 use stop_filter::StopFilter;
 use text_stream::TextStream;
@@ -80,12 +86,14 @@ pub fn generate(
     let end_tokens =
         tokenizer.filter(|_| !request.ignores_eos).map_or(&[][..], Tokenizer::end_tokens);
     let mut stream = tokenizer.map(|it| TextStream::after(it, prompt)).transpose()?;
-    let (mut filter, mut text) = (StopFilter::new(request.stop_texts), String::new());
+    let mut filter = StopFilter::new(request.stop_texts);
+    let mut text = String::new();
     let mut emit = |piece: String| {
         text += &piece;
         if piece.is_empty() { Ok(()) } else { on_text(&piece) }
     };
-    let (mut all, reused_len) = (prompt.to_vec(), model.rewind_for(prompt, request.reuse));
+    let reused_len = model.rewind_for(prompt, request.reuse);
+    let mut all = prompt.to_vec();
     let (mut prefill, mut decode) = (Duration::ZERO, Duration::ZERO);
     let mut stop_reason = loop {
         let count = all.len() - prompt.len();
@@ -99,21 +107,27 @@ pub fn generate(
         let started = Instant::now();
         let logits = model.advance(&all)?;
         let token = logits.map(|mut it| sampler.sample(&mut it, &all, prompt.len())).transpose()?;
-        *(if count == 0 { &mut prefill } else { &mut decode }) += started.elapsed();
+        let phase = if count == 0 { &mut prefill } else { &mut decode };
+        *phase += started.elapsed();
+        // There are no logits until the last chunk of the prompt.
         let Some(token) = token else { continue };
         all.push(token);
         if end_tokens.contains(&token) {
             break StopReason::Eos;
         }
-        emit(filter.push(&match &mut stream {
+        let piece = match &mut stream {
             Some(stream) => stream.push(token)?,
-            None => format!("{}{token}", if count == 0 { "" } else { "," }),
-        }))?;
+            None if count == 0 => token.to_string(),
+            None => format!(",{token}"),
+        };
+        emit(filter.push(&piece))?;
         if filter.has_stopped() {
             break StopReason::Stop;
         }
     };
-    emit(filter.push(&stream.map(TextStream::finish).transpose()?.unwrap_or_default()))?;
+    if let Some(stream) = stream {
+        emit(filter.push(&stream.finish()?))?;
+    }
     if filter.has_stopped() {
         stop_reason = StopReason::Stop;
     }

@@ -1,69 +1,13 @@
 //! Picks the next token from logits: penalties, top-k, temperature, top-p and then min-p.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::hash::{BuildHasher, RandomState};
 
 use anyhow::{Result, bail};
-use clap::Args;
 use rand::rngs::Xoshiro256PlusPlus;
 use rand::{RngExt, SeedableRng};
 
-/// The defaults are torchchat's.
-#[derive(Args, Clone, Default)]
-#[command(next_help_heading = "Sampling")]
-pub struct Sampling {
-    /// Higher is more varied; 0 always takes the likeliest token
-    #[arg(long, value_name = "T", default_value_t = 0.8, value_parser = temperature, allow_negative_numbers = true)]
-    pub temperature: f64,
-
-    /// Sample among the K likeliest tokens; 0 keeps all
-    #[arg(long, value_name = "K", default_value_t = 200)]
-    pub top_k: usize,
-
-    /// Sample among the fewest likeliest tokens whose probabilities reach P
-    #[arg(long, value_name = "P", default_value_t = 1.0, value_parser = probability, allow_negative_numbers = true)]
-    pub top_p: f64,
-
-    /// Leave out tokens that are less than P times as likely as the likeliest
-    #[arg(long, value_name = "P", default_value_t = 0.0, value_parser = probability, allow_negative_numbers = true)]
-    pub min_p: f64,
-
-    /// Above 1, makes every token of the text so far less likely
-    #[arg(long, value_name = "R", default_value_t = 1.0, value_parser = penalty, allow_negative_numbers = true)]
-    pub repetition_penalty: f64,
-
-    /// Makes sampling repeatable [default: random, and reported]
-    #[arg(long, value_name = "S")]
-    pub seed: Option<u64>,
-
-    /// Taken from a logit once if its token has been generated, and for each time that it has.
-    #[arg(skip)]
-    pub presence_penalty: f64,
-    #[arg(skip)]
-    pub frequency_penalty: f64,
-    /// Added to the logits of these tokens.
-    #[arg(skip)]
-    pub biases: BTreeMap<u32, f32>,
-}
-
-fn penalty(text: &str) -> Result<f64, &'static str> {
-    let number = text.parse().ok().filter(|value| (0.01..=100.0).contains(value));
-    number.ok_or("expected a number from 0.01 to 100")
-}
-
-fn temperature(text: &str) -> Result<f64, &'static str> {
-    text.parse()
-        .ok()
-        .filter(|value| (0.0..f64::INFINITY).contains(value))
-        .ok_or("expected a number of 0 or more")
-}
-
-fn probability(text: &str) -> Result<f64, &'static str> {
-    text.parse()
-        .ok()
-        .filter(|value| (0.0..=1.0).contains(value))
-        .ok_or("expected a number from 0 to 1")
-}
+use super::Sampling;
 
 pub struct Sampler {
     sampling: Sampling,
@@ -98,7 +42,9 @@ impl Sampler {
 
     fn penalize(&self, logits: &mut [f32], tokens: &[u32], prompt_len: usize) {
         let mut change = |token: u32, how: &dyn Fn(f32) -> f32| {
-            logits.get_mut(token as usize).into_iter().for_each(|it| *it = how(*it));
+            if let Some(logit) = logits.get_mut(token as usize) {
+                *logit = how(*logit);
+            }
         };
         let Sampling { repetition_penalty, presence_penalty, frequency_penalty, .. } =
             self.sampling;
@@ -115,7 +61,9 @@ impl Sampler {
                 change(token, &|logit| logit - (once + frequency_penalty) as f32);
             }
         }
-        self.sampling.biases.iter().for_each(|(&token, bias)| change(token, &|logit| logit + bias));
+        for (&token, bias) in &self.sampling.biases {
+            change(token, &|logit| logit + bias);
+        }
     }
 
     fn draw(&mut self, logits: &[f32]) -> Result<u32> {
@@ -166,7 +114,8 @@ impl Sampler {
 /// NaN if one of them is. It works in lanes, which the compiler can vectorize.
 fn largest(values: &[f32]) -> f32 {
     let larger = |a: f32, b: f32| if b > a || b.is_nan() { b } else { a };
-    let ((vectors, tail), mut lanes) = (values.as_chunks::<16>(), [f32::NEG_INFINITY; 16]);
+    let (vectors, tail) = values.as_chunks::<16>();
+    let mut lanes = [f32::NEG_INFINITY; 16];
     for vector in vectors {
         lanes = std::array::from_fn(|lane| larger(lanes[lane], vector[lane]));
     }

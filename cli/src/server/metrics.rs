@@ -1,45 +1,44 @@
 //! `/metrics`, in Prometheus's text format.
 
 use std::collections::BTreeMap;
+use std::fmt::Display;
 use std::sync::{Mutex, MutexGuard, PoisonError};
-
-use aotload::{MemoryMonitor, WorkingMemory};
-use aotload_abi::ProcessMemory;
 
 use super::Server;
 use crate::generation::{Generated, LanguageModel, StopReason};
+use crate::memory::{self, ProcessMemory};
 
 pub struct Metrics {
-    /// In the file's mapping, on the device, and in pinned host memory.
-    weight_bytes: [u64; 3],
+    /// By where they lie.
+    weight_bytes: [(&'static str, u64); 3],
     counts: Mutex<Counts>,
 }
 
+#[derive(Default)]
 struct Counts {
+    /// By HTTP status.
     responses: BTreeMap<u16, u64>,
     abandoned: u64,
-    /// Read, reused and generated.
-    tokens: [usize; 3],
-    /// Of prefill and of decoding.
-    seconds: [f64; 2],
-    working: WorkingMemory,
+    read_tokens: usize,
+    reused_tokens: usize,
+    generated_tokens: usize,
+    prefill_seconds: f64,
+    decode_seconds: f64,
+    working_held_bytes: u64,
+    working_peak_bytes: u64,
 }
 
 impl Metrics {
     pub fn new(model: &LanguageModel) -> Self {
-        let (report, working) = (model.load_report(), model.working_memory());
-        let weight_bytes = match &report.gpu {
-            Some(gpu) => [0, gpu.resident_bytes, gpu.offloaded_bytes],
-            None => [report.weight_bytes, 0, 0],
+        let report = model.load_report();
+        let (mapped, device, offloaded) = match &report.gpu {
+            Some(gpu) => (0, gpu.resident_bytes, gpu.offloaded_bytes),
+            None => (report.weight_bytes, 0, 0),
         };
-        let counts = Counts {
-            responses: BTreeMap::new(),
-            abandoned: 0,
-            tokens: [0; 3],
-            seconds: [0.0; 2],
-            working,
-        };
-        Self { weight_bytes, counts: counts.into() }
+        let weight_bytes = [("mapped", mapped), ("device", device), ("offloaded", offloaded)];
+        let metrics = Self { weight_bytes, counts: Mutex::default() };
+        metrics.record(model, None);
+        metrics
     }
 
     fn counts(&self) -> MutexGuard<'_, Counts> {
@@ -52,103 +51,76 @@ impl Metrics {
 
     pub fn record(&self, model: &LanguageModel, generated: Option<&Generated>) {
         let mut counts = self.counts();
-        counts.working = model.working_memory();
-        let Some(Generated {
-            prompt_len, reused_len, tokens, stop_reason, prefill, decode, ..
-        }) = generated
-        else {
-            return;
-        };
-        counts.abandoned += u64::from(*stop_reason == StopReason::Cancelled);
-        let tokens = [prompt_len - reused_len, *reused_len, tokens.len()];
-        counts.tokens.iter_mut().zip(tokens).for_each(|(total, more)| *total += more);
-        counts
-            .seconds
-            .iter_mut()
-            .zip([prefill, decode])
-            .for_each(|(total, more)| *total += more.as_secs_f64());
+        let working = model.working_memory();
+        counts.working_held_bytes = working.held_bytes;
+        counts.working_peak_bytes = working.peak_bytes;
+        let Some(generated) = generated else { return };
+        counts.abandoned += u64::from(generated.stop_reason == StopReason::Cancelled);
+        counts.read_tokens += generated.prompt_len - generated.reused_len;
+        counts.reused_tokens += generated.reused_len;
+        counts.generated_tokens += generated.tokens.len();
+        counts.prefill_seconds += generated.prefill.as_secs_f64();
+        counts.decode_seconds += generated.decode.as_secs_f64();
     }
 
     pub(super) fn render(&self, server: &Server) -> String {
-        let (process, device) =
-            (ProcessMemory::read(None), MemoryMonitor::start().peaks().device_bytes);
-        let ((running, waiting), counts) = (server.queue.counts(), self.counts());
-        let (working, is_healthy) = (counts.working, server.failure.get().is_none());
-        let statuses = Vec::from_iter(counts.responses.keys().map(u16::to_string)).join(" ");
-        let host = [process.resident, process.resident_peak, process.private];
+        let process = ProcessMemory::read(None);
+        let (running, waiting) = server.queue.counts();
+        let counts = self.counts();
+        let is_healthy = server.check_health().is_ok();
+        let requests = [("running", running), ("waiting", waiting)];
+        let tokens = [
+            ("prompt", counts.read_tokens),
+            ("cached", counts.reused_tokens),
+            ("generated", counts.generated_tokens),
+        ];
+        let seconds = [("prefill", counts.prefill_seconds), ("decode", counts.decode_seconds)];
+        let working = [("held", counts.working_held_bytes), ("peak", counts.working_peak_bytes)];
+        let device = memory::device_bytes();
+        let host = [
+            ("resident", process.resident),
+            ("resident_peak", process.resident_peak),
+            ("private", process.private),
+        ];
         [
-            family("healthy", "Whether the model can run", None, [u8::from(is_healthy)]),
-            family(
-                "requests",
-                "Requests for the model",
-                Some(("state", "running waiting")),
-                [running, waiting],
-            ),
-            family(
-                "responses_total",
-                "HTTP responses",
-                Some(("status", &statuses)),
-                counts.responses.values(),
-            ),
-            family(
+            single("healthy", "Whether the model can run", u8::from(is_healthy)),
+            labelled("requests", "Requests for the model", "state", requests),
+            labelled("responses_total", "HTTP responses", "status", &counts.responses),
+            single(
                 "abandoned_total",
                 "Answers that stopped because the client left",
-                None,
-                [counts.abandoned],
+                counts.abandoned,
             ),
-            family(
-                "tokens_total",
-                "Tokens",
-                Some(("kind", "prompt cached generated")),
-                counts.tokens,
-            ),
-            family(
-                "seconds_total",
-                "The model's time",
-                Some(("phase", "prefill decode")),
-                counts.seconds,
-            ),
-            family(
-                "weight_bytes",
-                "Weights and the KV cache",
-                Some(("place", "mapped device offloaded")),
-                self.weight_bytes,
-            ),
-            family(
-                "working_bytes",
-                "The tensors of the model's calls",
-                Some(("kind", "held peak")),
-                [working.held_bytes, working.peak_bytes],
-            ),
-            family(
-                "device_bytes",
-                "All that is allocated on the GPU, by our ledger",
-                None,
-                [device],
-            ),
-            family(
-                "host_bytes",
-                "The process's memory",
-                Some(("kind", "resident resident_peak private")),
-                host,
-            ),
+            labelled("tokens_total", "Tokens", "kind", tokens),
+            labelled("seconds_total", "The model's time", "phase", seconds),
+            labelled("weight_bytes", "Weights and the KV cache", "place", self.weight_bytes),
+            labelled("working_bytes", "The tensors of the model's calls", "kind", working),
+            single("device_bytes", "All that is allocated on the GPU, by our ledger", device),
+            labelled("host_bytes", "The process's memory", "kind", host),
         ]
         .concat()
     }
 }
 
-/// `label` is a name and its values, with spaces between them.
-fn family(
+fn heading(name: &str, help: &str) -> String {
+    let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
+    format!("# HELP aotload_{name} {help}.\n# TYPE aotload_{name} {kind}\n")
+}
+
+fn single(name: &str, help: &str, number: impl Display) -> String {
+    heading(name, help) + &format!("aotload_{name} {number}\n")
+}
+
+/// `numbers` has one for each value of the label.
+fn labelled(
     name: &str,
     help: &str,
-    label: Option<(&str, &str)>,
-    numbers: impl IntoIterator<Item = impl std::fmt::Display>,
+    label: &str,
+    numbers: impl IntoIterator<Item = (impl Display, impl Display)>,
 ) -> String {
-    let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
-    let mut text = format!("# HELP aotload_{name} {help}.\n# TYPE aotload_{name} {kind}\n");
-    for (value, number) in label.map_or("", |it| it.1).split(' ').zip(numbers) {
-        let labels = label.map(|(key, _)| format!("{{{key}=\"{value}\"}}"));
-        text += &format!("aotload_{name}{} {number}\n", labels.unwrap_or_default());
+    let mut text = heading(name, help);
+    for (value, number) in numbers {
+        text += &format!("aotload_{name}{{{label}=\"{value}\"}} {number}\n");
     }
     text
 }

@@ -1,6 +1,7 @@
 //! An OpenAI-compatible server. One thread speaks HTTP, and another owns the model and answers the
 //! requests of a queue in turn.
 
+mod connections;
 mod error;
 mod metrics;
 mod queue;
@@ -12,17 +13,17 @@ mod worker;
 use std::net::TcpListener;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, SystemTime};
-use std::{panic, process, thread};
+use std::{process, thread};
 
 use anyhow::Result;
-use axum::serve::ListenerExt;
+use error::ApiError;
 use metrics::Metrics;
 use queue::Queue;
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::oneshot;
 pub use worker::Worker;
 
-use crate::crash::Interruption;
+use crate::crash::{self, Interruption};
 use crate::failure::tell;
 use crate::generation::Sampling;
 
@@ -32,6 +33,9 @@ const GRACE: Duration = Duration::from_secs(5);
 pub struct Settings {
     pub api_key: Option<String>,
     pub queue_size: usize,
+    pub max_connections: usize,
+    /// For a request's headers, and again for its body.
+    pub read_timeout: Duration,
     pub body_limit: usize,
     pub max_new_tokens: usize,
     /// These two hold where a request is silent.
@@ -51,6 +55,15 @@ struct Server {
     failure: OnceLock<String>,
 }
 
+impl Server {
+    fn check_health(&self) -> Result<(), ApiError> {
+        match self.failure.get() {
+            Some(reason) => Err(ApiError::unavailable("model_failed", reason)),
+            None => Ok(()),
+        }
+    }
+}
+
 fn now() -> u64 {
     SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
 }
@@ -58,9 +71,7 @@ fn now() -> u64 {
 /// Returns after a signal, once every request that was accepted has its answer.
 pub fn serve(listener: TcpListener, settings: Settings, mut worker: Worker) -> Result<()> {
     // A panic then fails one request, and not the process.
-    panic::set_hook(Box::new(|panic| {
-        tell(format_args!("error: an internal check failed: {panic}"))
-    }));
+    crash::let_panics_unwind();
     // tokio passes a signal on to the handler before its own, which would end the process.
     let _interruption = Interruption::await_one();
     let server = Arc::new(Server {
@@ -72,9 +83,9 @@ pub fn serve(listener: TcpListener, settings: Settings, mut worker: Worker) -> R
         failure: OnceLock::new(),
         settings,
     });
-    let report = worker.model.load_report();
-    let description = format!("{}, {} on {}", server.model_name, report.backend, report.device);
-    let ((idle, is_idle), shared) = (oneshot::channel::<()>(), Arc::clone(&server));
+    let description = worker.model.description();
+    let (idle, is_idle) = oneshot::channel::<()>();
+    let shared = Arc::clone(&server);
     thread::Builder::new().name("aotload-model".into()).stack_size(8 << 20).spawn(move || {
         worker.answer_all(&shared);
         drop(idle);
@@ -89,31 +100,46 @@ async fn listen(
     description: &str,
     is_idle: oneshot::Receiver<()>,
 ) -> Result<()> {
-    let (mut interrupt, mut terminate) =
-        (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-    let ((stop, is_stopping), shared) = (oneshot::channel::<()>(), Arc::clone(&server));
+    let mut signals = Signals::listen()?;
+    let (stop, is_stopping) = oneshot::channel::<()>();
+    let shared = Arc::clone(&server);
     tokio::spawn(async move {
-        let mut next_signal = async || {
-            tokio::select! { _ = interrupt.recv() => {}, _ = terminate.recv() => {} }
-        };
-        next_signal().await;
+        signals.next().await;
         shared.queue.close();
         tell("finishing the requests that were accepted; another signal ends them");
         drop(stop);
-        next_signal().await;
+        signals.next().await;
         tell("error: interrupted");
         process::exit(1);
     });
     listener.set_nonblocking(true)?;
     tell(format_args!("serving {description}, at http://{}", listener.local_addr()?));
-    // Each token is a small packet of its own.
-    let listener =
-        tokio::net::TcpListener::from_std(listener)?.tap_io(|it| drop(it.set_nodelay(true)));
-    let serving = axum::serve(listener, routes::router(server))
-        .with_graceful_shutdown(async { drop(is_stopping.await) });
+    let listener = tokio::net::TcpListener::from_std(listener)?;
+    let router = routes::router(Arc::clone(&server));
+    let serving = connections::serve(listener, router, &server.settings, is_stopping);
     let overdue = async {
         drop(is_idle.await);
         tokio::time::sleep(GRACE).await;
     };
-    tokio::select! { outcome = serving => Ok(outcome?), () = overdue => Ok(()) }
+    tokio::select! { () = serving => {}, () = overdue => {} }
+    Ok(())
+}
+
+/// Those that ask for a shutdown.
+struct Signals {
+    interrupt: Signal,
+    terminate: Signal,
+}
+
+impl Signals {
+    fn listen() -> Result<Self> {
+        Ok(Self {
+            interrupt: signal(SignalKind::interrupt())?,
+            terminate: signal(SignalKind::terminate())?,
+        })
+    }
+
+    async fn next(&mut self) {
+        tokio::select! { _ = self.interrupt.recv() => {}, _ = self.terminate.recv() => {} }
+    }
 }

@@ -45,23 +45,30 @@ impl Answer {
 
     /// The data of the server-sent events that `event` makes.
     pub fn chunks(&mut self, event: Event) -> Vec<String> {
-        let is_empty = |text: &String| self.trimmed(text).is_empty();
-        let mut chunks = match &event {
-            Event::Text(text) if is_empty(text) => return Vec::new(),
-            Event::Text(text) => vec![self.chunk(self.trimmed(text), None)],
-            Event::Ended(Ok(generated)) => vec![self.chunk("", Some(generated))],
+        let chunks = match event {
+            Event::Text(text) => {
+                let text = self.trimmed(&text);
+                if text.is_empty() {
+                    return Vec::new();
+                }
+                let chunk = self.chunk(text, None);
+                self.has_begun = true;
+                return vec![chunk.to_string()];
+            }
+            Event::Ended(Ok(generated)) if self.streams_usage => {
+                vec![self.chunk("", Some(&generated)), self.usage_chunk(&generated)]
+            }
+            Event::Ended(Ok(generated)) => vec![self.chunk("", Some(&generated))],
             Event::Ended(Err(error)) => vec![error.body()],
         };
-        self.has_begun = true;
-        let Event::Ended(outcome) = event else {
-            return chunks.iter().map(Value::to_string).collect();
-        };
-        if let Some(generated) = outcome.ok().filter(|_| self.streams_usage) {
-            let mut last = self.envelope.clone();
-            (last["choices"], last["usage"]) = (json!([]), usage(&generated));
-            chunks.push(last);
-        }
         chunks.iter().map(Value::to_string).chain(["[DONE]".into()]).collect()
+    }
+
+    fn usage_chunk(&self, generated: &Generated) -> Value {
+        let mut chunk = self.envelope.clone();
+        chunk["choices"] = json!([]);
+        chunk["usage"] = usage(generated);
+        chunk
     }
 
     /// SentencePiece starts a message with a space.

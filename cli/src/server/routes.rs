@@ -2,7 +2,6 @@
 
 use std::convert::Infallible;
 use std::sync::Arc;
-use std::time::Duration;
 
 use axum::body::Bytes;
 use axum::extract::{DefaultBodyLimit, FromRequest, Path, Request, State};
@@ -16,13 +15,11 @@ use serde_json::{Value, json};
 use subtle::ConstantTimeEq;
 use tokio::sync::mpsc;
 
-use super::Server;
 use super::error::ApiError;
 use super::queue::{Event, Job};
 use super::request::{self, Endpoint};
 use super::response::Answer;
-
-const BODY_PATIENCE: Duration = Duration::from_secs(60);
+use super::{Server, Settings};
 
 type Shared = State<Arc<Server>>;
 
@@ -57,26 +54,27 @@ pub fn router(server: Arc<Server>) -> Router {
 
 /// Checks the key, and counts the response.
 async fn admit(server: Shared, request: Request, next: Next) -> Response {
-    let given = request
-        .headers()
-        .get(header::AUTHORIZATION)
-        .and_then(|it| it.to_str().ok()?.split_once(' '));
-    let given = given
-        .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"))
-        .map_or("", |it| it.1.trim());
-    let is_right = |key: &String| bool::from(key.as_bytes().ct_eq(given.as_bytes()));
-    let response =
-        match request.uri().path() == "/health" || server.settings.api_key.iter().all(is_right) {
-            true => next.run(request).await,
-            false => ApiError::new(
-                StatusCode::UNAUTHORIZED,
-                "invalid_api_key",
-                "the API key is wrong or missing",
-            )
-            .into_response(),
-        };
+    let is_admitted = match &server.settings.api_key {
+        Some(key) if request.uri().path() != "/health" => {
+            let given = bearer_token(&request).unwrap_or_default();
+            key.as_bytes().ct_eq(given.as_bytes()).into()
+        }
+        _ => true,
+    };
+    let response = if is_admitted {
+        next.run(request).await
+    } else {
+        let message = "the API key is wrong or missing";
+        ApiError::new(StatusCode::UNAUTHORIZED, "invalid_api_key", message).into_response()
+    };
     server.metrics.count_response(response.status().as_u16());
     response
+}
+
+fn bearer_token(request: &Request) -> Option<&str> {
+    let authorization = request.headers().get(header::AUTHORIZATION)?.to_str().ok()?;
+    let (scheme, token) = authorization.split_once(' ')?;
+    scheme.eq_ignore_ascii_case("bearer").then(|| token.trim())
 }
 
 fn model(server: &Server) -> Value {
@@ -85,33 +83,29 @@ fn model(server: &Server) -> Value {
 }
 
 async fn named_model(server: Shared, Path(name): Path<String>) -> Result<Json<Value>, ApiError> {
-    let absent = || {
-        ApiError::new(
-            StatusCode::NOT_FOUND,
-            "model_not_found",
-            format!("the model is {}", server.model_name),
-        )
-    };
-    (name == server.model_name).then(|| Json(model(&server))).ok_or_else(absent)
+    if name != server.model_name {
+        let message = format!("the model is {}", server.model_name);
+        return Err(ApiError::new(StatusCode::NOT_FOUND, "model_not_found", message));
+    }
+    Ok(Json(model(&server)))
 }
 
-async fn body_of(request: Request, limit: usize) -> Result<Bytes, ApiError> {
-    match tokio::time::timeout(BODY_PATIENCE, Bytes::from_request(request, &())).await {
-        Ok(Ok(body)) => Ok(body),
-        Ok(Err(refusal)) if refusal.status() == StatusCode::PAYLOAD_TOO_LARGE => {
-            Err(ApiError::new(
-                refusal.status(),
-                "body_too_large",
-                format!("the body has over {limit} bytes"),
-            ))
+async fn body_of(request: Request, settings: &Settings) -> Result<Bytes, ApiError> {
+    let reading = tokio::time::timeout(settings.read_timeout, Bytes::from_request(request, &()));
+    let Ok(outcome) = reading.await else {
+        return Err(ApiError::new(
+            StatusCode::REQUEST_TIMEOUT,
+            "timeout",
+            "the body took too long",
+        ));
+    };
+    outcome.map_err(|refusal| match refusal.status() {
+        status @ StatusCode::PAYLOAD_TOO_LARGE => {
+            let message = format!("the body has over {} bytes", settings.body_limit);
+            ApiError::new(status, "body_too_large", message)
         }
-        Ok(Err(refusal)) => {
-            Err(ApiError::new(refusal.status(), "invalid_body", refusal.body_text()))
-        }
-        Err(_) => {
-            Err(ApiError::new(StatusCode::REQUEST_TIMEOUT, "timeout", "the body took too long"))
-        }
-    }
+        status => ApiError::new(status, "invalid_body", refusal.body_text()),
+    })
 }
 
 /// When the client leaves, this or its stream is dropped, which closes the channel of events.
@@ -120,11 +114,11 @@ async fn complete(
     request: Request,
     endpoint: Endpoint,
 ) -> Result<Response, ApiError> {
-    let settings = &server.settings;
-    let completion =
-        request::parse(endpoint, &body_of(request, settings.body_limit).await?, settings)?;
+    let body = body_of(request, &server.settings).await?;
+    let completion = request::parse(endpoint, &body, &server.settings)?;
     server.check_health()?;
-    let (mut answer, streams) = (Answer::new(&server, endpoint, &completion), completion.streams);
+    let mut answer = Answer::new(&server, endpoint, &completion);
+    let streams = completion.streams;
     let (events, mut receiver) = mpsc::unbounded_channel();
     server.queue.push(Job { completion, events })?;
     // The status waits for the first event, so that most errors can still have their own.

@@ -10,7 +10,7 @@ use super::queue::{Event, Job};
 use super::request::Prompt;
 use crate::chat::ChatTemplate;
 use crate::failure::tell;
-use crate::generation::{self, Generated, LanguageModel, Request, Reuse, Sampler};
+use crate::generation::{self, BadTokens, Generated, LanguageModel, Request, Reuse, Sampler};
 use crate::tokenizer::Tokenizer;
 
 pub struct Worker {
@@ -40,9 +40,7 @@ impl Worker {
         server.check_health()?;
         let prompt = self.tokens_of(&completion.prompt)?;
         for &token in completion.sampling.biases.keys() {
-            self.model
-                .check_token(token.into())
-                .map_err(|it| ApiError::invalid("logit_bias", it.to_string()))?;
+            self.model.check_token(token.into()).map_err(|bad| self.refusal("logit_bias", &bad))?;
         }
         let request = Request {
             tokenizer: Some(&self.tokenizer),
@@ -87,20 +85,14 @@ impl Worker {
             (Prompt::Messages(..), None) => Err(ChatTemplate::absent()),
         };
         let tokens = Vec::from_iter(tokens.map_err(invalid)?.into_iter().map(i64::from));
-        let (len, context) = (tokens.len(), self.model.context());
-        if len > context {
-            let message =
-                format!("the prompt has {len} tokens, and the model's context holds {context}");
-            return Err(ApiError::invalid(parameter, message).with_code("context_length_exceeded"));
-        }
-        self.model.check_prompt(&tokens).map_err(invalid)
+        self.model.check_prompt(&tokens).map_err(|bad| self.refusal(parameter, &bad))
     }
-}
 
-impl Server {
-    pub fn check_health(&self) -> Result<(), ApiError> {
-        self.failure
-            .get()
-            .map_or(Ok(()), |reason| Err(ApiError::unavailable("model_failed", reason)))
+    fn refusal(&self, parameter: &str, bad: &BadTokens) -> ApiError {
+        let error = ApiError::invalid(parameter, bad.explain(self.model.name()).to_string());
+        match bad {
+            BadTokens::TooMany { .. } => error.with_code("context_length_exceeded"),
+            BadTokens::Empty | BadTokens::OutOfRange { .. } => error,
+        }
     }
 }

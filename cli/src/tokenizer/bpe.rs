@@ -125,7 +125,9 @@ impl Bpe {
             let right = chain[at].next;
             let after = chain[right].next;
             (chain[at].id, chain[at].next, chain[right].id) = (Some(result), after, None);
-            chain.get_mut(after).into_iter().for_each(|link| link.previous = at);
+            if let Some(link) = chain.get_mut(after) {
+                link.previous = at;
+            }
             queue
                 .extend([chain[at].previous, at].into_iter().filter_map(|at| merge_at(&chain, at)));
         }

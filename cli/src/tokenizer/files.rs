@@ -4,24 +4,18 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use serde_json::Value;
 
+use super::settings::Settings;
 use crate::failure::with_help;
 use crate::text_file;
 
 const TOKENIZERS: [&str; 3] = ["tokenizer.json", "tokenizer.model", "original/tokenizer.model"];
-const SETTINGS: [&str; 4] = [
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "generation_config.json",
-    "chat_template.jinja",
-];
 
 pub struct TokenizerFiles {
     /// For messages.
-    name: String,
-    tokenizer: Vec<u8>,
-    settings: BTreeMap<String, Vec<u8>>,
+    pub(super) name: String,
+    pub(super) tokenizer: Vec<u8>,
+    pub(super) settings: Settings,
 }
 
 pub(super) fn refusal(name: &str, problem: &str) -> anyhow::Error {
@@ -42,30 +36,14 @@ impl TokenizerFiles {
         let name = path.display().to_string();
         let tokenizer = text_file::read_bytes(&path)
             .map_err(|error| refusal(&name, &format!("cannot be read: {error}")))?;
-        let setting =
-            |it: &str| Some((it.into(), text_file::read_bytes(&path.with_file_name(it)).ok()?));
-        Ok(Self { name, tokenizer, settings: SETTINGS.into_iter().filter_map(setting).collect() })
+        let settings = Settings::parse(|it| text_file::read_bytes(&path.with_file_name(it)).ok());
+        Ok(Self { name, tokenizer, settings })
     }
 
     /// Of a package's attachments, if a tokenizer is among them.
-    pub fn among(mut settings: BTreeMap<String, Vec<u8>>, package: &Path) -> Option<Self> {
-        let tokenizer = TOKENIZERS.iter().find_map(|&name| settings.remove(name))?;
+    pub fn among(mut attachments: BTreeMap<String, Vec<u8>>, package: &Path) -> Option<Self> {
+        let tokenizer = TOKENIZERS.iter().find_map(|&name| attachments.remove(name))?;
+        let settings = Settings::parse(|name| attachments.get(name).cloned());
         Some(Self { name: format!("in {}", package.display()), tokenizer, settings })
-    }
-
-    pub fn name(&self) -> &str {
-        &self.name
-    }
-
-    pub(super) fn take_tokenizer(&mut self) -> Vec<u8> {
-        std::mem::take(&mut self.tokenizer)
-    }
-
-    pub fn text(&self, file: &str) -> Option<String> {
-        text_file::decode(self.settings.get(file)?).ok().map(String::from)
-    }
-
-    pub fn field(&self, file: &str, name: &str) -> Option<Value> {
-        Some(serde_json::from_str::<Value>(&self.text(file)?).ok()?.get_mut(name)?.take())
     }
 }

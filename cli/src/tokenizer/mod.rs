@@ -4,13 +4,14 @@ mod bpe;
 mod files;
 mod json;
 mod sentencepiece;
+mod settings;
 mod tiktoken;
 
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
 pub use files::TokenizerFiles;
-use serde_json::Value;
+use settings::Settings;
 
 use crate::failure::with_help;
 use crate::text_file;
@@ -49,15 +50,17 @@ trait Engine: Send {
 
 pub struct Tokenizer {
     engine: Box<dyn Engine>,
-    files: TokenizerFiles,
+    /// For messages.
+    name: String,
+    settings: Settings,
     specials: BTreeMap<String, u32>,
     end_tokens: Vec<u32>,
 }
 
 impl Tokenizer {
     /// Its kind is told from its content.
-    pub fn new(mut files: TokenizerFiles) -> Result<Self> {
-        let bytes = files.take_tokenizer();
+    pub fn new(files: TokenizerFiles) -> Result<Self> {
+        let TokenizerFiles { name, tokenizer: bytes, settings } = files;
         let engine: Result<Box<dyn Engine>, String> = match text_file::decode(&bytes) {
             Ok(text) if text.trim_start().starts_with('{') => json::parse(&text),
             Ok(text) if tiktoken::is_one(&text) => tiktoken::parse(&text),
@@ -66,14 +69,16 @@ impl Tokenizer {
             }
             _ => sentencepiece::parse(&bytes),
         };
-        let engine = engine.map_err(|problem| files::refusal(files.name(), &problem))?;
-        let mut tokenizer = Self { specials: engine.specials(), engine, files, end_tokens: vec![] };
+        let engine = engine.map_err(|problem| files::refusal(&name, &problem))?;
+        let specials = engine.specials();
+        let mut tokenizer = Self { engine, name, settings, specials, end_tokens: Vec::new() };
         tokenizer.end_tokens = tokenizer.find_end_tokens();
         Ok(tokenizer)
     }
 
-    pub fn files(&self) -> &TokenizerFiles {
-        &self.files
+    /// The model's own.
+    pub fn chat_template(&self) -> Option<&str> {
+        self.settings.chat_template()
     }
 
     pub fn specials(&self) -> &BTreeMap<String, u32> {
@@ -104,7 +109,7 @@ impl Tokenizer {
     }
 
     fn cannot(&self, what: &str) -> String {
-        format!("{} cannot {what}", self.files.name())
+        format!("{} cannot {what}", self.name)
     }
 
     pub fn end_tokens(&self) -> &[u32] {
@@ -112,23 +117,19 @@ impl Tokenizer {
     }
 
     /// The text of the token that transformers calls `name`, such as `bos_token`.
-    pub fn named(&self, name: &str) -> Option<String> {
-        let files = ["tokenizer_config.json", "special_tokens_map.json"].into_iter();
-        let configured = files
-            .filter_map(|file| self.files.field(file, name))
-            .find_map(|token| token.as_str().or(token["content"].as_str()).map(String::from));
+    pub fn named(&self, name: &str) -> Option<&str> {
         let usual: &[&str] = match name {
             "bos_token" => &BEGIN_TOKENS,
             "eos_token" => &END_TOKENS,
             _ => &[],
         };
-        let known = || usual.iter().find(|it| self.specials.contains_key(**it));
-        configured.or_else(|| known().map(|it| it.to_string()))
+        let known = usual.iter().copied().find(|&text| self.specials.contains_key(text));
+        self.settings.token(name).or(known)
     }
 
     /// Models often pad their vocabulary a little, so a tokenizer may be slightly smaller.
     pub fn check_fits(&self, vocabulary: usize) -> Result<()> {
-        let (size, name) = (self.engine.size(), self.files.name());
+        let (size, name) = (self.engine.size(), &self.name);
         if size <= vocabulary && vocabulary - size <= (vocabulary / 16).max(63) {
             return Ok(());
         }
@@ -144,17 +145,19 @@ impl Tokenizer {
     fn find_end_tokens(&self) -> Vec<u32> {
         let mut tokens =
             Vec::from_iter(END_TOKENS.iter().filter_map(|&it| self.specials.get(it)).copied());
-        if let Some(text) = self.named("eos_token") {
-            let whole =
-                || self.engine.encode_marked(&text)?.ok().filter(|ids| ids.len() == 1)?.pop();
-            tokens.extend(self.specials.get(&text).copied().or_else(whole));
-        }
-        if let Some(ids) = self.files.field("generation_config.json", "eos_token_id") {
-            let ids = ids.as_array().map_or(std::slice::from_ref(&ids), Vec::as_slice);
-            tokens.extend(
-                ids.iter().filter_map(Value::as_u64).filter_map(|id| u32::try_from(id).ok()),
-            );
-        }
+        tokens.extend(self.named("eos_token").and_then(|text| self.id_of(text)));
+        tokens.extend(self.settings.end_ids());
         tokens
+    }
+
+    /// If `text` is one token, special or not.
+    fn id_of(&self, text: &str) -> Option<u32> {
+        if let Some(&special) = self.specials.get(text) {
+            return Some(special);
+        }
+        match self.engine.encode_marked(text)?.ok()?[..] {
+            [only] => Some(only),
+            _ => None,
+        }
     }
 }

@@ -6,13 +6,53 @@ mod installation;
 mod instructions;
 mod system;
 
+use aotload_abi::{Gpu, System};
 pub(crate) use backend::{Chosen, beyond_native, choose_backend};
 pub(crate) use gpu::ready_gpu;
 pub(crate) use instructions::Instructions;
 pub(crate) use system::{check_libraries, is_replaced, is_torchs};
 
 use crate::open::Artifact;
-use crate::{Device, ErrorKind, LoadOptions};
+use crate::{Device, ErrorKind, LoadOptions, threads};
+
+/// Shows that this machine can execute an artifact's code, which is all that a survey needs.
+pub(crate) struct Runnable {
+    pub system: &'static System,
+    pub instructions: Instructions,
+}
+
+impl Runnable {
+    pub fn check(artifact: &Artifact, options: &LoadOptions) -> Result<Self, ErrorKind> {
+        let (system, instructions) = (System::get()?, Instructions::of(&artifact.elf));
+        instructions.check()?;
+        check_libraries(&artifact.elf, system, &options.operator_libraries)?;
+        Ok(Self { system, instructions })
+    }
+}
+
+/// What a load will compute with.
+pub(crate) struct Checked {
+    pub chosen: Chosen,
+    pub threads: usize,
+    pub gpu: Option<Gpu>,
+}
+
+/// It stops at the first problem, where `inspect` goes on to list them all.
+pub(crate) fn check(
+    artifact: &Artifact,
+    &Runnable { system, .. }: &Runnable,
+    device: Device,
+    options: &LoadOptions,
+) -> Result<Checked, ErrorKind> {
+    check_weights(artifact, options)?;
+    let chosen = choose_backend(artifact, &beyond_native(artifact, system), options)?;
+    let threads = threads::team_size(options.threads, artifact, system)?;
+    let gpu = match device {
+        Device::Cpu => None,
+        Device::Cuda(index) => Some(ready_gpu(artifact, chosen.backend(), index)?),
+    };
+    Ok(Checked { chosen, threads, gpu })
+}
 
 pub(crate) fn device_for(artifact: &Artifact, asked: Option<Device>) -> Result<Device, ErrorKind> {
     let others =
@@ -30,6 +70,7 @@ pub(crate) fn device_for(artifact: &Artifact, asked: Option<Device>) -> Result<D
 }
 
 pub(crate) fn check_weights(artifact: &Artifact, options: &LoadOptions) -> Result<(), ErrorKind> {
-    let are_given = artifact.holds_weights() || !options.weights.is_empty();
+    let are_given =
+        artifact.holds_weights() || !options.weights.is_empty() || options.defer_weights;
     if are_given { Ok(()) } else { Err(ErrorKind::WeightsAbsent) }
 }

@@ -4,8 +4,6 @@
 use std::cell::Cell;
 use std::fs::File;
 use std::io::{self, Cursor, Read, Seek, SeekFrom};
-use std::mem::MaybeUninit;
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
@@ -175,10 +173,6 @@ fn check_ending(bytes: &[u8]) -> Result<(), ErrorKind> {
 }
 
 fn free_bytes(file: &File) -> Option<u64> {
-    let mut facts = MaybeUninit::uninit();
-    // SAFETY: the call fills in the facts if it succeeds.
-    let facts = unsafe {
-        (libc::fstatvfs(file.as_raw_fd(), facts.as_mut_ptr()) == 0).then(|| facts.assume_init())?
-    };
+    let facts = rustix::fs::fstatvfs(file).ok()?;
     Some(facts.f_bavail.saturating_mul(facts.f_frsize))
 }

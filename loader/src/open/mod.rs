@@ -2,12 +2,14 @@
 
 mod archive;
 mod artifact;
+mod attachments;
 mod cubins;
 mod elf;
 mod file;
 mod folder;
 mod foreign;
 mod limits;
+mod models;
 mod package;
 mod truncation;
 mod version;
@@ -16,5 +18,6 @@ pub(crate) use artifact::Artifact;
 pub(crate) use cubins::cubins;
 pub(crate) use elf::{Elf, Symbol, WEIGHTS_SYMBOL, defined_symbols};
 pub(crate) use file::{MappedFile, PAGE, Part, scratch_file, while_unchanged};
-pub(crate) use package::{Choice, Package, attachments};
+pub(crate) use models::Choice;
+pub(crate) use package::Package;
 pub(crate) use version::TorchVersions;

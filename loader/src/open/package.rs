@@ -1,26 +1,19 @@
 //! Finds one model's files, wherever they lie: in a `.pt2`, in a folder, or beside a library.
 
 use std::cell::Cell;
-use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::archive::Archive;
 use super::folder::Folder;
+use super::models::{Choice, DEFAULT_MODEL, belongs_to, choose, file_name};
 use super::{Elf, MappedFile, Part, foreign, limits};
 use crate::{ErrorKind, Packaging};
-
-/// What torch calls the model of a package that has only one.
-const DEFAULT_MODEL: &str = "model";
 
 pub(super) const METADATA: &str = "_metadata.json";
 pub(super) const NODES: &str = ".json";
 const BLOB: &str = "_weights.blob";
 pub(super) const KERNEL_SOURCE: &str = ".kernel.cpp";
-/// Comes before an attachment's own name.
-const ATTACHMENT: &str = "aotload_";
-
-type Attachments = BTreeMap<String, Vec<u8>>;
 
 /// The files of a package, by their paths.
 pub(super) trait Members {
@@ -28,16 +21,6 @@ pub(super) trait Members {
     fn len(&mut self, name: &str) -> Result<u64, ErrorKind>;
     fn read(&mut self, name: &str) -> Result<Vec<u8>, ErrorKind>;
     fn map(&mut self, name: &str) -> Result<Part, ErrorKind>;
-}
-
-/// Which of a package's models is wanted.
-#[derive(Clone, Copy)]
-pub(crate) enum Choice<'a> {
-    Named(&'a str),
-    /// The only one, or the one with torch's default name.
-    Obvious,
-    /// That, or else the first.
-    Any,
 }
 
 pub(crate) struct Package {
@@ -169,76 +152,4 @@ impl Package {
     pub fn inflated_bytes(&self) -> u64 {
         self.files().iter().filter(|file| file.is_scratch()).map(|it| it.bytes().len() as u64).sum()
     }
-}
-
-/// The files that `aotload export` has put beside a model, by their own names.
-pub(crate) fn attachments(path: &Path, choice: Choice) -> Result<Attachments, ErrorKind> {
-    if path.is_dir() {
-        return attachments_among(&mut Folder::open(path)?, Packaging::Folder, choice);
-    }
-    let (file, ration) = (Arc::new(MappedFile::open(path)?), Cell::new(0));
-    if !file.bytes().starts_with(b"PK") {
-        return Ok(Attachments::new());
-    }
-    let found = attachments_among(&mut Archive::open(&file, &ration)?, Packaging::Archive, choice);
-    file.check_unchanged().and(found)
-}
-
-fn attachments_among(
-    members: &mut impl Members,
-    packaging: Packaging,
-    choice: Choice,
-) -> Result<Attachments, ErrorKind> {
-    let (names, mut found, mut total) = (members.names(), Attachments::new(), 0u64);
-    let (_, model) = choose(&names, packaging, choice)?;
-    for name in names.iter().filter(|name| belongs_to(name, &model)) {
-        let Some(own_name) = file_name(name).strip_prefix(ATTACHMENT) else { continue };
-        total = total.saturating_add(members.len(name)?);
-        if total > limits::COMPANION_BYTES {
-            return Err(limits::too_large("its tokenizer", limits::COMPANION_BYTES));
-        }
-        found.insert(own_name.into(), members.read(name)?);
-    }
-    Ok(found)
-}
-
-/// All the models, and the one that is wanted.
-fn choose(
-    names: &[String],
-    packaging: Packaging,
-    choice: Choice,
-) -> Result<(Vec<String>, String), ErrorKind> {
-    let libraries = names.iter().filter(|name| name.ends_with(".so"));
-    let mut models = Vec::from_iter(libraries.filter_map(|it| model_of(it)).map(String::from));
-    models.sort();
-    models.dedup();
-    let has = |name: &str| models.iter().find(|model| *model == name);
-    let model = match (choice, &models[..]) {
-        (_, []) if packaging == Packaging::Folder => {
-            return Err(ErrorKind::NotAnArtifact("a folder with no unzipped package in it".into()));
-        }
-        (_, []) => return Err(ErrorKind::NotAnArtifact(foreign::describe_zip(names).into())),
-        (Choice::Named(name), _) => has(name),
-        (_, [only]) => Some(only),
-        (Choice::Obvious, _) => has(DEFAULT_MODEL),
-        (Choice::Any, [first, ..]) => has(DEFAULT_MODEL).or(Some(first)),
-    };
-    let model = model.cloned().ok_or_else(|| ErrorKind::ModelNotChosen(models.clone()))?;
-    Ok((models, model))
-}
-
-/// macOS adds a `._NAME` for each file that it zips.
-fn belongs_to(member: &str, model: &str) -> bool {
-    model_of(member) == Some(model) && !file_name(member).starts_with("._")
-}
-
-/// The model that `member` belongs to: `[ROOT/]data/aotinductor/MODEL/NAME`.
-fn model_of(member: &str) -> Option<&str> {
-    let mut parts = member.rsplit('/').skip(1);
-    let model = parts.next()?;
-    parts.take(2).eq(["aotinductor", "data"]).then_some(model)
-}
-
-fn file_name(path: &str) -> &str {
-    path.rsplit('/').next().unwrap_or(path)
 }

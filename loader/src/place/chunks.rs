@@ -40,8 +40,9 @@ impl Chunk {
     }
 }
 
-/// The spans are of one file, in the order of their targets. Cuts fall on multiples of `chunk_len` in the file, so that reads are of whole pages, and the
-/// blocks around a span fit in a slot of that length.
+/// The spans are of one file, in the order of their targets. Cuts fall on multiples of `chunk_len`
+/// in the file, so that reads are of whole pages, and the blocks around a span fit in a slot of
+/// that length.
 pub(super) fn cut(uploads: &[Span], chunk_len: usize) -> Vec<Chunk> {
     let mut chunks: Vec<Chunk> = Vec::new();
     let mut has_room = false;

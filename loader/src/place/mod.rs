@@ -6,6 +6,7 @@ mod source;
 mod stream;
 
 use std::fs::File;
+use std::mem;
 use std::sync::Arc;
 
 use aotload_abi::{ConstantRecord, Container, DeviceMemory, Gpu, PinnedMemory, Tensor};
@@ -34,6 +35,8 @@ struct Places {
     homes: Vec<Home>,
     /// The bytes of each constant whose home is a mapping.
     mapped: Sources,
+    /// The caller's tensors, which are used in place of those constants' homes.
+    stand_ins: Vec<Option<Tensor>>,
     slabs: Option<Slabs>,
 }
 
@@ -55,7 +58,8 @@ pub(crate) unsafe fn place(
 ) -> Result<(Instance, Option<UploadReport>), ErrorKind> {
     let gpu = linked.library.gpu();
     let slabs = gpu.map(|gpu| Slabs::allocate(gpu, &plan, options)).transpose()?;
-    let mut places = Places { mapped: vec![None; constants.len()], homes: plan.homes, slabs };
+    let (mapped, stand_ins) = (vec![None; constants.len()], vec![None; constants.len()]);
+    let mut places = Places { homes: plan.homes, mapped, stand_ins, slabs };
     let upload = places.fill(gpu, sources, options)?;
     // SAFETY: each constant's bytes are now there, in writable memory that the instance keeps.
     let container = unsafe { Container::create(linked.library, &places.addresses(constants)) }?;
@@ -95,10 +99,24 @@ impl Instance {
         constants: &[Constant],
         values: &[(usize, Tensor)],
     ) -> Result<(), ErrorKind> {
+        if values.iter().any(|(at, _)| self.places.stand_ins[*at].is_some()) {
+            self.stand_in(constants, values.iter().map(|(at, _)| (*at, None)))?;
+        }
         let mut write =
             || values.iter().try_for_each(|(at, it)| self.container.write_constant(*at, it));
         while_unchanged(&self.files, || Ok(write()?)).inspect_err(|_| self.container.retire())?;
         if self.container.folds() { self.rebuild(constants) } else { Ok(()) }
+    }
+
+    /// Has the constants with these indices use a tensor, or else their own home again.
+    pub fn stand_in(
+        &mut self,
+        constants: &[Constant],
+        tensors: impl Iterator<Item = (usize, Option<Tensor>)>,
+    ) -> Result<(), ErrorKind> {
+        self.container.retire();
+        tensors.for_each(|(at, tensor)| self.places.stand_ins[at] = tensor);
+        self.rebuild(constants)
     }
 
     fn rebuild(&mut self, constants: &[Constant]) -> Result<(), ErrorKind> {
@@ -123,9 +141,10 @@ impl Places {
             upload = Some(while_unchanged(&files_of(&sources), stream)?);
             gpu.finish()?;
         }
-        for ((mapped, source), home) in self.mapped.iter_mut().zip(sources).zip(&self.homes) {
-            if let (Some(source), Home::Mapped) = (source, home)
-                && let Some(old) = mapped.replace(source)
+        for (at, source) in sources.into_iter().enumerate().filter(|(_, it)| it.is_some()) {
+            self.stand_ins[at] = None;
+            if self.homes[at] == Home::Mapped
+                && let Some(old) = mem::replace(&mut self.mapped[at], source)
             {
                 old.file.release(old.range);
             }
@@ -134,19 +153,21 @@ impl Places {
     }
 
     fn addresses<'a>(&self, constants: &'a [Constant]) -> Vec<(&'a ConstantRecord, *mut u8)> {
-        let address = |(home, mapped): (&Home, &Option<Part>)| match *home {
-            Home::Mapped => Some(mapped.as_ref()?.writable().cast()),
-            Home::Device(offset) => Some(self.slabs.as_ref()?.device.start().wrapping_add(offset)),
+        let addresses = (0..constants.len()).map(|at| self.address(at).unwrap_or_default());
+        constants.iter().map(|constant| &constant.record).zip(addresses).collect()
+    }
+
+    fn address(&self, at: usize) -> Option<*mut u8> {
+        if let Some(tensor) = &self.stand_ins[at] {
+            return Some(tensor.lend());
+        }
+        Some(match self.homes[at] {
+            Home::Mapped => self.mapped[at].as_ref()?.writable().cast(),
+            Home::Device(offset) => self.slabs.as_ref()?.device.start().wrapping_add(offset),
             Home::Offloaded(offset) => {
-                Some(self.slabs.as_ref()?.offloaded.as_ref()?.device_start().wrapping_add(offset))
+                self.slabs.as_ref()?.offloaded.as_ref()?.device_start().wrapping_add(offset)
             }
-        };
-        let addresses = self.homes.iter().zip(&self.mapped).map(address);
-        constants
-            .iter()
-            .map(|it| &it.record)
-            .zip(addresses.map(Option::unwrap_or_default))
-            .collect()
+        })
     }
 }
 

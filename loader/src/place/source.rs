@@ -122,7 +122,6 @@ fn read_at_least(file: &File, start: usize, buffer: &mut [u8], least: usize) -> 
 
 #[cfg(test)]
 mod tests {
-    use std::os::fd::AsRawFd;
     use std::{env, fs};
 
     use super::*;
@@ -178,10 +177,7 @@ mod tests {
             Source::open(&file, None, file.is_mostly_cached(0..LEN)).unwrap().mode(),
             LoadMode::Read
         );
-        // SAFETY: it only gives advice about an open file.
-        unsafe {
-            libc::posix_fadvise(file.descriptor().as_raw_fd(), 0, 0, libc::POSIX_FADV_DONTNEED)
-        };
+        rustix::fs::fadvise(file.descriptor(), 0, None, rustix::fs::Advice::DontNeed).unwrap();
         let source = Source::open(&file, None, file.is_mostly_cached(0..LEN)).unwrap();
         assert_eq!(source.mode(), LoadMode::Direct);
         assert_reads(&source, &bytes);

@@ -1,32 +1,16 @@
-//! The plan step: where each constant will live, against the memory that is free. It is a pure
-//! function.
+//! The plan step: where each constant will live, against the memory that is free. Once that is
+//! measured, it is a pure function.
 
 mod offload;
+mod room;
 #[cfg(test)]
 mod tests;
 
 use aotload_abi::DEVICE_ALIGNMENT;
+use room::GpuRoom;
+pub(crate) use room::Room;
 
-use crate::{Constant, Device, ErrorKind, Shortfall};
-
-/// The memory that a load may use, in bytes.
-pub(crate) struct Room {
-    /// `None` if Linux does not say.
-    pub host: Option<u64>,
-    pub gpu: Option<GpuRoom>,
-}
-
-pub(crate) struct GpuRoom {
-    pub device: Device,
-    pub free: u64,
-    pub total: u64,
-    pub budget: Option<u64>,
-    /// `None` leaves the choice to the plan.
-    pub reserve: Option<u64>,
-    pub may_offload: bool,
-    /// The most host memory that the ring pins during the load.
-    pub ring: u64,
-}
+use crate::{Constant, ErrorKind, Shortfall};
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Home {

@@ -2,6 +2,7 @@ use aotload_abi::ConstantRecord;
 
 use super::*;
 use crate::DType;
+use crate::Device;
 use crate::constant::constants_of;
 
 const KIB: u64 = 1024;

@@ -1,50 +1,51 @@
 //! Where each constant's bytes are read from: the artifact, or a checkpoint.
 
 mod checkpoint;
+mod made;
 
-use std::io;
-use std::os::unix::fs::FileExt;
+use std::borrow::Borrow;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use aotload_abi::Tensor;
+use made::Made;
 
-use crate::open::{MappedFile, Part, scratch_file};
-use crate::{Constant, ErrorKind};
+use crate::open::{MappedFile, Part};
+use crate::{Constant, ErrorKind, LoadOptions};
 
 /// The bytes of each constant in turn, laid out as the artifact expects. `None` leaves one alone.
 pub(crate) type Sources = Vec<Option<Part>>;
 
-/// For a load: the artifact's own weights, with those of the checkpoints in their place.
+/// For a load: the artifact's own weights, with those of the checkpoints in their place. Also
+/// gives the indices of the constants whose values are deferred, which are zeros for now.
 pub(crate) fn for_load(
     constants: &[Constant],
     own: Option<&Part>,
-    checkpoints: &[PathBuf],
-) -> Result<Sources, ErrorKind> {
-    let mut sources = match checkpoints {
+    options: &LoadOptions,
+) -> Result<(Sources, Vec<usize>), ErrorKind> {
+    let mut sources = match options.weights[..] {
         [] => vec![None; constants.len()],
-        _ => from_checkpoints(constants, checkpoints)?,
+        _ => from_checkpoints(constants, &options.weights)?,
     };
-    let (mut made, mut missing) = (Made::default(), Vec::new());
-    for (at, constant) in constants.iter().enumerate().filter(|(at, _)| sources[*at].is_none()) {
-        match own {
-            Some(_) => {}
-            // No checkpoint has one, and it starts empty.
-            None if constant.is_kv_cache() || constant.bytes() == 0 => {
-                made.add(at, constant, &[])?
-            }
-            None => missing.push(constant.name()),
-        }
+    let mut rest = Vec::from_iter((0..constants.len()).filter(|&at| sources[at].is_none()));
+    if let Some(own) = own {
+        rest.into_iter()
+            .for_each(|at| sources[at] = Some(own.part(constants[at].record.bytes.clone())));
+        return Ok((sources, Vec::new()));
     }
-    match missing[..] {
-        [] => made.finish(&mut sources)?,
-        _ if checkpoints.is_empty() => return Err(ErrorKind::WeightsAbsent),
-        _ => return Err(ErrorKind::WrongWeights(format!("they lack {}", some_of(&missing)))),
+    let mut zeros = Made::default();
+    rest.iter().try_for_each(|&at| zeros.add(at, &constants[at], &[]))?;
+    zeros.finish(&mut sources)?;
+    // No checkpoint has a KV cache, which starts empty.
+    rest.retain(|&at| !constants[at].is_kv_cache() && constants[at].bytes() > 0);
+    if rest.is_empty() || options.defer_weights {
+        Ok((sources, rest))
+    } else if options.weights.is_empty() {
+        Err(ErrorKind::WeightsAbsent)
+    } else {
+        let names = Vec::from_iter(rest.iter().map(|&at| constants[at].name()));
+        Err(ErrorKind::WrongWeights(format!("they lack {}", some_of(&names))))
     }
-    for (source, constant) in sources.iter_mut().zip(constants).filter(|(it, _)| it.is_none()) {
-        *source = own.map(|own| own.part(constant.record.bytes.clone()));
-    }
-    Ok(sources)
 }
 
 /// The constants that the checkpoints have. Of two tensors with one name, the later counts.
@@ -96,47 +97,11 @@ pub(crate) fn files_of(sources: &[Option<Part>]) -> Vec<Arc<MappedFile>> {
     files
 }
 
-fn some_of(names: &[&str]) -> String {
+/// The first few, for a message.
+pub(crate) fn some_of(names: &[impl Borrow<str>]) -> String {
     match names.split_at_checked(3) {
         Some((first, rest @ [_, ..])) => format!("{} and {} more", first.join(", "), rest.len()),
         _ if names.is_empty() => "no tensors".into(),
         _ => names.join(", "),
-    }
-}
-
-/// Constants that no file holds as they must lie. They go into an unnamed one, to be read like the rest.
-#[derive(Default)]
-struct Made {
-    file: Option<std::fs::File>,
-    places: Vec<(usize, std::ops::Range<usize>)>,
-}
-
-impl Made {
-    /// What `bytes` leaves out is zero.
-    fn add(&mut self, at: usize, constant: &Constant, bytes: &[u8]) -> Result<(), ErrorKind> {
-        let start = self.places.last().map_or(0, |(_, last)| last.end.next_multiple_of(64));
-        let end = start.saturating_add(constant.bytes() as usize);
-        self.places.push((at, start..end));
-        let mut write = || -> io::Result<()> {
-            let file = match &mut self.file {
-                Some(file) => file,
-                none => none.insert(scratch_file()?),
-            };
-            file.set_len(end.max(1) as u64)?;
-            file.write_all_at(bytes, start as u64)
-        };
-        write().map_err(|error| {
-            ErrorKind::WrongWeights(format!(
-                "a temporary file for {} failed: {error}",
-                constant.name()
-            ))
-        })
-    }
-
-    fn finish(self, sources: &mut Sources) -> Result<(), ErrorKind> {
-        let Some(file) = self.file else { return Ok(()) };
-        let whole = Part::whole(MappedFile::of_scratch(file)?);
-        self.places.into_iter().for_each(|(at, range)| sources[at] = Some(whole.part(range)));
-        Ok(())
     }
 }

@@ -9,7 +9,7 @@ use std::ops::Range;
 use super::{STRIP, Terms};
 use crate::matrix::{Matrix, MatrixMut, blocks};
 use crate::scratch::Scratch;
-use crate::simd::{MAX_LANES, Simd, dispatch, prefetch, prefetch_far};
+use crate::simd::{CACHE_LINE, MAX_LANES, Simd, dispatch, prefetch, prefetch_far};
 use crate::{Cpu, Error, pool};
 
 /// The rows packed at once, which bounds the working memory.
@@ -168,7 +168,7 @@ impl Ahead {
                 (self.row, self.done) = (self.row.wrapping_add(self.row_stride), 0);
                 self.rows_left -= 1;
             } else {
-                self.done += 64;
+                self.done += CACHE_LINE;
             }
         }
     }

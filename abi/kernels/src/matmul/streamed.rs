@@ -7,7 +7,7 @@ use super::{STRIP, Terms};
 use crate::float::specialize;
 use crate::matrix::{Matrix, MatrixMut};
 use crate::scratch::Scratch;
-use crate::simd::{Simd, dispatch, prefetch};
+use crate::simd::{CACHE_LINE, Simd, dispatch, prefetch};
 use crate::{Cpu, Error, Float, pool};
 
 /// Beyond these, packing pays. It pays sooner if the right operand's rows are the dense way.
@@ -19,7 +19,6 @@ const TILE_COLS: usize = 4;
 /// Long enough for the prefetcher to settle, short enough to balance the threads.
 const TASK_BYTES: usize = 1 << 20;
 const PREFETCH_BYTES: usize = 768;
-const CACHE_LINE: usize = 64;
 
 pub(super) fn suits(terms: Terms) -> bool {
     let (m, right) = (terms.left.grid.rows, terms.right);

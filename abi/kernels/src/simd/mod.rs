@@ -14,6 +14,8 @@ use crate::Float;
 
 /// The widest vector's lane count.
 pub(crate) const MAX_LANES: usize = 16;
+/// In bytes.
+pub(crate) const CACHE_LINE: usize = 64;
 
 /// An instruction set. A value of the type proves that this CPU has it.
 pub(crate) trait Simd: Copy {

@@ -95,5 +95,11 @@ export! {
         Ok(())
     };
 
+    cuCtxSynchronize() = completing_call |state| {
+        let device = state.current()?;
+        let own = state.streams.iter().filter(|(_, stream)| stream.device == device);
+        Vec::from_iter(own.map(|(&key, _)| key)).into_iter().try_for_each(|it| state.synchronize(it))
+    };
+
     cuCtxGetDevice(device: Out<i32>) = call |state| device.set(state.current()? as i32);
 }

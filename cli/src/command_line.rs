@@ -1,0 +1,116 @@
+//! The commands that there are. Each one's arguments are in its own module.
+
+use anyhow::Result;
+use clap::{Parser, Subcommand};
+
+use crate::{bench, commands};
+
+const EXAMPLES: &str = "\
+Examples:
+  aotload export HuggingFaceTB/SmolLM2-135M-Instruct -o smol.pt2
+  aotload chat smol.pt2";
+
+/// Run PyTorch AOTInductor artifacts (.so and .pt2) with no Python and no copy of the weights.
+#[derive(Parser)]
+#[command(name = "aotload", version, after_help = EXAMPLES)]
+pub struct CommandLine {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Compile a language model from Hugging Face into a package that needs nothing else.
+    Export(commands::export::Arguments),
+    /// Talk to a language model.
+    Chat(commands::chat::Arguments),
+    /// Serve a language model with OpenAI's API.
+    #[command(alias = "server")]
+    Serve(commands::serve::Arguments),
+    /// Stream text from a language model, then report time and memory.
+    Generate(commands::generate::Arguments),
+    /// Print the ids of a prompt or of a conversation.
+    Tokenize(commands::tokenize::Arguments),
+    /// Call a model once, with safetensors in and out.
+    Run(commands::run::Arguments),
+    /// Describe an artifact, and say whether it runs here, without running it.
+    Inspect(commands::inspect::Arguments),
+    /// Measure the time and memory of loads, each in a fresh process.
+    Bench(commands::bench::Arguments),
+    /// Print the script that makes a shell complete these commands.
+    Completions(commands::completions::Arguments),
+    #[command(hide = true)]
+    BenchSample(bench::sample::Arguments),
+}
+
+impl CommandLine {
+    pub fn run(&self) -> Result<()> {
+        match &self.command {
+            Command::Export(arguments) => commands::export::run(arguments),
+            Command::Chat(arguments) => commands::chat::run(arguments),
+            Command::Serve(arguments) => commands::serve::run(arguments),
+            Command::Generate(arguments) => commands::generate::run(arguments),
+            Command::Tokenize(arguments) => commands::tokenize::run(arguments),
+            Command::Run(arguments) => commands::run::run(arguments),
+            Command::Inspect(arguments) => commands::inspect::run(arguments),
+            Command::Bench(arguments) => commands::bench::run(arguments),
+            Command::Completions(arguments) => commands::completions::run(arguments),
+            Command::BenchSample(arguments) => bench::sample::run(arguments),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    use super::*;
+
+    /// The lines under the heading of the examples, in what `--help` prints.
+    fn examples(command: &clap::Command) -> Vec<String> {
+        let help = command.clone().term_width(0).render_long_help().to_string();
+        let from_heading = help.lines().skip_while(|line| !line.starts_with("Example"));
+        let lines = Vec::from_iter(from_heading.skip(1).map(String::from));
+        assert!(!lines.is_empty(), "{} has no example", command.get_name());
+        lines
+    }
+
+    /// The name of the command that `aotload` would run, if the example were typed into bash.
+    fn command_run_by(example: &str) -> String {
+        let script =
+            format!(r#"exec 3>&1; aotload() {{ printf '%s\n' aotload "$@" >&3; }}; {example}"#);
+        let output = std::process::Command::new("bash").args(["-c", &script]).output().unwrap();
+        let words = String::from_utf8(output.stdout).unwrap();
+        match CommandLine::command().try_get_matches_from(words.lines()) {
+            Ok(matches) => matches.subcommand_name().unwrap().into(),
+            Err(error) => panic!("{example}\n{error}"),
+        }
+    }
+
+    #[test]
+    fn every_visible_command_has_examples_of_itself_that_parse() {
+        for command in CommandLine::command().get_subcommands().filter(|it| !it.is_hide_set()) {
+            for example in examples(command) {
+                assert_eq!(command_run_by(&example), command.get_name());
+            }
+        }
+    }
+
+    #[test]
+    fn the_artifact_is_not_listed_among_a_topics_flags() {
+        for command in CommandLine::command().get_subcommands() {
+            for argument in command.get_positionals() {
+                assert_eq!(argument.get_help_heading(), None, "{}", command.get_name());
+            }
+        }
+    }
+
+    #[test]
+    fn the_top_level_shows_how_to_get_started() {
+        let examples = examples(&CommandLine::command());
+        assert_eq!(
+            Vec::from_iter(examples.iter().map(|it| command_run_by(it))),
+            ["export", "chat"]
+        );
+    }
+}

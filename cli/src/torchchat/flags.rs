@@ -1,0 +1,107 @@
+//! torchchat's flags that aotload cannot honour. Each gets a note or a refusal.
+
+use anyhow::Result;
+use clap::parser::ValueSource;
+use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches};
+
+use crate::failure::{tell, with_help};
+
+#[derive(Clone, Copy)]
+enum Answer {
+    Ignore { because_it: &'static str },
+    Refuse { because_aotload: &'static str },
+}
+
+struct Group {
+    /// With spaces between them.
+    names: &'static str,
+    take_values: bool,
+    answer: Answer,
+}
+
+const AT_EXPORT: Answer = Answer::Ignore { because_it: "only matters at export" };
+const NO_EFFECT: Answer = Answer::Ignore { because_it: "has no effect here" };
+
+const GROUPS: &[Group] = &[
+    Group {
+        names: "compile compile-prefill max-autotune dynamic-shapes",
+        take_values: false,
+        answer: AT_EXPORT,
+    },
+    Group {
+        names: "dtype quantize attention-backend max-seq-length params-table params-path gguf-path chpt-from",
+        take_values: true,
+        answer: AT_EXPORT,
+    },
+    Group { names: "is-chat-model verbose", take_values: false, answer: NO_EFFECT },
+    Group {
+        names: "hf-token profile accumulate-tokens speculate-k draft-quantize dcp-dir pp pipeline-parallel tp tensor-parallel",
+        take_values: true,
+        answer: NO_EFFECT,
+    },
+    Group {
+        names: "gui distributed",
+        take_values: false,
+        answer: Answer::Refuse {
+            because_aotload: "runs one model on one device, in the terminal or with `aotload serve`",
+        },
+    },
+    Group {
+        names: "pte-path snapshot-path image-prompts draft-checkpoint-path",
+        take_values: true,
+        answer: Answer::Refuse {
+            because_aotload: "runs one AOTInductor artifact on text; make one with `aotload export`",
+        },
+    },
+];
+
+fn flags() -> impl Iterator<Item = (&'static str, &'static Group)> {
+    GROUPS.iter().flat_map(|group| group.names.split(' ').map(move |name| (name, group)))
+}
+
+/// Those that were given.
+pub struct OtherFlags(Vec<(&'static str, Answer)>);
+
+impl OtherFlags {
+    pub fn answer(&self) -> Result<()> {
+        for (name, answer) in &self.0 {
+            match answer {
+                Answer::Ignore { because_it } => {
+                    tell(format_args!("note: --{name} {because_it}, and is ignored"));
+                }
+                Answer::Refuse { because_aotload } => {
+                    let problem = format!("--{name} is not supported");
+                    return Err(with_help(problem, format!("aotload {because_aotload}")));
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Args for OtherFlags {
+    fn augment_args(command: Command) -> Command {
+        command.args(flags().map(|(name, group)| {
+            let short = (name == "verbose").then_some('v');
+            let action = if group.take_values { ArgAction::Append } else { ArgAction::Count };
+            Arg::new(name).long(name).short(short).action(action).hide(true)
+        }))
+    }
+
+    fn augment_args_for_update(command: Command) -> Command {
+        Self::augment_args(command)
+    }
+}
+
+impl FromArgMatches for OtherFlags {
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        let given = flags()
+            .filter(|(name, _)| matches.value_source(name) == Some(ValueSource::CommandLine));
+        Ok(Self(given.map(|(name, group)| (name, group.answer)).collect()))
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        *self = Self::from_arg_matches(matches)?;
+        Ok(())
+    }
+}

@@ -1,0 +1,7 @@
+//! What torchchat's command lines need beyond ours.
+
+mod flags;
+mod models;
+
+pub use flags::OtherFlags;
+pub use models::folder_of;
