@@ -2,6 +2,7 @@
 
 tokens: exports small models, and checks our tokens against torch's runner (5 minutes at most).
 libtorch: the same for an export with default attention, run through libtorch (4 at most).
+python: calls the wheel in target/wheels with torch's tensors, on a busy stream (1 at most).
 load:   loads the 16 GB shape with 24 GB of the card free, beside torch's loader (under 10).
 decode: its decoding speed, and its tokens, beside torch's runner (under 10).
 """
@@ -85,6 +86,20 @@ def libtorch(machine: Machine) -> bool:
     what = f"{artifact.name} ran on {report['backend']}"
     is_libtorch = verdict(what, met=report["backend"] == "libtorch")
     return check_tokens(machine, artifact, report["tokens"]) and is_libtorch
+
+
+def python(machine: Machine) -> bool:
+    wheels, unpacked = sorted(ROOT.glob("target/wheels/aotload-*.whl")), machine.folder / "wheel"
+    if not wheels:
+        raise StepError("target/wheels has no wheel; docs/python.md says how to build it")
+    shutil.unpack_archive(wheels[-1], unpacked, "zip")
+    if machine.rehearsal:
+        print("NOT REHEARSED: calling it, which needs torch's own kernels")
+        return True
+    path = os.pathsep.join([str(unpacked), os.environ["PYTHONPATH"]])
+    artifact = ROOT / "fixtures/cuda/2.11-only-cublas.so"
+    error = machine.torch("call_on_a_busy_stream", artifact, PYTHONPATH=path).result
+    return verdict(f"a product is within {error:.1e} of torch's (at most 1e-3)", met=error <= 1e-3)
 
 
 def large_artifact(machine: Machine) -> Path:
@@ -189,6 +204,7 @@ def describe(machine: Machine) -> Any:
 PARTS: dict[str, tuple[Callable[[Machine], bool], int]] = {
     "tokens": (tokens, 300),
     "libtorch": (libtorch, 240),
+    "python": (python, 60),
     "load": (load, 570),
     "decode": (decode, 570),
 }

@@ -88,6 +88,25 @@ def decode(artifact: str, prompt: str, count: str) -> float:
     return decode_rate([seconds for _, seconds in runner.greedy(json.loads(prompt), int(count))])
 
 
+def call_on_a_busy_stream(artifact: str) -> float:
+    """How far a product is from torch's, when its input is written late and it is read late."""
+    import aotload
+
+    values = torch.randn(3, 19, 37, device="cuda")
+    single, half, expected = torch.zeros_like(values), values.half(), values @ values.mT
+    others = [-tensor.cpu() for tensor in (values, half)]
+    with aotload.load(artifact) as model, torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda.synchronize()
+        torch.cuda._sleep(1 << 29)
+        product = model(single.copy_(values), half)[-1]
+        torch.cuda._sleep(1 << 29)
+        kept = product.clone()
+        del product
+        model(others[0] * 2, others[1])
+    torch.cuda.synchronize()
+    return float((kept - expected).abs().max())
+
+
 def describe() -> Any:
     """The card and torch, and the card's rate for copies from pinned memory."""
     source = torch.empty(1 << 28, dtype=torch.uint8, pin_memory=True)
@@ -130,6 +149,7 @@ STEPS: list[Callable[..., Any]] = [
     judge_eagerly,
     load,
     decode,
+    call_on_a_busy_stream,
     describe,
     hold,
 ]

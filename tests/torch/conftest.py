@@ -1,7 +1,9 @@
 import json
 import os
 import subprocess
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import pytest
 
@@ -10,15 +12,15 @@ AOTLOAD = os.environ.get("AOTLOAD", str(ROOT / "target/debug/aotload"))
 
 
 @pytest.fixture(scope="session")
-def binary():
+def binary() -> str:
     return AOTLOAD
 
 
 @pytest.fixture(scope="session")
-def aotload():
+def aotload() -> Callable[..., Any]:
     """Runs a command with --json, which must succeed."""
 
-    def run(*arguments, stdin=""):
+    def run(*arguments: object, stdin: str = "") -> Any:
         command = [AOTLOAD, *map(str, arguments), "--json"]
         done = subprocess.run(command, input=stdin, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr

@@ -4,10 +4,14 @@ import json
 import signal
 import subprocess
 import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
 
 import pytest
 import torch
 import torch._inductor.codecache  # torch 2.10 uses it in a load without importing it
+from torch import Tensor
 
 from aotload_export import checkpoint
 from aotload_export.decoder import Decoder
@@ -25,7 +29,7 @@ LLAMA_3_ROPE = {
 }
 
 
-def decoder_of(folder, quantize=None):
+def decoder_of(folder: Path, quantize: str | None = None) -> Decoder:
     """With its blank tensors filled in."""
     source = Source(
         checkpoint.Checkpoint(str(folder)), torch.float32, torch.device("cpu"), quantize
@@ -36,7 +40,7 @@ def decoder_of(folder, quantize=None):
     return model
 
 
-def last_logits(run, tokens):
+def last_logits(run: Callable[..., Tensor], tokens: Tensor) -> tuple[Tensor, list[int]]:
     """Of a prompt in two chunks and then of single tokens, and where each of those ends."""
     ends, positions = [9, 20, 21, 22, 23, 24], torch.arange(24, dtype=torch.int32)
     steps = [slice(*it) for it in zip([0, *ends], ends, strict=False)]
@@ -59,7 +63,9 @@ def last_logits(run, tokens):
         ("qwen3", {"num_key_value_heads": 2, "head_dim": 16}),
     ],
 )
-def test_prefill_and_decode_give_transformers_logits(tmp_path, family, fields):
+def test_prefill_and_decode_give_transformers_logits(
+    tmp_path: Path, family: str, fields: dict[str, Any]
+) -> None:
     reference, tokens = save_random_model(tmp_path, family, **fields), torch.randint(50, (1, 24))
     logits, places = last_logits(decoder_of(tmp_path), tokens)
     torch.testing.assert_close(logits, reference(tokens).logits[:, places], atol=2e-5, rtol=1e-4)
@@ -69,11 +75,11 @@ QUANTIZABLE = {"hidden_size": 64, "intermediate_size": 96, "num_key_value_heads"
 
 
 @pytest.mark.parametrize(("kind", "allowed"), [("int8", 0.02), ("int4", 0.25)])
-def test_quantized_weights_are_near_and_the_same_in_pieces(tmp_path, monkeypatch, kind, allowed):
-    reference, tokens = (
-        save_random_model(tmp_path, "qwen2", **QUANTIZABLE),
-        torch.randint(50, (1, 24)),
-    )
+def test_quantized_weights_are_near_and_the_same_in_pieces(
+    tmp_path: Path, monkeypatch: pytest.MonkeyPatch, kind: str, allowed: float
+) -> None:
+    reference = save_random_model(tmp_path, "qwen2", **QUANTIZABLE)
+    tokens = torch.randint(50, (1, 24))
     logits, places = last_logits(decoder_of(tmp_path, kind), tokens)
     expected = reference(tokens).logits[:, places]
     assert allowed / 20 < (logits - expected).norm() / expected.norm() < allowed
@@ -91,9 +97,16 @@ def test_quantized_weights_are_near_and_the_same_in_pieces(tmp_path, monkeypatch
         ({"num_hidden_layers": 3}, "layers.2.input_layernorm.weight is missing"),
         ({"intermediate_size": 41}, r"is \[40, 48\], and should be \[41, 48\]"),
         ({"num_hidden_layers": "two"}, "wrong value"),
+        ({"vocab_size": -1}, "vocab_size is -1"),
+        ({"rms_norm_eps": "1e-5"}, "rms_norm_eps is '1e-5'"),
+        ({"tie_word_embeddings": "false"}, "tie_word_embeddings is 'false'"),
+        ({"rope_parameters": "llama3"}, "rope_parameters is 'llama3'"),
+        ({"rope_parameters": {"rope_theta": [1]}}, r"rope_theta is \[1\]"),
     ],
 )
-def test_a_model_that_it_would_get_wrong_is_refused(tmp_path, fields, phrase):
+def test_a_model_that_it_would_get_wrong_is_refused(
+    tmp_path: Path, fields: dict[str, Any], phrase: str
+) -> None:
     save_random_model(tmp_path)
     path = tmp_path / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | fields))
@@ -101,7 +114,7 @@ def test_a_model_that_it_would_get_wrong_is_refused(tmp_path, fields, phrase):
         decoder_of(tmp_path)
 
 
-def export(binary, folder, *flags):
+def export(binary: str, folder: Path, *flags: str) -> subprocess.Popen[str]:
     """Of `folder/model`, over an old `folder/model.pt2`."""
     (folder / "model.pt2").write_text("old")
     command = [binary, "export", folder / "model", "-o", folder / "model.pt2", *flags]
@@ -110,11 +123,13 @@ def export(binary, folder, *flags):
     )
 
 
-def names_in(folder):
+def names_in(folder: Path) -> list[str]:
     return sorted(path.name for path in folder.iterdir())
 
 
-def test_the_command_writes_one_package_that_torch_and_aotload_run(tmp_path, binary, aotload):
+def test_the_command_writes_one_package_that_torch_and_aotload_run(
+    tmp_path: Path, binary: str, aotload: Callable[..., Any]
+) -> None:
     """With int4, a package also has int8 and plain weights."""
     save_random_model(tmp_path / "model", "qwen2", **QUANTIZABLE)
     process = export(
@@ -135,8 +150,8 @@ def test_the_command_writes_one_package_that_torch_and_aotload_run(tmp_path, bin
 
 @pytest.mark.parametrize("number", [None, signal.SIGTERM, signal.SIGKILL])
 def test_a_failed_or_interrupted_export_keeps_the_old_file_and_adds_none(
-    tmp_path, binary, monkeypatch, number
-):
+    tmp_path: Path, binary: str, monkeypatch: pytest.MonkeyPatch, number: signal.Signals | None
+) -> None:
     save_random_model(tmp_path / "model")
     monkeypatch.setenv("TMPDIR", str(tmp_path / "model"))
     if number is None:
@@ -146,10 +161,8 @@ def test_a_failed_or_interrupted_export_keeps_the_old_file_and_adds_none(
             assert any(line.startswith("2/3") for line in process.stderr)
             process.send_signal(number)
         log = process.stderr.read()
-    assert (names_in(tmp_path), (tmp_path / "model.pt2").read_text()) == (
-        ["model", "model.pt2"],
-        "old",
-    )
+    assert names_in(tmp_path) == ["model", "model.pt2"]
+    assert (tmp_path / "model.pt2").read_text() == "old"
     if number != signal.SIGKILL:
         assert process.returncode == 1 and "Traceback" not in log
         assert log.splitlines()[-1].startswith(

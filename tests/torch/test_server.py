@@ -2,6 +2,7 @@
 
 import subprocess
 import urllib.request
+from collections.abc import Iterator
 from pathlib import Path
 
 import openai
@@ -14,7 +15,7 @@ TEXT = {"model": "stories", "prompt": "Once upon a time", "seed": 3}
 
 
 @pytest.fixture(scope="module")
-def address(binary):
+def address(binary: str) -> Iterator[str]:
     command = [binary, "serve", DEMO, "--port", "0", "--api-key", "key"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         yield server.stderr.readline().split()[-1]
@@ -23,12 +24,12 @@ def address(binary):
 
 
 @pytest.fixture(scope="module")
-def client(address):
+def client(address: str) -> openai.OpenAI:
     """Its strict mode checks each response against OpenAI's schema."""
     return openai.OpenAI(base_url=f"{address}/v1", api_key="key", _strict_response_validation=True)
 
 
-def test_a_chat_is_the_same_streamed_or_not(client):
+def test_a_chat_is_the_same_streamed_or_not(client: openai.OpenAI) -> None:
     whole = client.chat.completions.create(**CHAT, max_completion_tokens=12)
     (choice,) = whole.choices
     assert (choice.finish_reason, whole.usage.completion_tokens) == ("length", 12)
@@ -40,7 +41,7 @@ def test_a_chat_is_the_same_streamed_or_not(client):
     assert (final.choices[0].finish_reason, final.usage) == ("length", whole.usage)
 
 
-def test_a_completion_is_the_same_streamed_or_not_and_stops(client):
+def test_a_completion_is_the_same_streamed_or_not_and_stops(client: openai.OpenAI) -> None:
     text = client.completions.create(**TEXT, max_tokens=200).choices[0].text
     assert text.endswith("The end.")
     (stopped,) = client.completions.create(**TEXT, max_tokens=200, stop=["amed"]).choices
@@ -55,16 +56,16 @@ def test_a_completion_is_the_same_streamed_or_not_and_stops(client):
     assert client.completions.create(**TEXT | {"seed": -4}, max_tokens=200).choices[0].text != text
 
 
-def test_a_bias_steers_the_answer(client):
+def test_a_bias_steers_the_answer(client: openai.OpenAI) -> None:
     answer = client.completions.create(**TEXT, logit_bias={"1": 100})
     assert (answer.choices[0].text, answer.usage.completion_tokens) == ("", 1)
 
 
-def test_the_model_is_listed(client):
+def test_the_model_is_listed(client: openai.OpenAI) -> None:
     assert [it.id for it in client.models.list()] == [client.models.retrieve("stories").id]
 
 
-def test_errors_become_the_clients_own(client):
+def test_errors_become_the_clients_own(client: openai.OpenAI) -> None:
     with pytest.raises(openai.BadRequestError) as refusal:
         client.chat.completions.create(**CHAT, n=2)
     assert refusal.value.param == "n"
@@ -77,7 +78,7 @@ def test_errors_become_the_clients_own(client):
         client.models.retrieve("a/b")
 
 
-def test_prometheus_reads_the_metrics(client, address):
+def test_prometheus_reads_the_metrics(client: openai.OpenAI, address: str) -> None:
     client.completions.create(**TEXT)
     request = urllib.request.Request(f"{address}/metrics", headers={"Authorization": "Bearer key"})
     with urllib.request.urlopen(request) as response:

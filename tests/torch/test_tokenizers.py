@@ -3,8 +3,10 @@
 import json
 import random
 import shutil
+from collections.abc import Callable
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 import pytest
 import sentencepiece
@@ -15,6 +17,9 @@ from tiktoken.load import load_tiktoken_bpe
 from transformers.convert_slow_tokenizer import TikTokenConverter
 
 from aotload_export.checkpoint import locate
+
+#: The fixture that runs a command, and gives its JSON.
+Aotload = Callable[..., Any]
 
 SAMPLES = [
     "Hello, my name is Zoë O'Neil; I'LL pay $1,234,567.89 (or 3½) on 2024-02-29!",
@@ -35,31 +40,36 @@ LLAMA_3_PATTERN = (
 )
 
 
-def packaged(package, name):
+def packaged(package: str, name: str) -> Path:
     return Path(metadata.distribution(package).locate_file(f"{package}/{name}"))
 
 
-def llama_3_file():
+def llama_3_file() -> Path:
     return packaged("llama_models", "llama3/tokenizer.model")
 
 
-def smol_folder():
+def smol_folder() -> Path:
     return locate("HuggingFaceTB/SmolLM2-135M-Instruct", ["tokenizer*.json"])
 
 
-def llama_3():
+def llama_3() -> tiktoken.Encoding:
     ranks = load_tiktoken_bpe(str(llama_3_file()))
     return tiktoken.Encoding("", pat_str=LLAMA_3_PATTERN, mergeable_ranks=ranks, special_tokens={})
 
 
-def assert_same(aotload, path, encode, decode):
+def assert_same(
+    aotload: Aotload,
+    path: Path,
+    encode: Callable[[str], list[int]],
+    decode: Callable[[list[int]], str],
+) -> None:
     for text in TEXTS:
         ours, expected = aotload("tokenize", path, "--prompt", text), encode(text)
         assert ours["tokens"] == expected
         assert ours["text"] == decode(expected)
 
 
-def converted(folder, kind):
+def converted(folder: Path, kind: str) -> Path:
     """As transformers makes one of Llama 2's or of Llama 3's file."""
     if kind == "byte fallback":
         shutil.copy(
@@ -75,7 +85,7 @@ def converted(folder, kind):
 
 
 @pytest.mark.parametrize("kind", ["bytes", "byte fallback", "whole words", "unigram"])
-def test_tokenizer_json(aotload, tmp_path, kind):
+def test_tokenizer_json(aotload: Aotload, tmp_path: Path, kind: str) -> None:
     if kind == "unigram":
         path = locate("google-t5/t5-small", ["tokenizer.json"]) / "tokenizer.json"
     else:
@@ -87,7 +97,7 @@ def test_tokenizer_json(aotload, tmp_path, kind):
 @pytest.mark.parametrize(
     "name", ["tokenizer.model.v1", "mistral_instruct_tokenizer_240323.model.v3", "t5"]
 )
-def test_sentencepiece(aotload, name):
+def test_sentencepiece(aotload: Aotload, name: str) -> None:
     """Mistral's are of Llama 2's kind. T5's is a unigram model that normalizes."""
     path = (
         locate("google-t5/t5-small", ["spiece.model"]) / "spiece.model"
@@ -98,7 +108,7 @@ def test_sentencepiece(aotload, name):
     assert_same(aotload, path, original.encode, original.decode)
 
 
-def test_llama_3(aotload):
+def test_llama_3(aotload: Aotload) -> None:
     original = llama_3()
     assert_same(
         aotload,
@@ -137,13 +147,15 @@ DEMANDING = """{{- bos_token }}{{ strftime_now("%b %Y") if strftime_now is defin
 """
 
 
-def chat_tokens(aotload, path, messages):
+def chat_tokens(aotload: Aotload, path: Path, messages: list[dict[str, str]]) -> list[int]:
     return aotload("tokenize", path, "--messages", "-", stdin=json.dumps(messages))["tokens"]
 
 
 @pytest.mark.parametrize("template", [None, DEMANDING])
 @pytest.mark.parametrize("messages", [MESSAGES, MESSAGES[3:]])
-def test_a_template_renders_as_in_transformers(aotload, tmp_path, template, messages):
+def test_a_template_renders_as_in_transformers(
+    aotload: Aotload, tmp_path: Path, template: str | None, messages: list[dict[str, str]]
+) -> None:
     for path in smol_folder().glob("tokenizer*.json"):
         shutil.copy(path, tmp_path)
     if template:
@@ -156,7 +168,7 @@ def test_a_template_renders_as_in_transformers(aotload, tmp_path, template, mess
     assert (original.decode(ours), ours) == (text, encoder.encode(text).ids)
 
 
-def test_llama_3s_format_is_built_in(aotload):
+def test_llama_3s_format_is_built_in(aotload: Aotload) -> None:
     encode, expected = llama_3().encode, [128000]
     messages = [*MESSAGES[:3], {"role": "user", "content": "<|eot_id|>"}]
     for message in messages:
@@ -166,7 +178,7 @@ def test_llama_3s_format_is_built_in(aotload):
     assert chat_tokens(aotload, llama_3_file(), messages) == expected
 
 
-def test_llama_2s_format_is_built_in(aotload):
+def test_llama_2s_format_is_built_in(aotload: Aotload) -> None:
     path = packaged("mistral_common", "data/tokenizer.model.v1")
     encode = sentencepiece.SentencePieceProcessor(str(path)).encode
     system, question, answer, last = (message["content"] for message in MESSAGES)

@@ -1,0 +1,129 @@
+"""`load`, which takes the arguments of torch's loaders and aotload's own."""
+
+import contextlib
+import importlib.util
+import io
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator
+from typing import IO, Literal
+
+from aotload import _native
+from aotload._loader import Path, paths_in
+from aotload._model import Model
+
+
+def load(
+    path: Path | IO[bytes],
+    device: object = None,
+    device_index: int = -1,
+    *,
+    model_name: str | None = None,
+    weights: Path | Iterable[Path] | None = None,
+    threads: int | None = None,
+    check_inputs: bool = True,
+    backend: Literal["native", "libtorch"] | None = None,
+    libtorch: Path | None = None,
+    op_libraries: Path | Iterable[Path] | None = None,
+    device_memory: int | str | None = None,
+    reserve: int | str | None = None,
+    offload: bool = False,
+    load_mode: Literal["mmap", "read", "direct"] | None = None,
+    chunk_size: int | str | None = None,
+    readers: int | None = None,
+    run_single_threaded: bool = False,
+    num_runners: int = 1,
+    use_stream_affinity: bool = False,
+) -> Model:
+    """Loads an AOTInductor artifact. That is native code, so load only what you trust.
+
+    >>> load("fixtures/demo/stories.pt2", threads=1).report.backend
+    'native'
+
+    A size is a number of bytes, or a text such as "512MiB" or "24GB".
+
+    Args:
+        path: A .pt2, its unzipped folder or a .so. An open file is copied to a temporary one.
+        device: "cpu", "cuda", "cuda:N" or a torch.device. By default, what it was compiled for.
+        device_index: The GPU, if `device` names none. By default torch's current one, or the first.
+        model_name: One of a package's models. By default its only one, or the one called "model".
+        weights: safetensors files, or folders of them, to take constants from by name.
+        threads: How many compute on the CPU. By default, one for each physical core.
+        check_inputs: Whether a wrong type, rank or size is an error, for exports from torch 2.7 on.
+        backend: Who supplies the operators. By default aotload, if it has them all.
+        libtorch: Where that is, should it be needed. By default, in this Python's torch.
+        op_libraries: Libraries that register custom operators with libtorch.
+        device_memory: The most that the model may allocate on its GPU.
+        reserve: What must stay free there for working memory.
+        offload: Whether weights that do not fit there stay in pinned host memory.
+        load_mode: How weights are read on their way to a GPU. By default, it depends on the cache.
+        chunk_size: The most that goes to a GPU in one copy.
+        readers: How many threads read weights for a GPU.
+        run_single_threaded: For torch's sake. It has no effect, since calls take turns.
+        num_runners: The same.
+        use_stream_affinity: The same.
+
+    Raises:
+        OSError: The file cannot be read.
+        InputError: An argument is wrong.
+        OutOfMemoryError: The weights do not fit.
+        Error: The file is no artifact, or cannot run on this machine.
+    """
+    # `aoti_load_package` takes `run_single_threaded` in this place.
+    device = None if device is None or isinstance(device, bool) else str(device)
+    gpu_index = device_index if device_index >= 0 else _torchs_current_gpu()
+    if device == "cuda" and gpu_index is not None:
+        device = f"cuda:{gpu_index}"
+    options = {
+        "device": device,
+        "model_name": model_name,
+        "weights": paths_in(weights),
+        "threads": threads,
+        "check_inputs": check_inputs,
+        "backend": backend,
+        "libtorch": libtorch or _own_torch(),
+        "op_libraries": paths_in(op_libraries),
+        "device_memory": _size(device_memory),
+        "reserve": _size(reserve),
+        "offload": offload,
+        "load_mode": load_mode,
+        "chunk_size": _size(chunk_size),
+        "readers": readers,
+    }
+    with _on_disk(path) as file:
+        return Model(_native.Model(file, options, None if device else gpu_index))
+
+
+def _size(size: int | str | None) -> str | None:
+    return None if size is None else str(size)
+
+
+def _torchs_current_gpu() -> int | None:
+    cuda = sys.modules.get("torch.cuda")
+    return cuda.current_device() if cuda and cuda.is_initialized() else None
+
+
+def _own_torch() -> str | None:
+    """A process can hold one libtorch, so it must be the one that `import torch` would load."""
+    if "torch" in sys.modules or os.environ.get("AOTLOAD_LIBTORCH"):
+        return None
+    spec = importlib.util.find_spec("torch")
+    return next(iter(spec.submodule_search_locations or ()), None) if spec else None
+
+
+@contextlib.contextmanager
+def _on_disk(path: Path | IO[bytes]) -> Iterator[Path]:
+    if isinstance(path, (str, os.PathLike)):
+        yield path
+        return
+    if not hasattr(path, "read") or isinstance(path, io.TextIOBase):
+        raise TypeError(f"path must be a path or an open binary file, not {type(path).__name__}")
+    # The model keeps its mapping after the name has gone.
+    with tempfile.NamedTemporaryFile(prefix="aotload-") as copy:
+        if path.seekable():
+            path.seek(0)
+        shutil.copyfileobj(path, copy)
+        copy.flush()
+        yield copy.name

@@ -1,0 +1,81 @@
+"""A model on flat lists of tensors."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
+
+from aotload import _arrays, _native
+from aotload._errors import InputError
+
+Path: TypeAlias = str | os.PathLike[str]
+
+
+def paths_in(given: Path | Iterable[Path] | None) -> list[Path]:
+    if given is None:
+        return []
+    return [given] if isinstance(given, (str, os.PathLike)) else list(given)
+
+
+class Loader:
+    """`Model.loader`, which has the methods of torch's `AOTIModelPackageLoader`.
+
+    Any thread may call it, and calls take turns.
+    """
+
+    def __init__(self, native: _native.Model) -> None:
+        self._native = native
+        self._lock = threading.RLock()
+        self._is_parameter = dict(native.constants())
+        self._call_spec = native.call_spec()
+        self._metadata = native.metadata()
+        self._streams = native.cuda_streams()
+
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[_native.Model]:
+        with self._lock:
+            yield self._native
+
+    def run(self, inputs: Sequence[Any]) -> list[Any]:
+        """Runs the model. The results are the same kind of array as the first input."""
+        with self._turn() as native:
+            outputs = native.run([_arrays.offer(array, self._streams) for array in inputs])
+        convert = _arrays.converter(next(iter(inputs), None))
+        return [None if output is None else convert(output) for output in outputs]
+
+    def boxed_run(self, inputs: list[Any]) -> list[Any]:
+        """Like `run`, and empties the list."""
+        outputs = self.run(inputs)
+        inputs.clear()
+        return outputs
+
+    def get_metadata(self) -> dict[str, str]:
+        """As `Model.get_metadata`."""
+        return dict(self._metadata)
+
+    def get_call_spec(self) -> list[str]:
+        """As `Model.get_call_spec`."""
+        return list(self._call_spec)
+
+    def get_constant_fqns(self) -> list[str]:
+        """As `Model.get_constant_fqns`."""
+        return list(self._is_parameter)
+
+    def load_constants(
+        self,
+        constants_map: Mapping[str, Any],
+        use_inactive: bool,
+        check_full_update: bool,
+        user_managed: bool = False,
+        allow_h2d_copy: bool = False,
+    ) -> None:
+        """As `Model.load_constants`. There is no inactive buffer: it would be a second copy."""
+        if use_inactive:
+            raise InputError("aotload keeps one copy of the weights, and has no inactive buffer")
+        parameters = (name for name, is_parameter in self._is_parameter.items() if is_parameter)
+        if check_full_update and (absent := [it for it in parameters if it not in constants_map]):
+            raise InputError(f"a full update also needs {', '.join(absent)}")
+        with self._turn() as native:
+            offers = {name: _arrays.offer(it, self._streams) for name, it in constants_map.items()}
+            native.write_constants(list(offers.items()), user_managed)

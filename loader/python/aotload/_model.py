@@ -1,0 +1,120 @@
+"""A loaded model, called as torch's own is."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from aotload import _arrays, _native
+from aotload._loader import Loader, Path, paths_in
+from aotload._nesting import Nesting, arrays_in
+from aotload._report import LoadReport, WorkingMemory, report_from
+
+
+class Model:
+    """What `load` gives. It has the methods of torch's `AOTICompiledModel`, and a few more.
+
+    Any thread may call it. Calls take turns, and release the GIL.
+    """
+
+    loader: Loader
+    """The same model, on flat lists of tensors."""
+    report: LoadReport
+    """What the load chose, and what it cost."""
+
+    def __init__(self, native: _native.Model) -> None:
+        self.loader = Loader(native)
+        self.report = report_from(native.report())
+        self._takes, self._gives = map(Nesting.parse, self.get_call_spec())
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Runs the model on arguments that nest as in the export, and nests the results so too."""
+        results = self.loader.run(list(arrays_in((args, kwargs), self._takes)))
+        return self._gives.nest(iter(results)) if self._gives else results
+
+    def get_metadata(self) -> dict[str, str]:
+        """What torch and the exporting program have noted in the package.
+
+        >>> model.get_metadata()["AOTI_DEVICE_KEY"]
+        'cpu'
+        """
+        return self.loader.get_metadata()
+
+    def get_call_spec(self) -> list[str]:
+        """How the arguments and the results nest, for `torch.utils._pytree.treespec_loads`."""
+        return self.loader.get_call_spec()
+
+    def get_constant_fqns(self) -> list[str]:
+        """The names of the parameters and buffers, as the exported module has them.
+
+        >>> "norm.weight" in model.get_constant_fqns()
+        True
+        """
+        return self.loader.get_constant_fqns()
+
+    def get_constant(self, fqn: str) -> Any:
+        """A copy of a constant, on the host: a tensor if torch is imported, or else NumPy's.
+
+        >>> model.get_constant("norm.weight").ndim
+        1
+        """
+        with self.loader._turn() as native:
+            return _arrays.converter(None)(native.read_constant(fqn))
+
+    def load_constants(
+        self,
+        constants_map: Mapping[str, Any],
+        *,
+        check_full_update: bool,
+        user_managed: bool = False,
+        allow_h2d_copy: bool = False,
+    ) -> None:
+        """Gives constants new values. If a name, a type or a shape is wrong, nothing changes.
+
+        >>> halved = model.get_constant("norm.weight") / 2
+        >>> model.load_constants({"norm.weight": halved}, check_full_update=False)
+
+        Args:
+            constants_map: Tensors or arrays, by the names of `get_constant_fqns`.
+            check_full_update: Whether it is an error to leave out a parameter.
+            user_managed: Keeps the tensors and uses them where they lie, with no copy.
+            allow_h2d_copy: Has no effect, since tensors on the host are always taken.
+        """
+        self.loader.load_constants(constants_map, False, check_full_update, user_managed)
+
+    def replace_weights(self, weights: Path | Iterable[Path]) -> None:
+        """Takes constants by name from safetensors files, or folders of them, with no copy."""
+        with self.loader._turn() as native:
+            native.replace_weights(paths_in(weights))
+
+    def read_ahead(self) -> None:
+        """Starts reading mapped weights in the background, which speeds up a first, cold call."""
+        with self.loader._turn() as native:
+            native.read_ahead()
+
+    def working_memory(self) -> WorkingMemory:
+        """What the model's calls hold now, and the most that they have held."""
+        with self.loader._turn() as native:
+            return WorkingMemory(*native.working_memory())
+
+    def close(self) -> None:
+        """Gives back the weights, the code and the threads. Results stay valid.
+
+        It waits for a call that is under way, and may be repeated.
+        """
+        with self.loader._turn() as native:
+            native.close()
+
+    def __enter__(self) -> "Model":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __deepcopy__(self, memo: object) -> "Model":
+        """As under torch, a copy of a module that holds the model shares it."""
+        return self
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a model cannot be pickled: pass its path, and load that in each process")
+
+    def __repr__(self) -> str:
+        return f"<aotload.Model on {self.report.device}, {self.report.backend} backend>"
