@@ -6,11 +6,11 @@ import sys
 from pathlib import Path
 
 from commands import AOTLOAD, agree, generate_timed
+from measurements import HERE, LLAMA_3_PROMPT
 from storage import evict
 
-HERE = Path(__file__).resolve().parent
 MIB = 1 << 20
-PROMPT, NEW_TOKENS = "128000,9906,11,856,836,374", 16
+NEW_TOKENS = 16
 
 # The label, where it is in the report, its unit, and what it must stay under.
 FIGURES = (
@@ -33,7 +33,7 @@ def main() -> int:
 
     evict(arguments.artifact)
     cold, warm = (
-        generate_timed([arguments.aotload], arguments.artifact, PROMPT, NEW_TOKENS)
+        generate_timed([arguments.aotload], arguments.artifact, LLAMA_3_PROMPT, NEW_TOKENS)
         for _ in range(2)
     )
     missed = False

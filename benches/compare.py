@@ -8,8 +8,9 @@ import statistics
 import subprocess
 import sys
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import measurements as measure
 from aotload_export.checkpoint import locate, read_json
@@ -25,8 +26,17 @@ STOCK = {
 }
 NEW_TOKENS = 48
 
-#: What is measured, what it is compared with, the least ratio that is wanted, and both figures.
-Sample = tuple[str, str, float, float, float]
+
+class Target(NamedTuple):
+    """aotload should lead `peer` by this ratio. A `what` that ends in ", s" is a time."""
+
+    what: str
+    peer: str
+    least_lead: float
+
+
+#: With aotload's figure, and the peer's.
+Sample = tuple[Target, float, float]
 
 
 def make_files(folder: Path, size: str) -> None:
@@ -38,13 +48,8 @@ def make_files(folder: Path, size: str) -> None:
     if size == LARGE:
         return make("8b.so", sys.executable, HERE / "make_8b_shape.py")
     for kind in STOCK[size]:
-        make(
-            f"{size}-{kind}.so",
-            sys.executable,
-            HERE / "make_stock.py",
-            MODELS[size],
-            *kind.split("-"),
-        )
+        stock = [HERE / "make_stock.py", MODELS[size], *kind.split("-")]
+        make(f"{size}-{kind}.so", sys.executable, *stock)
     flags = ("--max-seq-length", "8192", "--python", sys.executable)
     make(f"{size}-own.pt2", AOTLOAD, "export", MODELS[size], "-o", after=flags)
     make(f"{size}.gguf", sys.executable, HERE / "llama_cpp_side.py", "convert", MODELS[size])
@@ -53,26 +58,20 @@ def make_files(folder: Path, size: str) -> None:
 def stock_files(folder: Path, size: str) -> Iterator[Sample]:
     tokenizer = locate(MODELS[size], ["tokenizer.json"]) / "tokenizer.json"
     seconds = measure.seconds_to_first_token(folder / f"{size}-bf16-static.so", tokenizer)
-    yield "start to first token, s", "torch", 25, seconds[0], seconds[1]
+    yield Target("start to first token, s", "torch", 25), seconds[0], seconds[1]
     for kind in STOCK[size]:
         artifact, is_dynamic = folder / f"{size}-{kind}.so", kind.endswith("dynamic")
         label = f"stock {kind.replace('-', ' ')}"
         for prompt in (128, 512) if is_dynamic else (8,):
-            ours, torchs = measure.rates(
-                artifact, prompt, 1 if prompt == 512 else NEW_TOKENS, with_torch=True
-            )
+            new_tokens = 1 if prompt == 512 else NEW_TOKENS
+            ours, torchs = measure.rates(artifact, prompt, new_tokens, with_torch=True)
             if "decode" in ours:
-                target = {"bf16-static": 1.25, "bf16-dynamic": 1.1}.get(kind, 1)
-                yield f"decode, {label}", "torch", target, ours["decode"], torchs["decode"]
+                lead = {"bf16-static": 1.25, "bf16-dynamic": 1.1}.get(kind, 1)
+                yield Target(f"decode, {label}", "torch", lead), ours["decode"], torchs["decode"]
             if is_dynamic:
-                target = 5 if kind.startswith("bf16") else 0.9
-                yield (
-                    f"prefill of {prompt}, {label}",
-                    "torch",
-                    target,
-                    ours["prefill"],
-                    torchs["prefill"],
-                )
+                lead = 5 if kind.startswith("bf16") else 0.9
+                target = Target(f"prefill of {prompt}, {label}", "torch", lead)
+                yield target, ours["prefill"], torchs["prefill"]
 
 
 def own_export(folder: Path, size: str) -> Iterator[Sample]:
@@ -81,26 +80,23 @@ def own_export(folder: Path, size: str) -> Iterator[Sample]:
     widths = 2 * (config.heads + config.kv_heads) * config.head_dim + 3 * config.hidden_dim
     in_layers, in_logits = config.layers * config.dim * widths, config.dim * config.vocab_size
     for position in (100, 1000):
-        prompt, peaks = position - NEW_TOKENS // 2, measure.peaks()
+        what, prompt = f"decode at {position}, our export", position - NEW_TOKENS // 2
+        peaks = measure.peaks()
         (ours,) = measure.rates(artifact, prompt, NEW_TOKENS)
-        theirs, what = (
-            measure.llama_cpp_rates(weights, prompt, NEW_TOKENS),
-            f"decode at {position}, our export",
-        )
-        yield what, "llama.cpp", 1, ours["decode"], theirs["decode"]
+        theirs = measure.llama_cpp_rates(weights, prompt, NEW_TOKENS)
+        yield Target(what, "llama.cpp", 1), ours["decode"], theirs["decode"]
         if position == 100:
             most = peaks["bytes_per_second"] / (2 * (in_layers + in_logits))
-            yield what, "memory bandwidth", 0.85, ours["decode"], most
+            yield Target(what, "memory bandwidth", 0.85), ours["decode"], most
     for prompt in (128, 512):
-        peaks, (ours,) = measure.peaks(), measure.rates(artifact, prompt, 1)
-        theirs, what = (
-            measure.llama_cpp_rates(weights, prompt, 1),
-            f"prefill of {prompt}, our export",
-        )
-        yield what, "llama.cpp", 1, ours["prefill"], theirs["prefill"]
+        what = f"prefill of {prompt}, our export"
+        peaks = measure.peaks()
+        (ours,) = measure.rates(artifact, prompt, 1)
+        theirs = measure.llama_cpp_rates(weights, prompt, 1)
+        yield Target(what, "llama.cpp", 1), ours["prefill"], theirs["prefill"]
         attention = config.layers * config.heads * config.head_dim * (prompt + 1)
         most = peaks["multiply_adds_per_second"] / (in_layers + attention + in_logits / prompt)
-        yield what, "FMA peak", 0.6, ours["prefill"], most
+        yield Target(what, "FMA peak", 0.6), ours["prefill"], most
     # Both sides must have been running the same model.
     ids = ",".join(map(str, SENTENCE))
     if generate([AOTLOAD], artifact, ids, 1, "--temperature", "0")["tokens"] != [theirs["answer"]]:
@@ -115,30 +111,30 @@ def under_load(folder: Path, size: str) -> Iterator[Sample]:
         (quiet,) = measure.rates(folder / name, 8, NEW_TOKENS)
         with measure.busy_machine():
             (busy,) = measure.rates(folder / name, 8, NEW_TOKENS)
-        yield f"decode on a busy machine, {label}", "quiet", 0.35, busy["decode"], quiet["decode"]
+        target = Target(f"decode on a busy machine, {label}", "quiet", 0.35)
+        yield target, busy["decode"], quiet["decode"]
 
 
 def large_file(folder: Path, _size: str) -> Iterator[Sample]:
     seconds = measure.cold_start(folder / "8b.so")
-    yield "cold start to first token, s", "plain read", 1 / 1.15, seconds[0], seconds[1]
+    yield Target("cold start to first token, s", "plain read", 1 / 1.15), seconds[0], seconds[1]
     ours, torchs = measure.rates(folder / "8b.so", 2, 6, with_torch=True)
-    yield "decode, stock bf16 dynamic", "torch", 1.1, ours["decode"], torchs["decode"]
+    yield Target("decode, stock bf16 dynamic", "torch", 1.1), ours["decode"], torchs["decode"]
 
 
-def print_row(key: tuple[str, str, str, float], pairs: list[tuple[float, float]]) -> None:
-    size, what, peer, target = key
-    ratios = [b / a if what.endswith(", s") else a / b for a, b in pairs]
-    medians = [f"{statistics.median(side):.3g}" for side in zip(*pairs, strict=True)]
-    verdict = f"{target:.3g}" + (", **missed**" if statistics.median(ratios) < target else "")
-    cells = [
-        size,
-        what,
-        f"{float(medians[0]):g}",
-        f"{peer} {float(medians[1]):g}",
-        spread(ratios, 2),
-        verdict,
-    ]
-    print("|", " | ".join(cells), "|")
+def median_text(values: Iterable[float]) -> str:
+    """To three digits. Formatting twice turns 1.23e+03 into 1230."""
+    rounded = float(f"{statistics.median(values):.3g}")
+    return f"{rounded:g}"
+
+
+def print_row(size: str, target: Target, pairs: list[tuple[float, float]]) -> None:
+    what, peer, least_lead = target
+    leads = [theirs / ours if what.endswith(", s") else ours / theirs for ours, theirs in pairs]
+    own_median, peers_median = (median_text(side) for side in zip(*pairs, strict=True))
+    missed = ", **missed**" if statistics.median(leads) < least_lead else ""
+    cells = [size, what, own_median, f"{peer} {peers_median}", spread(leads, 2)]
+    print("|", " | ".join([*cells, f"{least_lead:.3g}{missed}"]), "|")
 
 
 def main() -> None:
@@ -157,14 +153,14 @@ def main() -> None:
             print(f"{size}, round {number + 1}", file=sys.stderr)
             peaks.append(measure.peaks())
             for part in [large_file] if size == LARGE else [stock_files, own_export, under_load]:
-                for what, peer, target, ours, theirs in part(arguments.folder, size):
-                    samples[size, what, peer, target].append((ours, theirs))
+                for target, ours, theirs in part(arguments.folder, size):
+                    samples[size, target].append((ours, theirs))
     for name, unit in (("bytes", "GB/s from memory"), ("multiply_adds", "G multiply-adds/s")):
         print(spread([it[f"{name}_per_second"] / 1e9 for it in peaks], 1), unit)
     print("\n| Model | Tokens/s, or seconds | aotload | Beside | Lead (range) | Target |")
     print("|---" * 6 + "|")
-    for key, pairs in samples.items():
-        print_row(key, pairs)
+    for (size, target), pairs in samples.items():
+        print_row(size, target, pairs)
 
 
 if __name__ == "__main__":

@@ -14,6 +14,8 @@ from commands import AOTLOAD, ROOT, generate
 from storage import evict, read_rate
 
 HERE = Path(__file__).resolve().parent
+#: "Hello, my name is", for Llama 3.
+LLAMA_3_PROMPT = "128000,9906,11,856,836,374"
 Rates = dict[str, float]
 
 
@@ -69,7 +71,7 @@ def cold_start(artifact: Path) -> list[float]:
     """Seconds to a first token, and for a plain read of as many bytes as that needs."""
     plain_rate = read_rate(artifact, cold=True)
     evict(artifact)
-    report = generate([AOTLOAD], artifact, "128000,9906,11,856,836,374", 2)
+    report = generate([AOTLOAD], artifact, LLAMA_3_PROMPT, 2)
     run = report["run"]
     needed = run["decode_bytes_per_second"] / run["decode_tokens_per_second"]
     return [report["load"]["seconds"] + run["first_token_seconds"], needed / plain_rate]
