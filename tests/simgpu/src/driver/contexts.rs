@@ -62,6 +62,12 @@ export! {
         context.set(FIRST_CONTEXT + device)
     };
 
+    cuDevicePrimaryCtxGetState(device: i32, flags: Out<u32>, is_active: Out<i32>) = call |state| {
+        let device = state.device(device)?;
+        flags.set(0)?;
+        is_active.set((state.devices[device].users > 0).into())
+    };
+
     /// A real driver frees what the context still owns. That would hide a leak, so it stays live.
     cuDevicePrimaryCtxRelease_v2(device: i32) = completing_call |state| {
         let index = state.device(device)?;

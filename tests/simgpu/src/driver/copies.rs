@@ -28,7 +28,7 @@ struct Side {
 }
 
 #[repr(C)]
-struct Copy3d {
+pub struct Copy3d {
     source: Side,
     target: Side,
     width: usize,

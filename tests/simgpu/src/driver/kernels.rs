@@ -15,7 +15,7 @@ const MAX_DYNAMIC_SHARED_SIZE_BYTES: u32 = 8;
 
 /// `CUlaunchConfig`, without the attributes that follow.
 #[repr(C)]
-struct Config {
+pub struct Config {
     grid: [u32; 3],
     block: [u32; 3],
     shared_bytes: u32,

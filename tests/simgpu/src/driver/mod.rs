@@ -1,9 +1,10 @@
-//! The entry points of `libcuda.so.1`. Their `Out` and `Option<&_>` arguments are C pointers.
+//! The entry points of `libcuda.so.1` and the runtime. `Out` and `Option<&_>` are C pointers.
 
 mod contexts;
 mod copies;
 mod kernels;
 mod memory;
+mod runtime;
 mod streams;
 
 use std::ffi::{CStr, c_char};
@@ -29,7 +30,7 @@ macro_rules! export {
     ($($(#[$doc:meta])* $name:ident($($arg:ident: $type:ty),* $(,)?) = $door:ident $body:expr;)*) => {$(
         $(#[$doc])*
         #[unsafe(no_mangle)]
-        unsafe extern "C" fn $name($($arg: $type),*) -> u32 {
+        pub(crate) unsafe extern "C" fn $name($($arg: $type),*) -> u32 {
             $door(stringify!($name), $body)
         }
     )*};
