@@ -92,9 +92,8 @@ pub(super) fn stream(
         let start = ranges().map(|range| range.start).min().unwrap_or(0);
         let is_cached = file.is_mostly_cached(start..ranges().map(|it| it.end).max().unwrap_or(0));
         let source = Source::open(file, options.load_mode, is_cached)?;
-        if let len = ranges().map(Range::len).sum()
-            && len >= most
-        {
+        let len = ranges().map(Range::len).sum();
+        if len >= most {
             (most, mode, is_in_cache) = (len, source.mode(), is_cached);
         }
         sources.push(source);
