@@ -31,16 +31,18 @@ macro_rules! forward {
 #[unsafe(no_mangle)]
 extern "C" fn cudaSetDevice(device: i32) -> Code {
     let mut context = std::mem::MaybeUninit::new(0);
-    // SAFETY: the only pointer is to a local, which is initialized.
-    unsafe {
+    // SAFETY: the only pointer is to a local.
+    let code = unsafe {
         cuInit(0);
-        match cuDevicePrimaryCtxRetain(Out(Some(&mut context)), device) {
-            0 if CONTEXTS.try_with(|it| it.borrow_mut().pop()).is_ok() => {
-                cuCtxPushCurrent_v2(context.assume_init())
-            }
-            code => code,
-        }
+        cuDevicePrimaryCtxRetain(Out(Some(&mut context)), device)
+    };
+    if code != 0 {
+        return code;
     }
+    // A thread that is ending has no stack of contexts left to change.
+    let Ok(_replaced) = CONTEXTS.try_with(|it| it.borrow_mut().pop()) else { return 0 };
+    // SAFETY: the local was initialized, and no pointer is passed.
+    unsafe { cuCtxPushCurrent_v2(context.assume_init()) }
 }
 
 forward! {
