@@ -12,7 +12,7 @@ use crate::{ConstantRecord, Error, Gpu, InputRecord, Library, Tensor, WorkingMem
 /// A model that is ready to run.
 pub struct Container {
     library: Library,
-    /// Null if [`Container::rebuild`] has failed.
+    /// Null unless [`Container::rebuild`] has succeeded.
     handle: Handle,
     output_count: usize,
     folds: bool,
@@ -23,27 +23,19 @@ pub struct Container {
 unsafe impl Send for Container {}
 
 impl Container {
-    /// Creates the container with each constant at its address, and folds constants.
+    /// One that cannot run until [`Container::rebuild`] has given it its constants.
+    pub fn new(library: Library) -> Self {
+        let handle = ptr::null_mut();
+        Self { library, handle, output_count: 0, folds: false, constants: Vec::new() }
+    }
+
+    /// Creates the artifact's container with each constant at its address, and folds constants.
+    /// It caches the addresses, and older ones never fold twice, so any earlier one is replaced.
+    /// After a failure, it cannot run until this has succeeded.
     ///
     /// # Safety
     /// There must be one for each record of [`Library::survey`], with the address of its first
     /// element. Its bytes must stay valid and writable for as long as the container uses them.
-    pub unsafe fn create(
-        library: Library,
-        constants: &[(&ConstantRecord, *mut u8)],
-    ) -> Result<Self, Error> {
-        let handle = ptr::null_mut();
-        let mut container =
-            Self { library, handle, output_count: 0, folds: false, constants: Vec::new() };
-        // SAFETY: the caller's promise.
-        unsafe { container.rebuild(constants) }.map(|()| container)
-    }
-
-    /// Replaces the container with one that has these constants. It caches their addresses, and
-    /// older ones never fold twice. After a failure, it cannot run until this has succeeded.
-    ///
-    /// # Safety
-    /// As for [`Container::create`].
     pub unsafe fn rebuild(
         &mut self,
         constants: &[(&ConstantRecord, *mut u8)],
@@ -78,25 +70,15 @@ impl Container {
     /// Gives a weightless artifact its constants. It copies and views them as it does in a load.
     ///
     /// # Safety
-    /// As for [`Container::create`].
+    /// As for [`Container::rebuild`].
     unsafe fn hand_over(
         &self,
         constants: &[(&ConstantRecord, *mut u8)],
         loading: &mut Loading,
     ) -> Result<(), Error> {
         let (host, api) = (self.library.host(), &self.library.api);
-        let view = |&(record, first): &(&ConstantRecord, *mut u8)| {
-            let pool = self.gpu().filter(|_| record.on_gpu).map(|gpu| gpu.pool.clone());
-            // SAFETY: the caller's promise.
-            let storage = unsafe { Storage::borrow(pool, first, record.bytes.len()) };
-            Tensor::over(
-                storage,
-                record.dtype,
-                record.sizes[..].into(),
-                record.strides[..].into(),
-                0,
-            )
-        };
+        // SAFETY: the caller's promise.
+        let view = |&(record, first): &(&ConstantRecord, _)| unsafe { self.view(record, first) };
         let tensors = Vec::from_iter(constants.iter().map(view));
         let keys = self.library.stored(self.handle, api.constant_key)?;
         let handles: Vec<Handle> =
@@ -139,21 +121,54 @@ impl Container {
         self.library.host().working_memory()
     }
 
-    fn constant(&self, index: usize) -> Result<&Tensor, Error> {
-        self.constants.get(index).ok_or_else(retired)
+    /// # Safety
+    /// The constant's bytes must stay at `first` for as long as the result.
+    unsafe fn view(&self, record: &ConstantRecord, first: *mut u8) -> Tensor {
+        let pool = self.gpu().filter(|_| record.on_gpu).map(|gpu| gpu.pool.clone());
+        // SAFETY: the caller's promise.
+        let storage = unsafe { Storage::borrow(pool, first, record.bytes.len()) };
+        Tensor::over(storage, record.dtype, record.sizes[..].into(), record.strides[..].into(), 0)
     }
 
     /// A copy on the host of what the container holds for a record of [`Library::survey`].
     pub fn read_constant(&self, index: usize) -> Result<Tensor, Error> {
-        let constant = self.constant(index)?;
-        if constant.is_on_gpu() { constant.to_host() } else { constant.copy_dense() }
+        copy_on_host(self.constants.get(index).ok_or_else(retired)?)
     }
 
-    /// Overwrites such a constant, in place.
-    pub fn write_constant(&mut self, index: usize, values: &Tensor) -> Result<(), Error> {
-        // SAFETY: no run is under way, and a constant is never lent out.
-        let queued = unsafe { self.constant(index)?.copy_from(values) };
+    /// The same for a constant that no container holds yet. One with no address is all zeros.
+    ///
+    /// # Safety
+    /// `first` must be the address of its first element.
+    pub unsafe fn read_at(
+        &self,
+        record: &ConstantRecord,
+        first: Option<*mut u8>,
+    ) -> Result<Tensor, Error> {
+        match first {
+            // SAFETY: the caller's promise.
+            Some(first) => copy_on_host(&unsafe { self.view(record, first) }),
+            None => Tensor::zeros(record.dtype, &record.sizes),
+        }
+    }
+
+    /// Overwrites a constant, in place.
+    ///
+    /// # Safety
+    /// `first` must be the address of its first element, in memory that nothing else is using.
+    pub unsafe fn write_at(
+        &mut self,
+        record: &ConstantRecord,
+        first: *mut u8,
+        values: &Tensor,
+    ) -> Result<(), Error> {
+        // SAFETY: the caller's promise, and no run is under way.
+        let queued = unsafe { self.view(record, first).copy_from(values) };
         queued.and(self.gpu().map_or(Ok(()), Gpu::finish))
+    }
+
+    /// An error unless it has been built, and not retired since.
+    pub fn check_live(&self) -> Result<(), Error> {
+        if self.handle.is_null() { Err(retired()) } else { Ok(()) }
     }
 
     /// Runs the model, with its inputs on the device and in the layout that `records` ask for, or
@@ -167,9 +182,7 @@ impl Container {
         inputs: impl Iterator<Item = &'a Tensor> + Clone,
         mut records: impl Iterator<Item = &'a InputRecord>,
     ) -> Result<Vec<Tensor>, Error> {
-        if self.handle.is_null() {
-            return Err(retired());
-        }
+        self.check_live()?;
         let arrange = |input| self.arranged(input, records.next());
         let arranged = inputs.clone().map(arrange).collect::<Result<Vec<_>, _>>();
         // The caller may free its inputs once we return, so no copy of one may still be queued.
@@ -211,7 +224,10 @@ impl Container {
             given.into_iter().for_each(|input| host.discard(input));
             Vec::from_iter(outputs.into_iter().map(|output| host.take(output)))
         };
+        // An output that viewed a constant has been copied since the call was waited for.
+        let copied = self.gpu().map_or(Ok(()), Gpu::finish);
         host::print(&printed?);
+        copied?;
         outputs.into_iter().collect()
     }
 
@@ -253,6 +269,10 @@ impl Container {
             _ => queued,
         }
     }
+}
+
+fn copy_on_host(constant: &Tensor) -> Result<Tensor, Error> {
+    if constant.is_on_gpu() { constant.to_host() } else { constant.copy_dense() }
 }
 
 fn retired() -> Error {

@@ -41,7 +41,7 @@ pub enum Error {
 /// The bytes around an allocation that failed.
 #[derive(Debug)]
 pub struct Shortage {
-    /// What was asked for.
+    /// What was asked for, or 0 if the driver or cuBLAS asked for itself.
     pub asked: usize,
     /// The model's working memory at that moment.
     pub held: usize,
@@ -81,13 +81,24 @@ impl Error {
         Self::OutOfMemory(Shortage { asked, held: 0, free_on_device: Some(free) })
     }
 
+    /// For a shortage that the driver met in an allocation whose size we know.
+    pub(crate) fn asking_for(self, asked: usize) -> Self {
+        match self {
+            Self::OutOfMemory(shortage) => Self::OutOfMemory(Shortage { asked, ..shortage }),
+            other => other,
+        }
+    }
+
     pub(crate) fn is(&self, result: CUresult) -> bool {
         matches!(self, Self::Driver { code, .. } if *code == result as u32)
     }
 
-    /// Whether a kernel has faulted. CUDA then fails every later call in the process.
+    /// Whether `cuda.h` calls the code fatal, so that every later call in the process fails.
     pub fn poisons_context(&self) -> bool {
-        matches!(self, Self::Driver { code: 700 | 702 | 710 | 714..=719, .. })
+        matches!(
+            self,
+            Self::Driver { code: 226 | 700 | 702 | 710 | 714..=719 | 721 | 810 | 911, .. }
+        )
     }
 
     /// Whether the driver refuses a kernel's code for this device.

@@ -90,8 +90,8 @@ impl Constant {
         Err(ErrorKind::WrongWeights(problem))
     }
 
-    /// To stand in its place, a tensor must also lie as the kernels were compiled for.
-    pub(crate) fn check_stand_in(&self, tensor: &Tensor, model: Device) -> Result<(), ErrorKind> {
+    /// To be used in its place, a tensor must also lie as the kernels were compiled for.
+    pub(crate) fn check_shareable(&self, tensor: &Tensor, model: Device) -> Result<(), ErrorKind> {
         let (name, strides) = (self.name(), &self.record.strides);
         let device = if self.record.on_gpu { model } else { Device::Cpu };
         if tensor.device() == device && tensor.0.has_strides(strides) && tensor.0.is_aligned() {

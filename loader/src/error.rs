@@ -140,7 +140,7 @@ pub enum ErrorKind {
     #[error(fmt = out_of_memory)]
     #[non_exhaustive]
     OutOfMemory {
-        /// What was asked for.
+        /// What was asked for, or 0 if the driver or cuBLAS asked for itself, as to load a kernel.
         asked_bytes: u64,
         /// The model's working memory at that moment.
         held_bytes: u64,
@@ -162,8 +162,12 @@ fn out_of_memory(
     free: &Option<u64>,
     out: &mut fmt::Formatter,
 ) -> fmt::Result {
-    let (place, asked, held) = (free.map_or("host", |_| "GPU"), ByteSize(*asked), ByteSize(*held));
-    write!(out, "ran out of {place} memory, asking for {asked} while its calls held {held}")?;
+    write!(out, "ran out of {} memory", free.map_or("host", |_| "GPU"))?;
+    match *asked {
+        0 => write!(out, " in the driver or cuBLAS")?,
+        asked => write!(out, ", asking for {}", ByteSize(asked))?,
+    }
+    write!(out, " while its calls held {}", ByteSize(*held))?;
     free.map_or(Ok(()), |free| write!(out, " and {} was left", ByteSize(free)))
 }
 

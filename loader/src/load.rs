@@ -67,7 +67,8 @@ impl LoadOptions {
         let misaligned_weight_bytes = weights::misaligned_bytes(constants, &sources);
         clock.end_of("survey");
 
-        let plan = plan::plan(constants, &Room::measure(gpu.as_ref(), self)?)?;
+        let room = Room::measure(gpu.as_ref(), self)?;
+        let plan = plan::plan_some(constants, &weights::given(&sources), &room)?;
         let memory = plan.memory;
         clock.end_of("plan");
 
@@ -103,7 +104,8 @@ impl LoadOptions {
             steps: clock.steps,
             memory: monitor.peaks(),
         };
-        let (metadata, options) = (artifact.metadata.clone(), self.without_observer());
-        Ok(Model { instance, path: path.into(), description, deferred, metadata, options, report })
+        let (path, metadata) = (path.into(), artifact.metadata.clone());
+        let allows_size_one = self.allow_size_one;
+        Ok(Model { instance, path, description, deferred, metadata, allows_size_one, report })
     }
 }

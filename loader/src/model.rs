@@ -7,11 +7,9 @@ use std::path::{Path, PathBuf};
 use crate::open::while_unchanged;
 use crate::place::Instance;
 use crate::survey::Description;
-use crate::{
-    Constant, Error, ErrorKind, Input, LoadOptions, LoadReport, Tensor, WorkingMemory, weights,
-};
+use crate::{Constant, Error, ErrorKind, Input, LoadReport, Tensor, WorkingMemory, weights};
 
-/// A loaded artifact, from [`LoadOptions::load`].
+/// A loaded artifact, from [`LoadOptions::load`](crate::LoadOptions::load).
 ///
 /// Each model has its own code and state, even if another was loaded from the same file. Dropping
 /// it unloads the code, unmaps the file and frees its GPU memory.
@@ -43,7 +41,7 @@ pub struct Model {
     /// The indices of the constants that have not been given values yet.
     pub(crate) deferred: Vec<usize>,
     pub(crate) metadata: BTreeMap<String, String>,
-    pub(crate) options: LoadOptions,
+    pub(crate) allows_size_one: bool,
     pub(crate) report: LoadReport,
 }
 
@@ -78,7 +76,7 @@ impl Model {
         }
         if self.report.checks_inputs {
             for (position, (kind, input)) in self.inputs().iter().zip(inputs).enumerate() {
-                kind.check(position, input, self.options.allow_size_one)?;
+                kind.check(position, input, self.allows_size_one)?;
             }
         }
         Ok(())
@@ -133,7 +131,7 @@ impl Model {
                     "cannot give {name}, which freezing has packed"
                 )));
             }
-            Ok(Tensor(self.instance.container.read_constant(index)?))
+            Ok(Tensor(self.instance.read(self.constants(), index)?))
         }))
     }
 
@@ -155,8 +153,8 @@ impl Model {
     }
 
     /// Like [`Model::write_constants`], but keeps the tensors and uses them where they lie, so each
-    /// must have its constant's device and strides. On a GPU, the constants' own memory stays
-    /// allocated.
+    /// must have its constant's device and strides. On a GPU, weights that were loaded or written
+    /// together share an allocation, which is freed once all of them are replaced so.
     ///
     /// ```
     /// # std::env::set_current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/.."))?;
@@ -174,10 +172,9 @@ impl Model {
     pub unsafe fn share_constants(&mut self, values: &[(&str, &Tensor)]) -> Result<(), Error> {
         let indexed = self.about(self.indexed(values))?;
         for ((at, _), (_, tensor)) in indexed.iter().zip(values) {
-            self.about(self.constants()[*at].check_stand_in(tensor, self.report.device))?;
+            self.about(self.constants()[*at].check_shareable(tensor, self.report.device))?;
         }
-        let tensors = indexed.iter().map(|(at, tensor)| (*at, Some(tensor.clone())));
-        let outcome = self.instance.stand_in(&self.description.constants, tensors);
+        let outcome = self.instance.share(&self.description.constants, &indexed);
         self.note_given(outcome, indexed.iter().map(|(at, _)| *at))
     }
 
@@ -191,8 +188,8 @@ impl Model {
         let paths = Vec::from_iter(paths.iter().map(|path| path.as_ref().to_owned()));
         let constants = &self.description.constants;
         let sources = self.about(weights::from_checkpoints(constants, &paths))?;
-        let given = Vec::from_iter((0..sources.len()).filter(|&at| sources[at].is_some()));
-        let outcome = self.instance.replace(constants, sources, &self.options);
+        let given = weights::given(&sources);
+        let outcome = self.instance.replace(constants, sources);
         self.note_given(outcome, given)
     }
 

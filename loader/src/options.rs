@@ -115,7 +115,8 @@ impl LoadOptions {
     }
 
     /// Whether an artifact that lacks weights loads all the same, to be given them through its
-    /// [`Model`](crate::Model). It cannot run until it has them all. Off by default.
+    /// [`Model`](crate::Model). It cannot run until it has them all. On a GPU they take no memory
+    /// until they are given, and must fit then. Off by default.
     ///
     /// ```
     /// # std::env::set_current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/.."))?;

@@ -85,6 +85,9 @@ pub struct GpuReport {
     pub offloaded_bytes: u64,
     /// What the plan left free for working memory, at least.
     pub reserve_bytes: u64,
+    /// The driver's calls that pinned host memory, for the ring and for offloaded weights:
+    /// `cuMemHostRegister`, and `cuMemHostAlloc` where the driver refused that.
+    pub pinned_by: Vec<&'static str>,
     /// How the weights got there.
     pub upload: UploadReport,
 }
@@ -117,6 +120,7 @@ impl GpuReport {
             resident_bytes: plan.resident_bytes,
             offloaded_bytes: plan.offloaded_bytes,
             reserve_bytes: plan.reserve_bytes,
+            pinned_by: gpu.pinned_by(),
             upload,
         };
         gpu.finish()?;

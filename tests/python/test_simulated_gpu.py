@@ -143,6 +143,21 @@ def test_weights_wait_for_their_streams_too(user_managed: bool) -> None:
     assert_close(model(*inputs), outputs)
 
 
+def test_user_managed_weights_exist_once() -> None:
+    artifact = FIXTURES / "cuda/2.11-weightless.so"
+    weights = tensors_in(artifact.with_suffix(".weights.safetensors"))
+    on_gpu = {name: GpuArray(array) for name, array in weights.items()}
+    # The budget has no room for the weights, of which aotload holds no copy.
+    model = aotload.load(artifact, device_memory=150_000, reserve=100_000)
+    assert model.report.gpu and model.report.gpu.upload_bytes == 0
+    model.load_constants(on_gpu, check_full_update=True, user_managed=True)
+    inputs, outputs = next(calls(artifact))
+    assert_close(model(*inputs), outputs)
+    with pytest.raises(aotload.OutOfMemoryError):
+        model.load_constants(weights, check_full_update=True)
+    assert_close(model(*inputs), outputs)
+
+
 def test_the_memory_options() -> None:
     budget: dict[str, Any] = {"device_memory": "150KB", "reserve": 100_000}
     with pytest.raises(aotload.OutOfMemoryError, match="offload=True keeps"):

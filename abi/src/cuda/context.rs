@@ -1,5 +1,6 @@
 //! A device's primary context, and the one stream on which a model does all its work.
 
+use std::collections::BTreeSet;
 use std::marker::PhantomData;
 use std::ptr;
 use std::sync::{Mutex, PoisonError};
@@ -19,6 +20,8 @@ pub(crate) struct Context {
     handle: CUcontext,
     /// A failure where none could be returned, as in a destructor.
     deferred: Mutex<Option<Error>>,
+    /// The calls that have pinned host memory.
+    pub(super) pinned_by: Mutex<BTreeSet<&'static str>>,
 }
 
 // SAFETY: the driver lets any thread use a context and its streams, also at the same time.
@@ -38,8 +41,8 @@ impl Context {
         let (mut handle, mut stream) = (ptr::null_mut(), ptr::null_mut());
         // SAFETY: the driver checks the device.
         unsafe { driver.cuDevicePrimaryCtxRetain(&mut handle, device) }?;
-        let mut context =
-            Self { driver, stream, index, device, handle, deferred: Mutex::new(None) };
+        let (deferred, pinned_by) = Default::default();
+        let mut context = Self { driver, stream, index, device, handle, deferred, pinned_by };
         let current = context.enter()?;
         // Non-blocking, so that it never waits for another user of the default stream.
         let flags = CUstream_flags::CU_STREAM_NON_BLOCKING as _;

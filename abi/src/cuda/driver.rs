@@ -1,8 +1,7 @@
 //! The calls into the CUDA driver.
 //!
-//! cudarc finds the library and vouches for each signature. We call through pointers of our own,
-//! since its wrappers panic on a missing symbol, and return an enum that a newer driver's codes
-//! would not fit.
+//! cudarc vouches for each signature. We call through pointers of our own, since its wrappers
+//! panic on a missing symbol, and return an enum that a newer driver's codes would not fit.
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::ptr;
@@ -12,7 +11,9 @@ use cudarc::driver::sys::{
     self, CUDA_MEMCPY3D, CUcontext, CUdevice, CUdevice_attribute, CUdeviceptr, CUevent,
     CUfunc_cache, CUfunction, CUfunction_attribute, CUlaunchConfig, CUmodule, CUresult, CUstream,
 };
+use libloading::os::unix::Library;
 
+use crate::system::{function, open};
 use crate::{Error, GpuProblem};
 
 /// A `CUresult`. The runtime API's `cudaError_t` has the same numbers for what we pass on.
@@ -31,10 +32,10 @@ macro_rules! driver_calls {
         #[allow(non_snake_case, clippy::too_many_arguments, reason = "the calls are NVIDIA's")]
         #[expect(dead_code, reason = "`check` is built on the raw cuGetErrorString")]
         impl Driver {
-            fn find(library: &libloading::Library) -> Result<Self, Error> {
+            fn find(library: &Library) -> Result<Self, Error> {
                 $(const _: unsafe fn($(driver_calls!(@last $type $(, $enum)?)),*) -> CUresult =
                     sys::$name;)*
-                // SAFETY: the lines above prove the types, and cudarc never closes the library.
+                // SAFETY: the lines above prove the types, and the library is never unloaded.
                 unsafe { Ok(Self { $($name: symbol(library, stringify!($name))?,)* }) }
             }
 
@@ -72,6 +73,8 @@ driver_calls! {
     cuMemHostRegister_v2(start: *mut c_void, len: usize, flags: c_uint);
     cuMemHostGetDevicePointer_v2(start: *mut CUdeviceptr, host: *mut c_void, flags: c_uint);
     cuMemHostUnregister(start: *mut c_void);
+    cuMemHostAlloc(start: *mut *mut c_void, len: usize, flags: c_uint);
+    cuMemFreeHost(start: *mut c_void);
     cuMemcpyHtoDAsync_v2(to: CUdeviceptr, from: *const c_void, len: usize, stream: CUstream);
     cuMemcpyDtoHAsync_v2(to: *mut c_void, from: CUdeviceptr, len: usize, stream: CUstream);
     cuMemcpyDtoDAsync_v2(to: CUdeviceptr, from: CUdeviceptr, len: usize, stream: CUstream);
@@ -131,10 +134,11 @@ impl Driver {
     }
 
     fn open() -> Result<(Self, c_int), Error> {
+        // The name with no version is for linking, and in a CUDA toolkit it is a stub.
         // SAFETY: the driver's initializers ask nothing of the caller.
-        let library = unsafe { sys::is_culib_present().then(|| sys::culib()) };
-        let absent = || GpuProblem::NoDriver("libcuda.so.1 cannot be opened".into());
-        let library = library.ok_or_else(absent)?;
+        let library = unsafe { open("libcuda.so.1").or_else(|_| open("libcuda.so")) };
+        let library =
+            &library.map_err(|_| GpuProblem::NoDriver("libcuda.so.1 cannot be opened".into()))?;
         let mut version = 0;
         // SAFETY: that is its type in every driver, and it needs no `cuInit`.
         let code = unsafe {
@@ -143,7 +147,10 @@ impl Driver {
             get(&mut version)
         };
         if code != 0 {
-            let reason = format!("cuDriverGetVersion failed with code {code}");
+            let reason = match code == CUresult::CUDA_ERROR_STUB_LIBRARY as Code {
+                true => "the libcuda that was found is a CUDA toolkit's stub; take its stubs folder out of LD_LIBRARY_PATH".into(),
+                false => format!("cuDriverGetVersion failed with code {code}"),
+            };
             return Err(GpuProblem::NoDriver(reason).into());
         }
         if version < OLDEST_VERSION {
@@ -163,10 +170,21 @@ impl Driver {
     }
 
     fn check(&self, call: &'static str, code: Code) -> Result<(), Error> {
-        if code == 0 {
-            return Ok(());
+        match code {
+            0 => Ok(()),
+            // Any call can run out: the driver loads a kernel when it is first used.
+            _ if code == CUresult::CUDA_ERROR_OUT_OF_MEMORY as Code => {
+                Err(Error::out_of_device_memory(0, self.free_bytes().unwrap_or(0)))
+            }
+            _ => Err(Error::Driver { call, code, text: self.describe(code).to_string_lossy() }),
         }
-        Err(Error::Driver { call, code, text: self.describe(code).to_string_lossy() })
+    }
+
+    /// Of the device whose context is current, if there is one that works.
+    pub(super) fn free_bytes(&self) -> Option<usize> {
+        let (mut free, mut total) = (0, 0);
+        // SAFETY: the call only writes the two counts.
+        (unsafe { (self.cuMemGetInfo_v2)(&mut free, &mut total) } == 0).then_some(free)
     }
 }
 
@@ -177,8 +195,8 @@ pub(super) fn version_text(version: c_int) -> String {
 
 /// # Safety
 /// `F` must be the function's type.
-unsafe fn symbol<F: Copy>(library: &libloading::Library, name: &str) -> Result<F, Error> {
+unsafe fn symbol<F: Copy>(library: &Library, name: &str) -> Result<F, Error> {
     // SAFETY: the caller's promise.
-    let found = unsafe { library.get::<F>(name) };
-    Ok(*found.map_err(|_| GpuProblem::NoDriver(format!("libcuda.so.1 has no {name}")))?)
+    let found = unsafe { function(library, name) };
+    Ok(found.map_err(|_| GpuProblem::NoDriver(format!("libcuda.so.1 has no {name}")))?)
 }

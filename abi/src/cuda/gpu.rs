@@ -1,8 +1,8 @@
 //! What one model holds on a GPU, apart from its weights.
 
 use std::ffi::{CStr, c_int, c_void};
-use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::sync::{Arc, PoisonError};
 
 use cudarc::driver::sys::{CUdevice, CUdevice_attribute, CUresult};
 
@@ -104,6 +104,19 @@ impl Gpu {
         PinnedMemory::mapped(&self.pool.context, len)
     }
 
+    /// The driver's calls that have pinned the model's host memory so far.
+    pub fn pinned_by(&self) -> Vec<&'static str> {
+        let calls = self.context().pinned_by.lock().unwrap_or_else(PoisonError::into_inner);
+        calls.iter().copied().collect()
+    }
+
+    /// Gives idle working memory back to the driver.
+    pub fn trim(&self) -> Result<(), Error> {
+        let outcome = self.pool.reclaim();
+        self.pool.trim();
+        outcome.map(drop)
+    }
+
     /// The most that the model's calls may take from the driver.
     pub fn limit_working_memory(&self, bytes: usize) {
         self.pool.limit.store(bytes, Ordering::Relaxed);
@@ -127,8 +140,7 @@ impl Gpu {
 impl Drop for Gpu {
     fn drop(&mut self) {
         // Outputs that are still alive keep the pool, and must keep only their own segments.
-        self.context().defer(self.pool.reclaim().map(drop));
-        self.pool.trim();
+        self.context().defer(self.trim());
     }
 }
 

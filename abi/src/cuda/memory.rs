@@ -3,7 +3,7 @@
 use std::ptr;
 use std::sync::Arc;
 
-use cudarc::driver::sys::{CUdeviceptr, CUresult};
+use cudarc::driver::sys::CUdeviceptr;
 
 use super::{Context, ledger};
 use crate::Error;
@@ -17,18 +17,15 @@ pub struct DeviceMemory {
 
 impl DeviceMemory {
     pub(super) fn allocate(context: &Arc<Context>, len: usize) -> Result<Self, Error> {
-        let _current = context.enter()?;
-        let (mut start, len) = (0, len.max(1));
-        // SAFETY: the context is current.
-        match unsafe { context.driver.cuMemAlloc_v2(&mut start, len) } {
-            Err(error) if error.is(CUresult::CUDA_ERROR_OUT_OF_MEMORY) => {
-                Err(Error::out_of_device_memory(len, context.memory()?.0))
-            }
-            outcome => outcome.map(|()| {
-                ledger::allocated(len);
-                Self { context: Arc::clone(context), start, len }
-            }),
+        let mut start = 0;
+        if len > 0 {
+            let _current = context.enter()?;
+            // SAFETY: the context is current.
+            let outcome = unsafe { context.driver.cuMemAlloc_v2(&mut start, len) };
+            outcome.map_err(|error| error.asking_for(len))?;
+            ledger::allocated(len);
         }
+        Ok(Self { context: Arc::clone(context), start, len })
     }
 
     /// The address of the first byte. Only the device can dereference it.
@@ -39,8 +36,10 @@ impl DeviceMemory {
 
 impl Drop for DeviceMemory {
     fn drop(&mut self) {
-        // SAFETY: the allocation is ours, and `release` waits until no queued work uses it.
-        self.context.release(|driver| unsafe { driver.cuMemFree_v2(self.start) });
-        ledger::freed(self.len);
+        if self.len > 0 {
+            // SAFETY: the allocation is ours, and `release` waits until no queued work uses it.
+            self.context.release(|driver| unsafe { driver.cuMemFree_v2(self.start) });
+            ledger::freed(self.len);
+        }
     }
 }

@@ -1,51 +1,81 @@
 //! Host memory that the GPU can reach by itself.
 
-use std::ptr;
-use std::sync::Arc;
+use std::sync::{Arc, PoisonError};
+use std::{ptr, slice};
 
-use cudarc::driver::sys::CU_MEMHOSTREGISTER_DEVICEMAP;
+use cudarc::driver::sys::{CU_MEMHOSTALLOC_DEVICEMAP, CU_MEMHOSTREGISTER_DEVICEMAP};
 use memmap2::{Advice, MmapMut};
 
 use super::Context;
 use crate::Error;
 
-/// The pages are our own and only registered with the driver, because some drivers allocate pinned
-/// memory that `O_DIRECT` cannot read into.
+/// Our own pages, registered with the driver. If it refuses that, as some do from 2 GiB on, they
+/// are the driver's own.
 pub struct PinnedMemory {
     context: Arc<Context>,
-    memory: MmapMut,
+    registered: Option<MmapMut>,
+    bytes: *mut [u8],
     device_start: usize,
 }
+
+// SAFETY: the bytes are only reached through `&mut self`, and any thread may free them.
+unsafe impl Send for PinnedMemory {}
+// SAFETY: as above.
+unsafe impl Sync for PinnedMemory {}
 
 impl PinnedMemory {
     /// For copies.
     pub(super) fn for_staging(context: &Arc<Context>, len: usize) -> Result<Self, Error> {
-        Self::pin(context, len, 0)
+        Self::pin(context, len, 0, 0)
     }
 
     /// For kernels, which then read it over the bus.
     pub(super) fn mapped(context: &Arc<Context>, len: usize) -> Result<Self, Error> {
-        let _current = context.enter()?;
-        let (mut pinned, mut start) = (Self::pin(context, len, CU_MEMHOSTREGISTER_DEVICEMAP)?, 0);
-        let host_start = pinned.memory.as_mut_ptr().cast();
-        // SAFETY: the memory has just been registered for this, in the current context.
-        unsafe { context.driver.cuMemHostGetDevicePointer_v2(&mut start, host_start, 0) }?;
+        let (_current, mut start) = (context.enter()?, 0);
+        let mut pinned =
+            Self::pin(context, len, CU_MEMHOSTREGISTER_DEVICEMAP, CU_MEMHOSTALLOC_DEVICEMAP)?;
+        // SAFETY: the memory has just been pinned for this, in the current context.
+        unsafe { context.driver.cuMemHostGetDevicePointer_v2(&mut start, pinned.bytes.cast(), 0) }?;
         pinned.device_start = start as usize;
         Ok(pinned)
     }
 
-    fn pin(context: &Arc<Context>, len: usize, flags: u32) -> Result<Self, Error> {
-        let mut memory = MmapMut::map_anon(len).map_err(|_| Error::out_of_memory(len))?;
-        let _ = memory.advise(Advice::HugePage);
-        let _current = context.enter()?;
+    fn pin(
+        context: &Arc<Context>,
+        len: usize,
+        register_flags: u32,
+        allocate_flags: u32,
+    ) -> Result<Self, Error> {
+        let mut pages = MmapMut::map_anon(len).map_err(|_| Error::out_of_memory(len))?;
+        let _ = pages.advise(Advice::HugePage);
+        let (_current, mut start) = (context.enter()?, pages.as_mut_ptr().cast());
         // SAFETY: the mapping is ours, and is unregistered before it is unmapped.
-        unsafe { context.driver.cuMemHostRegister_v2(memory.as_mut_ptr().cast(), len, flags) }?;
-        Ok(Self { context: Arc::clone(context), memory, device_start: 0 })
+        let outcome = unsafe { context.driver.cuMemHostRegister_v2(start, len, register_flags) };
+        let registered = outcome.ok().and(Some(pages));
+        if registered.is_none() {
+            // SAFETY: the context is current.
+            match unsafe { context.driver.cuMemHostAlloc(&mut start, len, allocate_flags) } {
+                Err(Error::OutOfMemory(_)) => return Err(Error::out_of_memory(len)),
+                outcome => outcome?,
+            }
+            // SAFETY: the driver has given us that many bytes, which it need not have set.
+            unsafe { start.write_bytes(0, len) };
+        }
+        let call = if registered.is_some() { "cuMemHostRegister" } else { "cuMemHostAlloc" };
+        context.pinned_by.lock().unwrap_or_else(PoisonError::into_inner).insert(call);
+        let bytes = ptr::slice_from_raw_parts_mut(start.cast(), len);
+        Ok(Self { context: Arc::clone(context), registered, bytes, device_start: 0 })
     }
 
-    /// The bytes, which start on a page. No queued work may be using them.
+    /// Whether `O_DIRECT` can read into it. With some drivers, it cannot into their own memory.
+    pub fn takes_direct_reads(&self) -> bool {
+        self.registered.is_some()
+    }
+
+    /// No queued work may be using them.
     pub fn bytes_mut(&mut self) -> &mut [u8] {
-        &mut self.memory
+        // SAFETY: they are ours and initialized, until this is dropped.
+        unsafe { slice::from_raw_parts_mut(self.bytes.cast(), self.bytes.len()) }
     }
 
     /// Where kernels find the first byte of mapped memory.
@@ -56,8 +86,12 @@ impl PinnedMemory {
 
 impl Drop for PinnedMemory {
     fn drop(&mut self) {
-        let start = self.memory.as_mut_ptr().cast();
-        // SAFETY: the registration is ours, and `release` waits until no queued work uses it.
-        self.context.release(|driver| unsafe { driver.cuMemHostUnregister(start) });
+        // SAFETY: we pinned it in this way, and `release` waits until no queued work uses it.
+        self.context.release(|driver| unsafe {
+            match self.registered {
+                Some(_) => driver.cuMemHostUnregister(self.bytes.cast()),
+                None => driver.cuMemFreeHost(self.bytes.cast()),
+            }
+        });
     }
 }

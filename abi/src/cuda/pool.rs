@@ -58,10 +58,16 @@ impl Pool {
                 continue;
             }
             let segment_len = round(SEGMENT_UNIT)?;
-            match self.grow(block_len, segment_len) {
-                Err(Error::OutOfMemory(_)) if self.trim() => {}
-                outcome => outcome?,
-            }
+            self.making_room(|| self.grow(block_len, segment_len))?;
+        }
+    }
+
+    /// Repeats a call that ran out of memory, if there were idle segments to give back. The call
+    /// must be one that can be repeated.
+    pub(crate) fn making_room<T>(&self, call: impl Fn() -> Result<T, Error>) -> Result<T, Error> {
+        match call() {
+            Err(Error::OutOfMemory(_)) if self.reclaim().map(|_| self.trim())? => call(),
+            outcome => outcome,
         }
     }
 

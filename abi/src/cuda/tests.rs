@@ -123,3 +123,16 @@ fn the_pool_reuses_its_memory_and_gives_it_up_for_a_larger_block() {
         drop(large);
     });
 }
+
+#[test]
+fn the_pool_gives_up_idle_memory_for_a_kernel_that_is_loaded_late() {
+    on_gpu("--memory 532MiB --lazy 20MiB", |gpu| {
+        let (square, output) = (view(gpu, &[2, 2], &[2, 1]), view(gpu, &[2, 2], &[2, 1]));
+        let multiply =
+            || gpu.pool.making_room(|| product(gpu, &output, &square, &square, 1.0, None));
+        let large = gpu.pool.allocate(90 << 20).unwrap();
+        assert!(matches!(multiply(), Err(crate::Error::OutOfMemory(_))));
+        drop(large);
+        multiply().unwrap();
+    });
+}

@@ -22,11 +22,16 @@ impl<'a> Uploader<'a> {
     /// How many slots each uploader pins.
     pub const SLOTS: usize = 2;
 
-    /// Pins slots of `slot_len` bytes, each of which starts on a page.
+    /// Pins slots of `slot_len` bytes.
     pub fn new(target: &'a DeviceMemory, slot_len: usize) -> Result<Self, Error> {
         let current = target.context.enter()?;
         let slot = || Slot::new(&target.context, slot_len);
         Ok(Self { slots: [slot()?, slot()?], target, _current: current })
+    }
+
+    /// Whether `O_DIRECT` can read into every slot, which then starts on a page.
+    pub fn takes_direct_reads(&self) -> bool {
+        self.slots.iter().all(|slot| slot.memory.takes_direct_reads())
     }
 
     /// Waits until the next slot is free to be filled.

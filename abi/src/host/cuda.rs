@@ -27,6 +27,7 @@ pub(super) fn code(name: &str, body: impl FnOnce() -> Result<(), Error>) -> Code
         match outcome {
             Ok(()) => code = 0,
             Err(Error::Driver { code: own, .. }) => code = own,
+            Err(Error::OutOfMemory(_)) => code = CUresult::CUDA_ERROR_OUT_OF_MEMORY as Code,
             Err(_) => {}
         }
         // That is an answer, and no failure.
@@ -38,8 +39,10 @@ pub(super) fn code(name: &str, body: impl FnOnce() -> Result<(), Error>) -> Code
     code
 }
 
-pub(super) fn driver() -> Result<&'static Driver, Error> {
-    Driver::opened().ok_or_else(|| Error::Invalid("no GPU is open".into()))
+/// For a call that does nothing if it fails. The driver loads a kernel at its first use, which
+/// takes memory that the pool may be keeping idle.
+pub(super) fn with_driver(call: impl Fn(&Driver) -> Result<(), Error>) -> Result<(), Error> {
+    with_gpu(|gpu| gpu.pool.making_room(|| call(gpu.context().driver)))
 }
 
 pub(super) extern "C" fn take_last_error() -> Code {
@@ -104,7 +107,7 @@ pub(super) unsafe fn module_of_image(
     image: *const c_void,
 ) -> Result<(), Error> {
     // SAFETY: the caller's promise.
-    result.set(with_gpu(|gpu| unsafe { gpu.modules.load(image) })?)
+    result.set(with_gpu(|gpu| gpu.pool.making_room(|| unsafe { gpu.modules.load(image) }))?)
 }
 
 /// There is nothing to switch or restore, so a guard is only a check.
@@ -126,5 +129,6 @@ pub(super) fn product(
     alpha: f64,
     addend: Option<(f64, &Tensor)>,
 ) -> Result<(), Error> {
-    with_gpu(|gpu| cuda::product(gpu, output, left, right, alpha, addend))
+    // A product writes over an input only in its last copy, so it can be repeated.
+    with_gpu(|gpu| gpu.pool.making_room(|| cuda::product(gpu, output, left, right, alpha, addend)))
 }

@@ -13,7 +13,7 @@ use super::operators::pooling::{self, Pooling};
 use super::operators::{attention, indexing, ordering, products, random, scans, scatter};
 use super::tensors::{self, Blob};
 use super::{cuda, failure, interposed, with_current};
-use crate::cuda::Code;
+use crate::cuda::{Code, Driver};
 use crate::libtorch::{LAYOUT_STRIDED, Opaque};
 use crate::storage::{DEVICE_CPU, DEVICE_CUDA};
 use crate::tensor::Number::{self, Real, Whole};
@@ -47,8 +47,8 @@ macro_rules! host_functions {
                 $(stringify!($passed) => {
                     unsafe extern "C" fn entry($($passed_arg: $passed_type),*) -> Code {
                         // SAFETY: the artifact's own call, to the driver's equivalent.
-                        let call = || unsafe { cuda::driver()?.$call($($passed_arg),*) };
-                        cuda::code(stringify!($passed), call)
+                        let call = |driver: &Driver| unsafe { driver.$call($($passed_arg),*) };
+                        cuda::code(stringify!($passed), || cuda::with_driver(call))
                     }
                     entry as *const ()
                 })*
@@ -267,9 +267,9 @@ host_functions! {
         cudaStreamCreateWithFlags() = cuda::unsupported("using a second stream");
         cudaStreamWaitEvent() = cuda::unsupported("using a second stream");
         // SAFETY: the artifact's own call. It only waits on the event, so it needs no timing.
-        cudaEventCreate(event: *mut CUevent) = unsafe {
-            cuda::driver()?.cuEventCreate(event, CUevent_flags::CU_EVENT_DISABLE_TIMING as _)
-        };
+        cudaEventCreate(event: *mut CUevent) = cuda::with_driver(|driver| unsafe {
+            driver.cuEventCreate(event, CUevent_flags::CU_EVENT_DISABLE_TIMING as _)
+        });
         // SAFETY: the artifact's own call.
         cudaEventDestroy(event: CUevent) = unsafe { cuda::destroy_event(event) };
         cuGetErrorString(code: Code, out: Out<*const c_char>) = out.set(cuda::error_text(code));

@@ -1,5 +1,6 @@
 //! The libtorch backend: PyTorch's own libraries, opened at run time.
 
+mod preload;
 mod proxy;
 mod tensors;
 
@@ -67,6 +68,10 @@ impl Libtorch {
         }
         // SAFETY: the caller's promise.
         let open = |path: &Path| unsafe { open(path) };
+        if with_cuda {
+            // As in torch, one that does not open is left to whatever turns out to need it.
+            preload::libraries_for(folder).iter().for_each(|library| drop(open(library)));
+        }
         let cpu = open(&folder.join(CPU_LIBRARY))?;
         let cuda = with_cuda.then(|| open(&folder.join("libtorch_cuda.so"))).transpose()?;
         // Most link against all of libtorch, whose GPU half is slow to load.

@@ -51,6 +51,7 @@ struct Gpu {
     readers: usize,
     chunk_bytes: u64,
     pinned_bytes: u64,
+    pinned_by: Vec<&'static str>,
 }
 
 impl From<&GpuReport> for Gpu {
@@ -68,6 +69,7 @@ impl From<&GpuReport> for Gpu {
             readers: gpu.upload.readers,
             chunk_bytes: gpu.upload.chunk_bytes,
             pinned_bytes: gpu.upload.pinned_bytes,
+            pinned_by: gpu.pinned_by.clone(),
         }
     }
 }
@@ -148,6 +150,12 @@ impl fmt::Display for Load {
         if let Some(gpu) = self.gpu.as_ref().filter(|gpu| gpu.offloaded_bytes > 0) {
             let (host, device) = (ByteSize(gpu.offloaded_bytes), ByteSize(gpu.resident_bytes));
             writeln!(out, "offloaded     {host} in pinned host memory, and {device} on the GPU")?;
+        }
+        if self.gpu.as_ref().is_some_and(|gpu| gpu.pinned_by.contains(&"cuMemHostAlloc")) {
+            writeln!(
+                out,
+                "pinned        by cuMemHostAlloc, as the driver refused cuMemHostRegister"
+            )?;
         }
         if self.misaligned_weight_bytes > 0 {
             let misaligned = ByteSize(self.misaligned_weight_bytes);

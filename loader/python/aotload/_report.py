@@ -25,6 +25,8 @@ class GpuReport:
     chunk_bytes: int
     pinned_bytes: int
     """The ring that the weights went through, which is gone by now."""
+    pinned_by: tuple[str, ...] = ()
+    """The driver's calls that pinned host memory: cuMemHostRegister, or else cuMemHostAlloc."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,7 +58,8 @@ class LoadReport:
 
 
 def report_from(fields: dict[str, Any]) -> LoadReport:
-    fields["gpu"] = fields["gpu"] and GpuReport(**fields["gpu"])
+    if gpu := fields["gpu"]:
+        fields["gpu"] = GpuReport(**gpu | {"pinned_by": tuple(gpu["pinned_by"])})
     fields["step_seconds"] = dict(fields["step_seconds"])
     return LoadReport(**fields)
 

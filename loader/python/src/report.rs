@@ -38,6 +38,7 @@ struct GpuReport {
     readers: usize,
     chunk_bytes: u64,
     pinned_bytes: u64,
+    pinned_by: Vec<&'static str>,
 }
 
 impl From<aotload::LoadReport> for LoadReport {
@@ -82,6 +83,7 @@ impl From<aotload::GpuReport> for GpuReport {
             readers: gpu.upload.readers,
             chunk_bytes: gpu.upload.chunk_bytes,
             pinned_bytes: gpu.upload.pinned_bytes,
+            pinned_by: gpu.pinned_by,
         }
     }
 }

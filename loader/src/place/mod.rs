@@ -1,22 +1,23 @@
 //! The place step: the container that will run, with each constant at its planned address.
 
 mod chunks;
+mod places;
 mod read_ahead;
 mod source;
 mod stream;
 
 use std::fs::File;
-use std::mem;
 use std::sync::Arc;
 
-use aotload_abi::{ConstantRecord, Container, DeviceMemory, Gpu, PinnedMemory, Tensor};
+use aotload_abi::{Container, Tensor};
+use places::Places;
 use read_ahead::ReadAhead;
 pub(crate) use stream::Ring;
 
 use crate::link::Linked;
 use crate::open::{MappedFile, Part, while_unchanged};
-use crate::plan::{Home, Plan};
-use crate::weights::{Sources, files_of};
+use crate::plan::Plan;
+use crate::weights::{self, Sources, files_of};
 use crate::{Constant, ErrorKind, LoadOptions, UploadReport};
 
 pub(crate) struct Instance {
@@ -26,29 +27,15 @@ pub(crate) struct Instance {
     read_ahead: Option<ReadAhead>,
     /// The files that a run reads.
     pub files: Vec<Arc<MappedFile>>,
+    options: LoadOptions,
     /// Each new container reads the end of the artifact's weights.
     _own_weights: Part,
     _image: File,
 }
 
-struct Places {
-    homes: Vec<Home>,
-    /// The bytes of each constant whose home is a mapping.
-    mapped: Sources,
-    /// The caller's tensors, which are used in place of those constants' homes.
-    stand_ins: Vec<Option<Tensor>>,
-    slabs: Option<Slabs>,
-}
-
-/// The weights of a CUDA artifact.
-struct Slabs {
-    device: DeviceMemory,
-    offloaded: Option<PinnedMemory>,
-}
-
 /// # Safety
-/// `linked` must be an image of the artifact that has `own_weights` and `constants`. The plan and
-/// the sources must be for those.
+/// `linked` must be an image of the artifact that has `own_weights` and `constants`. The sources
+/// must be for those, and the plan for the constants that have a source.
 pub(crate) unsafe fn place(
     (linked, own_weights): (Linked, &Part),
     constants: &[Constant],
@@ -56,32 +43,33 @@ pub(crate) unsafe fn place(
     sources: Sources,
     options: &LoadOptions,
 ) -> Result<(Instance, Option<UploadReport>), ErrorKind> {
-    let gpu = linked.library.gpu();
-    let slabs = gpu.map(|gpu| Slabs::allocate(gpu, &plan, options)).transpose()?;
-    let (mapped, stand_ins) = (vec![None; constants.len()], vec![None; constants.len()]);
-    let mut places = Places { homes: plan.homes, mapped, stand_ins, slabs };
-    let upload = places.fill(gpu, sources, options)?;
-    // SAFETY: each constant's bytes are now there, in writable memory that the instance keeps.
-    let container = unsafe { Container::create(linked.library, &places.addresses(constants)) }?;
-    let (files, _own_weights, _image) =
-        (files_of(&places.mapped), own_weights.clone(), linked.image);
-    Ok((Instance { container, places, read_ahead: None, files, _own_weights, _image }, upload))
+    let (gpu, mut places) = (linked.library.gpu(), Places::new(constants.len()));
+    gpu.map(|gpu| places.allocate(gpu, plan)).transpose()?;
+    let upload = places.fill(gpu, constants, sources, options)?;
+    let mut instance = Instance {
+        container: Container::new(linked.library),
+        files: files_of(&places.mapped),
+        places,
+        read_ahead: None,
+        options: options.without_observer(),
+        _own_weights: own_weights.clone(),
+        _image: linked.image,
+    };
+    instance.rebuild(constants)?;
+    Ok((instance, upload))
 }
 
 impl Instance {
     /// Gives the constants that have a source those values: on a GPU in place, and otherwise by
     /// mapping them in place of the old ones. After a failure, nothing runs until it has succeeded.
-    pub fn replace(
-        &mut self,
-        constants: &[Constant],
-        sources: Sources,
-        options: &LoadOptions,
-    ) -> Result<(), ErrorKind> {
+    pub fn replace(&mut self, constants: &[Constant], sources: Sources) -> Result<(), ErrorKind> {
+        let new = self.make_room(constants, weights::given(&sources))?;
         self.container.retire();
         self.read_ahead = None;
-        let outcome = self.places.fill(self.container.gpu(), sources, options);
+        let outcome = self.places.fill(self.container.gpu(), constants, sources, &self.options);
         self.files = files_of(&self.places.mapped);
-        outcome.and_then(|_| self.rebuild(constants))
+        outcome.inspect_err(|_| self.places.vacate(&new))?;
+        self.rebuild(constants)
     }
 
     /// Starts reading the mapped constants that every run reads whole, unless that has been done.
@@ -93,95 +81,83 @@ impl Instance {
             .get_or_insert_with(|| ReadAhead::start(wanted.filter_map(|it| it.1.as_ref())));
     }
 
-    /// Overwrites the constants with these indices.
+    /// A copy on the host of the constant with this index.
+    pub fn read(&self, constants: &[Constant], at: usize) -> Result<Tensor, ErrorKind> {
+        Ok(match self.addresses(constants) {
+            Some(_) => self.container.read_constant(at),
+            // SAFETY: that is where the constant lies.
+            None => unsafe {
+                self.container.read_at(&constants[at].record, self.places.address(at))
+            },
+        }?)
+    }
+
+    /// Overwrites the constants with these indices, in memory of our own.
     pub fn write(
         &mut self,
         constants: &[Constant],
         values: &[(usize, Tensor)],
     ) -> Result<(), ErrorKind> {
-        if values.iter().any(|(at, _)| self.places.stand_ins[*at].is_some()) {
-            self.stand_in(constants, values.iter().map(|(at, _)| (*at, None)))?;
+        // What a failed replacement left half written must not run after an unrelated write.
+        if self.addresses(constants).is_some() {
+            self.container.check_live()?;
         }
-        let mut write =
-            || values.iter().try_for_each(|(at, it)| self.container.write_constant(*at, it));
-        while_unchanged(&self.files, || Ok(write()?)).inspect_err(|_| self.container.retire())?;
-        if self.container.folds() { self.rebuild(constants) } else { Ok(()) }
+        let new = self.make_room(constants, values.iter().map(|(at, _)| *at).collect())?;
+        let moves = |(at, _): &(usize, Tensor)| self.places.user_managed[*at].is_some();
+        if self.container.folds() || values.iter().any(moves) {
+            self.container.retire();
+        }
+        let mut write = |(at, tensor): &(usize, Tensor)| {
+            let first = self.places.own_address(*at).unwrap_or_default();
+            // SAFETY: the constant has its room there, which is never lent out.
+            unsafe { self.container.write_at(&constants[*at].record, first, tensor) }
+        };
+        let outcome =
+            while_unchanged(&self.files, || Ok(values.iter().try_for_each(&mut write)?));
+        if let Err(error) = outcome {
+            self.container.retire();
+            self.places.vacate(&new);
+            return Err(error);
+        }
+        values.iter().for_each(|(at, _)| self.places.user_managed[*at] = None);
+        if self.container.check_live().is_ok() { Ok(()) } else { self.rebuild(constants) }
     }
 
-    /// Has the constants with these indices use a tensor, or else their own home again.
-    pub fn stand_in(
+    /// Has the constants with these indices use the caller's tensors.
+    pub fn share(
         &mut self,
         constants: &[Constant],
-        tensors: impl Iterator<Item = (usize, Option<Tensor>)>,
+        tensors: &[(usize, Tensor)],
     ) -> Result<(), ErrorKind> {
         self.container.retire();
-        tensors.for_each(|(at, tensor)| self.places.stand_ins[at] = tensor);
+        for (at, tensor) in tensors {
+            self.places.user_managed[*at] = Some(tensor.clone());
+        }
+        self.places.free_unused();
         self.rebuild(constants)
     }
 
-    fn rebuild(&mut self, constants: &[Constant]) -> Result<(), ErrorKind> {
-        // SAFETY: as when it was placed.
-        let rebuild = || Ok(unsafe { self.container.rebuild(&self.places.addresses(constants)) }?);
-        while_unchanged(&self.files, rebuild)
-    }
-}
-
-impl Places {
-    /// No container may be using the places.
-    fn fill(
+    fn make_room(
         &mut self,
-        gpu: Option<&Gpu>,
-        sources: Sources,
-        options: &LoadOptions,
-    ) -> Result<Option<UploadReport>, ErrorKind> {
-        let mut upload = None;
-        if let (Some(Slabs { device, offloaded }), Some(gpu)) = (&mut self.slabs, gpu) {
-            let on_host = offloaded.as_mut().map(PinnedMemory::bytes_mut).unwrap_or_default();
-            let stream = || stream::stream(&sources, &self.homes, (device, on_host), options);
-            upload = Some(while_unchanged(&files_of(&sources), stream)?);
-            gpu.finish()?;
-        }
-        for (at, source) in sources.into_iter().enumerate().filter(|(_, it)| it.is_some()) {
-            self.stand_ins[at] = None;
-            if self.homes[at] == Home::Mapped
-                && let Some(old) = mem::replace(&mut self.mapped[at], source)
-            {
-                old.file.release(old.range);
-            }
-        }
-        Ok(upload)
+        constants: &[Constant],
+        indices: Vec<usize>,
+    ) -> Result<Vec<usize>, ErrorKind> {
+        self.places.make_room(self.container.gpu(), constants, indices, &self.options)
     }
 
-    fn addresses<'a>(&self, constants: &'a [Constant]) -> Vec<(&'a ConstantRecord, *mut u8)> {
-        let addresses = (0..constants.len()).map(|at| self.address(at).unwrap_or_default());
-        constants.iter().map(|constant| &constant.record).zip(addresses).collect()
+    /// Of every constant, once all have a place.
+    fn addresses(&self, constants: &[Constant]) -> Option<Vec<*mut u8>> {
+        (0..constants.len()).map(|at| self.places.address(at)).collect()
     }
 
-    fn address(&self, at: usize) -> Option<*mut u8> {
-        if let Some(tensor) = &self.stand_ins[at] {
-            return Some(tensor.lend());
+    /// Creates the container, once every constant has a place.
+    fn rebuild(&mut self, constants: &[Constant]) -> Result<(), ErrorKind> {
+        if let Some((gpu, budget)) = self.container.gpu().zip(self.options.device_memory) {
+            gpu.limit_working_memory(budget.saturating_sub(self.places.resident_bytes()) as usize);
         }
-        Some(match self.homes[at] {
-            Home::Mapped => self.mapped[at].as_ref()?.writable().cast(),
-            Home::Device(offset) => self.slabs.as_ref()?.device.start().wrapping_add(offset),
-            Home::Offloaded(offset) => {
-                self.slabs.as_ref()?.offloaded.as_ref()?.device_start().wrapping_add(offset)
-            }
-        })
-    }
-}
-
-impl Slabs {
-    fn allocate(gpu: &Gpu, plan: &Plan, options: &LoadOptions) -> Result<Self, ErrorKind> {
-        let [resident, offloaded] =
-            [plan.memory.resident_bytes, plan.memory.offloaded_bytes].map(|it| it as usize);
-        if let Some(budget) = options.device_memory {
-            gpu.limit_working_memory((budget as usize).saturating_sub(resident));
-        }
-        let device = gpu.allocate(resident)?;
-        Ok(Self {
-            device,
-            offloaded: (offloaded > 0).then(|| gpu.map_host_memory(offloaded)).transpose()?,
-        })
+        let Some(addresses) = self.addresses(constants) else { return Ok(()) };
+        let placed = Vec::from_iter(constants.iter().map(|it| &it.record).zip(addresses));
+        // SAFETY: each constant's bytes are there, in writable memory that the instance keeps.
+        while_unchanged(&self.files, || Ok(unsafe { self.container.rebuild(&placed) }?))
     }
 }

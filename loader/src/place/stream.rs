@@ -2,12 +2,14 @@
 //! pinned slot while its other one is in flight.
 
 use std::cmp::Reverse;
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 use std::{thread, vec};
 
 use aotload_abi::{DeviceMemory, Uploader};
+use memmap2::MmapMut;
 
 use super::chunks::{self, Chunk, Span};
 use super::source::Source;
@@ -78,7 +80,7 @@ struct Queue<'a> {
 /// is gone.
 pub(super) fn stream(
     parts: &Sources,
-    homes: &[Home],
+    homes: &BTreeMap<usize, Home>,
     (device, offloaded): (&DeviceMemory, &mut [u8]),
     options: &LoadOptions,
 ) -> Result<UploadReport, ErrorKind> {
@@ -131,11 +133,9 @@ pub(super) fn stream(
 }
 
 /// What goes from one file to the device's slab, and to the offloaded one.
-fn spans(parts: &Sources, homes: &[Home], file: &Arc<MappedFile>) -> [Vec<Span>; 2] {
+fn spans(parts: &Sources, homes: &BTreeMap<usize, Home>, file: &Arc<MappedFile>) -> [Vec<Span>; 2] {
     let mut slabs = [Vec::new(), Vec::new()];
-    for (part, home) in
-        parts.iter().zip(homes).filter_map(|(part, home)| Some((part.as_ref()?, home)))
-    {
+    for (part, home) in homes.iter().filter_map(|(&at, home)| Some((parts[at].as_ref()?, home))) {
         let (slab, target) = match *home {
             Home::Device(offset) => (0, offset),
             Home::Offloaded(offset) => (1, offset),
@@ -180,10 +180,18 @@ impl<'a> Work<'a> {
 
     fn try_read(&self) -> Result<(), ErrorKind> {
         let mut uploader = Uploader::new(self.device, self.slot_len)?;
+        let reads_directly = self.sources.iter().any(|it| it.mode() == LoadMode::Direct);
+        let needs_bounce = reads_directly && !uploader.takes_direct_reads();
+        let bounce = needs_bounce.then(|| MmapMut::map_anon(self.slot_len));
+        let mut bounce = bounce.transpose().map_err(ErrorKind::Io)?;
         let next = || self.queue().jobs.next();
         while let Some(Job { file, chunk, place }) = next() {
             let slot = uploader.next_slot()?;
-            let part = self.sources[file].fill(&chunk, slot).map_err(ErrorKind::Io)?;
+            let buffer = bounce.as_deref_mut().unwrap_or(slot);
+            let part = self.sources[file].fill(&chunk, buffer).map_err(ErrorKind::Io)?;
+            if let Some(bounce) = &bounce {
+                slot[part.clone()].copy_from_slice(&bounce[part.clone()]);
+            }
             match place {
                 Some(place) => place[..part.len()].copy_from_slice(&slot[part]),
                 None => uploader.send(part, chunk.target())?,

@@ -6,6 +6,8 @@ mod room;
 #[cfg(test)]
 mod tests;
 
+use std::collections::BTreeMap;
+
 use aotload_abi::DEVICE_ALIGNMENT;
 use room::GpuRoom;
 pub(crate) use room::Room;
@@ -39,16 +41,28 @@ pub struct MemoryPlan {
 }
 
 pub(crate) struct Plan {
-    /// One for each constant, in order.
-    pub homes: Vec<Home>,
+    /// By the index of the constant.
+    pub homes: BTreeMap<usize, Home>,
     pub memory: MemoryPlan,
 }
 
 pub(crate) fn plan(constants: &[Constant], room: &Room) -> Result<Plan, ErrorKind> {
+    plan_some(constants, &Vec::from_iter(0..constants.len()), room)
+}
+
+/// For the constants with these indices. The others are elsewhere, or come later.
+pub(crate) fn plan_some(
+    all: &[Constant],
+    indices: &[usize],
+    room: &Room,
+) -> Result<Plan, ErrorKind> {
+    let constants = &Vec::from_iter(indices.iter().map(|&at| all[at].clone()))[..];
     let (mut memory, mut offloaded) = (MemoryPlan::default(), vec![false; constants.len()]);
     if let Some(gpu) = &room.gpu {
-        let weights = constants.iter().filter(|it| it.record.on_gpu).map(padded_bytes).sum();
-        memory.reserve_bytes = gpu.reserve.unwrap_or(default_reserve(weights));
+        let on_gpu =
+            |some: &[Constant]| some.iter().filter(|it| it.record.on_gpu).map(padded_bytes).sum();
+        let weights = on_gpu(constants);
+        memory.reserve_bytes = gpu.reserve.unwrap_or(default_reserve(on_gpu(all)));
         offloaded = gpu.fit(constants, weights, memory.reserve_bytes)?;
     }
     let home = |(constant, is_offloaded): (&Constant, bool)| match constant.record.on_gpu {
@@ -61,7 +75,7 @@ pub(crate) fn plan(constants: &[Constant], room: &Room) -> Result<Plan, ErrorKin
             Home::Mapped
         }
     };
-    let homes = constants.iter().zip(offloaded).map(home).collect();
+    let homes = indices.iter().copied().zip(constants.iter().zip(offloaded).map(home)).collect();
     if let Some(available_bytes) = room.host {
         let streamed = memory.resident_bytes + memory.offloaded_bytes;
         // However small the weights, the ring has a few slots of that size.

@@ -33,6 +33,14 @@ impl Room {
         Ok(Self { host: available_host_memory(), gpu: gpu.map(measure).transpose()? })
     }
 
+    /// For a model that has `resident` bytes of its budget on the GPU already.
+    pub fn beyond(mut self, resident: u64) -> Self {
+        if let Some(gpu) = &mut self.gpu {
+            gpu.budget = gpu.budget.map(|budget| budget.saturating_sub(resident));
+        }
+        self
+    }
+
     /// For a GPU that is not there, and is taken to be large enough.
     pub fn imagine(device: Device, options: &LoadOptions) -> Result<Self, ErrorKind> {
         let gpu = GpuRoom::new(device, u64::MAX, u64::MAX, options)?;

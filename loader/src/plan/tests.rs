@@ -39,7 +39,7 @@ fn offloaded(constants: &[Constant], free: u64) -> Vec<&str> {
     let plan = plan(constants, &gpu(free, None, true)).ok().unwrap();
     assert!(plan.memory.resident_bytes + plan.memory.reserve_bytes <= free * KIB);
     let is_offloaded = |home: &Home| matches!(home, Home::Offloaded(_));
-    let pairs = constants.iter().zip(&plan.homes);
+    let pairs = constants.iter().zip(plan.homes.values());
     pairs.filter(|(_, home)| is_offloaded(home)).map(|(constant, _)| constant.name()).collect()
 }
 

@@ -17,7 +17,8 @@ use crate::{Constant, ErrorKind, LoadOptions};
 pub(crate) type Sources = Vec<Option<Part>>;
 
 /// For a load: the artifact's own weights, with those of the checkpoints in their place. Also
-/// gives the indices of the constants whose values are deferred, which are zeros for now.
+/// gives the indices of the constants whose values are deferred. Those are zeros for now, and on a
+/// GPU they have no source, so that they take no memory.
 pub(crate) fn for_load(
     constants: &[Constant],
     own: Option<&Part>,
@@ -33,11 +34,14 @@ pub(crate) fn for_load(
             .for_each(|at| sources[at] = Some(own.part(constants[at].record.bytes.clone())));
         return Ok((sources, Vec::new()));
     }
-    let mut zeros = Made::default();
-    rest.iter().try_for_each(|&at| zeros.add(at, &constants[at], &[]))?;
-    zeros.finish(&mut sources)?;
     // No checkpoint has a KV cache, which starts empty.
-    rest.retain(|&at| !constants[at].is_kv_cache() && constants[at].bytes() > 0);
+    let is_deferred = |&at: &usize| !constants[at].is_kv_cache() && constants[at].bytes() > 0;
+    let mut zeros = Made::default();
+    for &at in rest.iter().filter(|&at| !is_deferred(at) || !constants[*at].record.on_gpu) {
+        zeros.add(at, &constants[at], &[])?;
+    }
+    zeros.finish(&mut sources)?;
+    rest.retain(is_deferred);
     if rest.is_empty() || options.defer_weights {
         Ok((sources, rest))
     } else if options.weights.is_empty() {
@@ -74,6 +78,11 @@ pub(crate) fn from_checkpoints(
         return Err(ErrorKind::WrongWeights(format!("they have {theirs}, and it has {ours}")));
     }
     Ok(sources)
+}
+
+/// The indices of the constants that have a source.
+pub(crate) fn given(sources: &Sources) -> Vec<usize> {
+    (0..sources.len()).filter(|&at| sources[at].is_some()).collect()
 }
 
 /// The constants on the CPU whose elements do not lie at multiples of their size.

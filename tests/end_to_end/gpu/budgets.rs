@@ -135,6 +135,39 @@ fn generation_halves_the_chunk_until_it_fits() {
 }
 
 #[test]
+fn a_kernel_that_does_not_fit_when_it_is_first_used_is_a_shortage() {
+    // The first is short of room in a launch, and the second in cuBLAS.
+    inside("--kernels skip --memory 480MiB --lazy 50MiB", || {
+        let options = || LoadOptions::new().check_inputs(false).reserve(0);
+        let launch = logits(&mut try_load(options(), &fixtures::path(EMBEDDED)).unwrap(), &[1], 0);
+        let artifact = fixtures::path(ONLY_CUBLAS);
+        let inputs = Answers::of(&artifact).calls().remove(0).inputs;
+        let product = try_load(options(), &artifact).unwrap().run(&inputs);
+        for error in [launch.unwrap_err(), product.unwrap_err()] {
+            let ErrorKind::OutOfMemory { asked_bytes: 0, free_device_bytes: Some(free), .. } =
+                *error.kind()
+            else {
+                panic!("{error}");
+            };
+            assert!((40 << 20..48 << 20).contains(&free), "{error}");
+            assert!(error.to_string().contains("GPU memory in the driver or cuBLAS"), "{error}");
+        }
+        report().assert_clean();
+    });
+}
+
+#[test]
+fn generation_halves_the_chunk_after_a_shortage_in_a_launch_or_in_cublas() {
+    let flags = format!("{} --max-new-tokens 2", prompt_ids(&[5; 150]));
+    for call in ["cuLaunchKernel:3", "cuModuleGetFunction:2", "cublasGemmEx:3"] {
+        let simulator = Simulator::new(&format!("--kernels skip --fail {call} --fault 2"));
+        let (_, notes) = succeed(&mut generate(&simulator, &fixtures::path(EMBEDDED), &flags));
+        assert!(notes.contains("; trying a prefill chunk of 64"), "{call}: {notes}");
+        simulator.report().assert_clean();
+    }
+}
+
+#[test]
 fn a_prompt_of_ten_chunks_takes_no_more_working_memory_than_one() {
     let simulator = Simulator::new("--kernels skip");
     for artifact in [PACKAGE, EMBEDDED, fixtures::DYNAMIC, fixtures::DEMO].map(fixtures::path) {

@@ -4,7 +4,7 @@ use simgpu::harness::Simulator;
 
 use super::*;
 use crate::against_torch::exports;
-use crate::command::json;
+use crate::command::{json, succeed};
 use crate::libtorch::torch_environment;
 
 #[test]
@@ -19,6 +19,9 @@ fn the_weights_are_streamed_by_us_in_one_copy() {
     // Under libtorch is the fake runtime, which then gives it no memory for a copy of its own.
     let report = json(command.env("FAKE_H100_IS_FULL", "1"));
     assert_eq!(report["backend"], "libtorch");
+    // Nothing links to them, so NVRTC has its builtins only if they were opened beforehand.
+    let (_, opened) = succeed(command.env("LD_DEBUG", "files"));
+    assert!(opened.lines().any(|it| it.contains("calling init") && it.contains("nvrtc-builtins")));
 
     let constants = json(&mut command::inspect(&artifact, "--constants"))["constants"].take();
     let sizes = constants.as_array().unwrap().iter().map(|it| it["bytes"].as_u64().unwrap());

@@ -117,6 +117,18 @@ fn a_file_that_changes_during_the_load_is_an_error_and_afterwards_is_harmless() 
 }
 
 #[test]
+fn an_output_that_views_a_weight_is_complete_when_the_call_returns() {
+    inside("", || {
+        let artifact = fixtures::path("cuda/2.11-view.so");
+        let (mut model, answers) = (load(&artifact), Answers::of(&artifact));
+        let _outputs = model.run(&answers.calls()[0].inputs).unwrap();
+        assert!(report().count("cuMemcpyDtoDAsync_v2") > 0, "the view was not copied");
+        assert_eq!(report().queued, 0);
+        assert_model_replays(&mut model, &artifact, &answers);
+    });
+}
+
+#[test]
 fn outputs_outlive_the_model_and_only_what_is_selected_comes_back() {
     inside("", || {
         let artifact = fixtures::path(ONLY_CUBLAS);

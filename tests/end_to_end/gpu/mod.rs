@@ -1,10 +1,12 @@
 //! CUDA artifacts, on the simulated GPU.
 
 mod budgets;
+mod deferred;
 mod failures;
 mod generate;
 mod interpreted;
 mod large;
+mod libraries;
 mod libtorch;
 mod loading;
 mod refusals;

@@ -11,9 +11,9 @@ use crate::answers::Answers;
 use crate::fixtures::{self, *};
 use crate::weights::{changed, zeroed};
 
-const ARTIFACT: &str = "cuda/2.11-weightless.so";
+pub const ARTIFACT: &str = "cuda/2.11-weightless.so";
 
-fn assert_right(model: &mut aotload::Model) {
+pub fn assert_right(model: &mut aotload::Model) {
     let artifact = fixtures::path(ARTIFACT);
     assert_every_byte_arrived(model, &artifact);
     assert_model_replays(model, &artifact, &Answers::of(&artifact));

@@ -64,21 +64,21 @@ export! {
             && (*cublas >= (12, 8) || *architecture < 100);
         state.require(suits, INVALID_CONTEXT, "this cuBLAS does not suit the driver or the GPU")?;
         state.charge(device, HANDLE_BYTES)?;
-        state.blas_handles.insert(handle, Owned { device, value: 0 });
+        state.blas_handles.insert(handle, Owned { device, value: BlasHandle::default() });
         result.set(handle)
     };
 
     cublasDestroy_v2(handle: Handle) = completing_call |state| {
-        state.own(|state| &mut state.blas_handles, handle)?;
-        let device = state.current()?;
-        state.devices[device].used_bytes -= HANDLE_BYTES;
+        let loaded = state.own(|state| &mut state.blas_handles, handle)?.has_kernel;
+        let (device, kernels) = (state.current()?, loaded.iter().filter(|&&it| it).count());
+        state.devices[device].used_bytes -= HANDLE_BYTES + kernels * state.settings.lazy_bytes;
         state.blas_handles.remove(&handle);
         Ok(())
     };
 
     cublasSetStream_v2(handle: Handle, stream: Handle) = call |state| {
         state.stream(stream)?;
-        *state.own(|state| &mut state.blas_handles, handle)? = stream;
+        state.own(|state| &mut state.blas_handles, handle)?.stream = stream;
         Ok(())
     };
 
@@ -119,7 +119,7 @@ impl State {
         compute: u32,
         factors: [*const u8; 2],
     ) -> Outcome {
-        let stream = *self.own(|state| &mut state.blas_handles, handle)?;
+        let stream = self.own(|state| &mut state.blas_handles, handle)?.stream;
         self.require(sizes.iter().all(|&size| size >= 0), INVALID_VALUE, "a size is negative")?;
         let [m, n, k, count] = sizes.map(|size| size as usize);
         let [a, b, c] = [self.matrix(a, m, k)?, self.matrix(b, k, n)?, self.matrix(c, m, n)?];
@@ -148,6 +148,7 @@ impl State {
         let is_apart = !overlap(&uses[0], &uses[1]) && !overlap(&uses[0], &uses[2]);
         let is_apart = is_apart && (count == 1 || c.batch_stride >= c.rows);
         self.require(is_apart, INVALID_VALUE, "the output overlaps an input or itself")?;
+        self.load_blas_kernel(handle, usize::from(n == 1))?;
         let multiply = move |state: &mut Self| {
             for index in 0..count {
                 multiply(&state.memory, [a, b, c].map(|it| it.of_batch(index)), k, alpha, beta);
@@ -156,6 +157,16 @@ impl State {
         };
         let uses = uses.into_iter().filter(|span| !span.is_empty()).collect();
         self.enqueue(stream, uses, multiply).map(drop)
+    }
+
+    /// If it does not fit, the status says only that the launch failed.
+    fn load_blas_kernel(&mut self, handle: Handle, kernel: usize) -> Outcome {
+        if !self.blas_handles[&handle].value.has_kernel[kernel] {
+            let device = self.current()?;
+            self.charge(device, self.settings.lazy_bytes).map_err(|_| LAUNCH_FAILED)?;
+            self.own(|state| &mut state.blas_handles, handle)?.has_kernel[kernel] = true;
+        }
+        Ok(())
     }
 
     /// `rows` and `cols` are those after the operation.

@@ -35,6 +35,10 @@ impl Stream {
         Self { is_blocking, ..Self::default() }
     }
 
+    pub fn queued(&self) -> usize {
+        self.queue.len()
+    }
+
     /// The default stream of a device, whose key no handle can equal.
     pub fn legacy(device: usize) -> (Handle, Owned<Self>) {
         (usize::MAX - device, Owned { device, value: Self { is_legacy: true, ..Self::default() } })

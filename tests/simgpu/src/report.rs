@@ -25,6 +25,8 @@ pub struct Report {
     pub uploaded_bytes: usize,
     /// The bytes that were queued from a device to the host.
     pub downloaded_bytes: usize,
+    /// The operations that wait in streams now.
+    pub queued: usize,
     /// The kernels whose turn came.
     pub kernels: u64,
     /// How often each function was called.
@@ -63,6 +65,7 @@ extern "C" fn simgpu_write_report() {
     live.extend((contexts > 0).then(|| ("contexts".into(), contexts)));
     let report = Report {
         live,
+        queued: state.streams.values().map(|stream| stream.value.queued()).sum(),
         used_bytes: state.devices.iter().map(|device| device.used_bytes).collect(),
         context_bytes: crate::driver::CONTEXT_BYTES,
         ..state.report.clone()

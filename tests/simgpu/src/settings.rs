@@ -13,6 +13,9 @@ pub struct Settings {
     pub bus: Bus,
     pub failure: Option<Failure>,
     pub assert_at: Option<u64>,
+    pub fault: Option<u32>,
+    pub lazy_bytes: usize,
+    pub most_registered: usize,
 }
 
 #[derive(PartialEq)]
@@ -89,6 +92,9 @@ impl Settings {
             bus: parsed("BUS", bus).unwrap_or(Bus::Unlimited),
             failure: parsed("FAIL", failure),
             assert_at: parsed("ASSERT_AT", |text| text.parse().ok()),
+            fault: parsed("FAULT", |text| text.parse().ok()),
+            lazy_bytes: parsed("LAZY", size).unwrap_or(0),
+            most_registered: parsed("REGISTER", size).unwrap_or(usize::MAX),
         }
     }
 }

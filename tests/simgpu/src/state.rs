@@ -1,9 +1,11 @@
 //! Everything that the simulator knows, and the one door through which each call comes.
 
 use std::cell::RefCell;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
+
+use memmap2::MmapMut;
 
 use crate::cubin::Kernel;
 use crate::interpreter::Interpreter;
@@ -59,6 +61,16 @@ pub type Table<T> = HashMap<Handle, Owned<T>>;
 pub struct Module {
     pub kernels: HashMap<String, Kernel>,
     pub bytes: usize,
+    /// The kernels that have been loaded, which happens at their first launch.
+    pub launched: HashSet<String>,
+}
+
+#[derive(Default)]
+pub struct BlasHandle {
+    /// As the caller named it.
+    pub stream: Handle,
+    /// As in cuBLAS, a product with a vector has a kernel of its own.
+    pub has_kernel: [bool; 2],
 }
 
 pub struct Function {
@@ -74,12 +86,13 @@ pub struct State {
     pub memory: Memory,
     /// The length of each pinned range, by its start.
     pub pinned: BTreeMap<usize, Owned<usize>>,
+    /// The mapping behind each of those that `cuMemHostAlloc` gave.
+    pub host_allocations: HashMap<usize, MmapMut>,
     pub streams: Table<Stream>,
     pub events: Table<Option<Mark>>,
     pub modules: Table<Module>,
     pub functions: Table<Function>,
-    /// The stream of each cuBLAS handle, as the caller named it.
-    pub blas_handles: Table<Handle>,
+    pub blas_handles: Table<BlasHandle>,
     pub interpreter: Option<Interpreter>,
     pub report: Report,
     last_handle: Handle,
@@ -97,13 +110,13 @@ pub fn lock() -> MutexGuard<'static, State> {
 
 /// Runs a call, unless it is the one that must fail.
 pub fn call(name: &str, body: impl FnOnce(&mut State) -> Outcome) -> Code {
-    enter(name, |state, fails| if fails { Err(INJECTED) } else { body(state) })
+    enter(name, |state, fails| if fails { state.injected() } else { body(state) })
 }
 
 /// For a call that waits or frees. It takes effect even if it must fail, as when the driver uses
 /// it to report an earlier error. Otherwise no caller could clean up.
 pub fn completing_call(name: &str, body: impl FnOnce(&mut State) -> Outcome) -> Code {
-    enter(name, |state, fails| body(state).and(if fails { Err(INJECTED) } else { Ok(()) }))
+    enter(name, |state, fails| body(state).and(if fails { state.injected() } else { Ok(()) }))
 }
 
 fn enter(name: &str, body: impl FnOnce(&mut State, bool) -> Outcome) -> Code {
@@ -137,6 +150,7 @@ impl State {
             devices: vec![Device::default(); settings.devices],
             memory: Memory::new(),
             pinned: BTreeMap::new(),
+            host_allocations: HashMap::new(),
             streams: (0..settings.devices).map(Stream::legacy).collect(),
             events: Table::new(),
             modules: Table::new(),
@@ -147,6 +161,10 @@ impl State {
             last_handle: 0x10_0000,
             settings,
         }
+    }
+
+    fn injected(&self) -> Outcome {
+        Err(self.settings.fault.unwrap_or(INJECTED))
     }
 
     /// Records a misuse, as opposed to an error that a correct program can meet.

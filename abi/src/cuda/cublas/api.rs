@@ -1,7 +1,8 @@
 //! The entry points of one cuBLAS library. cudarc's own loader knows only one major version.
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
-use std::path::Path;
+use std::mem;
+use std::path::{Path, PathBuf};
 
 use cudarc::cublas::sys::{
     self, cublasComputeType_t as Compute, cublasGemmAlgo_t as Algorithm,
@@ -10,19 +11,20 @@ use cudarc::cublas::sys::{
 };
 use libloading::os::unix::{Library, RTLD_LAZY, RTLD_LOCAL};
 
-use crate::Error;
 use crate::system::function;
+use crate::{Error, GpuProblem};
 
 pub(super) type Handle = sys::cublasHandle_t;
-type Status = c_uint;
+pub(super) type Status = c_uint;
 type Input = *const c_void;
+type GetProperty = unsafe extern "C" fn(libraryPropertyType, *mut c_int) -> Status;
 
 macro_rules! cublas_calls {
     ($($field:ident = $name:ident($($type:ty),*);)*) => {
         #[derive(Clone, Copy)]
         pub(super) struct Api {
-            /// Major and minor.
-            pub version: (c_int, c_int),
+            /// Major, minor and patch.
+            pub version: [c_int; 3],
             describe: unsafe extern "C" fn(Status) -> *const c_char,
             $(pub $field: unsafe extern "C" fn($($type),*) -> Status,)*
         }
@@ -30,10 +32,10 @@ macro_rules! cublas_calls {
         impl Api {
             fn find(library: &Library) -> Result<Self, Error> {
                 $(const _: unsafe fn($($type),*) -> cublasStatus_t = sys::$name;)*
-                // SAFETY: the lines above prove the types, and the library is never unloaded.
+                // SAFETY: the lines above prove the types, and `open` keeps the library loaded.
                 unsafe {
                     Ok(Self {
-                        version: (0, 0),
+                        version: [0; 3],
                         describe: function(library, "cublasGetStatusString")?,
                         $($field: function(library, stringify!($name))?,)*
                     })
@@ -59,22 +61,44 @@ cublas_calls! {
 }
 
 impl Api {
-    pub fn open(path: &Path) -> Result<Self, Error> {
-        // It holds a copy of the CUDA runtime, whose exit handlers must stay loaded.
-        let flags = RTLD_LAZY | RTLD_LOCAL | libc::RTLD_NODELETE;
+    /// A library that does not suit is closed again, so that the next one is not linked to its
+    /// cuBLASLt.
+    pub fn open(path: &Path, suits: impl Fn((c_int, c_int)) -> bool) -> Result<Self, Error> {
         // SAFETY: the initializers of cuBLAS ask nothing of the caller.
-        let mut api = Self::find(&unsafe { Library::open(Some(path), flags) }?)?;
-        let property = |which| {
-            let mut value = 0;
-            // SAFETY: the call only writes the value.
-            api.check("cublasGetProperty", unsafe { (api.property)(which, &mut value) })
-                .map(|()| value)
+        let open = |path: &Path| unsafe { Library::open(Some(path), RTLD_LAZY | RTLD_LOCAL) };
+        // Left to the dynamic linker, one in `LD_LIBRARY_PATH` could come before it.
+        let sibling = lt_beside(path).map(|it| open(&it)).transpose()?;
+        let library = open(path)?;
+        let mut api = Self::find(&library)?;
+        api.version = api.version_by(api.property)?;
+        let refuse = |problem: &str| {
+            let (path, [major, minor, patch]) = (path.display(), api.version);
+            let reason = format!("{path} is version {major}.{minor}.{patch}, {problem}");
+            Err(GpuProblem::NoCublas(reason).into())
         };
-        api.version = (
-            property(libraryPropertyType::MAJOR_VERSION)?,
-            property(libraryPropertyType::MINOR_VERSION)?,
-        );
+        if !suits((api.version[0], api.version[1])) {
+            return refuse("which does not suit this driver and GPU");
+        }
+        // SAFETY: that is its type in `cublasLt.h`.
+        if let Ok(property) = unsafe { function(&library, "cublasLtGetProperty") }
+            && let lt @ [major, minor, patch] = api.version_by(property)?
+            && lt != api.version
+        {
+            return refuse(&format!("and is linked to cuBLASLt {major}.{minor}.{patch}"));
+        }
+        // They hold a copy of the CUDA runtime, whose exit handlers must stay loaded.
+        mem::forget((sibling, library));
         Ok(api)
+    }
+
+    fn version_by(&self, property: GetProperty) -> Result<[c_int; 3], Error> {
+        use libraryPropertyType::{MAJOR_VERSION, MINOR_VERSION, PATCH_LEVEL};
+        let mut version = [0; 3];
+        for (number, which) in version.iter_mut().zip([MAJOR_VERSION, MINOR_VERSION, PATCH_LEVEL]) {
+            // SAFETY: the call only writes the number.
+            self.check("cublasGetProperty", unsafe { property(which, number) })?;
+        }
+        Ok(version)
     }
 
     pub fn check(&self, call: &'static str, status: Status) -> Result<(), Error> {
@@ -85,4 +109,14 @@ impl Api {
         let text = unsafe { CStr::from_ptr((self.describe)(status)) }.to_string_lossy();
         Err(Error::Cublas { call, text })
     }
+}
+
+/// The cuBLASLt that was installed with the cuBLAS at `path`. A bare name has no folder to look in.
+fn lt_beside(path: &Path) -> Option<PathBuf> {
+    path.parent().filter(|folder| !folder.as_os_str().is_empty())?;
+    let sibling = |path: PathBuf| {
+        let version = path.file_name()?.to_str()?.strip_prefix("libcublas.")?;
+        Some(path.with_file_name(format!("libcublasLt.{version}"))).filter(|it| it.is_file())
+    };
+    path.canonicalize().into_iter().chain([path.into()]).find_map(sibling)
 }

@@ -4,6 +4,8 @@ use std::env;
 use std::ffi::c_int;
 use std::path::PathBuf;
 
+use libloading::os::unix::{Library, RTLD_LAZY};
+
 use super::Api;
 use crate::{Error, GpuProblem, site_packages};
 
@@ -17,24 +19,28 @@ pub(super) fn library(driver_version: c_int, architecture: u32) -> Result<Api, E
     let chosen = env::var_os(OVERRIDE).filter(|path| !path.is_empty()).map(PathBuf::from);
     let folders = if chosen.is_some() { Vec::new() } else { folders() };
     let found = folders.iter().flat_map(|folder| names.iter().map(|name| folder.join(name)));
+    // The process's own comes first, since its cuBLASLt is the only one that can be linked to.
+    let loaded = names.iter().filter(|name| chosen.is_none() && is_loaded(name)).map(PathBuf::from);
 
     let mut rejected = Vec::new();
-    for path in chosen.clone().into_iter().chain(found) {
-        match Api::open(&path) {
-            Ok(api) if suits(api.version) => return Ok(api),
-            Ok(Api { version: (major, minor), .. }) => rejected.push(format!(
-                "{} is version {major}.{minor}, which does not suit this driver and GPU",
-                path.display()
-            )),
-            Err(Error::Link(_)) if chosen.is_none() && !path.exists() => {}
-            Err(error @ Error::Link(_)) => rejected.push(error.to_string()),
-            Err(error) => return Err(error),
+    for path in chosen.clone().into_iter().chain(loaded).chain(found) {
+        match Api::open(&path, suits) {
+            Err(Error::Link(_)) if chosen.is_none() && !path.is_file() => {}
+            Err(Error::Link(reason) | Error::NoGpu(GpuProblem::NoCublas(reason))) => {
+                rejected.push(reason);
+            }
+            outcome => return outcome,
         }
     }
     if rejected.is_empty() {
         rejected.push(format!("{} was not found", names.join(" or ")));
     }
     Err(GpuProblem::NoCublas(rejected.join("; ")).into())
+}
+
+fn is_loaded(name: &str) -> bool {
+    // SAFETY: with this flag nothing is loaded.
+    unsafe { Library::open(Some(name), RTLD_LAZY | libc::RTLD_NOLOAD) }.is_ok()
 }
 
 /// A library needs a driver of its own major version. 13 dropped the GPUs before Turing, and 12.8
@@ -47,12 +53,13 @@ fn suits(version: (c_int, c_int), driver_version: c_int, architecture: u32) -> b
     }
 }
 
-/// Where to look, in order. The first is empty, which leaves the search to the dynamic linker.
+/// Where to look, in order. The empty one leaves the search to the dynamic linker, which would not
+/// say in which folder of `LD_LIBRARY_PATH` it will find the library, and so its cuBLASLt.
 fn folders() -> Vec<PathBuf> {
     let variable = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
     let toolkit = variable("CUDA_HOME").or(variable("CUDA_PATH"));
-    let mut folders =
-        vec![PathBuf::new(), toolkit.unwrap_or("/usr/local/cuda".into()).join("lib64")];
+    let mut folders = Vec::from_iter(variable("LD_LIBRARY_PATH").iter().flat_map(env::split_paths));
+    folders.extend([PathBuf::new(), toolkit.unwrap_or("/usr/local/cuda".into()).join("lib64")]);
     folders.extend(variable("CONDA_PREFIX").map(|prefix| prefix.join("lib")));
     for site in site_packages().into_iter().filter(|site| site.join("nvidia").is_dir()) {
         folders.extend(["nvidia/cu13/lib", "nvidia/cublas/lib"].map(|folder| site.join(folder)));

@@ -7,11 +7,11 @@ use std::ffi::{c_int, c_void};
 use std::ptr;
 use std::sync::Arc;
 
-use api::{Api, Handle};
+use api::{Api, Handle, Status};
 use cudarc::cublas::sys::{cublasComputeType_t, cublasGemmAlgo_t, cublasOperation_t, cudaDataType};
 use cudarc::driver::sys::CUdeviceptr;
 
-use super::Context;
+use super::{Context, Driver};
 use crate::{DType, Error};
 
 /// A batch of column-major matrices. Distances are in elements.
@@ -53,7 +53,9 @@ impl Cublas {
         let (mut handle, owner) = (ptr::null_mut(), Arc::clone(&context));
         let _current = context.enter()?;
         // SAFETY: the context is current, and the handle keeps it alive.
-        api.check("cublasCreate", unsafe { (api.create)(&mut handle) })?;
+        check_allocating(&api, context.driver, "cublasCreate", unsafe {
+            (api.create)(&mut handle)
+        })?;
         let cublas = Self { api, handle, context: owner };
         // SAFETY: the handle and the stream belong to the current context.
         api.check("cublasSetStream", unsafe { (api.set_stream)(handle, context.stream.cast()) })?;
@@ -61,11 +63,12 @@ impl Cublas {
     }
 
     pub(super) fn version(&self) -> String {
-        let (major, minor) = self.api.version;
+        let [major, minor, _] = self.api.version;
         format!("{major}.{minor}")
     }
 
-    /// Sums are in `f32`, or in `f64` for that type, and `f32` inputs are not rounded to TF32.
+    /// The math mode is cuBLAS's default, which is also torch's. So `f32` inputs are not rounded
+    /// to TF32, and a `bf16` or `f16` product that is split may add its parts in that narrow type.
     ///
     /// # Safety
     /// The matrices must lie in the memory of the context, which must be current.
@@ -112,8 +115,31 @@ impl Cublas {
                 )
             }
         };
-        self.api.check("cublasGemmEx", status)
+        check_allocating(&self.api, self.context.driver, "cublasGemmEx", status)
     }
+}
+
+/// For a call that may load kernels. If they do not fit, cuBLAS often says only that it failed, so
+/// such a status on a full device is taken for a shortage too.
+fn check_allocating(
+    api: &Api,
+    driver: &Driver,
+    call: &'static str,
+    status: Status,
+) -> Result<(), Error> {
+    const NOT_INITIALIZED: Status = 1;
+    const ALLOC_FAILED: Status = 3;
+    const EXECUTION_FAILED: Status = 13;
+    const INTERNAL_ERROR: Status = 14;
+    const NEARLY_FULL: usize = 64 << 20;
+    let free = match status {
+        ALLOC_FAILED => Some(driver.free_bytes().unwrap_or(0)),
+        NOT_INITIALIZED | EXECUTION_FAILED | INTERNAL_ERROR => {
+            driver.free_bytes().filter(|&free| free < NEARLY_FULL)
+        }
+        _ => None,
+    };
+    free.map_or_else(|| api.check(call, status), |free| Err(Error::out_of_device_memory(0, free)))
 }
 
 fn untyped<T>(value: &T) -> *const c_void {

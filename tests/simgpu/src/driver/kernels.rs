@@ -1,5 +1,6 @@
 //! Modules, functions and launches.
 
+use std::collections::HashSet;
 use std::ffi::{CStr, c_char};
 use std::ptr;
 
@@ -34,7 +35,7 @@ export! {
             return Err(NO_BINARY_FOR_GPU);
         }
         state.charge(device, cubin.len)?;
-        let (handle, value) = (state.new_handle(), Module { kernels: cubin.kernels, bytes: cubin.len });
+        let (handle, value) = (state.new_handle(), Module { kernels: cubin.kernels, bytes: cubin.len, launched: HashSet::new() });
         state.modules.insert(handle, Owned { device, value });
         module.set(handle)
     };
@@ -112,6 +113,14 @@ impl State {
         let is_allowed = self.settings.kernels != Kernels::Refused;
         self.require(is_allowed, NOT_SUPPORTED, "kernels need --kernels FILE or --kernels skip")?;
 
+        if !self.modules[&module].value.launched.contains(&name) {
+            let (device, bytes) = (self.current()?, self.settings.lazy_bytes);
+            self.charge(device, bytes)?;
+            let module = self.own(|state| &mut state.modules, module)?;
+            module.bytes += bytes;
+            module.launched.insert(name.clone());
+        }
+
         let read = |(index, &size): (usize, &usize)| {
             let mut bits = 0u64;
             // SAFETY: the caller's promise. The cubin gives the count and the sizes.
@@ -143,7 +152,7 @@ impl State {
     fn run_kernel(&mut self, launch: &Launch) -> Outcome {
         self.report.kernels += 1;
         if self.settings.assert_at == Some(self.report.kernels) {
-            return Err(ASSERT);
+            return Err(self.settings.fault.unwrap_or(ASSERT));
         }
         let Kernels::Interpreted(kernels) = &self.settings.kernels else { return Ok(()) };
         let interpreter = match &mut self.interpreter {

@@ -1,5 +1,7 @@
 //! Allocating device memory, and pinning the host's.
 
+use memmap2::MmapMut;
+
 use super::{Out, export};
 use crate::memory::overlap;
 use crate::settings::Kernels;
@@ -43,18 +45,28 @@ export! {
     };
 
     cuMemHostRegister_v2(start: usize, len: usize, flags: u32) = call |state| {
-        let (device, range) = (state.current()?, start..start + len);
-        let is_host = start != 0 && len > 0 && !overlap(&range, &state.memory.addresses);
-        state.require(is_host && flags < 16, INVALID_VALUE, "that is no range of host memory")?;
-        let is_new = state.pinned.iter().all(|(&at, it)| !overlap(&range, &(at..at + it.value)));
-        state.require(is_new, ALREADY_REGISTERED, "the range is pinned already")?;
-        if flags & DEVICEMAP != 0 {
-            state.require(start.is_multiple_of(4096), NOT_SUPPORTED, "only whole pages can be mapped")?;
-            // SAFETY: the caller gives up the range for the time of the call.
-            unsafe { state.memory.open_window(device, start, len) };
+        if len > state.settings.most_registered {
+            return Err(NOT_SUPPORTED);
         }
-        state.pinned.insert(start, Owned { device, value: len });
-        Ok(())
+        // SAFETY: the caller gives up the range for the time of the call.
+        unsafe { state.pin(start, len, flags) }
+    };
+
+    /// Memory for copies starts off a block, so that `O_DIRECT` fails on it, as with some drivers.
+    cuMemHostAlloc(result: Out<usize>, len: usize, flags: u32) = call |state| {
+        let skew = if flags & DEVICEMAP == 0 { 256 } else { 0 };
+        let mut pages = MmapMut::map_anon(skew + len).map_err(|_| OUT_OF_MEMORY)?;
+        let start = pages.as_mut_ptr().expose_provenance() + skew;
+        // SAFETY: the pages are new.
+        unsafe { state.pin(start, len, flags) }?;
+        state.host_allocations.insert(start, pages);
+        result.set(start)
+    };
+
+    cuMemFreeHost(start: usize) = completing_call |state| {
+        let is_own = state.host_allocations.contains_key(&start);
+        state.require(is_own, INVALID_VALUE, "cuMemHostAlloc did not give that")?;
+        state.unpin(start).map(|()| drop(state.host_allocations.remove(&start)))
     };
 
     /// It differs from the host's address, as it may on a real device.
@@ -67,9 +79,38 @@ export! {
     };
 
     cuMemHostUnregister(start: usize) = completing_call |state| {
-        state.current()?;
-        state.memory.close_window(start);
-        let was_pinned = state.pinned.remove(&start).is_some();
-        state.require(was_pinned, NOT_REGISTERED, "no pinned range starts there")
+        let is_registered = !state.host_allocations.contains_key(&start);
+        state.require(is_registered, NOT_REGISTERED, "cuMemHostAlloc gave that")?;
+        state.unpin(start)
     };
+}
+
+impl State {
+    /// # Safety
+    /// No other thread may be using the range.
+    unsafe fn pin(&mut self, start: usize, len: usize, flags: u32) -> Outcome {
+        let (device, range) = (self.current()?, start..start + len);
+        let is_host = start != 0 && len > 0 && !overlap(&range, &self.memory.addresses);
+        self.require(is_host && flags < 16, INVALID_VALUE, "that is no range of host memory")?;
+        let is_new = self.pinned.iter().all(|(&at, it)| !overlap(&range, &(at..at + it.value)));
+        self.require(is_new, ALREADY_REGISTERED, "the range is pinned already")?;
+        if flags & DEVICEMAP != 0 {
+            self.require(
+                start.is_multiple_of(4096),
+                NOT_SUPPORTED,
+                "only whole pages can be mapped",
+            )?;
+            // SAFETY: the caller's promise.
+            unsafe { self.memory.open_window(device, start, len) };
+        }
+        self.pinned.insert(start, Owned { device, value: len });
+        Ok(())
+    }
+
+    fn unpin(&mut self, start: usize) -> Outcome {
+        self.current()?;
+        self.memory.close_window(start);
+        let was_pinned = self.pinned.remove(&start).is_some();
+        self.require(was_pinned, NOT_REGISTERED, "no pinned range starts there")
+    }
 }
