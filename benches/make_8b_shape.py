@@ -62,13 +62,19 @@ def pieces(constant: Tensor) -> Iterator[Tensor]:
         yield noise(constant.shape[1])[start : start + min(PIECE, constant.numel() - done)]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("output", type=Path, help="the .so or .pt2 to write")
-    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--tenth", action="store_true", help="1.6 GB: fewer layers and tokens")
-    arguments = parser.parse_args()
-    output = arguments.output
+def write_by_torch(config: LlamaConfig, output: Path, device: str, *, static: bool) -> None:
+    """As torchchat exports. That takes host memory for two copies of the weights."""
+    torch.manual_seed(0)
+    model = untouched_model(config, device)
+    for matrix in (it for it in model.parameters() if it.dim() == 2):
+        for part, piece in zip(matrix.view(-1).split(PIECE), pieces(matrix), strict=True):
+            part.copy_(piece)
+    # torch appends the weights to the library above 2 GB. A smaller shape must do so too.
+    options = {} if config == LLAMA_8B else {"aot_inductor.force_mmap_weights": True}
+    compile_llama(model, output, static=static, math_attention=True, options=options)
+
+
+def write_streaming(config: LlamaConfig, output: Path, device: str, *, static: bool) -> None:
     torch.manual_seed(0)
     checksums = Checksums()
 
@@ -77,11 +83,12 @@ def main() -> None:
             checksums.extend(name, piece)
             yield piece
 
-    model = untouched_model(TENTH if arguments.tenth else LLAMA_8B, arguments.device)
+    model = untouched_model(config, device)
     with tempfile.TemporaryDirectory() as scratch, replacing(output) as target:
         code = Path(scratch) / output.name
         with weights_left_out() as (options, constants):
-            compile_llama(model, code, math_attention=model.rotary.is_cuda, options=options)
+            is_math = static or device == "cuda"
+            compile_llama(model, code, static=static, math_attention=is_math, options=options)
         if output.suffix == ".pt2":
             write_package(ZipFile(code), constants, fill, target, {})
         else:
@@ -89,6 +96,17 @@ def main() -> None:
         for cubin in code.parent.glob("*.cubin"):
             output.with_name(cubin.name).write_bytes(cubin.read_bytes())
         checksums.save(output)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("output", type=Path, help="the .so or .pt2 to write")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--tenth", action="store_true", help="1.6 GB: fewer layers and tokens")
+    parser.add_argument("--static", action="store_true", help="one token a call")
+    arguments = parser.parse_args()
+    config = TENTH if arguments.tenth else LLAMA_8B
+    write_streaming(config, arguments.output, arguments.device, static=arguments.static)
 
 
 if __name__ == "__main__":

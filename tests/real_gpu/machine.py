@@ -1,4 +1,4 @@
-"""Starts the processes of a part, on a real GPU or in a rehearsal, within the part's time."""
+"""Starts the processes of a step, on a real GPU or on the simulator, and ends them in time."""
 
 import contextlib
 import json
@@ -10,97 +10,167 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from commands import on_simulator
+from report import FailedError, SkippedError, TimedOutError
 
-TORCH_SIDE = Path(__file__).with_name("torch_side.py")
-FREE_BYTES = 24_000_000_000
-
-
-class StepError(Exception):
-    pass
+HERE = Path(__file__).parent
+#: The process groups that are running, for `end_all`.
+_groups: set[int] = set()
 
 
 @dataclass
 class Outcome:
-    """What a process printed as JSON, and what it took, as seen from outside."""
+    """What a process printed, and what it took, as seen from outside."""
 
-    result: Any
+    stdout: str
     seconds: float
+    #: The kernel's count of its resident peak.
     host_bytes: int
-    device_bytes: int
+    #: How far the driver's free memory fell, contexts included. It needs `Machine.holding`.
+    device_bytes: int = 0
+
+    @property
+    def result(self) -> Any:
+        return json.loads(self.stdout.splitlines()[-1])
 
 
+@dataclass(frozen=True)
 class Machine:
-    def __init__(self, aotload: str, folder: Path, *, rehearsal: bool, seconds: float) -> None:
-        self.aotload, self.folder, self.rehearsal = aotload, folder, rehearsal
-        self.deadline = time.monotonic() + seconds
-        self.holder: subprocess.Popen[str] | None = None
+    aotload: str
+    wheel: Path | None
+    folder: Path
+    is_simulated: bool
+    #: By `time.monotonic`.
+    deadline: float
+    environment: dict[str, str] = field(default_factory=dict)
+    #: What the simulated card has, or the process that keeps the rest of the real one.
+    card: int | subprocess.Popen[str] | None = None
 
-    def python(self, script: Path, *arguments: object, kernels: Path | None = None) -> list[str]:
-        fake = ["-m", "fake_h100", *(["--kernels", kernels] if kernels else [])]
-        parts = [sys.executable, *(fake if self.rehearsal else []), script, *arguments]
-        return [str(part) for part in parts]
+    def within(self, seconds: float) -> "Machine":
+        return replace(self, deadline=min(self.deadline, time.monotonic() + seconds))
 
-    def torch(self, *arguments: object, **environment: str) -> Outcome:
-        return self.measure(self.python(TORCH_SIDE, *arguments), environment)
+    def setting(self, **variables: str) -> "Machine":
+        return replace(self, environment=self.environment | variables)
 
-    def generate(
-        self, artifact: Path, prompt: list[int], count: int, *flags: str, kernels: str = "skip"
-    ) -> Outcome:
-        """Greedily. `kernels` is for the simulator."""
-        command = [self.aotload, "generate", str(artifact), "--json", "--device", "cuda", *flags]
-        command += ["--prompt-ids", ",".join(map(str, prompt)), "--temperature", "0"]
-        command += ["--max-new-tokens", str(count)]
-        if self.rehearsal:
-            options = ("--memory", str(FREE_BYTES), "--kernels", kernels)
-            command = [*on_simulator(*options, "--python", sys.executable), *command]
-        return self.measure(command, {})
-
-    def measure(self, command: list[str], environment: dict[str, str]) -> Outcome:
-        self._device_peak()
-        with tempfile.TemporaryFile("w+") as stdout, tempfile.TemporaryFile("w+") as stderr:
-            started = time.monotonic()
-            process = subprocess.Popen(
-                command, stdout=stdout, stderr=stderr, env=os.environ | environment, process_group=0
-            )
-            limit = threading.Timer(
-                self.deadline - started, os.killpg, (process.pid, signal.SIGKILL)
-            )
-            limit.start()
-            try:
-                _, status, usage = os.wait4(process.pid, 0)
-            except KeyboardInterrupt:
-                os.killpg(process.pid, signal.SIGKILL)
-                raise
-            finally:
-                limit.cancel()
-            process.returncode, seconds = status, time.monotonic() - started
-            stdout.seek(0)
-            stderr.seek(0)
-            if status != 0:
-                why = "ran out of time" if time.monotonic() >= self.deadline else "failed"
-                raise StepError(f"{' '.join(command)} {why}:\n{stderr.read()[-3000:]}")
-            result = json.loads((stdout.read().splitlines() or ["null"])[-1])
-        return Outcome(result, seconds, usage.ru_maxrss * 1024, self._device_peak())
+    def needs_a_gpu(self, what: str) -> None:
+        if self.is_simulated:
+            raise SkippedError(f"the simulator cannot run {what}")
 
     @contextlib.contextmanager
-    def card_held_to_24_gb(self) -> Iterator[None]:
-        """Another process takes the rest of the card, and watches what is free."""
-        command = self.python(TORCH_SIDE, "hold", FREE_BYTES)
-        pipe = subprocess.PIPE
-        with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True) as self.holder:
-            yield
-        self.holder = None
+    def holding(self, free_bytes: int) -> Iterator["Machine"]:
+        """A machine whose card has no more than that free, and is watched."""
+        if self.is_simulated:
+            yield replace(self, card=free_bytes)
+            return
+        command, pipe = _call(HERE / "driver.py", "hold", free_bytes), subprocess.PIPE
+        with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True) as holder:
+            try:
+                yield replace(self, card=holder)
+            finally:
+                holder.kill()
+
+    def torch(self, function: str, *arguments: object, wheel: bool = False) -> Outcome:
+        """A function of `torch_side`. In a rehearsal its GPU is one that can only export."""
+        python, *call = _call(HERE / "torch_side.py", function, *arguments)
+        fake = ["-m", "fake_h100"] if self.is_simulated else []
+        return (self._with_wheel() if wheel else self).run([python, *fake, *call])
+
+    def files(self, function: str, *arguments: object) -> Any:
+        return self.run(_call(HERE / "files.py", function, *arguments)).result
+
+    def python(self, function: str, *arguments: object, kernels: Path | None = None) -> Outcome:
+        """A function of `wheel_side`. `kernels` is the source for the simulator to interpret."""
+        command = _call(HERE / "wheel_side.py", function, *arguments)
+        return self._with_wheel().on_card(command, kernels)
+
+    def generate(
+        self,
+        artifact: Path,
+        prompt: list[int],
+        count: int,
+        *flags: str,
+        kernels: Path | None = None,
+    ) -> Outcome:
+        return self.on_card(self.generation(artifact, prompt, count, *flags), kernels)
+
+    def generation(self, artifact: Path, prompt: list[int], count: int, *flags: str) -> list[str]:
+        """The command for greedy tokens."""
+        command = [self.aotload, "generate", str(artifact), "--json", "--temperature", "0", *flags]
+        return [*command, "--prompt-ids", ",".join(map(str, prompt)), f"--max-new-tokens={count}"]
+
+    def on_card(self, command: list[str], kernels: Path | None = None) -> Outcome:
+        if not self.is_simulated:
+            self._device_peak()
+            return replace(self.run(command), device_bytes=self._device_peak())
+        with tempfile.NamedTemporaryFile() as counts:
+            options = ["--memory", str(self.card or 80 << 30), "--report", counts.name]
+            options += ["--kernels", str(kernels or "skip"), "--python", sys.executable]
+            outcome = self.run([*on_simulator(*options), *command])
+            return replace(outcome, device_bytes=json.load(counts)["peak_bytes"][0])
+
+    def run(self, command: list[str]) -> Outcome:
+        started, environment = time.monotonic(), os.environ | self.environment
+        with tempfile.TemporaryFile("w+") as stdout, tempfile.TemporaryFile("w+") as stderr:
+            process = subprocess.Popen(
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=stdout,
+                stderr=stderr,
+                env=environment,
+                process_group=0,
+            )
+            _groups.add(process.pid)
+            limit = threading.Timer(self.deadline - started, _end, [process.pid])
+            limit.daemon = True
+            limit.start()
+            _, process.returncode, usage = os.wait4(process.pid, 0)
+            limit.cancel()
+            _end(process.pid)
+            seconds = time.monotonic() - started
+            stdout.seek(0)
+            stderr.seek(0)
+            if process.returncode == 0:
+                return Outcome(stdout.read(), seconds, usage.ru_maxrss * 1024)
+            error = TimedOutError if time.monotonic() >= self.deadline else FailedError
+            ending = f"ended with {os.waitstatus_to_exitcode(process.returncode)}"
+            printed = stdout.read()[-1000:] + stderr.read()[-2000:]
+            raise error(f"{' '.join(command)[-400:]} {ending}\n{printed}")
+
+    def _with_wheel(self) -> "Machine":
+        if self.wheel is None:
+            raise FailedError("there is no wheel; tests/real_gpu/build makes one")
+        return self.setting(PYTHONPATH=f"{self.wheel}{os.pathsep}{os.environ['PYTHONPATH']}")
 
     def _device_peak(self) -> int:
-        """How far the card's free memory has fallen since the last call, contexts included."""
-        if self.holder is None or self.holder.stdin is None or self.holder.stdout is None:
+        """Since the last call."""
+        holder = self.card
+        if not isinstance(holder, subprocess.Popen) or not (holder.stdin and holder.stdout):
             return 0
-        print(file=self.holder.stdin, flush=True)
-        if not (answer := self.holder.stdout.readline()):
-            raise StepError("the process that holds the card has ended")
+        limit = threading.Timer(self.deadline - time.monotonic() + 5, holder.kill)
+        limit.start()
+        print(file=holder.stdin, flush=True)
+        answer = holder.stdout.readline()
+        limit.cancel()
+        if not answer:
+            raise FailedError("the process that holds the card has ended")
         return int(answer)
+
+
+def _call(script: Path, function: str, *arguments: object) -> list[str]:
+    return [sys.executable, str(script), function, json.dumps(arguments, default=str)]
+
+
+def _end(group: int) -> None:
+    """With any compilers that it has left behind."""
+    _groups.discard(group)
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(group, signal.SIGKILL)
+
+
+def end_all() -> None:
+    for group in list(_groups):
+        _end(group)

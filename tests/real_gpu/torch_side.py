@@ -1,91 +1,64 @@
-"""The steps that need torch. Each is a process of its own, which prints its result as JSON."""
+"""The work that needs torch."""
 
 import json
-import select
-import sys
 import time
-from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from aotload_export.config import LlamaConfig
-from random_weights import random_weights
-from stock_llama import Llama, compile_llama, with_weights
+from child import call_one_of
 from torch_runner import Runner, decode_rate
 
-CONTEXT = 160
-# Odd sizes, so that the file leaves constants misaligned, and biases, so that addmm is used.
-SMALL = LlamaConfig(
-    vocab_size=1001,
-    dim=120,
-    hidden_dim=333,
-    layers=2,
-    heads=4,
-    kv_heads=2,
-    head_dim=30,
-    attention_bias=True,
-    mlp_bias=True,
-)
-DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16}
+
+def describe() -> Any:
+    """The card, and the torch and cuBLAS that it is compared with."""
+    headers = Path(torch.__file__).parent / "include/torch/csrc/inductor/aoti_runtime"
+    mapped = Path("/proc/self/maps").read_text().split()
+    return {
+        "card": torch.cuda.get_device_name(),
+        "architecture": "sm_{}{}".format(*torch.cuda.get_device_capability()),
+        "memory_bytes": torch.cuda.mem_get_info()[1],
+        "torch": torch.__version__,
+        "cublas": next((path for path in mapped if "/libcublas.so" in path), None),
+        "has_pinned_ring": any(
+            "AOTI_COPY_USE_PINNED" in header.read_text() for header in headers.glob("*.h")
+        ),
+    }
 
 
-def small_model(artifact: str) -> Llama:
-    """The same one every time. The artifact's name starts with the type."""
-    torch.manual_seed(0)
-    dtype = DTYPES[Path(artifact).name.split("-")[0]]
-    # torch's fused attention needs heads whose width is a multiple of 8.
-    config = replace(SMALL, head_dim=32) if "default-attention" in artifact else SMALL
-    return with_weights(config, CONTEXT, random_weights(config, dtype))
+def export_small(recipe: str, artifact: str) -> None:
+    """With all that a fixture has beside it."""
+    from kernel_sources import record_kernels
+    from recipes import make
+
+    kernels = record_kernels()
+    make(recipe, Path(artifact), scrubbed=True)
+    Path(artifact).with_suffix(".kernels.json").write_text(json.dumps(kernels, indent=1))
 
 
-def export(artifact: str) -> None:
-    model, path = small_model(artifact).cuda(), Path(artifact)
-    static, is_default = "static" in path.name, "default-attention" in path.name
-    compile_llama(model, path, static=static, math_attention=not is_default)
+def export_large(artifact: str, is_tenth: bool, by_torchs_writer: bool) -> None:
+    from make_8b_shape import LLAMA_8B, TENTH, write_by_torch, write_streaming
+
+    write = write_by_torch if by_torchs_writer else write_streaming
+    write(TENTH if is_tenth else LLAMA_8B, Path(artifact), "cuda", static=True)
 
 
-def judge(logits_after: Callable[[list[int], int], Tensor], prompt: str, tokens: str) -> Any:
-    """Feeds our tokens to torch, and measures how far below its best each lies, in epsilons."""
-    unseen, position, gaps = json.loads(prompt), 0, []
-    for token in json.loads(tokens):
-        logits = logits_after(unseen, position).cpu()
-        epsilon, logits = torch.finfo(logits.dtype).eps, logits.float()
-        gap = (logits.max() - logits[token]) / logits.abs().max() / epsilon
-        gaps.append(float(gap.nan_to_num(torch.inf)))
-        unseen, position = [token], position + len(unseen)
-    return {"agreed": gaps.count(0), "steps": len(gaps), "widest_gap": max(gaps)}
+def beside_torchs_runner(artifact: str) -> Any:
+    """How far our outputs are from those of torch's runner, on the same file and card."""
+    import aotload
+    from wheel_side import deviations
 
+    runner = Runner(artifact, "cuda").runner
 
-def judge_by_runner(artifact: str, prompt: str, tokens: str) -> Any:
-    return judge(Runner(artifact, "cuda").logits_after, prompt, tokens)
+    def judge(*inputs: Any) -> Any:
+        outputs = runner.run([torch.from_numpy(array).cuda() for array in inputs])
+        kinds = [str(tensor.dtype).removeprefix("torch.") for tensor in outputs]
+        pairs = zip(outputs, kinds, strict=True)
+        return [tensor.double().cpu().numpy().astype(kind) for tensor, kind in pairs]
 
-
-def judge_eagerly(artifact: str, prompt: str, tokens: str) -> Any:
-    model = small_model(artifact)
-
-    def logits_after(unseen: list[int], position: int) -> Tensor:
-        logits: Tensor = model(torch.tensor([unseen]), position + torch.arange(len(unseen)))
-        return logits[0, -1]
-
-    return judge(logits_after, prompt, tokens)
-
-
-def load(artifact: str) -> float:
-    """As in aotload's figure, creating the context counts."""
-    started = time.perf_counter()
-    torch.cuda.init()
-    _runner = Runner(artifact, "cuda")
-    torch.cuda.synchronize()
-    return time.perf_counter() - started
-
-
-def decode(artifact: str, prompt: str, count: str) -> float:
-    runner = Runner(artifact, "cuda")
-    return decode_rate([seconds for _, seconds in runner.greedy(json.loads(prompt), int(count))])
+    with aotload.load(artifact) as model:
+        return deviations(model, Path(artifact), judge)
 
 
 def call_on_a_busy_stream(artifact: str) -> float:
@@ -107,8 +80,8 @@ def call_on_a_busy_stream(artifact: str) -> float:
     return float((kept - expected).abs().max())
 
 
-def describe() -> Any:
-    """The card and torch, and the card's rate for copies from pinned memory."""
+def bus_rate() -> float:
+    """Bytes a second, from pinned memory."""
     source = torch.empty(1 << 28, dtype=torch.uint8, pin_memory=True)
     target, times = torch.empty_like(source, device="cuda"), []
     for _ in range(9):
@@ -116,45 +89,40 @@ def describe() -> Any:
         target.copy_(source, non_blocking=True)
         torch.cuda.synchronize()
         times.append(time.perf_counter() - started)
-    headers = Path(torch.__file__).parent / "include/torch/csrc/inductor/aoti_runtime"
-    return {
-        "card": torch.cuda.get_device_name(),
-        "torch": torch.__version__,
-        "bus_rate": source.nbytes / min(times),
-        "has_pinned_ring": any(
-            "AOTI_COPY_USE_PINNED" in h.read_text() for h in headers.glob("*.h")
-        ),
-    }
+    return source.nbytes / min(times)
 
 
-def hold(left: str) -> None:
-    """Answers each line of stdin with the most that others have taken since the last."""
-    surplus = max(torch.cuda.mem_get_info()[0] - int(left), 0)
-    sizes = (min(surplus - done, 1 << 30) for done in range(0, surplus, 1 << 30))
-    held = [torch.empty(size, dtype=torch.uint8, device="cuda") for size in sizes]
-    idle = least = torch.cuda.mem_get_info()[0]
-    while True:
-        least = min(least, torch.cuda.mem_get_info()[0])
-        if select.select([sys.stdin], [], [], 0.005)[0]:
-            if not sys.stdin.readline():
-                break
-            print(idle - least, flush=True)
-            least = idle
-    del held
+def load(artifact: str) -> float:
+    """Its seconds. As in aotload's figure, creating the context counts."""
+    started = time.perf_counter()
+    torch.cuda.init()
+    _runner = Runner(artifact, "cuda")
+    torch.cuda.synchronize()
+    return time.perf_counter() - started
 
 
-STEPS: list[Callable[..., Any]] = [
-    export,
-    judge_by_runner,
-    judge_eagerly,
-    load,
-    decode,
-    call_on_a_busy_stream,
-    describe,
-    hold,
-]
+def decode(artifact: str, prompt: list[int], our_tokens: list[int]) -> Any:
+    """torch's rate, and then how far below its best logit each of our tokens lies, in epsilons."""
+    runner = Runner(artifact, "cuda")
+    rate = decode_rate([seconds for _, seconds in runner.greedy(prompt, len(our_tokens))])
+    unseen, position, gaps = prompt, 0, []
+    for token in our_tokens:
+        logits = runner.logits_after(unseen, position).cpu()
+        epsilon, logits = torch.finfo(logits.dtype).eps, logits.float()
+        gap = (logits.max() - logits[token]) / logits.abs().max() / epsilon
+        gaps.append(float(gap.nan_to_num(1e30)))
+        unseen, position = [token], position + len(unseen)
+    return {"tokens_per_second": rate, "agreed": gaps.count(0), "widest_gap": max(gaps)}
+
 
 if __name__ == "__main__":
-    (step,) = (step for step in STEPS if step.__name__ == sys.argv[1])
-    if (result := step(*sys.argv[2:])) is not None:
-        print(json.dumps(result))
+    call_one_of(
+        describe,
+        export_small,
+        export_large,
+        beside_torchs_runner,
+        call_on_a_busy_stream,
+        bus_rate,
+        load,
+        decode,
+    )

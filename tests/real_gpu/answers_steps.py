@@ -1,0 +1,100 @@
+"""The steps that compare small artifacts' results with torch's."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+from commands import ROOT
+from exports import SMALL, Exports
+from machine import Machine
+from report import Check, FailedError, Findings, SkippedError
+
+FIXTURES = ROOT / "fixtures/cuda"
+STATIC, PACKAGE = FIXTURES / "2.6-f32-static.so", FIXTURES / "2.11-bf16.pt2"
+#: In epsilons of the largest value. A GPU's `exp` and `rsqrt` are a few roundings from the CPU's,
+#: and TF32 would be thousands.
+MOST_EPSILONS = {"float32": 100, "float16": 4, "bfloat16": 4}
+
+
+def committed() -> list[Path]:
+    return sorted([*FIXTURES.glob("*.so"), *FIXTURES.glob("*.pt2")])
+
+
+def kernels_of(artifact: Path) -> Path:
+    return artifact.with_suffix(".kernels.json")
+
+
+def judge(found: Any, whose: str, backend: str) -> Findings:
+    checks = [Check(f"it ran on the {backend} backend", found["backend"] == backend)]
+    for dtype, worst in found["epsilons"].items():
+        most = MOST_EPSILONS[dtype]
+        claim = f"{dtype} outputs are within {worst:.1f} epsilons of {whose} (at most {most})"
+        checks.append(Check(claim, worst <= most))
+    return Findings([*checks, Check("outputs were compared", len(checks) > 1)], found)
+
+
+def replay(artifact: Path, machine: Machine, backend: str = "native") -> Findings:
+    found = machine.python("replay", artifact, kernels=kernels_of(artifact)).result
+    return judge(found, "eager torch's on the CPU", backend)
+
+
+def command_tokens(machine: Machine) -> Findings:
+    prompt, greedy = machine.files("greedy_answer", STATIC)
+    modes = [("auto", "4MiB"), ("mmap", "4MiB"), ("read", "8KiB")]
+    checks = []
+    for mode, size in modes[:1] if machine.is_simulated else modes:
+        flags = ("--load-mode", mode, "--chunk-size", size)
+        outcome = machine.generate(STATIC, prompt, len(greedy), *flags, kernels=kernels_of(STATIC))
+        claim = f"the tokens are eager torch's with --load-mode {mode} --chunk-size {size}"
+        checks.append(Check(claim, outcome.result["tokens"] == greedy))
+    return Findings(checks, outcome.result["load"]["gpu"])
+
+
+def under_sanitizer(machine: Machine) -> Findings:
+    machine.needs_a_gpu("compute-sanitizer")
+    sanitizer = shutil.which("compute-sanitizer") or shutil.which(
+        "/usr/local/cuda/bin/compute-sanitizer"
+    )
+    if sanitizer is None:
+        raise SkippedError("compute-sanitizer is not installed")
+    # aotload handles the driver's errors, such as a refusal to register memory.
+    options = ["--tool", "memcheck", "--leak-check", "full", "--report-api-errors", "no"]
+    try:
+        printed = machine.run(
+            [sanitizer, *options, *machine.generation(PACKAGE, [1, 2, 3], 4)]
+        ).stdout
+    except FailedError as error:
+        if "Device not supported" in str(error):
+            raise SkippedError("compute-sanitizer does not support this machine") from error
+        raise
+    log = "\n".join(line for line in printed.splitlines() if line.startswith("====="))
+    is_clean = "ERROR SUMMARY: 0 errors" in log
+    return Findings([Check("memcheck finds no error and no leak", is_clean)], {"log": log[-4000:]})
+
+
+def fresh(exports: Exports, name: str, machine: Machine) -> Findings:
+    artifact, (_, backend) = exports.small(name), SMALL[name]
+    if backend == "libtorch":
+        machine.needs_a_gpu("libtorch's kernels")
+    return replay(artifact, machine, backend)
+
+
+def fresh_beside_runner(exports: Exports, name: str, machine: Machine) -> Findings:
+    machine.needs_a_gpu("torch's runner")
+    found = machine.torch("beside_torchs_runner", exports.small(name), wheel=True).result
+    return judge(found, "those of torch's runner", SMALL[name][1])
+
+
+def device_assert(machine: Machine) -> Findings:
+    errors = machine.python("errors_after_a_bad_token", PACKAGE, kernels=kernels_of(PACKAGE)).result
+    claim = "that call and the next are errors that name a poisoned context"
+    holds = len(errors) == 2 and all("poisoned" in error for error in errors)
+    return Findings([Check(claim, holds)], {"errors": errors})
+
+
+def torchs_tensors(machine: Machine) -> Findings:
+    machine.needs_a_gpu("torch's kernels")
+    artifact = FIXTURES / "2.11-only-cublas.so"
+    error = machine.torch("call_on_a_busy_stream", artifact, wheel=True).result
+    claim = f"a product on a busy stream is within {error:.1e} of torch's (at most 1e-3)"
+    return Findings([Check(claim, error <= 1e-3)])
