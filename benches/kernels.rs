@@ -1,6 +1,6 @@
 //! A linear layer on one thread, with weights that come from memory and not from cache.
 
-use aotload_kernels::{Batch, BatchMut, Cpu, Float, Isa, Layout, Product, Serial, matmul};
+use aotload_kernels::{Batch, BatchMut, Cpu, Float, Isa, Layout, Matmul, Serial, matmul};
 use criterion::{BenchmarkId, Criterion, Throughput};
 
 /// The feed-forward layer of SmolLM2-135M.
@@ -27,10 +27,10 @@ fn linear(criterion: &mut Criterion, name: &str, float: Float, misalignment: usi
             bencher.iter(|| {
                 let weights = layout(float, [INPUTS, OUTPUTS], [1, INPUTS]);
                 let right = Batch::new(layers.next().unwrap(), weights).unwrap();
-                let product = Product { left, right, alpha: 1.0, scales: None, addend: None };
+                let operands = Matmul { left, right, alpha: 1.0, scales: None, addend: None };
                 let output =
                     BatchMut::new(&mut output, layout(float, [tokens, OUTPUTS], [OUTPUTS, 1]));
-                matmul(Cpu { isa: Isa::best(), pool: &Serial }, product, output.unwrap()).unwrap();
+                matmul(Cpu { isa: Isa::best(), pool: &Serial }, operands, output.unwrap()).unwrap();
             });
         });
     }

@@ -5,8 +5,8 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use aotload::MemoryUse;
 use aotload::{DType, LoadOptions, Model, Tensor};
-use aotload_abi::ProcessMemory;
 use simgpu::harness::{inside, report};
 
 /// One of each version, among them those whose appended weights torch never unmaps.
@@ -38,7 +38,7 @@ fn held() -> ([usize; 2], u64) {
     let maps = fs::read_to_string("/proc/self/maps").unwrap();
     assert!(!maps.contains("aotload-image") && !maps.contains("/fixtures/"), "{maps}");
     let counts = [maps.lines().count(), fs::read_dir("/proc/self/fd").unwrap().count()];
-    (counts, ProcessMemory::read(None).resident)
+    (counts, MemoryUse::now().host_bytes)
 }
 
 /// The first cycles open the system's libraries, start the OpenMP team and fill the allocator's

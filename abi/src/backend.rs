@@ -1,22 +1,81 @@
-//! Who supplies an artifact's tensors and operators.
+//! What differs with whoever supplies an artifact's tensors and operators.
 
-use std::fmt;
+use std::ffi::c_void;
 
-/// Who supplies an artifact's tensors and operators.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Backend {
-    /// aotload's own, with no libtorch.
-    Native,
-    /// PyTorch's, from a libtorch that is found at run time.
-    Libtorch,
+use crate::system::OpenMp;
+use crate::{Error, Gpu, Tensor};
+
+/// An `AtenTensorHandle`, or a handle of a container or a model.
+pub type Handle = *mut c_void;
+
+pub(crate) const LAYOUT_STRIDED: i32 = 0;
+
+/// A layout of oneDNN's, which only libtorch can use.
+#[derive(Clone, Copy)]
+pub struct Opaque<'a> {
+    pub layout: i32,
+    pub metadata: &'a [u8],
 }
 
-impl fmt::Display for Backend {
-    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        formatter.write_str(match self {
-            Self::Native => "native",
-            Self::Libtorch => "libtorch",
-        })
+/// Stands behind the functions that one artifact imports.
+pub trait Backend {
+    /// What the artifact gets for `symbol`, or `None` to leave it to the dynamic linker.
+    /// `is_torchs` says that the system's libraries will not have it.
+    fn bind(&self, symbol: &str, is_torchs: bool) -> Option<*const ()>;
+
+    /// Whether the artifact must keep its dependency on this library of torch's.
+    fn keeps_dependency(&self, _library: &str) -> bool {
+        false
+    }
+
+    /// A handle for the artifact to own. The caller must keep `tensor` for as long.
+    fn give(
+        &self,
+        tensor: Tensor,
+        opaque: Option<Opaque>,
+        gpu: Option<&Gpu>,
+    ) -> Result<Handle, Error>;
+
+    /// The values of a handle that the artifact gives up, or `None` if it is null.
+    ///
+    /// # Safety
+    /// It must be null or live, and is not used again.
+    unsafe fn take(&self, handle: Handle, gpu: Option<&Gpu>) -> Result<Option<Tensor>, Error>;
+
+    /// Frees a handle that the artifact gives up.
+    ///
+    /// # Safety
+    /// As for [`Backend::take`].
+    unsafe fn discard(&self, handle: Handle);
+
+    /// How many handles the artifact holds, if we keep count of them.
+    fn live_handles(&self) -> usize {
+        0
+    }
+
+    /// The OpenMP that its kernels run on, if that is not the system's.
+    fn openmp(&self) -> Option<&OpenMp> {
+        None
+    }
+
+    /// Announces a run with this many inputs.
+    fn expect_inputs(&self, _count: usize) {}
+
+    /// Whether the artifact may now call this host function, outside a load of its constants.
+    fn allows(&self, _function: &str) -> bool {
+        true
+    }
+
+    /// Runs an operator that has no C entry, by its number in the export's list.
+    ///
+    /// # Safety
+    /// The handles must be live.
+    unsafe fn call_node(
+        &self,
+        _node: i32,
+        _ints: &[i64],
+        _tensors: &[Handle],
+    ) -> Result<(), Error> {
+        Err(Error::Unsupported("an operator with no C entry".into()))
     }
 }

@@ -2,12 +2,12 @@
 
 use std::ptr;
 
+use aotload_tensor::{Storage, row_major};
+
+use crate::backend::Handle;
 use crate::host::{self, Loading};
-use crate::library::Handle;
-use crate::storage::Storage;
-use crate::system::StringMap;
-use crate::tensor::row_major;
-use crate::{ConstantRecord, Error, Gpu, InputRecord, Library, Tensor, WorkingMemory};
+use crate::system::with_string_map;
+use crate::{Account, ConstantRecord, Error, Gpu, InputRecord, Library, Tensor, WorkingMemory};
 
 /// A model that is ready to run.
 pub struct Container {
@@ -84,15 +84,18 @@ impl Container {
         let handles: Vec<Handle> =
             tensors.iter().map(|it| host.give(it)).collect::<Result<_, _>>()?;
         let entries = Vec::from_iter(keys.iter().map(|key| key.as_c_str()).zip(handles.clone()));
-        let map = StringMap::new(&host.system.cxx, &entries, host.settings.has_old_strings);
-        let _current = self.gpu().map(|gpu| gpu.context().enter()).transpose()?;
-        // SAFETY: the handle is live, and the map has the type that the call expects.
-        let update = || unsafe { (api.update_constants)(self.handle, map.address(), false, true) };
-        let outcome = host.call_loading(loading, update);
+        let _current = self.gpu().map(|gpu| gpu.stream().enter()).transpose()?;
+        let outcome =
+            with_string_map(&host.system.cxx, &entries, host.settings.has_old_strings, |map| {
+                // SAFETY: the handle is live, and the map has the type that the call expects.
+                host.call_loading(loading, || unsafe {
+                    (api.update_constants)(self.handle, map, false, true)
+                })
+            });
         // On the CPU, torch 2.6 makes no tensors, and keeps these.
         if outcome.is_err() || !loading.tensors.is_empty() {
             // SAFETY: they are ours, and are not used again.
-            handles.into_iter().for_each(|handle| unsafe { host.discard(handle) });
+            handles.into_iter().for_each(|handle| unsafe { host.backend().discard(handle) });
         }
         loading.tensors = tensors;
         outcome
@@ -147,7 +150,7 @@ impl Container {
         match first {
             // SAFETY: the caller's promise.
             Some(first) => copy_on_host(&unsafe { self.view(record, first) }),
-            None => Tensor::zeros(record.dtype, &record.sizes),
+            None => Ok(Tensor::zeros(record.dtype, &record.sizes, Account::NONE)?),
         }
     }
 
@@ -162,8 +165,10 @@ impl Container {
         values: &Tensor,
     ) -> Result<(), Error> {
         // SAFETY: the caller's promise, and no run is under way.
-        let queued = unsafe { self.view(record, first).copy_from(values) };
-        queued.and(self.gpu().map_or(Ok(()), Gpu::finish))
+        let queued = unsafe { self.view(record, first).copy_from(values, Account::NONE) };
+        let finished = self.gpu().map_or(Ok(()), Gpu::finish);
+        queued?;
+        Ok(finished?)
     }
 
     /// An error unless it has been built, and not retired since.
@@ -200,9 +205,12 @@ impl Container {
         let strides = record.and_then(|record| record.strides_for(input.sizes()));
         let strides = strides.map_or_else(|| row_major(input.sizes()), Ok)?;
         let gpu = self.gpu().filter(|_| record.is_none_or(|record| record.on_gpu != Some(false)));
-        let Some(gpu) = gpu else { return input.on_host()?.with_strides(&strides) };
-        let on_gpu = input.with_strides(&strides)?.to_device(&gpu.pool)?;
-        if on_gpu.is_aligned() { Ok(on_gpu) } else { on_gpu.copy_with_strides() }
+        let account = Account::NONE;
+        let Some(gpu) = gpu else {
+            return Ok(input.on_host(account)?.with_strides(&strides, account)?);
+        };
+        let on_gpu = input.with_strides(&strides, account)?.to_device(&gpu.pool, account)?;
+        Ok(if on_gpu.is_aligned() { on_gpu } else { on_gpu.copy_with_strides(account)? })
     }
 
     /// # Safety
@@ -221,7 +229,7 @@ impl Container {
         // SAFETY: the artifact nulls the inputs that it takes, and gives up the outputs that it
         // has made, also in a call that fails.
         let outputs = unsafe {
-            given.into_iter().for_each(|input| host.discard(input));
+            given.into_iter().for_each(|input| host.backend().discard(input));
             Vec::from_iter(outputs.into_iter().map(|output| host.take(output)))
         };
         // An output that viewed a constant has been copied since the call was waited for.
@@ -249,8 +257,8 @@ impl Container {
         if may_differ {
             // SAFETY: the caller vouches for an input that the model writes. Any other gets the
             // bytes that it has.
-            unsafe { input.copy_from(copy) }?;
-            input.storage().pool().map_or(Ok(()), |pool| pool.context.finish())?;
+            unsafe { input.copy_from(copy, Account::NONE) }?;
+            input.storage().pool().map_or(Ok(()), |pool| pool.stream.finish())?;
         }
         Ok(())
     }
@@ -260,19 +268,22 @@ impl Container {
     fn compute(&self, call: impl FnOnce(Handle) -> i32) -> Result<String, Error> {
         let host = self.library.host();
         let Some(gpu) = self.gpu() else { return host.call_quietly(|| call(ptr::null_mut())) };
-        let context = gpu.context();
-        let queued =
-            context.enter().and_then(|_current| host.call_quietly(|| call(context.stream.cast())));
+        let stream = gpu.stream();
+        let queued = stream
+            .enter()
+            .map_err(Error::from)
+            .and_then(|_current| host.call_quietly(|| call(stream.handle().cast())));
         // A kernel that has faulted is the cause of whatever else went wrong.
         match gpu.finish() {
-            Err(error) if error.poisons_context() || queued.is_ok() => Err(error),
+            Err(error) if error.poisons_context() || queued.is_ok() => Err(error.into()),
             _ => queued,
         }
     }
 }
 
 fn copy_on_host(constant: &Tensor) -> Result<Tensor, Error> {
-    if constant.is_on_gpu() { constant.to_host() } else { constant.copy_dense() }
+    let copy = if constant.is_on_gpu() { Tensor::on_host } else { Tensor::copy_dense };
+    Ok(copy(constant, Account::NONE)?)
 }
 
 fn retired() -> Error {

@@ -1,8 +1,8 @@
 //! What can go wrong at the boundary.
 
-use std::borrow::Cow;
+use aotload_cuda::Shortage;
 
-use cudarc::driver::sys::CUresult;
+use crate::{GpuError, TensorError};
 
 /// A failure at the boundary.
 #[derive(Debug, thiserror::Error)]
@@ -20,99 +20,30 @@ pub enum Error {
     #[error("its operator {0} {1}")]
     Operator(String, String),
     /// An allocation failed.
-    #[error("out of memory for {} bytes", .0.asked)]
+    #[error(transparent)]
     OutOfMemory(Shortage),
     /// The artifact's own code reported a failure.
     #[error("{0}")]
     Artifact(String),
-    /// No GPU can be used.
+    /// Any other failure of a GPU.
     #[error(transparent)]
-    NoGpu(#[from] GpuProblem),
-    /// A call into the CUDA driver failed.
-    #[error("{call}: {text} (CUDA error {code})")]
-    #[allow(missing_docs)]
-    Driver { call: &'static str, code: u32, text: Cow<'static, str> },
-    /// A call into cuBLAS failed.
-    #[error("{call}: {text}")]
-    #[allow(missing_docs)]
-    Cublas { call: &'static str, text: Cow<'static, str> },
+    Gpu(GpuError),
 }
 
-/// The bytes around an allocation that failed.
-#[derive(Debug)]
-pub struct Shortage {
-    /// What was asked for, or 0 if the driver or cuBLAS asked for itself.
-    pub asked: usize,
-    /// The model's working memory at that moment.
-    pub held: usize,
-    /// What was left to it on the device, if that is where the allocation was.
-    pub free_on_device: Option<usize>,
-}
-
-/// Why a CUDA artifact cannot use a GPU on this machine.
-#[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
-pub enum GpuProblem {
-    /// The driver is absent or does not start, for the reason in the text.
-    #[error("no working CUDA driver was found: {0}")]
-    NoDriver(String),
-    /// The driver supports only this version of CUDA.
-    #[error("the driver supports only CUDA {0}, and 12.0 or later is needed")]
-    DriverTooOld(String),
-    /// The device that was asked for does not exist.
-    #[error("there is no cuda:{index}: the driver shows {count} device{}", if *.count == 1 { "" } else { "s" })]
-    NoSuchDevice {
-        /// What was asked for.
-        index: usize,
-        /// How many there are.
-        count: usize,
-    },
-    /// No cuBLAS suits the driver and the device, for the reason in the text.
-    #[error("it needs cuBLAS, and {0}")]
-    NoCublas(String),
-}
-
-impl Error {
-    pub(crate) fn out_of_memory(asked: usize) -> Self {
-        Self::OutOfMemory(Shortage { asked, held: 0, free_on_device: None })
-    }
-
-    pub(crate) fn out_of_device_memory(asked: usize, free: usize) -> Self {
-        Self::OutOfMemory(Shortage { asked, held: 0, free_on_device: Some(free) })
-    }
-
-    /// For a shortage that the driver met in an allocation whose size we know.
-    pub(crate) fn asking_for(self, asked: usize) -> Self {
-        match self {
-            Self::OutOfMemory(shortage) => Self::OutOfMemory(Shortage { asked, ..shortage }),
-            other => other,
-        }
-    }
-
-    pub(crate) fn is(&self, result: CUresult) -> bool {
-        matches!(self, Self::Driver { code, .. } if *code == result as u32)
-    }
-
-    /// Whether `cuda.h` calls the code fatal, so that every later call in the process fails.
-    pub fn poisons_context(&self) -> bool {
-        matches!(
-            self,
-            Self::Driver { code: 226 | 700 | 702 | 710 | 714..=719 | 721 | 810 | 911, .. }
-        )
-    }
-
-    /// Whether the driver refuses a kernel's code for this device.
-    pub fn rejects_image(&self) -> bool {
-        matches!(self, Self::Driver { code: 200 | 209 | 218 | 221 | 222 | 300, .. })
-    }
-}
-
-impl From<aotload_kernels::Error> for Error {
-    fn from(error: aotload_kernels::Error) -> Self {
+impl From<TensorError> for Error {
+    fn from(error: TensorError) -> Self {
         match error {
-            aotload_kernels::Error::OutOfMemory(bytes) => Self::out_of_memory(bytes),
-            other => Self::Invalid(other.to_string()),
+            TensorError::Invalid(problem) => Self::Invalid(problem),
+            TensorError::Unsupported(what) => Self::Unsupported(what),
+            TensorError::OutOfMemory(shortage) => Self::OutOfMemory(shortage),
+            TensorError::Gpu(error) => Self::Gpu(error),
         }
+    }
+}
+
+impl From<GpuError> for Error {
+    fn from(error: GpuError) -> Self {
+        TensorError::from(error).into()
     }
 }
 

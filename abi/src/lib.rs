@@ -1,35 +1,32 @@
 //! The boundary between aotload and an AOTInductor artifact, in both directions.
 //!
 //! [`Container`] makes the calls that an artifact exports, and [`Host`] supplies the functions
-//! that it imports. This crate is internal to aotload and promises no stable interface.
+//! that it imports, with the tensors and operators of a [`Backend`]. This crate is internal to
+//! aotload and promises no stable interface.
 
-mod account;
 mod backend;
+pub mod backends;
+mod constant;
 mod container;
-mod cuda;
-mod dtype;
 mod error;
 mod host;
 mod library;
-mod libtorch;
-mod storage;
 mod survey;
 mod system;
-mod team;
-mod tensor;
 
-pub use account::WorkingMemory;
-pub use aotload_kernels::Int4Packing;
-pub use backend::Backend;
-pub use container::Container;
-pub use cuda::{
-    DEVICE_ALIGNMENT, DeviceMemory, DeviceWatch, Gpu, GpuFacts, PinnedMemory, Uploader,
+pub use aotload_cuda::{
+    DEVICE_ALIGNMENT, DeviceMemory, DeviceWatch, Error as GpuError, Gpu, GpuProblem, PinnedMemory,
+    Uploader, device_bytes,
 };
-pub use dtype::DType;
-pub use error::{Error, GpuProblem, Shortage};
-pub use host::{Host, Settings, Supplier};
+pub use aotload_ops::Int4Packing;
+pub use aotload_tensor::{
+    Account, DType, Error as TensorError, ProcessMemory, Tensor, available_host_memory,
+};
+pub use backend::Backend;
+pub use constant::ConstantRecord;
+pub use container::Container;
+pub use error::Error;
+pub use host::{Host, Settings, WorkingMemory};
 pub use library::Library;
-pub use libtorch::{Libtorch, ProxyNodes};
-pub use survey::{ConstantRecord, InputRecord, Survey};
-pub use system::{ProcessMemory, System, available_host_memory, site_packages, sites_under};
-pub use tensor::Tensor;
+pub use survey::{InputRecord, Survey};
+pub use system::System;

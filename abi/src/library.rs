@@ -1,16 +1,16 @@
 //! An artifact's code, opened, and the entry points that it exports.
 
-use std::ffi::{CStr, c_char, c_void};
+use std::ffi::{c_char, c_void};
 use std::mem::ManuallyDrop;
 use std::ptr;
 
 use libloading::os::unix::{self, RTLD_LOCAL, RTLD_NOW};
 
+use crate::backend::Handle;
 use crate::host::Loading;
-use crate::system::function;
+use crate::system::{Name, function};
 use crate::{Error, Gpu, Host};
 
-pub(crate) type Handle = *mut c_void;
 pub(crate) type GetCount = unsafe extern "C" fn(Handle, *mut usize) -> i32;
 pub(crate) type GetItem<T> = unsafe extern "C" fn(Handle, usize, *mut T) -> i32;
 
@@ -108,7 +108,7 @@ impl Library {
     /// A new container, which has loaded whatever constants the artifact holds.
     pub(crate) fn create(&self, addresses: Vec<*mut u8>) -> Result<(Handle, Loading), Error> {
         let (host, mut handle) = (self.host(), ptr::null_mut());
-        let device = if host.is_cuda() { c"cuda" } else { c"cpu" };
+        let device = if host.settings.is_cuda { c"cuda" } else { c"cpu" };
         let mut loading = Loading::new(host.settings.weights, addresses);
         // SAFETY: one model instance, a C string, and no folder of GPU kernels.
         let create = || unsafe { (self.api.create)(&mut handle, 1, device.as_ptr(), ptr::null()) };
@@ -125,7 +125,10 @@ impl Library {
         // SAFETY: our callers pass a handle from `create`, and do not use it again.
         let delete = || self.host().call(|| unsafe { (self.api.delete)(handle) });
         match self.gpu() {
-            Some(gpu) => gpu.context().release(|_| delete()),
+            Some(gpu) => gpu.stream().release(|_| match delete() {
+                Err(Error::Gpu(error)) => Err(error),
+                _ => Ok(()),
+            }),
             None => drop(delete()),
         }
     }
@@ -162,22 +165,6 @@ impl Library {
 
     pub(crate) fn folded(&self, handle: Handle) -> Result<Vec<bool>, Error> {
         self.list(handle, self.api.constant_count, self.api.constant_is_folded)
-    }
-}
-
-/// A text from the artifact, which lives as long as the container that gave it.
-#[derive(Clone, Copy, Default, PartialEq)]
-#[repr(transparent)]
-pub(crate) struct Name(pub *const c_char);
-
-impl Name {
-    pub(crate) fn as_c_str(&self) -> &CStr {
-        // SAFETY: only the artifact makes one, and we read it before deleting the container.
-        if self.0.is_null() { c"" } else { unsafe { CStr::from_ptr(self.0) } }
-    }
-
-    pub(crate) fn text(self) -> String {
-        self.as_c_str().to_string_lossy().into_owned()
     }
 }
 

@@ -1,7 +1,7 @@
 //! The commands that there are. Each one's arguments are in its own module.
 
 use anyhow::Result;
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::{bench, commands};
 
@@ -54,7 +54,9 @@ impl CommandLine {
             Command::Run(arguments) => commands::run::run(arguments),
             Command::Inspect(arguments) => commands::inspect::run(arguments),
             Command::Bench(arguments) => commands::bench::run(arguments),
-            Command::Completions(arguments) => commands::completions::run(arguments),
+            Command::Completions(arguments) => {
+                commands::completions::run(arguments, &Self::command())
+            }
             Command::BenchSample(arguments) => bench::sample::run(arguments),
         }
     }
@@ -62,8 +64,6 @@ impl CommandLine {
 
 #[cfg(test)]
 mod tests {
-    use clap::CommandFactory;
-
     use super::*;
 
     /// The lines under the heading of the examples, in what `--help` prints.

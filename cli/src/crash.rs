@@ -9,7 +9,7 @@ use std::panic::PanicHookInfo;
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 use std::{mem, panic, process, ptr};
 
-use crate::failure::tell;
+use crate::logging::log;
 
 pub fn report_as_errors() {
     panic::set_hook(Box::new(|panic| {
@@ -43,7 +43,7 @@ pub fn let_panics_unwind() {
 }
 
 fn tell_of(panic: &PanicHookInfo) {
-    tell(format_args!("error: an internal check failed: {panic}"));
+    log(format_args!("error: an internal check failed: {panic}"));
 }
 
 const UNEXPECTED: u8 = 0;

@@ -1,8 +1,10 @@
 //! Errors as the user sees them: what is wrong, then what to do.
 
 use std::fmt;
-use std::io::{self, Write};
+use std::io;
 use std::process::ExitCode;
+
+use crate::logging::log;
 
 /// An error that knows a way out.
 #[derive(Debug)]
@@ -29,18 +31,13 @@ pub fn report(error: &anyhow::Error) -> ExitCode {
     {
         return ExitCode::SUCCESS;
     }
-    let help = match error.downcast_ref::<aotload::Error>() {
-        Some(error) => error.help(),
-        None => error.downcast_ref::<Advised>().map(|advised| advised.help.clone()),
-    };
-    tell(format_args!("error: {error:#}"));
+    let help = (error.downcast_ref().and_then(aotload::Error::help))
+        .or_else(|| error.downcast_ref().and_then(aotload_engine::Error::help))
+        .or_else(|| error.downcast_ref().and_then(aotload_text::Error::help).map(String::from))
+        .or_else(|| error.downcast_ref::<Advised>().map(|advised| advised.help.clone()));
+    log(format_args!("error: {error:#}"));
     if let Some(help) = help {
-        tell(format_args!("  help: {help}"));
+        log(format_args!("  help: {help}"));
     }
     ExitCode::FAILURE
-}
-
-/// A line on stderr. Unlike `eprintln!`, it does not panic if nobody is listening.
-pub fn tell(line: impl fmt::Display) {
-    let _ = writeln!(io::stderr(), "{line}");
 }

@@ -5,12 +5,13 @@ use std::thread;
 
 use anyhow::{Result, anyhow};
 use aotload::LoadOptions;
+use aotload_engine::{LanguageModel, Sampling};
+use aotload_text::{Tokenizer, TokenizerFiles};
 use clap::Args;
 use clap::builder::NonEmptyStringValueParser;
 
-use crate::generation::{self, LanguageModel, Sampling};
 use crate::load_arguments::LoadArguments;
-use crate::tokenizer::{Tokenizer, TokenizerFiles};
+use crate::sampling_arguments::SamplingArguments;
 use crate::torchchat;
 
 #[derive(Args)]
@@ -26,11 +27,11 @@ pub struct LanguageArguments {
     pub stop: Vec<String>,
 
     /// The most tokens of the prompt in one call, which bounds the working memory
-    #[arg(long, value_name = "N", default_value_t = generation::PREFILL_CHUNK, value_parser = clap::value_parser!(u32).range(1..))]
+    #[arg(long, value_name = "N", default_value_t = aotload_engine::PREFILL_CHUNK, value_parser = clap::value_parser!(u32).range(1..))]
     prefill_chunk: u32,
 
     #[command(flatten)]
-    pub sampling: Sampling,
+    sampling: SamplingArguments,
 
     #[command(flatten)]
     load: LoadArguments,
@@ -52,6 +53,10 @@ pub struct LanguageArguments {
 }
 
 impl LanguageArguments {
+    pub fn sampling(&self) -> Sampling {
+        self.sampling.sampling()
+    }
+
     /// The model alone. If it `will_run`, its weights begin to be read.
     pub fn load_model(&self, will_run: bool) -> Result<LanguageModel> {
         self.other_flags.answer()?;
@@ -68,7 +73,7 @@ impl LanguageArguments {
     /// The model and its tokenizer, which takes longer and so is read meanwhile.
     pub fn load(&self, will_run: bool) -> Result<(LanguageModel, Tokenizer)> {
         thread::scope(|scope| {
-            let read = || Tokenizer::new(self.tokenizer_files()?);
+            let read = || anyhow::Ok(Tokenizer::new(self.tokenizer_files()?)?);
             let reader = thread::Builder::new().spawn_scoped(scope, read);
             let model = self.load_model(will_run)?;
             let tokenizer = match reader {
@@ -84,7 +89,7 @@ impl LanguageArguments {
 
     fn tokenizer_files(&self) -> Result<TokenizerFiles> {
         if let Some(path) = &self.tokenizer_path {
-            return TokenizerFiles::read(path);
+            return Ok(TokenizerFiles::read(path)?);
         }
         let artifact = self.load.artifact();
         if let Some(files) =
@@ -97,6 +102,6 @@ impl LanguageArguments {
         let beside = self.checkpoint_path.as_deref().into_iter().chain([artifact]);
         let folders = torchchats.into_iter().chain(beside.map(|it| it.with_file_name("")));
         let paths = Vec::from_iter(folders.map(|folder| TokenizerFiles::path_in(&folder)));
-        TokenizerFiles::read(paths.iter().find(|path| path.is_file()).unwrap_or(&paths[0]))
+        Ok(TokenizerFiles::read(paths.iter().find(|path| path.is_file()).unwrap_or(&paths[0]))?)
     }
 }

@@ -8,7 +8,7 @@ use aotload::{Backend, ByteSize, Device, LoadMode, LoadOptions, LoadReport, Mode
 use clap::{Args, ValueEnum};
 use serde::{Deserialize, Serialize};
 
-use crate::failure::tell;
+use crate::logging::log;
 use crate::progress::LoadBar;
 
 /// For a command that loads one artifact once.
@@ -242,13 +242,13 @@ impl Loading {
 
     fn warn(&self, report: &LoadReport, mode: Mode) {
         if report.paged_bytes > 0 {
-            tell(format_args!(
+            log(format_args!(
                 "warning: the weights exceed the available memory by {}, so every run reads from storage and will be slow",
                 ByteSize(report.paged_bytes)
             ));
         }
         if report.inflated_bytes > 0 {
-            tell(format_args!(
+            log(format_args!(
                 "warning: the package is compressed, so each load inflates {} into the temporary folder; unzip it and give the folder",
                 ByteSize(report.inflated_bytes)
             ));
@@ -260,7 +260,7 @@ impl Loading {
             (self.offload, "--offload"),
         ];
         for (_, flag) in for_gpus.iter().filter(|(is_given, _)| *is_given && report.gpu.is_none()) {
-            tell(format_args!("note: {flag} is for a GPU; on the CPU, weights stay mapped"));
+            log(format_args!("note: {flag} is for a GPU; on the CPU, weights stay mapped"));
         }
     }
 }

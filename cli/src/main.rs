@@ -4,24 +4,22 @@
 #![deny(unsafe_code)]
 
 mod bench;
-mod chat;
 mod command_line;
 mod commands;
 mod crash;
 mod failure;
-mod generation;
 mod language_arguments;
 mod load_arguments;
-mod memory;
+mod logging;
+mod message_reader;
 mod progress;
 mod prompt_arguments;
 mod python;
 mod report;
-mod server;
+mod sampling_arguments;
 mod spin_count;
+mod template_arguments;
 mod tensor_file;
-mod text_file;
-mod tokenizer;
 mod torchchat;
 
 use std::process::ExitCode;
@@ -35,6 +33,7 @@ fn main() -> ExitCode {
     unsafe {
         spin_count::lower();
     }
+    logging::install();
     crash::report_as_errors();
     match CommandLine::parse().run() {
         Ok(()) => ExitCode::SUCCESS,

@@ -4,11 +4,11 @@ use std::io::{self, IsTerminal};
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use aotload_text::text_file;
 use clap::Args;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use crate::failure::tell;
-use crate::text_file;
+use crate::logging::log;
 
 /// torchchat's.
 const DEFAULT: &str = "Hello, my name is";
@@ -34,7 +34,8 @@ impl PromptArguments {
 
     pub fn text(&self) -> Result<String> {
         let read = |path: &Path| {
-            text_file::read(path).map(|text| text.strip_suffix('\n').unwrap_or(&text).to_owned())
+            let text = text_file::read(path)?;
+            Ok(text.strip_suffix('\n').unwrap_or(&text).to_owned())
         };
         match (&self.prompt, &self.prompt_file) {
             (Some(text), _) => Ok(text.clone()),
@@ -44,7 +45,7 @@ impl PromptArguments {
                 read("-".as_ref()).map(|it| if it.is_empty() { DEFAULT.into() } else { it })
             }
             _ => {
-                tell(
+                log(
                     "note: stdin is silent, so the default prompt is used; --prompt-file - waits for it",
                 );
                 Ok(DEFAULT.into())

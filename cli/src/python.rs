@@ -7,7 +7,8 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::failure::{tell, with_help};
+use crate::failure::with_help;
+use crate::logging::log;
 
 /// What the exporter imports beside torch.
 const MODULES: [&str; 4] = ["huggingface_hub", "numpy", "safetensors", "setuptools"];
@@ -68,9 +69,9 @@ impl Python {
         let environment = cache()?.join("export-environment");
         let (program, ready) = (environment.join("bin/python"), environment.join("ready"));
         if ready.exists() && probe(&program).is_some() {
-            tell(format_args!("note: {problem}, so the one in {} is used", environment.display()));
+            log(format_args!("note: {problem}, so the one in {} is used", environment.display()));
         } else {
-            tell(format_args!(
+            log(format_args!(
                 "note: {problem}, so uv will now install one in {}. That is about 6 GB, once; Ctrl-C cancels",
                 environment.display()
             ));
@@ -90,7 +91,7 @@ impl Python {
         let folder = cache()?.join(format!("export-{}-{}", found.tag, found.missing.join("-")));
         if !folder.join("ready").exists() {
             let (name, missing) = (program.display(), found.missing.join(", "));
-            tell(format_args!(
+            log(format_args!(
                 "note: {name} lacks {missing}, which uv will now install in {}",
                 folder.display()
             ));

@@ -4,7 +4,7 @@
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
     if let Some((schema, json)) = text.split_once('\n')
-        && let Ok(nodes) = aotload_abi::ProxyNodes::parse(json.as_bytes())
+        && let Ok(nodes) = aotload_abi::backends::ProxyNodes::parse(json.as_bytes())
     {
         let _ = nodes.check_against(schema);
     }

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::{fmt, io};
 
-use aotload_abi::Error as Abi;
+use aotload_abi::{Error as Abi, GpuError, TensorError};
 
 use crate::{ByteSize, Device, GpuProblem, Shortfall};
 
@@ -253,14 +253,16 @@ impl Error {
         Some(help.into())
     }
 
-    pub(crate) fn about(path: &Path, kind: ErrorKind) -> Self {
+    pub(crate) fn with_path(path: &Path, kind: ErrorKind) -> Self {
         Self { path: Some(path.into()), kind }
     }
 
     /// For a tensor operation, in which a call that makes no sense is the caller's.
-    pub(crate) fn of_tensor(error: Abi) -> Self {
+    pub(crate) fn of_tensor(error: TensorError) -> Self {
         match error {
-            Abi::Invalid(_) | Abi::Unsupported(_) => Self::of_argument(error.to_string()),
+            TensorError::Invalid(_) | TensorError::Unsupported(_) => {
+                Self::of_argument(error.to_string())
+            }
             other => Self { path: None, kind: other.into() },
         }
     }
@@ -282,10 +284,24 @@ impl From<Abi> for ErrorKind {
             },
             Abi::Unsupported(call) => Self::UnsupportedCall(call),
             Abi::Operator(name, reason) => Self::OperatorRefused { name, reason },
-            Abi::NoGpu(problem) => Self::NoGpu(problem),
-            _ if error.poisons_context() => Self::GpuPoisoned(error.to_string()),
+            Abi::Gpu(GpuError::NoGpu(problem)) => Self::NoGpu(problem),
+            Abi::Gpu(error) if error.poisons_context() => Self::GpuPoisoned(error.to_string()),
             other => Self::Execution(other.to_string()),
         }
+    }
+}
+
+#[doc(hidden)]
+impl From<GpuError> for ErrorKind {
+    fn from(error: GpuError) -> Self {
+        Abi::from(error).into()
+    }
+}
+
+#[doc(hidden)]
+impl From<TensorError> for ErrorKind {
+    fn from(error: TensorError) -> Self {
+        Abi::from(error).into()
     }
 }
 

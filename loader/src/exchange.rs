@@ -2,8 +2,6 @@
 
 use std::ffi::c_void;
 
-use aotload_abi::Gpu;
-
 use crate::{DType, Device, Error, ErrorKind, Model, Tensor};
 
 /// Where a tensor's elements lie, in the terms of DLPack.
@@ -71,7 +69,7 @@ impl Model {
         let own = self.report().device;
         if ![Device::Cpu, own].contains(&device) {
             let problem = format!("runs on {own}, and cannot take a tensor on {device}");
-            return self.about(Err(ErrorKind::InvalidInput(problem)));
+            return self.with_path(Err(ErrorKind::InvalidInput(problem)));
         }
         let gpu = self.instance.container.gpu().filter(|_| device != Device::Cpu);
         // SAFETY: the caller's promise.
@@ -82,6 +80,6 @@ impl Model {
 
     /// The `CUstream` on which a model on a GPU does all its work. It lives as long as the model.
     pub fn cuda_stream(&self) -> Option<*mut c_void> {
-        self.instance.container.gpu().map(Gpu::stream)
+        self.instance.container.gpu().map(|gpu| gpu.stream().handle().cast())
     }
 }

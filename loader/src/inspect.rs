@@ -130,8 +130,9 @@ impl LoadOptions {
             let linker = Linker::new(artifact, &runnable, self);
             // SAFETY: the caller vouches for the code, and the package outlives the image.
             let found = survey::survey(unsafe { survey::link(&linker) }?)?;
-            let plan =
-                self.trial_plan(artifact, &found).map_err(|kind| Error::about(path.as_ref(), kind));
+            let plan = self
+                .trial_plan(artifact, &found)
+                .map_err(|kind| Error::with_path(path.as_ref(), kind));
             let survey::Description { constants, input_names, output_names, inputs, .. } = found;
             Ok(Survey { constants, input_names, output_names, inputs, plan })
         })
@@ -145,7 +146,7 @@ impl LoadOptions {
         let outcome = Package::open(path, self.choice(Choice::Any)).and_then(|package| {
             while_unchanged(&package.files(), || work(&Artifact::of(&package)?))
         });
-        outcome.map_err(|kind| Error::about(path, kind))
+        outcome.map_err(|kind| Error::with_path(path, kind))
     }
 
     fn trial_plan(
@@ -220,7 +221,7 @@ impl LoadOptions {
             backend,
             unsupported_imports: lacking,
             libtorch: chosen.and_then(|chosen| chosen.libtorch_folder()),
-            problems: problems.into_iter().map(|kind| Error::about(path, kind)).collect(),
+            problems: problems.into_iter().map(|kind| Error::with_path(path, kind)).collect(),
         })
     }
 }

@@ -27,6 +27,7 @@
 //! - The first load installs a handler for `SIGBUS`, so that truncating a loaded file is an error
 //!   and no crash. It passes on any signal that is not about a loaded file.
 
+mod backend;
 mod check;
 mod clock;
 mod constant;
@@ -44,6 +45,7 @@ mod options;
 mod place;
 mod plan;
 mod report;
+mod ring;
 mod shortfall;
 mod size;
 mod survey;
@@ -51,14 +53,15 @@ mod tensor;
 mod threads;
 mod weights;
 
-pub use aotload_abi::{Backend, DType, GpuProblem, WorkingMemory};
+pub use aotload_abi::{DType, GpuProblem, WorkingMemory};
+pub use backend::Backend;
 pub use constant::Constant;
 pub use device::Device;
 pub use error::{Error, ErrorKind};
 pub use exchange::RawParts;
 pub use input::Input;
 pub use inspect::{Inspection, Packaging, Survey, WeightLayout};
-pub use memory::{MemoryMonitor, MemoryPeaks};
+pub use memory::{MemoryMonitor, MemoryPeaks, MemoryUse};
 pub use model::Model;
 pub use options::{LoadMode, LoadOptions, Progress};
 pub use plan::MemoryPlan;

@@ -11,7 +11,8 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use aotload_abi::{Gpu, Host, Library, Libtorch, Settings, Supplier, System};
+use aotload_abi::backends::{Libtorch, Native};
+use aotload_abi::{Backend, Gpu, Host, Library, Settings, System};
 use object::elf::{self, Dyn64, SymbolInfo};
 use object::{I64, LittleEndian as Le, Pod, U64};
 use rustix::fs::{MemfdFlags, memfd_create};
@@ -42,8 +43,10 @@ impl<'a> Linker<'a> {
 
     /// # Safety
     /// It runs libtorch and the operator libraries, if that is the backend.
-    pub unsafe fn supplier(&self, chosen: &Chosen) -> Result<Supplier, ErrorKind> {
-        let Chosen::Libtorch { installation, nodes } = chosen else { return Ok(Supplier::Native) };
+    pub unsafe fn backend(&self, chosen: &Chosen) -> Result<Box<dyn Backend>, ErrorKind> {
+        let Chosen::Libtorch { installation, nodes } = chosen else {
+            return Ok(Box::new(Native::new(self.artifact.elf.imports().map(|it| it.name))));
+        };
         // Without a slash, the dynamic linker would look elsewhere.
         let libraries =
             Vec::from_iter(self.operator_libraries.iter().map(|it| Path::new(".").join(it)));
@@ -51,41 +54,38 @@ impl<'a> Linker<'a> {
         // SAFETY: the caller's promise.
         let libtorch =
             unsafe { Libtorch::open(&installation.folder, with_cuda, &libraries, nodes.as_ref()) }?;
-        Ok(Supplier::Libtorch(libtorch.into()))
+        Ok(Box::new(libtorch))
     }
 
     /// # Safety
     /// The artifact must be sound, and its weights must stay mapped until the library is dropped.
     pub unsafe fn link(
         &self,
-        supplier: Supplier,
+        backend: Box<dyn Backend>,
         gpu: Option<Gpu>,
         threads: usize,
         check_inputs: bool,
     ) -> Result<Linked, ErrorKind> {
         let Self { artifact, system, .. } = *self;
-        let (weights, has_libtorch) =
-            (artifact.weights.writable(), matches!(supplier, Supplier::Libtorch(_)));
+        let weights = artifact.weights.writable();
         let settings = Settings {
-            supplier,
+            backend,
             weights,
             weights_are_blob: artifact.layout == WeightLayout::Blob && artifact.holds_weights(),
             int4_packing: self.instructions.int4_packing(artifact),
             has_old_strings: !artifact.elf.imports().any(|import| import.name.contains("__cxx11")),
             threads,
-            needs_libgomp: artifact.elf.imports().any(|it| Host::needs_libgomp_for(it.name)),
             check_inputs: check_inputs && artifact.has_input_checks(),
+            is_cuda: artifact.is_cuda(),
             gpu,
         };
         let host = Host::new(system, settings);
         let build = || -> io::Result<File> {
             let image = Image::copy_of(&artifact.elf)?;
             image.bind_symbols(&host, system, weights.expose_provenance())?;
-            // Only the dynamic linker can bind libtorch's thread-local variables.
-            let stays =
-                |name: &str| has_libtorch && matches!(name, "libc10.so" | "libtorch_cpu.so");
             image.drop_dependencies(|it| {
-                check::is_replaced(it, self.operator_libraries) && !stays(it)
+                check::is_replaced(it, self.operator_libraries)
+                    && !host.backend().keeps_dependency(it)
             })?;
             image.forgo_executable_stack().map(|()| image.file)
         };

@@ -35,7 +35,7 @@ impl LoadOptions {
                 self.steps(path, &package, clock, monitor)
             })
         });
-        outcome.map_err(|kind| Error::about(path, kind))
+        outcome.map_err(|kind| Error::with_path(path, kind))
     }
 
     /// # Safety
@@ -75,9 +75,9 @@ impl LoadOptions {
         // SAFETY: the caller vouches for all the code. The instance keeps the artifact's weights,
         // and the plan and the sources are for its constants.
         let (instance, upload) = unsafe {
-            let supplier = linker.supplier(&chosen)?;
+            let backend = linker.backend(&chosen)?;
             let linked =
-                linker.link(supplier, gpu, threads, self.check_inputs && !self.allow_size_one)?;
+                linker.link(backend, gpu, threads, self.check_inputs && !self.allow_size_one)?;
             place::place((linked, own_weights), constants, plan, sources, self)
         }?;
         let gpu = instance.container.gpu().zip(upload);

@@ -1,4 +1,4 @@
-//! Memory peaks, as the kernel reports them.
+//! Memory and its peaks, as the kernel reports them.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -6,7 +6,7 @@ use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use aotload_abi::{DeviceWatch, ProcessMemory};
+use aotload_abi::{DeviceWatch, ProcessMemory, device_bytes};
 
 const SAMPLE_INTERVAL: Duration = Duration::from_millis(5);
 
@@ -23,6 +23,47 @@ pub struct MemoryPeaks {
     /// The most that aotload had allocated on GPUs at once, since the monitor began: weights and
     /// working memory, by its own exact ledger. The driver's context and cuBLAS are not in it.
     pub device_bytes: u64,
+}
+
+/// The memory that a process holds at one moment. A figure that Linux does not give is 0.
+///
+/// ```
+/// let now = aotload::MemoryUse::now();
+/// assert!(now.host_private_bytes <= now.host_bytes && now.host_bytes > 0);
+/// ```
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct MemoryUse {
+    /// The kernel's `VmRSS`.
+    pub host_bytes: u64,
+    /// The kernel's `VmHWM`: the most that has ever been.
+    pub peak_host_bytes: u64,
+    /// `RssAnon + RssShmem`, the memory that no file backs.
+    pub host_private_bytes: u64,
+    /// What aotload has allocated on GPUs. It is 0 for another process.
+    pub device_bytes: u64,
+}
+
+impl MemoryUse {
+    /// Of this process.
+    pub fn now() -> Self {
+        Self { device_bytes: device_bytes(), ..Self::on_host(None) }
+    }
+
+    /// Of the process with this id.
+    pub fn of_process(id: u32) -> Self {
+        Self::on_host(Some(id))
+    }
+
+    fn on_host(process: Option<u32>) -> Self {
+        let ProcessMemory { resident, resident_peak, private } = ProcessMemory::read(process);
+        Self {
+            host_bytes: resident,
+            peak_host_bytes: resident_peak,
+            host_private_bytes: private,
+            device_bytes: 0,
+        }
+    }
 }
 
 /// Watches the process's memory from a thread of its own, until it is dropped.

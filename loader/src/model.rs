@@ -56,13 +56,13 @@ impl Model {
     /// An input that lies on another device than the model is copied there, so the caller does not
     /// see a write to it. On a GPU the call waits for the device, and outputs stay there.
     pub fn run(&mut self, inputs: &[Tensor]) -> Result<Vec<Tensor>, Error> {
-        self.about(self.check_call(inputs))?;
+        self.with_path(self.check_call(inputs))?;
         let Instance { container, files, .. } = &mut self.instance;
         let records = self.description.inputs.iter().map(|kind| &kind.0);
         // SAFETY: whoever loaded the model vouched for its inputs.
         let run = || Ok(unsafe { container.run(inputs.iter().map(|input| &input.0), records) }?);
         let outcome = while_unchanged(files, run);
-        Ok(self.about(outcome)?.into_iter().map(Tensor).collect())
+        Ok(self.with_path(outcome)?.into_iter().map(Tensor).collect())
     }
 
     fn check_call(&self, inputs: &[Tensor]) -> Result<(), ErrorKind> {
@@ -124,7 +124,7 @@ impl Model {
 
     /// A copy of the present values of one of [`Model::constants`], in host memory.
     pub fn read_constant(&self, name: &str) -> Result<Tensor, Error> {
-        self.about(while_unchanged(&self.instance.files, || {
+        self.with_path(while_unchanged(&self.instance.files, || {
             let index = self.index_of(name)?;
             if self.constants()[index].record.is_opaque {
                 return Err(ErrorKind::InvalidInput(format!(
@@ -147,7 +147,7 @@ impl Model {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn write_constants(&mut self, values: &[(&str, &Tensor)]) -> Result<(), Error> {
-        let values = self.about(self.indexed(values))?;
+        let values = self.with_path(self.indexed(values))?;
         let outcome = self.instance.write(&self.description.constants, &values);
         self.note_given(outcome, values.iter().map(|(at, _)| *at))
     }
@@ -170,9 +170,9 @@ impl Model {
     /// # Safety
     /// No other thread may use one that the model changes, such as a KV cache, during a run.
     pub unsafe fn share_constants(&mut self, values: &[(&str, &Tensor)]) -> Result<(), Error> {
-        let indexed = self.about(self.indexed(values))?;
+        let indexed = self.with_path(self.indexed(values))?;
         for ((at, _), (_, tensor)) in indexed.iter().zip(values) {
-            self.about(self.constants()[*at].check_shareable(tensor, self.report.device))?;
+            self.with_path(self.constants()[*at].check_shareable(tensor, self.report.device))?;
         }
         let outcome = self.instance.share(&self.description.constants, &indexed);
         self.note_given(outcome, indexed.iter().map(|(at, _)| *at))
@@ -187,7 +187,7 @@ impl Model {
     pub fn replace_weights(&mut self, paths: &[impl AsRef<Path>]) -> Result<(), Error> {
         let paths = Vec::from_iter(paths.iter().map(|path| path.as_ref().to_owned()));
         let constants = &self.description.constants;
-        let sources = self.about(weights::from_checkpoints(constants, &paths))?;
+        let sources = self.with_path(weights::from_checkpoints(constants, &paths))?;
         let given = weights::given(&sources);
         let outcome = self.instance.replace(constants, sources);
         self.note_given(outcome, given)
@@ -228,13 +228,13 @@ impl Model {
         outcome: Result<(), ErrorKind>,
         given: impl IntoIterator<Item = usize>,
     ) -> Result<(), Error> {
-        self.about(outcome)?;
+        self.with_path(outcome)?;
         given.into_iter().for_each(|index| self.deferred.retain(|&at| at != index));
         Ok(())
     }
 
-    pub(crate) fn about<T>(&self, outcome: Result<T, ErrorKind>) -> Result<T, Error> {
-        outcome.map_err(|kind| Error::about(&self.path, kind))
+    pub(crate) fn with_path<T>(&self, outcome: Result<T, ErrorKind>) -> Result<T, Error> {
+        outcome.map_err(|kind| Error::with_path(&self.path, kind))
     }
 }
 

@@ -1,7 +1,7 @@
 //! The survey step: the artifact describes itself, in an image that can compute nothing. It needs
 //! neither a GPU nor libtorch.
 
-use aotload_abi::Supplier;
+use aotload_abi::backends;
 
 use crate::constant::constants_of;
 use crate::link::{Linked, Linker};
@@ -20,9 +20,8 @@ pub(crate) struct Description {
 /// # Safety
 /// As for [`Linker::link`].
 pub(crate) unsafe fn link(linker: &Linker) -> Result<Linked, ErrorKind> {
-    let supplier = Supplier::Survey { is_cuda: linker.artifact.is_cuda() };
     // SAFETY: the caller's promise.
-    unsafe { linker.link(supplier, None, 1, true) }
+    unsafe { linker.link(Box::new(backends::Survey::default()), None, 1, true) }
 }
 
 pub(crate) fn survey(linked: Linked) -> Result<Description, ErrorKind> {

@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use aotload_abi::Account;
+
 use crate::{DType, Device, Error};
 
 /// An input or an output of a model.
@@ -51,7 +53,7 @@ impl Tensor {
 
     /// This tensor if it lies in host memory, and otherwise a copy there.
     pub fn to_host(&self) -> Result<Self, Error> {
-        self.0.on_host().map(Self).map_err(Error::of_tensor)
+        self.0.on_host(Account::NONE).map(Self).map_err(Error::of_tensor)
     }
 
     /// A view of `index` in `dimension`, without that dimension, like `torch.select`.

@@ -111,6 +111,13 @@ fn it_runs_what_the_native_backend_runs() {
 }
 
 #[test]
+#[ignore = "needs torch 2.5: tests/torch/oldest"]
+fn an_export_of_the_oldest_torch_runs_on_its_own_libtorch() {
+    let options = LoadOptions::new().libtorch(env::var_os("AOTLOAD_OLDEST_LIBTORCH").unwrap());
+    assert_replays_on_libtorch(options, &fixtures::path(CXX_ABI));
+}
+
+#[test]
 #[ignore = "needs PyTorch: tests/torch/run"]
 fn a_frozen_export_runs_on_weights_that_stay_in_the_file() {
     let artifact = exports().join("frozen.pt2");

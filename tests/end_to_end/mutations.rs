@@ -70,18 +70,6 @@ proptest! {
     }
 
     #[test]
-    fn a_list_of_operators_and_a_schema(of_schema in any::<bool>(), place in any::<Index>(), text in r#"[\[\](){}",=?*0-9é ]{0,3}"#) {
-        let mut texts = [
-            r#"{"nodes":[{"node":{"target":"a::b","inputs":[{"name":"n","arg":{"as_ints":[1,2]}}],"outputs":[{"as_tensor":{}}]}}]}"#,
-            r#"a::b(SymInt[2] n, *, Tensor(a!)? x=None, int[] d=[-1], str s="a") -> Tensor"#,
-        ].map(String::from);
-        let changed = &mut texts[usize::from(of_schema)];
-        changed.insert_str(place.index(changed.len()), &text);
-        let outcome = aotload_abi::ProxyNodes::parse(texts[0].as_bytes()).map(|it| it.check_against(&texts[1]));
-        assert!(!text.is_empty() || matches!(outcome, Ok(Ok(()))));
-    }
-
-    #[test]
     fn a_checkpoint(edits in edits()) {
         let file = scratch("weights", edited(std::fs::read(weights_of(WEIGHTLESS)).unwrap(), 250, edits));
         match try_load(LoadOptions::new().weights(&file.path), &fixtures::path(WEIGHTLESS)) {

@@ -7,6 +7,7 @@ with a line: `done`, or `assert` and its message.
 import ctypes
 import dataclasses
 import json
+import math
 import mmap
 import os
 import runpy
@@ -58,7 +59,8 @@ def convert_float(data: Any, source: Any, target: Any, _rounding: Any) -> Any:
 def mend_interpreter() -> None:
     interpreter._convert_float = convert_float
     # libdevice is LLVM bitcode, which the interpreter cannot call.
-    libdevice.exp = elementwise(np.exp)
+    libdevice.exp, libdevice.tanh = elementwise(np.exp), elementwise(np.tanh)
+    libdevice.erf = elementwise(lambda x: np.vectorize(math.erf)(x).astype(x.dtype))
     libdevice.rsqrt = elementwise(lambda x: 1 / np.sqrt(x))
     # Left alone, these make one Python call for each element.
     triton_helpers.max2, triton_helpers.any = reduction(np.max), reduction(np.any)

@@ -11,7 +11,7 @@ pub enum Float {
     Bf16,
     /// IEEE half precision.
     F16,
-    /// Whole numbers from -128 to 127, as quantized weights are.
+    /// Int numbers from -128 to 127, as quantized weights are.
     I8,
 }
 

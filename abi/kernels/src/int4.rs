@@ -26,7 +26,7 @@ pub enum Int4Packing {
 }
 
 /// `left × weights`, where a weight is `(nibble - 8) * scale + zero`.
-pub struct Int4Product<'a> {
+pub struct Int4Matmul<'a> {
     /// `[1, 1, m, k]`
     pub left: Batch<'a>,
     /// `k × n` nibbles.
@@ -38,8 +38,8 @@ pub struct Int4Product<'a> {
 }
 
 /// Computes `product` into `output`, which is `[1, 1, m, n]`.
-pub fn int4_matmul(cpu: Cpu, product: Int4Product, output: BatchMut) -> Result<(), Error> {
-    let Int4Product { left, weights, packing, scales_and_zeros } = product;
+pub fn int4_matmul(cpu: Cpu, operands: Int4Matmul, output: BatchMut) -> Result<(), Error> {
+    let Int4Matmul { left, weights, packing, scales_and_zeros } = operands;
     let shape @ [_, _, m, n] = output.shape();
     let (k, groups) = (left.shape()[3], scales_and_zeros.shape()[2]);
     if [left.shape(), scales_and_zeros.shape(), shape]

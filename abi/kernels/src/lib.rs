@@ -25,9 +25,9 @@ pub use attention::{Attention, attention};
 pub use batch::{Batch, BatchMut, Layout};
 pub use convolution::{Axis, Convolution, convolution};
 pub use float::Float;
-pub use int4::{Int4Packing, Int4Product, int4_matmul};
-pub use matmul::{Product, matmul};
-pub use pool::{Pool, Serial};
+pub use int4::{Int4Matmul, Int4Packing, int4_matmul};
+pub use matmul::{Matmul, matmul};
+pub use pool::{Serial, ThreadPool};
 pub use scratch::release_scratch;
 pub use simd::Isa;
 
@@ -37,7 +37,7 @@ pub struct Cpu<'a> {
     /// The instruction set.
     pub isa: Isa,
     /// The threads.
-    pub pool: &'a dyn Pool,
+    pub pool: &'a dyn ThreadPool,
 }
 
 /// Why a kernel did not run.

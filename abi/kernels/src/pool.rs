@@ -5,8 +5,8 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use crate::Error;
 
 /// Threads that kernels may borrow.
-pub trait Pool: Sync {
-    /// How many threads [`Pool::run`] uses at most.
+pub trait ThreadPool: Sync {
+    /// How many threads [`ThreadPool::run`] uses at most.
     fn threads(&self) -> usize;
 
     /// Calls `worker` on this thread and on any others that are free, and returns when every call has.
@@ -16,7 +16,7 @@ pub trait Pool: Sync {
 /// The calling thread alone.
 pub struct Serial;
 
-impl Pool for Serial {
+impl ThreadPool for Serial {
     fn threads(&self) -> usize {
         1
     }
@@ -30,13 +30,13 @@ impl Pool for Serial {
 const LEAST_SHARED_WORK: usize = 32 * 1024;
 
 /// `pool`, or the calling thread if there is too little to share.
-pub(crate) fn sized_for(pool: &dyn Pool, multiply_adds: usize) -> &dyn Pool {
+pub(crate) fn sized_for(pool: &dyn ThreadPool, multiply_adds: usize) -> &dyn ThreadPool {
     if multiply_adds < LEAST_SHARED_WORK { &Serial } else { pool }
 }
 
 /// The threads to use across tasks, and those to use within each. Whole tasks are the better
 /// share, if there are enough to go round.
-pub(crate) fn split(pool: &dyn Pool, tasks: usize) -> (&dyn Pool, &dyn Pool) {
+pub(crate) fn split(pool: &dyn ThreadPool, tasks: usize) -> (&dyn ThreadPool, &dyn ThreadPool) {
     if tasks >= 2 * pool.threads() { (pool, &Serial) } else { (&Serial, pool) }
 }
 
@@ -44,7 +44,7 @@ pub(crate) fn split(pool: &dyn Pool, tasks: usize) -> (&dyn Pool, &dyn Pool) {
 ///
 /// Threads take the next task when they are free, so one that the system delays holds up little.
 pub(crate) fn for_each<Task, State: Default>(
-    pool: &dyn Pool,
+    pool: &dyn ThreadPool,
     tasks: impl Iterator<Item = Task> + Send,
     work: impl Fn(&mut State, Task) -> Result<(), Error> + Sync,
 ) -> Result<(), Error> {

@@ -2,7 +2,7 @@
 
 mod common;
 
-use aotload_kernels::{Cpu, Int4Packing, Int4Product, Isa, int4_matmul};
+use aotload_kernels::{Cpu, Int4Matmul, Int4Packing, Isa, int4_matmul};
 use common::{FLOATS, Operand, Threads};
 use rand::prelude::*;
 
@@ -30,9 +30,9 @@ fn both_packings_at_any_size(isa: Isa) {
         let mut output = Operand::random(rng, float, [1, 1, m, n]);
 
         let (weights, scales_and_zeros) = (&weights[..], scales.input());
-        let product = Int4Product { left: left.input(), weights, packing, scales_and_zeros };
+        let operands = Int4Matmul { left: left.input(), weights, packing, scales_and_zeros };
         let cpu = Cpu { isa, pool: &Threads(rng.random_range(1..4)) };
-        int4_matmul(cpu, product, output.output()).unwrap();
+        int4_matmul(cpu, operands, output.output()).unwrap();
 
         output.assert_holds(1e-6 * k as f64, |[.., row, col]| {
             let term = |step: usize| {

@@ -2,7 +2,7 @@
 
 mod common;
 
-use aotload_kernels::{Batch, BatchMut, Cpu, Error, Float, Isa, Layout, Product, Serial, matmul};
+use aotload_kernels::{Batch, BatchMut, Cpu, Error, Float, Isa, Layout, Matmul, Serial, matmul};
 use common::{FLOATS, Operand, Threads};
 use rand::prelude::*;
 
@@ -28,7 +28,7 @@ fn any_shape_type_and_layout(isa: Isa) {
         let mut output = Operand::random(rng, float, [a, b, m, n]);
 
         let terms = Some((beta, addend.input()));
-        let product = Product {
+        let operands = Matmul {
             left: left.input(),
             right: right.input(),
             alpha,
@@ -36,7 +36,7 @@ fn any_shape_type_and_layout(isa: Isa) {
             addend: terms,
         };
         let cpu = Cpu { isa, pool: &Threads(rng.random_range(1..4)) };
-        matmul(cpu, product, output.output()).unwrap();
+        matmul(cpu, operands, output.output()).unwrap();
 
         let largest = if is_quantized { 128.0 } else { 1.0 };
         output.assert_holds(2e-7 * largest * (k + 4) as f64, |index @ [a, b, i, j]| {
@@ -49,9 +49,9 @@ fn any_shape_type_and_layout(isa: Isa) {
 
 fn multiply(left: &Operand, addend: (f32, &Operand), output: &mut Operand) -> Result<(), Error> {
     let addend = Some((addend.0, addend.1.input()));
-    let product =
-        Product { left: left.input(), right: left.input(), alpha: 1.0, scales: None, addend };
-    matmul(Cpu { isa: Isa::best(), pool: &Serial }, product, output.output())
+    let operands =
+        Matmul { left: left.input(), right: left.input(), alpha: 1.0, scales: None, addend };
+    matmul(Cpu { isa: Isa::best(), pool: &Serial }, operands, output.output())
 }
 
 #[test]

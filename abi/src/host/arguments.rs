@@ -3,13 +3,15 @@
 //! Only the artifact makes values of these types, and it is trusted to keep to torch's `shim.h`.
 
 use std::borrow::Cow;
-use std::ffi::{CStr, c_char, c_void};
+use std::ffi::{CStr, c_char};
 use std::marker::PhantomData;
 use std::mem::MaybeUninit;
 use std::slice;
 
-use super::with_current;
-use crate::tensor::Dims;
+use aotload_tensor::Dims;
+
+use super::on_callers_thread;
+use crate::backend::{Handle, Opaque};
 use crate::{Error, Tensor};
 
 /// Where a result goes. Null means that the caller does not want it.
@@ -27,24 +29,32 @@ impl<T> Out<'_, T> {
 
 /// A new handle, which the artifact then owns.
 #[repr(transparent)]
-pub(super) struct NewTensor<'a>(Out<'a, *mut Tensor>);
+pub(super) struct NewTensor<'a>(Out<'a, Handle>);
 
 impl NewTensor<'_> {
-    /// For a handle of libtorch's.
-    pub(super) fn set_foreign(self, handle: *mut c_void) -> Result<(), Error> {
-        self.0.set(handle.cast())
+    pub(super) fn set(self, tensor: Tensor) -> Result<(), Error> {
+        self.set_with_layout(tensor, None)
     }
 
-    pub(super) fn set(self, tensor: Tensor) -> Result<(), Error> {
+    pub(super) fn set_with_layout(
+        self,
+        tensor: Tensor,
+        opaque: Option<Opaque>,
+    ) -> Result<(), Error> {
         if self.0.0.is_none() {
             return Ok(());
         }
-        let handle = with_current(|host| host.handles.give(tensor));
-        self.0.set(
-            handle
-                .ok_or_else(|| Error::Unsupported("making a tensor on a worker thread".into()))?,
-        )
+        self.0.set(on_callers_thread("making a tensor", |host| {
+            host.backend().give(tensor, opaque, host.gpu())
+        })?)
     }
+}
+
+pub(super) fn set_all<const N: usize>(
+    results: [NewTensor; N],
+    tensors: [Tensor; N],
+) -> Result<(), Error> {
+    results.into_iter().zip(tensors).try_for_each(|(result, tensor)| result.set(tensor))
 }
 
 /// A tensor that may be absent, passed as a pointer to its handle.
@@ -52,7 +62,7 @@ pub(super) type OptionalTensor<'a> = Option<&'a Option<&'a Tensor>>;
 
 /// An array whose length is another argument.
 #[repr(transparent)]
-pub(super) struct List<'a, T>(*const T, PhantomData<&'a T>);
+pub(crate) struct List<'a, T>(*const T, PhantomData<&'a T>);
 
 impl<'a, T> List<'a, T> {
     /// `len` must be the one that the artifact passed with it.

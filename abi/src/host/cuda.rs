@@ -7,12 +7,12 @@ use std::cell::Cell;
 use std::ffi::{c_char, c_void};
 use std::ptr;
 
+use aotload_cuda::{Code, Driver, Shortage};
 use cudarc::driver::sys::{CUevent, CUmodule, CUresult, CUstream};
 
 use super::arguments::{Out, Text};
 use super::{failure, interposed, while_loading, with_current, with_gpu};
-use crate::cuda::{self, Code, Driver};
-use crate::{Error, Tensor};
+use crate::{Account, Error, GpuError, Tensor, TensorError};
 
 thread_local! {
     static LAST_ERROR: Cell<Code> = const { Cell::new(0) };
@@ -26,7 +26,7 @@ pub(super) fn code(name: &str, body: impl FnOnce() -> Result<(), Error>) -> Code
         let outcome = body();
         match outcome {
             Ok(()) => code = 0,
-            Err(Error::Driver { code: own, .. }) => code = own,
+            Err(Error::Gpu(GpuError::Driver { code: own, .. })) => code = own,
             Err(Error::OutOfMemory(_)) => code = CUresult::CUDA_ERROR_OUT_OF_MEMORY as Code,
             Err(_) => {}
         }
@@ -41,8 +41,10 @@ pub(super) fn code(name: &str, body: impl FnOnce() -> Result<(), Error>) -> Code
 
 /// For a call that does nothing if it fails. The driver loads a kernel at its first use, which
 /// takes memory that the pool may be keeping idle.
-pub(super) fn with_driver(call: impl Fn(&Driver) -> Result<(), Error>) -> Result<(), Error> {
-    with_gpu(|gpu| gpu.pool.making_room(|| call(gpu.context().driver)))
+pub(super) fn with_driver(call: impl Fn(&Driver) -> Result<(), GpuError>) -> Result<(), Error> {
+    with_gpu(|gpu| {
+        Ok(gpu.pool.making_room(|| call(gpu.stream().driver()), GpuError::is_out_of_memory)?)
+    })
 }
 
 pub(super) extern "C" fn take_last_error() -> Code {
@@ -67,7 +69,7 @@ pub(super) fn unsupported(what: &str) -> Result<(), Error> {
 /// The container's one allocation is for its copy of the weights, which is never made.
 pub(super) fn allocate(result: Out<*mut c_void>, len: usize) -> Result<(), Error> {
     match while_loading(|host, _| interposed::reserve(host, len)) {
-        Some(start) => result.set(start.ok_or(Error::out_of_memory(len))?),
+        Some(start) => result.set(start.ok_or(Error::OutOfMemory(Shortage::on_host(len)))?),
         None => unsupported("allocating GPU memory"),
     }
 }
@@ -90,7 +92,7 @@ pub(super) extern "C" fn free(start: *mut c_void) -> Code {
 pub(super) unsafe fn destroy_event(event: CUevent) -> Result<(), Error> {
     with_gpu(|gpu| {
         // SAFETY: the caller's promise.
-        gpu.context().defer(unsafe { gpu.context().driver.cuEventDestroy_v2(event) });
+        gpu.stream().defer(unsafe { gpu.stream().driver().cuEventDestroy_v2(event) });
         Ok(())
     })
 }
@@ -106,8 +108,11 @@ pub(super) unsafe fn module_of_image(
     result: Out<CUmodule>,
     image: *const c_void,
 ) -> Result<(), Error> {
-    // SAFETY: the caller's promise.
-    result.set(with_gpu(|gpu| gpu.pool.making_room(|| unsafe { gpu.modules.load(image) }))?)
+    with_gpu(|gpu| {
+        // SAFETY: the caller's promise.
+        let load = || unsafe { gpu.modules.load(image) };
+        result.set(gpu.pool.making_room(load, GpuError::is_out_of_memory)?)
+    })
 }
 
 /// There is nothing to switch or restore, so a guard is only a check.
@@ -119,16 +124,22 @@ pub(super) fn guard(stream: Option<CUstream>, result: Out<*mut c_void>) -> Resul
 }
 
 pub(super) fn current_stream() -> Result<CUstream, Error> {
-    with_gpu(|gpu| Ok(gpu.context().stream))
+    with_gpu(|gpu| Ok(gpu.stream().handle()))
 }
 
-pub(super) fn product(
+/// # Safety
+/// The artifact must be in a call, and waiting for this.
+pub(super) unsafe fn matmul(
+    account: &Account,
     output: &Tensor,
-    left: &Tensor,
-    right: &Tensor,
+    operands: [&Tensor; 2],
     alpha: f64,
     addend: Option<(f64, &Tensor)>,
 ) -> Result<(), Error> {
-    // A product writes over an input only in its last copy, so it can be repeated.
-    with_gpu(|gpu| gpu.pool.making_room(|| cuda::product(gpu, output, left, right, alpha, addend)))
+    with_gpu(|gpu| {
+        // SAFETY: during a call the context is current, and all the model's work is on its stream.
+        let matmul =
+            || unsafe { aotload_ops::cuda::matmul(gpu, account, output, operands, alpha, addend) };
+        Ok(gpu.pool.making_room(matmul, |error| matches!(error, TensorError::OutOfMemory(_)))?)
+    })
 }

@@ -5,8 +5,8 @@ use std::io::{self, Write};
 use std::panic::{self, AssertUnwindSafe};
 
 use super::arguments::{List, Text};
-use super::{Host, with_current};
-use crate::{Error, team};
+use super::{on_callers_thread, with_current};
+use crate::Error;
 
 /// Runs a host function and gives the status that the artifact expects. No panic gets past.
 pub(super) fn status(name: &str, body: impl FnOnce() -> Result<(), Error>) -> i32 {
@@ -43,7 +43,7 @@ pub(super) extern "C-unwind" fn check(
 }
 
 /// `aoti_torch_proxy_executor_call_function`, whose status most versions ignore.
-pub(super) extern "C-unwind" fn proxy(
+pub(crate) extern "C-unwind" fn proxy(
     _executor: *mut c_void,
     node: i32,
     int_count: i32,
@@ -54,15 +54,15 @@ pub(super) extern "C-unwind" fn proxy(
     let call = || {
         let (ints, tensors) = (ints.read(int_count.into())?, tensors.read(tensor_count.into())?);
         // SAFETY: the artifact passes live handles.
-        let call = |host: &Host| Some(unsafe { host.libtorch()?.call_node(node, ints, tensors) });
-        let absent = || Err(Error::Unsupported("an operator on a worker thread".into()));
-        with_current(call).flatten().unwrap_or_else(absent)
+        on_callers_thread("an operator", |host| unsafe {
+            host.backend().call_node(node, ints, tensors)
+        })
     };
     if status("the proxy executor", call) == 0 { 0 } else { throw(c"an operator failed") }
 }
 
 fn throw(message: &CStr) -> ! {
-    team::fail_region(message.to_string_lossy().into_owned());
+    aotload_team::fail_region(message.to_string_lossy().into_owned());
     // One of libgomp's workers has no host.
     if let Some((system, false)) = with_current(|host| (host.system, host.openmp().in_region())) {
         // SAFETY: the message is a C string. This frame and its caller have nothing to drop, and

@@ -1,50 +1,33 @@
 //! The functions that an artifact imports, and the state behind them.
 
 mod arguments;
-mod binding;
 mod constants;
 mod cuda;
-mod failure;
-mod handles;
+pub(crate) mod failure;
 mod interposed;
-mod openmp;
-mod operators;
-mod sleef;
-mod table;
+pub(crate) mod openmp;
+pub(crate) mod sleef;
+pub(crate) mod table;
 mod tensors;
 
 use std::cell::{Cell, RefCell};
-use std::ffi::c_void;
 use std::ptr;
-use std::sync::Arc;
 
+use aotload_ops::cpu::Context;
+use aotload_team::{Serial, Team};
 pub(crate) use constants::Loading;
 pub(crate) use failure::print;
-use handles::Handles;
 use memmap2::MmapMut;
 
-use crate::account::{Account, Charge};
+use crate::backend::Handle;
 use crate::system::{CapturedStream, OpenMp};
-use crate::team::Team;
-use crate::{Error, Gpu, Int4Packing, Libtorch, System, Tensor, WorkingMemory};
-
-/// Who stands behind the functions that an artifact imports.
-pub enum Supplier {
-    /// Nobody. The artifact can describe itself, whatever it needs to compute, and no more.
-    Survey {
-        /// Whether it was compiled for CUDA.
-        is_cuda: bool,
-    },
-    /// Our tensors and operators.
-    Native,
-    /// PyTorch's.
-    Libtorch(Box<Libtorch>),
-}
+use crate::{Account, Backend, Error, Gpu, Int4Packing, System, Tensor};
 
 /// What the host functions must know about one artifact.
 pub struct Settings {
-    /// Who supplies the operators.
-    pub supplier: Supplier,
+    /// Who supplies the tensors and operators. It is dropped before the GPU, whose pool can then
+    /// give back what its handles held.
+    pub backend: Box<dyn Backend>,
     /// The artifact's weights as the file holds them, which must outlive the host.
     pub weights: *mut [u8],
     /// Whether they are a blob, which the artifact must be handed.
@@ -55,12 +38,25 @@ pub struct Settings {
     pub has_old_strings: bool,
     /// The size of the team.
     pub threads: usize,
-    /// Whether it imports more of OpenMP than we have, so that its own kernels run on libgomp.
-    pub needs_libgomp: bool,
     /// Whether the artifact is told to check its inputs.
     pub check_inputs: bool,
-    /// The device of a CUDA artifact.
+    /// Whether it was compiled for CUDA.
+    pub is_cuda: bool,
+    /// The device of a CUDA artifact, except in a survey.
     pub gpu: Option<Gpu>,
+}
+
+/// The memory of a model's calls, apart from its weights and buffers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct WorkingMemory {
+    /// The bytes of the tensors that its calls have allocated and that are still alive, on any
+    /// device: outputs that the caller keeps, and folded constants.
+    pub held_bytes: u64,
+    /// The most that has ever been.
+    pub peak_bytes: u64,
+    /// How many tensors the artifact's own code holds now. Between calls, these are its constants.
+    pub live_tensors: usize,
 }
 
 /// One artifact's side of the host functions.
@@ -68,9 +64,7 @@ pub struct Settings {
 /// They get no model argument, so a thread-local names the host around each call into the
 /// artifact. Helper threads have none.
 pub struct Host {
-    // Dropped before the settings' GPU, whose pool can then give back what they held.
-    handles: Handles,
-    account: Arc<Account>,
+    account: Account,
     team: Team,
     pub(crate) settings: Settings,
     pub(crate) system: &'static System,
@@ -81,8 +75,6 @@ pub struct Host {
     is_stopped: Cell<bool>,
     /// Set while a container is being created.
     loading: RefCell<Option<Loading>>,
-    /// How many more tensors' addresses a surveyed artifact may take.
-    addresses_left: Cell<usize>,
     /// The address ranges that stand in for the container's copies of the weights.
     reservations: RefCell<Vec<MmapMut>>,
 }
@@ -95,8 +87,7 @@ impl Host {
     /// A host that no artifact is bound to yet.
     pub fn new(system: &'static System, settings: Settings) -> Self {
         Self {
-            handles: Handles::default(),
-            account: Arc::default(),
+            account: Account::open(),
             team: Team::new(settings.threads),
             settings,
             system,
@@ -104,7 +95,6 @@ impl Host {
             failure: Cell::new(None),
             is_stopped: Cell::new(false),
             loading: RefCell::new(None),
-            addresses_left: Cell::new(0),
             reservations: RefCell::default(),
         }
     }
@@ -113,7 +103,7 @@ impl Host {
         WorkingMemory {
             held_bytes: self.account.held() as u64,
             peak_bytes: self.account.peak() as u64,
-            live_tensors: self.handles.count(),
+            live_tensors: self.backend().live_handles(),
         }
     }
 
@@ -121,13 +111,18 @@ impl Host {
         self.settings.gpu.as_ref()
     }
 
-    pub(crate) fn is_cuda(&self) -> bool {
-        self.gpu().is_some() || matches!(self.settings.supplier, Supplier::Survey { is_cuda: true })
+    /// Who supplies the tensors and operators.
+    pub fn backend(&self) -> &dyn Backend {
+        &*self.settings.backend
     }
 
-    /// Lets a surveyed artifact check this many inputs, which takes the address of each once.
-    pub(crate) fn allow_input_checks(&self, inputs: usize) {
-        self.addresses_left.set(inputs);
+    /// The address that the artifact must get for `symbol`, as [`Backend::bind`] gives it.
+    pub fn binding(&self, symbol: &str, is_torchs: bool) -> Option<usize> {
+        let function = match symbol {
+            "_ZSt4cerr" => Some(self.stderr.address().cast_const().cast()),
+            _ => self.backend().bind(symbol, is_torchs),
+        };
+        function.map(<*const ()>::expose_provenance)
     }
 
     fn note_failure(&self, error: Error) {
@@ -141,79 +136,45 @@ impl Host {
         self.is_stopped.set(true);
     }
 
-    /// Outside its load, a surveyed artifact may only check its inputs, so it cannot get as far
-    /// as a kernel.
     fn allows(&self, function: &str) -> bool {
-        if !matches!(self.settings.supplier, Supplier::Survey { .. })
-            || self.loading.borrow().is_some()
-        {
-            return !self.is_stopped.get();
-        }
-        match function.trim_start_matches("aoti_torch_get_") {
-            "data_ptr" => {
-                self.addresses_left.replace(self.addresses_left.get().saturating_sub(1)) > 0
-            }
-            name => matches!(name, "dtype" | "sizes" | "strides" | "device_type"),
-        }
-    }
-
-    fn libtorch(&self) -> Option<&Libtorch> {
-        match &self.settings.supplier {
-            Supplier::Libtorch(libtorch) => Some(libtorch),
-            _ => None,
-        }
+        !self.is_stopped.get()
+            && (self.loading.borrow().is_some() || self.backend().allows(function))
     }
 
     /// The runtime of those kernels that are not on our team.
     fn openmp(&self) -> &OpenMp {
-        self.libtorch().map_or(&self.system.openmp, |libtorch| &libtorch.openmp)
+        self.backend().openmp().unwrap_or(&self.system.openmp)
     }
 
     /// A handle for the artifact to own. The caller must keep `tensor` for as long.
-    pub(crate) fn give(&self, tensor: &Tensor) -> Result<*mut c_void, Error> {
-        match self.libtorch() {
-            Some(libtorch) => libtorch.view_of(tensor, None, self.gpu()),
-            None => Ok(self.handles.give(tensor.clone()).cast()),
-        }
+    pub(crate) fn give(&self, tensor: &Tensor) -> Result<Handle, Error> {
+        self.backend().give(tensor.clone(), None, self.gpu())
     }
 
     /// The values of a handle that the artifact gives up, in storage that outlives the model.
     ///
     /// # Safety
-    /// It must be null or live, and is not used again.
-    pub(crate) unsafe fn take(&self, handle: *mut c_void) -> Result<Tensor, Error> {
-        let tensor = match self.libtorch() {
-            // SAFETY: the caller's promise.
-            Some(libtorch) => unsafe { libtorch.take(handle, self.gpu()) }?,
-            None => self.handles.take(handle.cast()),
-        };
-        match tensor {
-            Some(tensor) if tensor.storage().is_borrowed() => tensor.copy_dense(),
-            Some(tensor) => Ok(tensor),
-            None => Ok(Tensor::none()),
-        }
-    }
-
-    /// # Safety
-    /// As for [`Host::take`].
-    pub(crate) unsafe fn discard(&self, handle: *mut c_void) {
-        match self.libtorch() {
-            // SAFETY: the caller's promise.
-            Some(libtorch) => unsafe { libtorch.delete(handle) },
-            None => drop(self.handles.take(handle.cast())),
-        }
+    /// As for [`Backend::take`].
+    pub(crate) unsafe fn take(&self, handle: Handle) -> Result<Tensor, Error> {
+        // SAFETY: the caller's promise.
+        Ok(match unsafe { self.backend().take(handle, self.gpu()) }? {
+            Some(tensor) if tensor.storage().is_borrowed() => tensor.copy_dense(Account::NONE)?,
+            Some(tensor) => tensor,
+            None => Tensor::none(),
+        })
     }
 
     /// Calls into the artifact, with this as the current host.
     pub(crate) fn enter<T>(&self, call: impl FnOnce() -> T) -> T {
-        let _team = self.libtorch().map(|libtorch| libtorch.size_team(self.settings.threads));
-        let openmp = self.openmp();
-        let (outer_host, outer_threads) = (CURRENT.replace(self), openmp.max_threads());
-        openmp.set_threads(self.settings.threads);
-        let result = call();
-        openmp.set_threads(outer_threads);
-        CURRENT.set(outer_host);
-        result
+        struct Outer(*const Host);
+        impl Drop for Outer {
+            fn drop(&mut self) {
+                CURRENT.set(self.0);
+            }
+        }
+        let _team_size = self.openmp().size_teams(self.settings.threads);
+        let _outer = Outer(CURRENT.replace(self));
+        call()
     }
 
     /// Like [`Host::enter`], for a call that returns a status. What it prints is passed on.
@@ -247,7 +208,8 @@ impl Host {
 }
 
 fn with_host<T>(use_host: impl FnOnce(Option<&Host>) -> T) -> T {
-    // SAFETY: only `Host::enter` sets the pointer, for a time in which it borrows the host.
+    // SAFETY: only `Host::enter` sets the pointer, and it puts the one before back when it stops
+    // borrowing the host, also in a panic.
     use_host(unsafe { CURRENT.get().as_ref() })
 }
 
@@ -255,9 +217,21 @@ fn with_current<T>(use_host: impl FnOnce(&Host) -> T) -> Option<T> {
     with_host(|host| host.map(use_host))
 }
 
-/// Counts bytes against the model whose call this thread is in, if it is in one.
-pub(crate) fn charge(bytes: usize) -> Option<Charge> {
-    with_current(|host| host.account.charge(bytes))
+/// With the current model's team and account, or else with this thread alone.
+fn with_context<T>(work: impl FnOnce(Context) -> T) -> T {
+    with_host(|host| match host {
+        Some(host) => work(Context { threads: &host.team, account: &host.account }),
+        None => work(Context { threads: &Serial, account: Account::NONE }),
+    })
+}
+
+/// For what only the thread that called into the artifact can do.
+fn on_callers_thread<T>(
+    what: &str,
+    work: impl FnOnce(&Host) -> Result<T, Error>,
+) -> Result<T, Error> {
+    with_current(work)
+        .unwrap_or_else(|| Err(Error::Unsupported(format!("{what} on a worker thread"))))
 }
 
 /// `None` unless a container is being created on this thread.
@@ -268,4 +242,32 @@ fn while_loading<T>(action: impl FnOnce(&Host, &mut Loading) -> T) -> Option<T> 
 fn with_gpu<T>(use_gpu: impl FnOnce(&Gpu) -> Result<T, Error>) -> Result<T, Error> {
     let outcome = with_current(|host| host.gpu().map(use_gpu)).flatten();
     outcome.unwrap_or_else(|| Err(Error::Unsupported("using a GPU in a CPU artifact".into())))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::panic::{self, AssertUnwindSafe};
+
+    use super::*;
+    use crate::backends::Native;
+
+    #[test]
+    fn a_panic_leaves_no_host_current_and_the_threads_as_they_were() {
+        let system = System::get().unwrap();
+        let threads = system.default_threads();
+        let settings = Settings {
+            backend: Box::new(Native::default()),
+            weights: &mut [],
+            weights_are_blob: false,
+            int4_packing: Int4Packing::Avx2,
+            has_old_strings: false,
+            threads: threads + 1,
+            check_inputs: false,
+            is_cuda: false,
+            gpu: None,
+        };
+        let host = Host::new(system, settings);
+        assert!(panic::catch_unwind(AssertUnwindSafe(|| host.enter(|| panic!()))).is_err());
+        assert_eq!((CURRENT.get(), system.default_threads()), (ptr::null(), threads));
+    }
 }

@@ -3,12 +3,11 @@
 use std::ffi::{c_uint, c_void};
 use std::sync::atomic::{AtomicPtr, Ordering};
 
-use aotload_kernels::{Pool, Serial};
+use aotload_team as team;
 
-use super::{with_current, with_host};
-use crate::team;
+use super::{with_context, with_current};
 
-pub(super) fn find(symbol: &str) -> Option<*const ()> {
+pub(crate) fn find(symbol: &str) -> Option<*const ()> {
     Some(match symbol {
         "GOMP_parallel" => parallel as *const (),
         "GOMP_barrier" => team::barrier as *const (),
@@ -20,13 +19,8 @@ pub(super) fn find(symbol: &str) -> Option<*const ()> {
     })
 }
 
-pub(super) fn is_openmp(symbol: &str) -> bool {
+pub(crate) fn is_openmp(symbol: &str) -> bool {
     symbol.starts_with("GOMP_") || symbol.starts_with("omp_")
-}
-
-/// With the current model's team, or else with this thread alone.
-pub(super) fn with_pool<T>(work: impl FnOnce(&dyn Pool) -> T) -> T {
-    with_host(|host| work(host.map_or(&Serial, |host| &host.team)))
 }
 
 unsafe extern "C" fn parallel(
@@ -40,8 +34,9 @@ unsafe extern "C" fn parallel(
     let data = AtomicPtr::new(data);
     // SAFETY: the artifact's own call, whose body is made to run on several threads.
     let body = || unsafe { body(data.load(Ordering::Relaxed)) };
-    let outcome = with_pool(|pool| {
-        team::run_region(pool, if size == 0 { pool.threads() } else { size as usize }, &body)
+    let outcome = with_context(|cx| {
+        let size = if size == 0 { cx.threads.threads() } else { size as usize };
+        team::run_region(cx.threads, size, &body)
     });
     match outcome {
         Ok(()) => {}
@@ -52,5 +47,5 @@ unsafe extern "C" fn parallel(
 }
 
 extern "C" fn max_threads() -> i32 {
-    with_pool(|pool| pool.threads() as i32).max(team::member_count())
+    with_context(|cx| cx.threads.threads() as i32).max(team::member_count())
 }

@@ -11,7 +11,7 @@
 use std::arch::x86_64::{__m256, __m256d, __m512, __m512d};
 use std::{array, mem};
 
-use aotload_kernels::math;
+use aotload_ops::math;
 
 /// The entry point for one vector type. `$body` works on its arguments as arrays.
 macro_rules! entry {
@@ -110,7 +110,7 @@ sleef_functions! {
 }
 
 /// The entry point for `symbol`. Only code for the same instructions can call it.
-pub(super) fn find(symbol: &str) -> Option<*const ()> {
+pub(crate) fn find(symbol: &str) -> Option<*const ()> {
     let name = symbol.strip_prefix("Sleef_")?.split('_').next()?;
     let mut vectors = ["f8", "d4", "f16", "d8"].into_iter();
     vectors.find_map(|vector| find_entry(name.strip_suffix(vector)?, vector))

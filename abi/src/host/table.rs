@@ -2,25 +2,33 @@
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
 
+use aotload_cuda::{Code, Driver};
+use aotload_ops::cpu::convolution::{Geometry, convolution};
+use aotload_ops::cpu::embedding_bag::{self, Bags};
+use aotload_ops::cpu::pooling::{self, Pooling};
+use aotload_ops::cpu::{Context, attention, indexing, matmul, ordering, random, scans, scatter};
+use aotload_tensor::Number::{self, Float, Int};
+use aotload_tensor::{DEVICE_CPU, DEVICE_CUDA};
 use cudarc::driver::sys::{
     CUdevice, CUevent, CUevent_flags, CUfunction, CUlaunchConfig, CUmodule, CUstream,
 };
 
-use super::arguments::{DimsPointer, List, NewTensor, OptionalTensor, Out, Text, non_negative};
-use super::operators::convolution::{Geometry, convolution};
-use super::operators::embedding_bag::{self, Bags};
-use super::operators::pooling::{self, Pooling};
-use super::operators::{attention, indexing, ordering, products, random, scans, scatter};
+use super::arguments::{
+    DimsPointer, List, NewTensor, OptionalTensor, Out, Text, non_negative, set_all,
+};
 use super::tensors::{self, Blob};
-use super::{cuda, failure, interposed, with_current};
-use crate::cuda::{Code, Driver};
-use crate::libtorch::{LAYOUT_STRIDED, Opaque};
-use crate::storage::{DEVICE_CPU, DEVICE_CUDA};
-use crate::tensor::Number::{self, Real, Whole};
-use crate::{DType, Tensor};
+use super::{cuda, failure, interposed, on_callers_thread, with_context, with_current};
+use crate::backend::{Handle, LAYOUT_STRIDED, Opaque};
+use crate::{DType, Error, Tensor, TensorError};
 
 macro_rules! host_functions {
     (
+        computing with $cx:ident {
+            $($op:ident $(| $op_alias:ident)* ($($op_arg:ident: $op_type:ty),*) = $op_body:expr;)*
+        }
+        computing in place {
+            $($put:ident $(| $put_alias:ident)* ($($put_arg:ident: $put_type:ty),*) = $put_body:expr;)*
+        }
         returning a status {
             $($name:ident $(| $alias:ident)* ($($arg:ident: $type:ty),*) = $body:expr;)*
         }
@@ -30,8 +38,24 @@ macro_rules! host_functions {
         written out { $($symbol:ident = $function:path;)* }
     ) => {
         /// The entry point for `symbol`.
-        pub(super) fn find(symbol: &str) -> Option<*const ()> {
+        pub(crate) fn find(symbol: &str) -> Option<*const ()> {
             Some(match symbol {
+                $(stringify!($op) $(| stringify!($op_alias))* => {
+                    extern "C" fn entry($($op_arg: $op_type),*) -> i32 {
+                        failure::status(stringify!($op), || with_context(|$cx: Context| $op_body))
+                    }
+                    entry as *const ()
+                })*
+                $(stringify!($put) $(| stringify!($put_alias))* => {
+                    #[allow(clippy::needless_question_mark, reason = "most bodies have another type of error")]
+                    unsafe extern "C" fn entry($($put_arg: $put_type),*) -> i32 {
+                        // SAFETY: the artifact waits for us and we hold no slice. If the output is
+                        // an input of the run, `Container::run` keeps other threads away from it.
+                        let write = |$cx: Context| -> Result<(), Error> { Ok(unsafe { $put_body }?) };
+                        failure::status(stringify!($put), || with_context(write))
+                    }
+                    entry as *const ()
+                })*
                 $(stringify!($name) $(| stringify!($alias))* => {
                     extern "C" fn entry($($arg: $type),*) -> i32 {
                         failure::status(stringify!($name), || $body)
@@ -63,29 +87,29 @@ macro_rules! host_functions {
 // Sizes, strides and counts are `int64_t` in C. A line may leave out trailing arguments that it
 // does not read.
 host_functions! {
-    returning a status {
-        aoti_torch_cpu_mm_out | aoti_torch_cpu_bmm_out(out: &Tensor, left: &Tensor, right: &Tensor) =
-            products::product(out, left, right, 1.0, None);
-        aoti_torch_cpu_addmm_out | aoti_torch_cpu_baddbmm_out(
-            out: &Tensor, addend: &Tensor, left: &Tensor, right: &Tensor, beta: f64, alpha: f64
-        ) = products::product(out, left, right, alpha, Some((beta, addend)));
+    computing with cx {
         aoti_torch_cpu__weight_int8pack_mm(
             left: &Tensor, weights: &Tensor, scales: &Tensor, out: NewTensor
-        ) = out.set(products::int8_product(left, weights, scales)?);
+        ) = out.set(matmul::int8_matmul(cx, left, weights, scales)?);
         aoti_torch_cpu__weight_int4pack_mm_cpu_tensor(
             left: &Tensor, weights: &Tensor, _group_len: &Tensor, scales: &Tensor, out: NewTensor
-        ) = out.set(products::int4_product(left, weights, scales)?);
+        ) = {
+            let packing = on_callers_thread("a matmul", |host| Ok(host.settings.int4_packing))?;
+            out.set(matmul::int4_matmul(cx, left, weights, scales, packing)?)
+        };
         aoti_torch_cpu__scaled_dot_product_flash_attention_for_cpu(
             q: &Tensor, k: &Tensor, v: &Tensor, dropout: f64, causal: i32, mask: OptionalTensor,
             scale: Option<&f64>, out: NewTensor, log_sums: NewTensor
-        ) = attention::flash_attention(q, k, v, dropout, causal, mask, scale, out, log_sums);
+        ) = set_all([out, log_sums], attention::flash_attention(
+            cx, [q, k, v], mask.copied().flatten(), dropout, causal != 0, scale.copied()
+        )?);
 
         aoti_torch_cpu_convolution(
             image: &Tensor, weights: &Tensor, bias: OptionalTensor,
             stride: DimsPointer, stride_len: i64, padding: DimsPointer, padding_len: i64,
             dilation: DimsPointer, dilation_len: i64, transposed: i32,
             output_padding: DimsPointer, output_padding_len: i64, groups: i64, out: NewTensor
-        ) = out.set(convolution(image, weights, bias.copied().flatten(), &Geometry {
+        ) = out.set(convolution(cx, image, weights, bias.copied().flatten(), &Geometry {
             stride: stride.read(stride_len)?,
             padding: padding.read(padding_len)?,
             dilation: dilation.read(dilation_len)?,
@@ -95,12 +119,12 @@ host_functions! {
         })?);
         aoti_torch_cpu__adaptive_avg_pool2d(
             image: &Tensor, sizes: DimsPointer, len: i64, out: NewTensor
-        ) = out.set(pooling::adaptive_average(image, &sizes.read(len)?)?);
+        ) = out.set(pooling::adaptive_average(cx, image, &sizes.read(len)?)?);
         aoti_torch_cpu_avg_pool2d(
             image: &Tensor, size: DimsPointer, size_len: i64, stride: DimsPointer, stride_len: i64,
             padding: DimsPointer, padding_len: i64, rounds_up: i32, counts_padding: i32,
             divisor: Option<&i64>, out: NewTensor
-        ) = out.set(pooling::window_average(image, &Pooling {
+        ) = out.set(pooling::window_average(cx, image, &Pooling {
             size: size.read(size_len)?,
             stride: stride.read(stride_len)?,
             padding: padding.read(padding_len)?,
@@ -110,54 +134,46 @@ host_functions! {
         })?);
 
         aoti_torch_cpu_cumsum(x: &Tensor, dimension: i64, dtype: Option<&i32>, out: NewTensor) =
-            out.set(scans::scan(x, dimension, dtype, Number::plus)?);
+            out.set(scans::scan(cx, x, dimension, optional_dtype(dtype)?, Number::plus)?);
         aoti_torch_cpu_cumprod(x: &Tensor, dimension: i64, dtype: Option<&i32>, out: NewTensor) =
-            out.set(scans::scan(x, dimension, dtype, Number::times)?);
+            out.set(scans::scan(cx, x, dimension, optional_dtype(dtype)?, Number::times)?);
         aoti_torch_cpu_histc(x: &Tensor, bins: i64, low: f64, high: f64, out: NewTensor) =
-            out.set(scans::histogram(x, non_negative(bins)?, low, high)?);
+            out.set(scans::histogram(cx, x, non_negative(bins)?, low, high)?);
         aoti_torch_cpu_topk(
             x: &Tensor, count: i64, dimension: i64, largest: i32, _sorted: i32,
             values: NewTensor, indices: NewTensor
-        ) = ordering::top(x, non_negative(count)?, dimension, largest != 0, (values, indices));
+        ) = set_all(
+            [values, indices], ordering::top(cx, x, non_negative(count)?, dimension, largest != 0)?
+        );
         aoti_torch_cpu_sort_stable(
             x: &Tensor, _stable: Option<&i32>, dimension: i64, descending: i32,
             values: NewTensor, indices: NewTensor
-        ) = ordering::sort(x, dimension, descending != 0, (values, indices));
+        ) = set_all([values, indices], ordering::sort(cx, x, dimension, descending != 0)?);
         aoti_torch_cpu_searchsorted_Tensor(
             sorted: &Tensor, x: &Tensor, int32: i32, right: i32, side: Option<&Text>,
             sorter: OptionalTensor, out: NewTensor
         ) = {
             let right = right != 0 || side.is_some_and(|side| side.as_c_str() == c"right");
-            out.set(ordering::search(sorted, x, int32 != 0, right, sorter.copied().flatten())?)
+            out.set(ordering::search(cx, sorted, x, int32 != 0, right, sorter.copied().flatten())?)
         };
         aoti_torch_cpu_bucketize_Tensor(
             x: &Tensor, sorted: &Tensor, int32: i32, right: i32, out: NewTensor
-        ) = out.set(ordering::search(sorted, x, int32 != 0, right != 0, None)?);
-        aoti_torch_cpu_randint_low_out(out: &Tensor, low: i64, high: i64) =
-            random::integers(out, low, high);
+        ) = out.set(ordering::search(cx, sorted, x, int32 != 0, right != 0, None)?);
 
         aoti_torch_cpu_index_Tensor(
             x: &Tensor, indices: List<OptionalTensor>, len: i64, out: NewTensor
         ) = {
             let indices = Vec::from_iter(indices.read(len)?.iter().map(|it| it.copied().flatten()));
-            out.set(indexing::index(x, &indices)?)
+            out.set(indexing::index(cx, x, &indices)?)
         };
-        aoti_torch_index_put_out(
-            out: &Tensor, x: &Tensor, indices: List<Option<&Tensor>>, len: u32, values: &Tensor,
-            accumulate: bool
-        ) = indexing::index_put(out, x, indices.read(len.into())?, values, accumulate);
-        aoti_torch_cpu_nonzero(x: &Tensor, out: NewTensor) = out.set(indexing::nonzero(x)?);
+        aoti_torch_cpu_nonzero(x: &Tensor, out: NewTensor) = out.set(indexing::nonzero(cx, x)?);
         aoti_torch_cpu_masked_select(x: &Tensor, mask: &Tensor, out: NewTensor) =
-            out.set(indexing::masked_select(x, mask)?);
+            out.set(indexing::masked_select(cx, x, mask)?);
         aoti_torch_cpu_masked_scatter(x: &Tensor, mask: &Tensor, source: &Tensor, out: NewTensor) =
-            out.set(indexing::masked_scatter(x, mask, source)?);
+            out.set(indexing::masked_scatter(cx, x, mask, source)?);
         aoti_torch_cpu_repeat_interleave_Tensor(
             repeats: &Tensor, len: Option<&i64>, out: NewTensor
-        ) = out.set(indexing::repeat_indices(repeats, len)?);
-        aoti_torch_cpu_scatter_reduce_two_out(
-            out: &Tensor, x: &Tensor, dimension: i64, index: &Tensor, source: &Tensor, how: Text,
-            with_old: i32
-        ) = scatter::scatter_reduce(out, x, dimension, (index, source), &how.lossy(), with_old != 0);
+        ) = out.set(indexing::repeat_indices(cx, repeats, len)?);
         aoti_torch_cpu__embedding_bag | aoti_torch_cpu__embedding_bag_forward_only(
             table: &Tensor, indices: &Tensor, starts: &Tensor, _scales_gradient: i32, mode: i64,
             _sparse: i32, factors: OptionalTensor, has_end: i32, padding: i64,
@@ -165,16 +181,55 @@ host_functions! {
         ) = {
             let (factors, has_end) = (factors.copied().flatten(), has_end != 0);
             let bags = Bags { indices, starts, has_end, factors, padding };
-            embedding_bag::reduce(table, &bags, mode, [out, bag_of, bag_sizes, largest])
+            set_all([out, bag_of, bag_sizes, largest], embedding_bag::reduce(cx, table, &bags, mode)?)
         };
 
+        aoti_torch_empty_strided(
+            rank: i64, sizes: DimsPointer, strides: DimsPointer, dtype: i32, device: i32,
+            _index: i32, out: NewTensor
+        ) = tensors::empty_strided(cx.account, rank, sizes, strides, dtype, device, out);
+        aoti_torch_scalar_to_tensor_bool(value: bool, out: NewTensor) =
+            out.set(tensors::scalar(cx.account, DType::Bool, Int(value.into()))?);
+        aoti_torch_scalar_to_tensor_int64(value: i64, out: NewTensor) =
+            out.set(tensors::scalar(cx.account, DType::I64, Int(value))?);
+        aoti_torch_scalar_to_tensor_float64(value: f64, out: NewTensor) =
+            out.set(tensors::scalar(cx.account, DType::F64, Float(value))?);
+        aoti_torch_clone(tensor: &Tensor, out: NewTensor) = out.set(tensor.copy_dense(cx.account)?);
+        aoti_torch_clone_preserve_strides(tensor: &Tensor, out: NewTensor) =
+            out.set(tensor.copy_with_strides(cx.account)?);
+    }
+
+    computing in place {
+        aoti_torch_cpu_mm_out | aoti_torch_cpu_bmm_out(out: &Tensor, left: &Tensor, right: &Tensor) =
+            matmul::matmul(cx, out, left, right, 1.0, None);
+        aoti_torch_cpu_addmm_out | aoti_torch_cpu_baddbmm_out(
+            out: &Tensor, addend: &Tensor, left: &Tensor, right: &Tensor, beta: f64, alpha: f64
+        ) = matmul::matmul(cx, out, left, right, alpha, Some((beta, addend)));
         aoti_torch_cuda_mm_out | aoti_torch_cuda_bmm_out(
             out: &Tensor, left: &Tensor, right: &Tensor
-        ) = cuda::product(out, left, right, 1.0, None);
+        ) = cuda::matmul(cx.account, out, [left, right], 1.0, None);
         aoti_torch_cuda_addmm_out | aoti_torch_cuda_baddbmm_out(
             out: &Tensor, addend: &Tensor, left: &Tensor, right: &Tensor, beta: f64, alpha: f64
-        ) = cuda::product(out, left, right, alpha, Some((beta, addend)));
+        ) = cuda::matmul(cx.account, out, [left, right], alpha, Some((beta, addend)));
+        aoti_torch_index_put_out(
+            out: &Tensor, x: &Tensor, indices: List<Option<&Tensor>>, len: u32, values: &Tensor,
+            accumulate: bool
+        ) = indexing::index_put(cx, out, x, indices.read(len.into())?, values, accumulate);
+        aoti_torch_cpu_scatter_reduce_two_out(
+            out: &Tensor, x: &Tensor, dimension: i64, index: &Tensor, source: &Tensor, how: Text,
+            with_old: i32
+        ) = scatter::scatter_reduce(
+            cx, out, x, dimension, (index, source), &how.lossy(), with_old != 0
+        );
+        aoti_torch_cpu_randint_low_out(out: &Tensor, low: i64, high: i64) =
+            random::integers(cx, out, low, high);
+        aoti_torch_copy_(target: &Tensor, source: &Tensor) = {
+            let source = source.to_dtype(target.dtype(), cx.account)?.expand(target.sizes())?;
+            target.copy_from(&source, cx.account)
+        };
+    }
 
+    returning a status {
         aoti_torch_create_cuda_guard(_index: i32, out: Out<*mut c_void>) = cuda::guard(None, out);
         aoti_torch_create_cuda_stream_guard(stream: CUstream, _index: i32, out: Out<*mut c_void>) =
             cuda::guard(Some(stream), out);
@@ -182,10 +237,6 @@ host_functions! {
             out.set(cuda::current_stream()?);
         aoti_torch_empty_strided_pinned() = cuda::unsupported("pinning memory");
 
-        aoti_torch_empty_strided(
-            rank: i64, sizes: DimsPointer, strides: DimsPointer, dtype: i32, device: i32,
-            _index: i32, out: NewTensor
-        ) = tensors::empty_strided(rank, sizes, strides, dtype, device, out);
         aoti_torch_create_tensor_from_blob(
             data: *mut u8, rank: i64, sizes: DimsPointer, strides: DimsPointer, offset: i64,
             dtype: i32, device: i32, _index: i32, out: NewTensor
@@ -210,33 +261,23 @@ host_functions! {
         ) = tensors::reinterpret(tensor, tensor.sizes().len() as i64, sizes, strides, 0, out);
         aoti_torch_cpu_view_dtype | aoti_torch_cuda_view_dtype(
             tensor: &Tensor, dtype: i32, out: NewTensor
-        ) = out.set(tensors::view_as(tensor, dtype)?);
-        aoti_torch_copy_(target: &Tensor, source: &Tensor) = tensors::copy(target, source);
+        ) = out.set(tensor.view_as(DType::from_code(dtype)?)?);
         aoti_torch_item_bool(tensor: &Tensor, out: Out<bool>) =
-            out.set(tensors::item(tensor)?.real() != 0.0);
+            out.set(tensor.item()?.float() != 0.0);
         aoti_torch_item_int32(tensor: &Tensor, out: Out<i32>) =
-            out.set(tensors::item(tensor)?.whole() as i32);
+            out.set(tensor.item()?.int() as i32);
         aoti_torch_item_int64(tensor: &Tensor, out: Out<i64>) =
-            out.set(tensors::item(tensor)?.whole());
+            out.set(tensor.item()?.int());
         aoti_torch_item_float32(tensor: &Tensor, out: Out<f32>) =
-            out.set(tensors::item(tensor)?.real() as f32);
+            out.set(tensor.item()?.float() as f32);
         aoti_torch_item_float64(tensor: &Tensor, out: Out<f64>) =
-            out.set(tensors::item(tensor)?.real());
-        aoti_torch_scalar_to_tensor_bool(value: bool, out: NewTensor) =
-            out.set(tensors::scalar(DType::Bool, Whole(value.into()))?);
-        aoti_torch_scalar_to_tensor_int64(value: i64, out: NewTensor) =
-            out.set(tensors::scalar(DType::I64, Whole(value))?);
-        aoti_torch_scalar_to_tensor_float64(value: f64, out: NewTensor) =
-            out.set(tensors::scalar(DType::F64, Real(value))?);
+            out.set(tensor.item()?.float());
         aoti_torch__reinterpret_tensor(
             tensor: &Tensor, rank: i64, sizes: DimsPointer, strides: DimsPointer, skip: isize,
             out: NewTensor
         ) = tensors::reinterpret(tensor, rank, sizes, strides, skip, out);
         aoti_torch_new_tensor_handle | aoti_torch_assign_tensors_out(tensor: &Tensor, out: NewTensor) =
             out.set(tensor.clone());
-        aoti_torch_clone(tensor: &Tensor, out: NewTensor) = out.set(tensor.copy_dense()?);
-        aoti_torch_clone_preserve_strides(tensor: &Tensor, out: NewTensor) =
-            out.set(tensor.copy_with_strides()?);
 
         aoti_torch_is_defined(_tensor: &Tensor, out: Out<bool>) = out.set(true);
         aoti_torch_get_data_ptr(tensor: &Tensor, out: Out<*mut u8>) = out.set(tensor.data());
@@ -255,7 +296,7 @@ host_functions! {
             tensors::of_dimension(tensor.strides(), dimension, out);
         aoti_torch_get_storage_offset(tensor: &Tensor, out: Out<usize>) = out.set(tensor.offset());
         aoti_torch_get_storage_size(tensor: &Tensor, out: Out<usize>) =
-            out.set(tensor.storage().len());
+            out.set(tensor.storage().size());
     }
 
     returning a CUDA code {
@@ -353,13 +394,18 @@ host_functions! {
     }
 }
 
-pub(super) extern "C" fn code<const CODE: i32>() -> i32 {
+fn optional_dtype(code: Option<&i32>) -> Result<Option<DType>, TensorError> {
+    code.copied().map(DType::from_code).transpose()
+}
+
+pub(crate) extern "C" fn code<const CODE: i32>() -> i32 {
     CODE
 }
 
 /// It must always succeed, since its callers are destructors that throw otherwise.
-extern "C" fn delete_tensor(handle: *mut Tensor) -> i32 {
-    with_current(|host| host.handles.take(handle));
+unsafe extern "C" fn delete_tensor(handle: Handle) -> i32 {
+    // SAFETY: the artifact gives up a handle of its own.
+    with_current(|host| unsafe { host.backend().discard(handle) });
     0
 }
 

@@ -2,17 +2,16 @@
 
 use std::sync::Arc;
 
+use aotload_cuda::MemoryPool;
+use aotload_tensor::{DEVICE_CPU, DEVICE_CUDA, Number, Storage, extent, wrap};
+
 use super::arguments::{DimsPointer, NewTensor, Out, non_negative};
-use super::operators::{converted, wrap};
-use super::{while_loading, with_current, with_gpu};
-use crate::cuda::Pool;
-use crate::libtorch::Opaque;
-use crate::storage::{DEVICE_CPU, DEVICE_CUDA, Storage};
-use crate::tensor::{Dims, Number, extent};
-use crate::{ConstantRecord, DType, Error, Tensor};
+use super::{while_loading, with_gpu};
+use crate::backend::Opaque;
+use crate::{Account, ConstantRecord, DType, Error, Tensor};
 
 /// The pool of a device type. The CPU has none.
-fn pool(device: i32) -> Result<Option<Arc<Pool>>, Error> {
+fn pool(device: i32) -> Result<Option<Arc<MemoryPool>>, Error> {
     match device {
         DEVICE_CPU => Ok(None),
         DEVICE_CUDA => with_gpu(|gpu| Ok(Some(Arc::clone(&gpu.pool)))),
@@ -21,6 +20,7 @@ fn pool(device: i32) -> Result<Option<Arc<Pool>>, Error> {
 }
 
 pub(super) fn empty_strided(
+    account: &Account,
     rank: i64,
     sizes: DimsPointer,
     strides: DimsPointer,
@@ -29,8 +29,13 @@ pub(super) fn empty_strided(
     result: NewTensor,
 ) -> Result<(), Error> {
     let (sizes, strides) = (sizes.read(rank)?, strides.read(rank)?);
-    let tensor =
-        Tensor::allocate_in(pool(device)?.as_ref(), DType::from_code(dtype)?, sizes, strides)?;
+    let tensor = Tensor::allocate_in(
+        pool(device)?.as_ref(),
+        DType::from_code(dtype)?,
+        sizes,
+        strides,
+        account,
+    )?;
     result.set(tensor)
 }
 
@@ -45,7 +50,6 @@ pub(super) struct Blob<'a> {
     pub device: i32,
 }
 
-/// `opaque` describes a layout of oneDNN's, which only libtorch can use.
 pub(super) fn from_blob(
     blob: Blob,
     opaque: Option<Opaque>,
@@ -69,10 +73,7 @@ pub(super) fn from_blob(
     };
     let tensor = Tensor::over(storage, dtype, sizes, strides, 0);
     while_loading(|_, loading| loading.tensors.push(tensor.clone()));
-    match with_current(|host| Some(host.libtorch()?.view_of(&tensor, opaque, host.gpu()))) {
-        Some(Some(handle)) => result.set_foreign(handle?),
-        _ => result.set(tensor),
-    }
+    result.set_with_layout(tensor, opaque)
 }
 
 /// The bytes of `pool` from `skip` on, as a tensor of their own.
@@ -83,42 +84,16 @@ pub(super) fn from_pool(
     sizes: DimsPointer,
     strides: DimsPointer,
 ) -> Result<Tensor, Error> {
-    pool.retype(
+    Ok(pool.retype(
         DType::from_code(dtype)?,
         sizes.read(rank)?,
         strides.read(rank)?,
         non_negative(skip)?,
-    )
+    )?)
 }
 
-/// The same bytes as another type. The last dimension makes up for a change of size.
-pub(super) fn view_as(tensor: &Tensor, dtype: i32) -> Result<Tensor, Error> {
-    let (dtype, old) = (DType::from_code(dtype)?, tensor.dtype().size());
-    let (mut sizes, mut strides) = (Dims::from(tensor.sizes()), Dims::from(tensor.strides()));
-    if let (Some(len), [outer @ .., _], true) =
-        (sizes.last_mut(), &mut strides[..], old != dtype.size())
-    {
-        outer.iter_mut().chain([len]).for_each(|count| *count = *count * old / dtype.size());
-    }
-    tensor.retype(dtype, sizes, strides, 0)
-}
-
-/// Converts and repeats `source` as needed, on any device.
-pub(super) fn copy(target: &Tensor, source: &Tensor) -> Result<(), Error> {
-    let source = converted(source, target.dtype())?.expand(target.sizes())?;
-    // SAFETY: the artifact waits for us, and we hold no slice.
-    unsafe { target.copy_from(&source) }
-}
-
-pub(super) fn item(tensor: &Tensor) -> Result<Number, Error> {
-    let on_host = tensor.on_host()?;
-    let only = on_host.numbers()?.next().filter(|_| tensor.numel() == 1);
-    only.ok_or_else(|| Error::Invalid(format!("{} elements are not one number", tensor.numel())))
-}
-
-pub(super) fn scalar(dtype: DType, value: Number) -> Result<Tensor, Error> {
-    let tensor = Tensor::zeros(dtype, &[])?;
-    tensor.fill([value]).map(|()| tensor)
+pub(super) fn scalar(account: &Account, dtype: DType, value: Number) -> Result<Tensor, Error> {
+    Ok(Tensor::zeros(dtype, &[], account)?.filled([value])?)
 }
 
 pub(super) fn reinterpret(

@@ -6,11 +6,10 @@
 use std::ops::RangeInclusive;
 use std::ptr;
 
+use aotload_tensor::{DEVICE_CUDA, Dims, Storage};
 use smallvec::smallvec;
 
-use crate::library::Handle;
-use crate::storage::{DEVICE_CUDA, Storage};
-use crate::tensor::Dims;
+use crate::backend::Handle;
 use crate::{DType, Error, Library, Tensor};
 
 /// More than torch allows.
@@ -40,19 +39,19 @@ impl InputRecord {
         if sizes.len() != self.strides.len() {
             return None;
         }
-        let mut strides: Dims = self.strides.iter().map(|it| it.unwrap_or(0)).collect();
-        let known =
-            self.strides.iter().zip(sizes).filter_map(|(stride, &size)| Some(((*stride)?, size)));
-        // A stride is a number only if all that lies inside it has a static size.
-        let reach = |(stride, size): (usize, usize)| stride.saturating_mul(size.max(1));
-        let moves = known.zip(self.sizes.iter().zip(&self.strides).filter(|it| it.1.is_some()));
-        let mut next = moves
-            .filter(|(_, (range, _))| **range != (1..=1))
-            .map(|it| reach(it.0))
-            .max()
-            .unwrap_or(1);
-        for at in (0..sizes.len()).rev().filter(|&at| self.strides[at].is_none()) {
-            (strides[at], next) = (next, reach((next, sizes[at])));
+        // A stride is checked only if all that lies inside it is static. So the checked dimensions
+        // form an innermost block, and the others repeat that block.
+        let reach = |at: usize, stride: usize| stride.saturating_mul(sizes[at].max(1));
+        let takes_room = |at: &usize| self.sizes[*at] != (1..=1);
+        let checked = (0..sizes.len()).filter(takes_room);
+        let mut block =
+            checked.filter_map(|at| Some(reach(at, self.strides[at]?))).max().unwrap_or(1);
+        let mut strides: Dims = smallvec![0; sizes.len()];
+        for at in (0..sizes.len()).rev() {
+            strides[at] = self.strides[at].unwrap_or(block);
+            if self.strides[at].is_none() {
+                block = reach(at, block);
+            }
         }
         Some(strides)
     }
@@ -108,14 +107,14 @@ fn offer(library: &Library, model: Handle, guesses: &[Guess], outputs: usize) ->
     };
     let mut inputs: Vec<Handle> = guesses.iter().map(phantom).collect::<Result<_, _>>()?;
     let mut outputs = vec![ptr::null_mut(); outputs];
-    host.allow_input_checks(inputs.len());
+    host.backend().expect_inputs(inputs.len());
     // SAFETY: each array has its length. No kernel can be reached: the model has no constants, and
     // after its checks every call fails that would give it a tensor's address.
     unsafe {
         let outcome = host.call_quietly(|| {
             (library.api.run_bare)(model, inputs.as_mut_ptr(), outputs.as_mut_ptr())
         });
-        inputs.into_iter().chain(outputs).for_each(|handle| host.discard(handle));
+        inputs.into_iter().chain(outputs).for_each(|handle| host.backend().discard(handle));
         outcome.map(drop)
     }
 }

@@ -3,14 +3,13 @@
 mod inputs;
 mod weightless;
 
-use std::ops::Range;
 use std::ptr;
 
 pub use inputs::InputRecord;
 
-use crate::library::{Handle, Name};
-use crate::system::StringMap;
-use crate::{DType, Error, Library};
+use crate::backend::Handle;
+use crate::system::{Name, with_string_map};
+use crate::{ConstantRecord, Error, Library};
 
 /// torch's `ConstantType::Parameter`
 const KIND_PARAMETER: i32 = 1;
@@ -31,39 +30,9 @@ pub struct Survey {
     pub call_spec: [String; 2],
 }
 
-/// A parameter, a buffer or another tensor that the graph holds.
-#[derive(Clone, Debug)]
-pub struct ConstantRecord {
-    /// Its name in the exported module.
-    pub name: String,
-    /// The type of its elements.
-    pub dtype: DType,
-    /// The size of each dimension.
-    pub sizes: Vec<usize>,
-    /// The step of each dimension, in elements.
-    pub strides: Vec<usize>,
-    /// From its first element to the end of its last, in the artifact's weights.
-    pub bytes: Range<usize>,
-    /// Whether it belongs on the GPU. A CUDA artifact can also have constants on the CPU.
-    pub on_gpu: bool,
-    /// Whether it is a parameter of the module, which no run changes.
-    pub is_parameter: bool,
-    /// Whether freezing has packed it in a layout that only libtorch knows.
-    pub is_opaque: bool,
-}
-
-impl ConstantRecord {
-    /// One with no name and no bytes yet.
-    pub fn new(dtype: DType, sizes: &[usize], strides: &[usize], on_gpu: bool) -> Self {
-        let (name, sizes, strides) = (String::new(), sizes.into(), strides.into());
-        let (is_parameter, is_opaque) = (false, false);
-        Self { name, dtype, sizes, strides, bytes: 0..0, on_gpu, is_parameter, is_opaque }
-    }
-}
-
 impl Library {
     /// Creates a container whose copies are only recorded, and tries the input checks if they are
-    /// on. The host must be a [`Supplier::Survey`](crate::Supplier::Survey).
+    /// on. The backend must be a [survey's](crate::backends::Survey).
     pub fn survey(&self) -> Result<Survey, Error> {
         let (handle, loading) = self.create(Vec::new())?;
         let survey = self.describe(handle, loading.records, loading.has_stray);
@@ -79,7 +48,10 @@ impl Library {
     ) -> Result<Survey, Error> {
         let (api, host) = (&self.api, self.host());
         // Before torch 2.8, the container itself copies what it has folded, within the GPU.
-        if host.is_cuda() && api.constant_len.is_none() && self.folded(handle)?.contains(&true) {
+        if host.settings.is_cuda
+            && api.constant_len.is_none()
+            && self.folded(handle)?.contains(&true)
+        {
             return Err(Error::Invalid(
                 "run-time constant folding on CUDA needs an export by torch 2.8 or later".into(),
             ));
@@ -124,10 +96,11 @@ impl Library {
         work: impl FnOnce(Handle) -> Result<T, Error>,
     ) -> Result<T, Error> {
         let (host, mut model) = (self.host(), ptr::null_mut());
-        let none = StringMap::new(&host.system.cxx, &[], false);
-        // SAFETY: the map has the type that the call expects.
-        let create = || unsafe { (self.api.create_bare)(&mut model, none.address()) };
-        host.call_loading(&mut Default::default(), create)?;
+        with_string_map(&host.system.cxx, &[], false, |none| {
+            // SAFETY: the map has the type that the call expects.
+            let create = || unsafe { (self.api.create_bare)(&mut model, none) };
+            host.call_loading(&mut Default::default(), create)
+        })?;
         let outcome = work(model);
         // SAFETY: the model is live, and is not used again.
         host.call(|| unsafe { (self.api.delete_bare)(model) }).and(outcome)

@@ -5,9 +5,10 @@
 
 use std::slice;
 
-use crate::library::{Handle, Name};
-use crate::storage::DEVICE_CUDA;
-use crate::tensor::extent;
+use aotload_tensor::{DEVICE_CUDA, extent};
+
+use crate::backend::Handle;
+use crate::system::Name;
 use crate::{ConstantRecord, DType, Error, Library};
 
 /// A `std::vector`.
@@ -82,7 +83,7 @@ pub(super) fn constants(
             len => unsafe { slice::from_raw_parts(list.start, len) },
         });
         let on_gpu =
-            if has_devices { entry.device == DEVICE_CUDA } else { library.host().is_cuda() };
+            if has_devices { entry.device == DEVICE_CUDA } else { library.host().settings.is_cuda };
         let dtype = DType::from_code(entry.dtype)?;
         let bytes = 0..extent(dtype, sizes, strides, 0)?;
         Ok(ConstantRecord { bytes, ..ConstantRecord::new(dtype, sizes, strides, on_gpu) })

@@ -1,9 +1,7 @@
-//! The machine: the C++ and OpenMP runtimes, which we share with every artifact, and its memory.
+//! The C++ and OpenMP runtimes, which we share with every artifact.
 
 mod cxx;
-mod memory;
 mod openmp;
-mod python;
 mod stl;
 
 use std::ffi::{CString, OsStr};
@@ -11,10 +9,8 @@ use std::sync::OnceLock;
 
 pub(crate) use cxx::{CapturedStream, Cxx};
 use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
-pub use memory::{ProcessMemory, available_host_memory};
-pub(crate) use openmp::OpenMp;
-pub use python::{site_packages, sites_under};
-pub(crate) use stl::{StringMap, StringView};
+pub use openmp::OpenMp;
+pub(crate) use stl::{Name, StringView, with_string_map};
 
 use crate::Error;
 

@@ -1,68 +1,136 @@
 //! Values laid out as libstdc++'s, for the calls that take one by reference and only read it.
 
-use std::ffi::{CStr, c_void};
+use std::cell::Cell;
+use std::ffi::{CStr, c_char, c_void};
 use std::marker::PhantomData;
+use std::ptr;
 
 use super::Cxx;
 
+/// A `const char*` from C++, which lives as long as the object that gave it.
+#[derive(Clone, Copy, Default, PartialEq)]
+#[repr(transparent)]
+pub(crate) struct Name(pub *const c_char);
+
+impl Name {
+    pub(crate) fn as_c_str(&self) -> &CStr {
+        // SAFETY: only C++ makes one, and we read it before its owner is deleted.
+        if self.0.is_null() { c"" } else { unsafe { CStr::from_ptr(self.0) } }
+    }
+
+    pub(crate) fn text(self) -> String {
+        self.as_c_str().to_string_lossy().into_owned()
+    }
+}
+
 /// A `const std::string`, in the layout that GCC has used since version 5.
-#[derive(Clone, Copy)]
 #[repr(C)]
-pub(crate) struct StringView<'a>([usize; 4], PhantomData<&'a CStr>);
+pub(crate) struct StringView<'a> {
+    text: *const c_char,
+    len: usize,
+    /// Shares its 16 bytes with short text, which would lie in the string itself.
+    capacity: [usize; 2],
+    borrowed: PhantomData<&'a CStr>,
+}
 
 impl<'a> StringView<'a> {
     pub fn of(text: &'a CStr) -> Self {
         let len = text.count_bytes();
-        Self([text.as_ptr().expose_provenance(), len, len, 0], PhantomData)
+        Self { text: text.as_ptr(), len, capacity: [len, 0], borrowed: PhantomData }
     }
 }
 
-/// A `const std::unordered_map<std::string, void*>`, with one bucket.
-pub(crate) struct StringMap<'a> {
-    /// The table, then each node.
-    words: Vec<usize>,
-    _old_strings: Vec<Vec<usize>>,
-    keys: PhantomData<&'a CStr>,
-}
+/// What a `std::string` of before C++11 points into: a header, and then the text.
+struct OldString(Vec<usize>);
 
-impl<'a> StringMap<'a> {
-    /// torch's wheels before 2.7 have `old_strings`: a pointer to text that follows a header.
-    pub fn new(cxx: &Cxx, entries: &[(&'a CStr, *mut c_void)], old_strings: bool) -> Self {
-        const SEED: usize = 0xc70f_6907;
-        const FIRST_NODE: usize = 2;
-        const ONLY_BUCKET: usize = 6;
-        // With this capacity the words never move.
-        let mut words = Vec::<usize>::with_capacity(7 * (entries.len() + 1));
-        let start = words.as_mut_ptr().expose_provenance();
-        let (address, load_factor) = (|at: usize| start + 8 * at, 1f32.to_bits() as usize);
-        words.extend([address(ONLY_BUCKET), 1, 0, entries.len(), load_factor, 0, 0]);
-        let (mut link, mut kept) = (FIRST_NODE, Vec::new());
-        for &(key, value) in entries {
-            words[ONLY_BUCKET] = address(FIRST_NODE);
-            (words[link], link) = (address(words.len()), words.len());
-            words.push(0);
-            if old_strings {
-                let string = old_string(key);
-                words.push(string[3..].as_ptr().expose_provenance());
-                kept.push(string);
-            } else {
-                words.extend(StringView::of(key).0);
-            }
-            // SAFETY: it reads the bytes of the key.
-            let hash = unsafe { (cxx.hash_bytes)(key.as_ptr().cast(), key.count_bytes(), SEED) };
-            words.extend([value.expose_provenance(), hash]);
-        }
-        Self { words, _old_strings: kept, keys: PhantomData }
+impl OldString {
+    fn of(text: &CStr) -> Self {
+        let (len, capacity, never_shared) = (text.count_bytes(), text.count_bytes(), usize::MAX);
+        let word =
+            |bytes: &[u8]| bytes.iter().rfold(0, |word, &byte| word << 8 | usize::from(byte));
+        let text = text.to_bytes_with_nul().chunks(size_of::<usize>()).map(word);
+        Self([len, capacity, never_shared].into_iter().chain(text).collect())
     }
 
-    pub fn address(&self) -> *const c_void {
-        self.words.as_ptr().cast()
+    /// The string itself is only this pointer.
+    fn text(&self) -> *const usize {
+        self.0.as_ptr().wrapping_add(3)
     }
 }
 
-/// The length, the capacity, a count of -1 that forbids sharing, and the text.
-fn old_string(text: &CStr) -> Vec<usize> {
-    let word = |bytes: &[u8]| bytes.iter().rfold(0, |word, &byte| word << 8 | usize::from(byte));
-    let header = [text.count_bytes(), text.count_bytes(), usize::MAX];
-    header.into_iter().chain(text.to_bytes_with_nul().chunks(8).map(word)).collect()
+/// `std::_Hashtable`. All its nodes form one list, and a bucket points to the link before its first.
+#[repr(C)]
+struct Hashtable {
+    buckets: *const Link,
+    bucket_count: usize,
+    before_begin: Link,
+    element_count: usize,
+    max_load_factor: f32,
+    next_resize: usize,
+    single_bucket: Link,
+}
+
+/// `std::__detail::_Hash_node`, with the hash that it caches for a string.
+#[repr(C)]
+struct Node<Key> {
+    next: Link,
+    key: Key,
+    value: *mut c_void,
+    hash: usize,
+}
+
+/// Points to another link, which in a node is its first member.
+type Link = Cell<*const c_void>;
+
+/// Calls `read` with a `const std::unordered_map<std::string, void*>`. torch's wheels before 2.7
+/// have `old_strings`.
+pub(crate) fn with_string_map<T>(
+    cxx: &Cxx,
+    entries: &[(&CStr, *mut c_void)],
+    old_strings: bool,
+    read: impl FnOnce(*const c_void) -> T,
+) -> T {
+    let texts = entries.iter().map(|&(text, _)| text);
+    if old_strings {
+        let strings = Vec::from_iter(texts.map(OldString::of));
+        with_map(cxx, entries, strings.iter().map(OldString::text), read)
+    } else {
+        with_map(cxx, entries, texts.map(StringView::of), read)
+    }
+}
+
+/// The table has one bucket, so a lookup walks the whole list.
+fn with_map<Key, T>(
+    cxx: &Cxx,
+    entries: &[(&CStr, *mut c_void)],
+    keys: impl Iterator<Item = Key>,
+    read: impl FnOnce(*const c_void) -> T,
+) -> T {
+    const SEED_OF_STD_HASH: usize = 0xc70f_6907;
+    let node = |(&(text, value), key): (&(&CStr, _), Key)| {
+        // SAFETY: it reads the bytes of the text.
+        let hash =
+            unsafe { (cxx.hash_bytes)(text.as_ptr().cast(), text.count_bytes(), SEED_OF_STD_HASH) };
+        Node { next: Link::default(), key, value, hash }
+    };
+    let nodes = Vec::from_iter(entries.iter().zip(keys).map(node));
+    let mut table = Hashtable {
+        buckets: ptr::null(),
+        bucket_count: 1,
+        before_begin: Link::default(),
+        element_count: nodes.len(),
+        max_load_factor: 1.0,
+        next_resize: 0,
+        single_bucket: Link::default(),
+    };
+    table.buckets = &raw const table.single_bucket;
+    let mut last = &table.before_begin;
+    for node in &nodes {
+        last.set(ptr::from_ref(node).cast());
+        last = &node.next;
+    }
+    if !nodes.is_empty() {
+        table.single_bucket.set((&raw const table.before_begin).cast());
+    }
+    read((&raw const table).cast())
 }

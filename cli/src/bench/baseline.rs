@@ -1,22 +1,21 @@
 //! Compares results with stored ones.
 
-use std::fs;
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
+use aotload_text::text_file;
 use serde_json::Value;
 
 use super::metrics::METRICS;
 use super::render::printable;
 use super::results::{FORMAT, VERSION};
 use super::{Case, Loader, Results, Row};
-use crate::failure::{tell, with_help};
-use crate::text_file;
+use crate::failure::with_help;
+use crate::logging::log;
 
 pub fn read(path: &Path) -> Result<Results> {
+    let text = text_file::read(path)?;
     let parse = || -> Result<Results> {
-        let bytes = fs::read(path)?;
-        let text = text_file::decode(&bytes).map_err(|problem| anyhow!("it {problem}"))?;
         let json: Value = serde_json::from_str(&text)?;
         ensure!(json["format"] == FORMAT, "it is not the output of aotload bench --json");
         if json["version"].as_u64().is_some_and(|version| version > VERSION) {
@@ -56,7 +55,7 @@ pub fn check_covers<'a>(baseline: &Results, cases: impl Iterator<Item = &'a Case
         ));
     }
     for case in new {
-        tell(format_args!("note: the baseline lacks {}", case.title()));
+        log(format_args!("note: the baseline lacks {}", case.title()));
     }
     Ok(())
 }
@@ -64,7 +63,7 @@ pub fn check_covers<'a>(baseline: &Results, cases: impl Iterator<Item = &'a Case
 /// A line for each of aotload's medians that is worse by more than `threshold`, a fraction.
 pub fn regressions(baseline: &Results, results: &Results, threshold: f64) -> Result<Vec<String>> {
     if baseline.machine != results.machine {
-        tell("warning: the baseline is from another kind of machine");
+        log("warning: the baseline is from another kind of machine");
     }
     let mut lines = Vec::new();
     let ours = results.results.iter().filter(|row| row.case.loader == Loader::Aotload);
@@ -77,7 +76,7 @@ pub fn regressions(baseline: &Results, results: &Results, threshold: f64) -> Res
             "the prompt and new tokens of {name} are {now:?}, and {before:?} in the baseline"
         );
         if old.gpu_name != new.gpu_name {
-            tell(format_args!(
+            log(format_args!(
                 "warning: the baseline of {name} is from {}",
                 printable(&old.device_text())
             ));

@@ -1,13 +1,13 @@
 //! Draws memory over time: a panel for each case, on one scale of memory.
 
 use anyhow::Result;
+use aotload::MemoryUse;
 use plotters::coord::Shift;
 use plotters::prelude::*;
 use plotters::style::text_anchor::{HPos, Pos, VPos};
 
 use super::render::printable;
 use super::{Row, Sample};
-use crate::memory::ProcessMemory;
 
 const WIDTH: u32 = 880;
 const PANEL_HEIGHT: u32 = 310;
@@ -42,13 +42,13 @@ pub fn svg(panels: &[(&Row, &Sample)]) -> Result<String> {
 }
 
 fn curves(sample: &Sample) -> Vec<Curve> {
-    let host = |name, colour, bytes: fn(&ProcessMemory) -> u64| {
+    let host = |name, colour, bytes: fn(&MemoryUse) -> u64| {
         let points = sample.memory.iter().map(|(at, memory)| (*at, bytes(memory) as f64 / MIB));
         Curve { name, colour, points: thinned(points.collect()) }
     };
     let mut curves = vec![
-        host("resident, with file pages", RGBColor(0, 114, 178), |memory| memory.resident),
-        host("private", RGBColor(213, 94, 0), |memory| memory.private),
+        host("resident, with file pages", RGBColor(0, 114, 178), |memory| memory.host_bytes),
+        host("private", RGBColor(213, 94, 0), |memory| memory.host_private_bytes),
     ];
     // The device is known only at the end of the load.
     let loaded_at = sample.marks.iter().rfind(|(_, name)| name != "first token").map(|mark| mark.0);

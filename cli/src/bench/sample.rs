@@ -5,12 +5,12 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use aotload::{LoadOptions, LoadReport, MemoryMonitor};
+use aotload_engine::{LanguageModel, Request, Sampler};
 use clap::Args;
 
 use super::protocol::{Event, Figures, Job, PREFIX, Workload};
-use crate::failure::tell;
-use crate::generation::{self, LanguageModel, Request, Sampler};
 use crate::load_arguments::mode_used;
+use crate::logging::log;
 
 #[derive(Args)]
 pub struct Arguments {
@@ -25,13 +25,13 @@ pub fn run(Arguments { artifact, job }: &Arguments) -> Result<()> {
     let report = model.report().clone();
     if job.new_tokens == 0 || !LanguageModel::can_drive(&model) {
         if job.new_tokens > 0 {
-            tell("note: it is no language model that generate can drive, so it is only loaded");
+            log("note: it is no language model that generate can drive, so it is only loaded");
         }
         send_and_wait(&loaded(&report, Vec::new(), 0, false))?;
         return send_and_wait(&Event::Finished { figures: Figures::new() });
     }
 
-    let mut model = LanguageModel::new(model, artifact, generation::PREFILL_CHUNK)?;
+    let mut model = LanguageModel::new(model, artifact, aotload_engine::PREFILL_CHUNK)?;
     // If the context is short, the prompt gets half of it.
     let context = model.context();
     let prompt_len =
@@ -79,11 +79,17 @@ fn generate(model: &mut LanguageModel, prompt: &[u32], new_tokens: usize) -> Res
     let on_gpu = model.load_report().gpu.is_some().then(MemoryMonitor::start);
     let (mut sampler, mut is_first) = (Sampler::greedy(), true);
     let generated =
-        generation::generate(model, &Request::new(prompt, new_tokens), &mut sampler, |_| {
+        aotload_engine::generate(model, &Request::new(prompt, new_tokens), &mut sampler, |_| {
             if std::mem::take(&mut is_first) { send(&Event::FirstToken) } else { Ok(()) }
         })?;
     // The first prefill also paid for reading the weights, so its rate comes from a second.
-    let again = generation::generate(model, &Request::new(prompt, 1), &mut sampler, |_| Ok(()))?;
+    let again =
+        aotload_engine::generate(
+            model,
+            &Request::new(prompt, 1),
+            &mut sampler,
+            |_| anyhow::Ok(()),
+        )?;
     let prefill_rate = prompt.len() as f64 / again.prefill.as_secs_f64();
     let decode_rate = (new_tokens - 1) as f64 / generated.decode.as_secs_f64();
     let named = [

@@ -8,10 +8,10 @@ use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use anyhow::{Context, Result, bail, ensure};
+use aotload::MemoryUse;
 
 use super::cache::cached_bytes;
 use super::protocol::{Event, Figures, Job, PREFIX, Workload};
-use crate::memory::ProcessMemory;
 use crate::spin_count;
 
 const TORCH_SIDE: &str = include_str!("../../peer/torch_runner.py");
@@ -23,7 +23,7 @@ pub struct Sample {
     pub mode_used: Option<String>,
     pub workload: Workload,
     /// The process's memory, by the seconds since it was started.
-    pub memory: Vec<(f64, ProcessMemory)>,
+    pub memory: Vec<(f64, MemoryUse)>,
     /// When each step ended.
     pub marks: Vec<(f64, String)>,
     /// The notes and warnings that it printed.
@@ -158,8 +158,8 @@ impl Watch<'_> {
         self.sample.figures.insert(name.into(), value);
     }
 
-    fn read_memory(&mut self, now: Instant) -> ProcessMemory {
-        let memory = ProcessMemory::read(Some(self.child.id()));
+    fn read_memory(&mut self, now: Instant) -> MemoryUse {
+        let memory = MemoryUse::of_process(self.child.id());
         self.sample.memory.push((self.seconds_at(now), memory));
         memory
     }
@@ -179,8 +179,8 @@ impl Watch<'_> {
 
     /// Reads the peaks of a process that is waiting, and lets it go on.
     fn measure(&mut self, phase: &str, arrival: Instant) -> Result<()> {
-        let resident = self.read_memory(arrival).resident_peak;
-        let private = self.sample.memory.iter().map(|(_, memory)| memory.private).max();
+        let resident = self.read_memory(arrival).peak_host_bytes;
+        let private = self.sample.memory.iter().map(|(_, memory)| memory.host_private_bytes).max();
         if phase == "load" || self.sample.workload.new_tokens > 0 {
             self.set(format!("{phase}_peak_host_bytes"), resident as f64);
             self.set(format!("{phase}_peak_host_private_bytes"), private.unwrap_or(0) as f64);

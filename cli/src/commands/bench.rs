@@ -12,8 +12,8 @@ use crate::bench::render::{Format, printable, render};
 use crate::bench::{
     self, Cache, Case, Job, Loader, Results, Row, Sample, Settings, Workload, baseline, plot,
 };
-use crate::failure::tell;
 use crate::load_arguments::{Loading, Mode};
+use crate::logging::log;
 use crate::progress::SampleBar;
 
 #[derive(Args)]
@@ -198,7 +198,7 @@ impl Arguments {
             }
         }
         drop(bar);
-        notes.into_iter().for_each(tell);
+        notes.into_iter().for_each(log);
     }
 
     fn sample(

@@ -1,14 +1,16 @@
 //! `aotload chat`
 
 use anyhow::Result;
+use aotload_engine::{Generated, LanguageModel, Request, Reuse, Sampler, StopReason};
+use aotload_text::{Conversation, Message, Variables};
 use clap::Args;
 
 use super::print;
-use crate::chat::{ChatTemplate, Conversation, Message, Reader, TemplateArguments, Variables};
 use crate::crash::Interruption;
-use crate::failure::tell;
-use crate::generation::{self, Generated, LanguageModel, Request, Reuse, Sampler, StopReason};
 use crate::language_arguments::LanguageArguments;
+use crate::logging::log;
+use crate::message_reader::Reader;
+use crate::template_arguments::TemplateArguments;
 
 const HINT: &str =
     "/reset forgets the conversation, Ctrl-C ends an answer, and /exit or Ctrl-D leaves";
@@ -63,36 +65,36 @@ pub fn run(arguments: &Arguments) -> Result<()> {
 
 pub fn converse(language: &LanguageArguments, options: &Options) -> Result<()> {
     if options.num_samples.is_some() {
-        tell("note: --num-samples has no effect in a chat, and is ignored");
+        log("note: --num-samples has no effect in a chat, and is ignored");
     }
     let (mut model, tokenizer) = language.load(true)?;
-    let template = options.template.find(&tokenizer)?.ok_or_else(ChatTemplate::absent)?;
+    let template = options.template.require(&tokenizer)?;
     let encode = |messages: &[Message]| template.encode(&tokenizer, messages, &Variables::new());
     let mut conversation = Conversation::new(options.system.clone(), model.context());
-    let mut sampler = Sampler::new(&language.sampling);
+    let mut sampler = Sampler::new(&language.sampling());
     let mut reader = Reader::new(options.prompt.clone())?;
-    tell(format_args!("{}, with a context of {} tokens", model.description(), model.context()));
+    log(format_args!("{}, with a context of {} tokens", model.description(), model.context()));
     if reader.is_interactive() {
-        tell(HINT);
+        log(HINT);
     }
     while let Some(question) = reader.next_message()? {
         match question.trim() {
             "/exit" | "/bye" | "/quit" => break,
             "" => continue,
             "/help" => {
-                tell(HINT);
+                log(HINT);
                 continue;
             }
             "/reset" => {
                 conversation.forget();
-                tell("note: the conversation is forgotten");
+                log("note: the conversation is forgotten");
                 continue;
             }
             _ => {}
         }
         let (prompt, dropped) = match conversation.prompt_for(&question, encode) {
             Err(error) if reader.is_interactive() => {
-                tell(format_args!("error: {error:#}"));
+                log(format_args!("error: {error:#}"));
                 continue;
             }
             outcome => outcome?,
@@ -120,7 +122,7 @@ fn print_answer(
 ) -> Result<Generated> {
     // SentencePiece starts an answer with a space.
     let mut has_begun = false;
-    let generated = generation::generate(model, request, sampler, |piece| {
+    let generated = aotload_engine::generate(model, request, sampler, |piece| {
         let piece = if has_begun { piece } else { piece.trim_start() };
         has_begun |= !piece.is_empty();
         print(piece)
@@ -135,23 +137,23 @@ fn comment_on_forgetting(exchanges: usize, context: usize) {
         1 => "exchange is".into(),
         _ => format!("{exchanges} exchanges are"),
     };
-    tell(format_args!(
+    log(format_args!(
         "note: the context of {context} tokens is nearly full, so the oldest {what} forgotten"
     ));
 }
 
 fn comment_on(generated: &Generated, with_statistics: bool) {
     match generated.stop_reason {
-        StopReason::Context => tell("note: the answer ends here, because the context is full"),
-        StopReason::Length => tell("note: the answer ends here, at --max-new-tokens"),
-        StopReason::Cancelled => tell("note: the answer was interrupted"),
+        StopReason::Context => log("note: the answer ends here, because the context is full"),
+        StopReason::Length => log("note: the answer ends here, at --max-new-tokens"),
+        StopReason::Cancelled => log("note: the answer was interrupted"),
         StopReason::Eos | StopReason::Stop => {}
     }
     if with_statistics {
         let Generated { prompt_len, reused_len, tokens, prefill, decode, .. } = generated;
         let (read, written) = (prompt_len - reused_len, tokens.len());
         let (prefill, decode) = (prefill.as_secs_f64(), decode.as_secs_f64());
-        tell(format_args!(
+        log(format_args!(
             "reused {reused_len} tokens, read {read} in {prefill:.2} s, and wrote {written} in {decode:.2} s"
         ));
     }

@@ -1,11 +1,10 @@
 //! `aotload completions`
 
 use anyhow::Result;
-use clap::{Arg, ArgGroup, Args, Command, CommandFactory, ValueHint};
+use clap::{Arg, ArgGroup, Args, Command, ValueHint};
 use clap_complete::Shell;
 
 use super::print;
-use crate::command_line::CommandLine;
 
 #[derive(Args)]
 #[command(after_help = "Example:\n  source <(aotload completions bash)")]
@@ -14,8 +13,8 @@ pub struct Arguments {
     shell: Shell,
 }
 
-pub fn run(arguments: &Arguments) -> Result<()> {
-    let mut command = visible_part(&CommandLine::command()).version(env!("CARGO_PKG_VERSION"));
+pub fn run(arguments: &Arguments, command_line: &Command) -> Result<()> {
+    let mut command = visible_part(command_line).version(env!("CARGO_PKG_VERSION"));
     // Not straight to stdout, because clap_complete panics if a write fails.
     let mut script = Vec::new();
     clap_complete::generate(arguments.shell, &mut command, "aotload", &mut script);

@@ -4,12 +4,12 @@ use std::io::{self, IsTerminal};
 
 use anyhow::Result;
 use aotload::MemoryMonitor;
+use aotload_engine::{Generated, LanguageModel, Request, Sampler};
 use clap::Args;
 
 use super::{chat, print, print_json};
-use crate::failure::tell;
-use crate::generation::{self, Generated, LanguageModel, Request, Sampler};
 use crate::language_arguments::LanguageArguments;
+use crate::logging::log;
 use crate::prompt_arguments::PromptArguments;
 use crate::report::GenerateReport;
 
@@ -56,7 +56,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     let &Arguments { max_new_tokens, ref language, .. } = arguments;
     if arguments.chat {
         if arguments.prompt.is_given() || arguments.prompt_ids.is_some() {
-            tell("note: --chat reads its messages from stdin, and the prompt is ignored");
+            log("note: --chat reads its messages from stdin, and the prompt is ignored");
         }
         return chat::converse(language, &chat::Options::with_limit(max_new_tokens));
     }
@@ -77,7 +77,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         }
         _ => arguments.prompt_ids.clone().unwrap_or_default(),
     };
-    let prompt = model.check_prompt(&prompt).map_err(|bad| bad.explain(model.path().display()))?;
+    let prompt = model.check_prompt(&prompt)?;
     let request = Request {
         tokenizer: tokenizer.as_ref(),
         ignores_eos: arguments.ignore_eos,
@@ -86,11 +86,11 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     };
     // A person wants the whole sentence; a script wants only what is new.
     let shown_prompt = text.as_deref().filter(|_| will_run && io::stdout().is_terminal());
-    let mut sampling = language.sampling.clone();
+    let mut sampling = language.sampling();
     for _ in 0..arguments.num_samples {
         let mut sampler = Sampler::new(&sampling);
         let generated = if arguments.json {
-            generation::generate(&mut model, &request, &mut sampler, |_| Ok(()))?
+            aotload_engine::generate(&mut model, &request, &mut sampler, |_| anyhow::Ok(()))?
         } else {
             print_continuation(&mut model, &request, &mut sampler, shown_prompt)?
         };
@@ -100,7 +100,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         if arguments.json {
             print_json(&report)?;
         }
-        tell(&report);
+        log(&report);
         sampling.seed = Some(seed.wrapping_add(1));
     }
     // Freeing its many small strings would take longer than a few tokens.
@@ -116,7 +116,7 @@ fn print_continuation(
 ) -> Result<Generated> {
     print(shown_prompt.unwrap_or_default())?;
     let mut has_printed = shown_prompt.is_some();
-    let generated = generation::generate(model, request, sampler, |piece| {
+    let generated = aotload_engine::generate(model, request, sampler, |piece| {
         has_printed = true;
         print(piece)
     });

@@ -8,8 +8,8 @@ use aotload::{LoadOptions, MemoryMonitor};
 use clap::Args;
 
 use super::{check_output, print_json};
-use crate::failure::tell;
 use crate::load_arguments::LoadArguments;
+use crate::logging::log;
 use crate::report::RunReport;
 use crate::tensor_file;
 
@@ -48,7 +48,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     let mut model =
         arguments.load.load(LoadOptions::new().check_inputs(!arguments.no_input_checks))?;
     if !arguments.no_input_checks && !model.report().checks_inputs {
-        tell(format_args!(
+        log(format_args!(
             "warning: {} has no input checks, so a wrong type or shape gives wrong numbers or a crash",
             artifact.display()
         ));
@@ -62,6 +62,6 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     if arguments.json {
         print_json(&report)?;
     }
-    tell(&report);
+    log(&report);
     Ok(())
 }

@@ -4,14 +4,15 @@ use std::net::TcpListener;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use aotload_server::{Settings, Worker};
 use clap::Args;
 use clap::builder::NonEmptyStringValueParser;
 
-use crate::chat::TemplateArguments;
-use crate::failure::tell;
+use crate::crash::{self, Interruption};
 use crate::language_arguments::LanguageArguments;
 use crate::load_arguments::size;
-use crate::server::{self, Settings, Worker};
+use crate::logging::log;
+use crate::template_arguments::TemplateArguments;
 
 #[derive(Args)]
 #[command(after_help = "Example:\n  aotload serve model.pt2 --port 8000")]
@@ -61,7 +62,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     let listener = TcpListener::bind((host.as_str(), *port))
         .with_context(|| format!("cannot listen on port {port} of {host}"))?;
     if arguments.api_key.is_none() && !listener.local_addr()?.ip().is_loopback() {
-        tell("warning: other machines can reach this server, and it has no --api-key");
+        log("warning: other machines can reach this server, and it has no --api-key");
     }
     let (model, tokenizer) = language.load(true)?;
     let template = arguments.template.find(&tokenizer)?;
@@ -72,8 +73,12 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         read_timeout: Duration::from_secs(arguments.read_timeout.into()),
         body_limit: arguments.max_body_size as usize,
         max_new_tokens: arguments.max_new_tokens.map_or(usize::MAX, |it| it as usize),
-        sampling: language.sampling.clone(),
+        sampling: language.sampling(),
         stop_texts: language.stop.clone(),
     };
-    server::serve(listener, settings, Worker { model, tokenizer, template })
+    // A panic then fails one request, and not the process.
+    crash::let_panics_unwind();
+    // tokio passes a signal on to the handler before its own, which would end the process.
+    let _interruption = Interruption::await_one();
+    Ok(aotload_server::serve(listener, settings, Worker { model, tokenizer, template })?)
 }

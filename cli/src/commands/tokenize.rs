@@ -4,14 +4,13 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use aotload::LoadOptions;
+use aotload_text::{Message, Tokenizer, TokenizerFiles, Variables, text_file};
 use clap::Args;
 use serde_json::json;
 
 use super::{print, print_json};
-use crate::chat::{ChatTemplate, Message, TemplateArguments, Variables};
 use crate::prompt_arguments::PromptArguments;
-use crate::text_file;
-use crate::tokenizer::{Tokenizer, TokenizerFiles};
+use crate::template_arguments::TemplateArguments;
 
 #[derive(Args)]
 #[command(
@@ -45,7 +44,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         Some(file) => {
             let messages: Vec<Message> = serde_json::from_str(&text_file::read(file)?)
                 .with_context(|| format!("{} is not a list of messages", file.display()))?;
-            let template = arguments.template.find(&tokenizer)?.ok_or_else(ChatTemplate::absent)?;
+            let template = arguments.template.require(&tokenizer)?;
             template.encode(&tokenizer, &messages, &Variables::new())?
         }
         None => tokenizer.encode(&arguments.prompt.text()?)?,

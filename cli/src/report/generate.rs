@@ -4,10 +4,10 @@ use std::fmt;
 use std::time::Duration;
 
 use aotload::{ByteSize, MemoryPeaks};
+use aotload_engine::{Generated, LanguageModel, StopReason};
 use serde::Serialize;
 
 use super::{Loaded, Peaks, counted};
-use crate::generation::{Generated, LanguageModel, StopReason};
 
 #[derive(Serialize)]
 pub struct GenerateReport {

@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use aotload::{ByteSize, Error, Input, Inspection, MemoryPlan, Survey};
+use aotload_engine::context_of;
 use serde::Serialize;
 
 use super::counted;
-use crate::generation::context_of;
 
 #[derive(Serialize)]
 pub struct InspectReport {

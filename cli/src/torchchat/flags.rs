@@ -4,7 +4,8 @@ use anyhow::Result;
 use clap::parser::ValueSource;
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches};
 
-use crate::failure::{tell, with_help};
+use crate::failure::with_help;
+use crate::logging::log;
 
 #[derive(Clone, Copy)]
 enum Answer {
@@ -67,7 +68,7 @@ impl OtherFlags {
         for (name, answer) in &self.0 {
             match answer {
                 Answer::Ignore { because_it } => {
-                    tell(format_args!("note: --{name} {because_it}, and is ignored"));
+                    log(format_args!("note: --{name} {because_it}, and is ignored"));
                 }
                 Answer::Refuse { because_aotload } => {
                     let problem = format!("--{name} is not supported");

@@ -2,7 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
-use aotload_abi::{Host, ProxyNodes, System};
+use aotload_abi::System;
+use aotload_abi::backends::{Native, ProxyNodes};
 
 use super::installation::Installation;
 use super::is_torchs;
@@ -28,7 +29,7 @@ impl Chosen {
 /// The imports that the native backend lacks, in order.
 pub(crate) fn beyond_native(artifact: &Artifact, system: &System) -> Vec<String> {
     let lacking =
-        artifact.elf.imports().filter(|it| !Host::supplies(it.name) && is_torchs(it, system));
+        artifact.elf.imports().filter(|it| !Native::supplies(it.name) && is_torchs(it, system));
     let mut names = Vec::from_iter(lacking.map(|import| import.name.to_owned()));
     names.sort();
     names

@@ -34,7 +34,7 @@ pub(crate) fn ready_gpu(
     }
     let is_product = |name: &str| name.starts_with("aoti_torch_cuda_") && name.ends_with("mm_out");
     if backend == Backend::Native && artifact.elf.imports().any(|symbol| is_product(symbol.name)) {
-        gpu.start_cublas()?;
+        gpu.start_cublas(&super::python::site_packages())?;
     }
     Ok(gpu)
 }

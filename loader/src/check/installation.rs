@@ -4,8 +4,9 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::{env, fmt, fs, iter};
 
-use aotload_abi::{Libtorch, site_packages, sites_under};
+use aotload_abi::backends::Libtorch;
 
+use super::python::{site_packages, sites_under};
 use crate::open::TorchVersions;
 
 /// Names the installation, which ends the search.

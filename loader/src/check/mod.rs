@@ -4,6 +4,7 @@ mod backend;
 mod gpu;
 mod installation;
 mod instructions;
+mod python;
 mod system;
 
 use aotload_abi::{Gpu, System};

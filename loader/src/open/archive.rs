@@ -10,7 +10,7 @@ use std::sync::Arc;
 use memchr::memmem;
 use zip::{CompressionMethod, ZipArchive};
 
-use super::package::Members;
+use super::members::Members;
 use super::{MappedFile, Part, limits};
 use crate::{ByteSize, ErrorKind};
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use aotload_abi::ProxyNodes;
+use aotload_abi::backends::ProxyNodes;
 use serde_json::Value;
 
 use super::package::{KERNEL_SOURCE, METADATA, NODES};

@@ -7,8 +7,8 @@ use std::sync::Arc;
 
 use super::archive::Archive;
 use super::folder::Folder;
+use super::members::Members;
 use super::models::{Choice, belongs_to, choose, file_name};
-use super::package::Members;
 use super::{MappedFile, limits};
 use crate::{Error, ErrorKind, LoadOptions, Packaging};
 
@@ -29,7 +29,7 @@ impl LoadOptions {
     /// ```
     pub fn attachments(&self, path: impl AsRef<Path>) -> Result<BTreeMap<String, Vec<u8>>, Error> {
         let path = path.as_ref();
-        attachments(path, self.choice(Choice::Obvious)).map_err(|kind| Error::about(path, kind))
+        attachments(path, self.choice(Choice::Obvious)).map_err(|kind| Error::with_path(path, kind))
     }
 }
 

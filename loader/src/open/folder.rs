@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use super::package::Members;
+use super::members::Members;
 use super::{MappedFile, Part, limits};
 use crate::ErrorKind;
 

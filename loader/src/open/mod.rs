@@ -9,6 +9,7 @@ mod file;
 mod folder;
 mod foreign;
 mod limits;
+mod members;
 mod models;
 mod package;
 mod truncation;

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use super::archive::Archive;
 use super::folder::Folder;
+use super::members::Members;
 use super::models::{Choice, DEFAULT_MODEL, belongs_to, choose, file_name};
 use super::{Elf, MappedFile, Part, foreign, limits};
 use crate::{ErrorKind, Packaging};
@@ -14,14 +15,6 @@ pub(super) const METADATA: &str = "_metadata.json";
 pub(super) const NODES: &str = ".json";
 const BLOB: &str = "_weights.blob";
 pub(super) const KERNEL_SOURCE: &str = ".kernel.cpp";
-
-/// The files of a package, by their paths.
-pub(super) trait Members {
-    fn names(&self) -> Vec<String>;
-    fn len(&mut self, name: &str) -> Result<u64, ErrorKind>;
-    fn read(&mut self, name: &str) -> Result<Vec<u8>, ErrorKind>;
-    fn map(&mut self, name: &str) -> Result<Part, ErrorKind>;
-}
 
 pub(crate) struct Package {
     pub packaging: Packaging,

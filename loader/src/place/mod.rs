@@ -12,7 +12,6 @@ use std::sync::Arc;
 use aotload_abi::{Container, Tensor};
 use places::Places;
 use read_ahead::ReadAhead;
-pub(crate) use stream::Ring;
 
 use crate::link::Linked;
 use crate::open::{MappedFile, Part, while_unchanged};

@@ -16,42 +16,9 @@ use super::source::Source;
 use crate::open::{MappedFile, PAGE};
 use crate::options::Observer;
 use crate::plan::Home;
+use crate::ring::{Ring, cpus};
 use crate::weights::{Sources, files_of};
 use crate::{ErrorKind, LoadMode, LoadOptions, Progress, UploadReport};
-
-/// The shape of the ring.
-pub(crate) struct Ring {
-    chunk_len: usize,
-    readers: usize,
-}
-
-impl Ring {
-    pub fn of(options: &LoadOptions) -> Result<Self, ErrorKind> {
-        let chunk_len = match options.chunk_bytes {
-            0 => 4 << 20,
-            len @ PAGE..=0x4000_0000 => len.next_multiple_of(PAGE),
-            len => return Err(refuse("in chunks of 4 KiB to 1 GiB", format!("{len} bytes"))),
-        };
-        let readers = match options.readers {
-            0 => cpus().clamp(4, 12),
-            readers @ ..=256 => readers,
-            readers => return Err(refuse("by up to 256 readers", readers.to_string())),
-        };
-        Ok(Self { chunk_len, readers })
-    }
-
-    pub fn pinned_bytes(&self) -> u64 {
-        (self.readers * Uploader::SLOTS * self.chunk_len) as u64
-    }
-}
-
-fn cpus() -> usize {
-    thread::available_parallelism().map_or(1, usize::from)
-}
-
-fn refuse(allowed: &str, given: String) -> ErrorKind {
-    ErrorKind::InvalidInput(format!("can be read {allowed}, not {given}"))
-}
 
 struct Job<'a> {
     /// An index into the sources.

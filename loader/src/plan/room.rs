@@ -2,7 +2,7 @@
 
 use aotload_abi::{Gpu, available_host_memory};
 
-use crate::place::Ring;
+use crate::ring::Ring;
 use crate::{Device, ErrorKind, LoadOptions};
 
 /// The memory that a load may use, in bytes.

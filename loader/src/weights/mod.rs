@@ -7,7 +7,7 @@ use std::borrow::Borrow;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use aotload_abi::Tensor;
+use aotload_abi::{Account, Tensor};
 use made::Made;
 
 use crate::open::{MappedFile, Part};
@@ -68,7 +68,11 @@ pub(crate) fn from_checkpoints(
         } else {
             let values =
                 Tensor::from_bytes(constant.dtype(), constant.shape(), tensor.part.bytes())?;
-            made.add(at, constant, values.with_strides(&constant.record.strides)?.bytes()?)?;
+            made.add(
+                at,
+                constant,
+                values.with_strides(&constant.record.strides, Account::NONE)?.bytes()?,
+            )?;
         }
     }
     made.finish(&mut sources)?;

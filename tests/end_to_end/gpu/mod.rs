@@ -9,6 +9,7 @@ mod large;
 mod libraries;
 mod libtorch;
 mod loading;
+mod neighbours;
 mod refusals;
 mod weights;
 

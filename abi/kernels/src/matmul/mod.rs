@@ -10,7 +10,7 @@ use crate::simd::Simd;
 use crate::{Batch, BatchMut, Cpu, Error, pool};
 
 /// `alpha * scales * (left × right) + beta * addend`
-pub struct Product<'a> {
+pub struct Matmul<'a> {
     /// `[batch, head, m, k]`
     pub left: Batch<'a>,
     /// `[batch, head, k, n]`
@@ -24,8 +24,8 @@ pub struct Product<'a> {
 }
 
 /// Computes `product` into `output`, which is `[batch, head, m, n]`.
-pub fn matmul(cpu: Cpu, product: Product, output: BatchMut) -> Result<(), Error> {
-    let Product { left, right, alpha, scales, addend } = product;
+pub fn matmul(cpu: Cpu, operands: Matmul, output: BatchMut) -> Result<(), Error> {
+    let Matmul { left, right, alpha, scales, addend } = operands;
     let shape @ [batches, heads, m, n] = output.shape();
     let k = left.shape()[3];
     if left.shape() != [batches, heads, m, k] || right.shape() != [batches, heads, k, n] {
@@ -46,7 +46,7 @@ pub fn matmul(cpu: Cpu, product: Product, output: BatchMut) -> Result<(), Error>
     })
 }
 
-/// One matrix of a [`Product`].
+/// One matrix of a [`Matmul`].
 #[derive(Clone, Copy)]
 pub(crate) struct Terms<'a> {
     left: Matrix<'a>,

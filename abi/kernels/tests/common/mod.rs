@@ -1,13 +1,13 @@
 //! Random operands in awkward layouts, and a pool of plain threads.
 
-use aotload_kernels::{Batch, BatchMut, Float, Layout, Pool};
+use aotload_kernels::{Batch, BatchMut, Float, Layout, ThreadPool};
 use rand::prelude::*;
 
 pub const FLOATS: [Float; 3] = [Float::F32, Float::Bf16, Float::F16];
 
 pub struct Threads(pub usize);
 
-impl Pool for Threads {
+impl ThreadPool for Threads {
     fn threads(&self) -> usize {
         self.0
     }

@@ -1,0 +1,160 @@
+//! A cuBLAS handle, and its one call that we need.
+
+mod api;
+mod find;
+
+use std::ffi::{c_int, c_void};
+use std::path::PathBuf;
+use std::ptr;
+use std::sync::Arc;
+
+use api::{Api, Handle, Status};
+use cudarc::cublas::sys::{cublasComputeType_t, cublasGemmAlgo_t, cublasOperation_t, cudaDataType};
+use cudarc::driver::sys::CUdeviceptr;
+
+use crate::{Driver, Error, Stream};
+
+/// The type of all three matrices.
+#[derive(Clone, Copy, PartialEq)]
+#[expect(missing_docs)]
+pub enum Precision {
+    F32,
+    Bf16,
+    F16,
+    F64,
+}
+
+/// A batch of column-major matrices. Distances are in elements.
+#[expect(missing_docs)]
+pub struct Matrix {
+    pub address: CUdeviceptr,
+    pub leading: c_int,
+    pub transpose: bool,
+    pub batch_stride: usize,
+}
+
+/// `sum = alpha * first × second + beta * sum`, `count` times. `first` is m × k and `second` is
+/// k × n, after any transposing.
+#[expect(missing_docs)]
+pub struct Gemm {
+    pub precision: Precision,
+    pub count: c_int,
+    pub m: c_int,
+    pub n: c_int,
+    pub k: c_int,
+    pub alpha: f64,
+    pub beta: f64,
+    pub first: Matrix,
+    pub second: Matrix,
+    pub sum: Matrix,
+}
+
+/// A handle that queues its work on one stream.
+pub(crate) struct Cublas {
+    api: Api,
+    handle: Handle,
+    stream: Arc<Stream>,
+}
+
+impl Cublas {
+    pub(crate) fn start(stream: Arc<Stream>, site_packages: &[PathBuf]) -> Result<Self, Error> {
+        let api = find::library(&stream.device, site_packages)?;
+        let (mut handle, owner) = (ptr::null_mut(), Arc::clone(&stream));
+        let _current = stream.enter()?;
+        // SAFETY: the context is current, and the handle keeps it alive.
+        check_allocating(&api, stream.driver(), "cublasCreate", unsafe {
+            (api.create)(&mut handle)
+        })?;
+        let cublas = Self { api, handle, stream: owner };
+        // SAFETY: the handle and the stream belong to the current context.
+        api.check("cublasSetStream", unsafe { (api.set_stream)(handle, stream.handle.cast()) })?;
+        Ok(cublas)
+    }
+
+    pub(crate) fn version(&self) -> String {
+        let [major, minor, _] = self.api.version;
+        format!("{major}.{minor}")
+    }
+
+    /// The math mode is cuBLAS's default, which is also torch's. So `f32` inputs are not rounded
+    /// to TF32, and a `bf16` or `f16` product that is split may add its parts in that narrow type.
+    ///
+    /// # Safety
+    /// As for [`Gpu::gemm`](crate::Gpu::gemm).
+    pub(crate) unsafe fn gemm(&self, gemm: &Gemm) -> Result<(), Error> {
+        let kind = match gemm.precision {
+            Precision::F32 => cudaDataType::CUDA_R_32F,
+            Precision::Bf16 => cudaDataType::CUDA_R_16BF,
+            Precision::F16 => cudaDataType::CUDA_R_16F,
+            Precision::F64 => cudaDataType::CUDA_R_64F,
+        };
+        let doubles = [gemm.alpha, gemm.beta];
+        let singles = doubles.map(|factor| factor as f32);
+        let (compute, [alpha, beta]): (_, [*const c_void; 2]) = if gemm.precision == Precision::F64
+        {
+            (cublasComputeType_t::CUBLAS_COMPUTE_64F, doubles.each_ref().map(untyped))
+        } else {
+            (cublasComputeType_t::CUBLAS_COMPUTE_32F, singles.each_ref().map(untyped))
+        };
+        let matrices = [&gemm.first, &gemm.second, &gemm.sum];
+        let [a, b, c] = matrices.map(|matrix| ptr::without_provenance_mut(matrix.address as usize));
+        let [stride_a, stride_b, stride_c] = matrices.map(|matrix| matrix.batch_stride as i64);
+        let [op_a, op_b, _] = matrices.map(|matrix| match matrix.transpose {
+            true => cublasOperation_t::CUBLAS_OP_T,
+            false => cublasOperation_t::CUBLAS_OP_N,
+        });
+        let [lda, ldb, ldc] = matrices.map(|matrix| matrix.leading);
+        let &Gemm { count, m, n, k, .. } = gemm;
+        let (handle, algorithm) = (self.handle, cublasGemmAlgo_t::CUBLAS_GEMM_DFALT);
+        // SAFETY: the caller vouches for the matrices, and the factors are read during the call.
+        let status = unsafe {
+            if count == 1 {
+                (self.api.gemm)(
+                    handle, op_a, op_b, m, n, k, alpha, a, kind, lda, b, kind, ldb, beta, c, kind,
+                    ldc, compute, algorithm,
+                )
+            } else {
+                (self.api.batched_gemm)(
+                    handle, op_a, op_b, m, n, k, alpha, a, kind, lda, stride_a, b, kind, ldb,
+                    stride_b, beta, c, kind, ldc, stride_c, count, compute, algorithm,
+                )
+            }
+        };
+        check_allocating(&self.api, self.stream.driver(), "cublasGemmEx", status)
+    }
+}
+
+/// For a call that may load kernels. If they do not fit, cuBLAS often says only that it failed, so
+/// such a status on a full device is taken for a shortage too.
+fn check_allocating(
+    api: &Api,
+    driver: &Driver,
+    call: &'static str,
+    status: Status,
+) -> Result<(), Error> {
+    const NOT_INITIALIZED: Status = 1;
+    const ALLOC_FAILED: Status = 3;
+    const EXECUTION_FAILED: Status = 13;
+    const INTERNAL_ERROR: Status = 14;
+    const NEARLY_FULL: usize = 64 << 20;
+    let free = match status {
+        ALLOC_FAILED => Some(driver.free_bytes().unwrap_or(0)),
+        NOT_INITIALIZED | EXECUTION_FAILED | INTERNAL_ERROR => {
+            driver.free_bytes().filter(|&free| free < NEARLY_FULL)
+        }
+        _ => None,
+    };
+    free.map_or_else(|| api.check(call, status), |free| Err(Error::out_of_device_memory(0, free)))
+}
+
+fn untyped<T>(value: &T) -> *const c_void {
+    ptr::from_ref(value).cast()
+}
+
+impl Drop for Cublas {
+    fn drop(&mut self) {
+        // SAFETY: the handle is ours, and is not used again.
+        let destroy = || unsafe { (self.api.destroy)(self.handle) };
+        self.stream.release(|_| self.api.check("cublasDestroy", destroy()));
+    }
+}

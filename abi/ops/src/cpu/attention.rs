@@ -1,0 +1,44 @@
+//! Fused attention.
+
+use aotload_kernels::{self as kernels, Attention};
+use aotload_tensor::{DType, Dims, Error, Tensor, strides_in_order};
+
+use super::{Context, input, target};
+
+/// The result, and the logarithm of each softmax's sum.
+pub fn flash_attention(
+    cx: Context,
+    [queries, keys, values]: [&Tensor; 3],
+    mask: Option<&Tensor>,
+    dropout: f64,
+    causal: bool,
+    scale: Option<f64>,
+) -> Result<[Tensor; 2], Error> {
+    if dropout != 0.0 {
+        return Err(Error::Unsupported("attention with dropout".into()));
+    }
+    let &[batches, heads, query_count, width] = queries.sizes() else {
+        return Err(Error::Invalid(format!("the queries' shape is {:?}", queries.sizes())));
+    };
+    let attention = Attention {
+        queries: input(queries)?,
+        keys: input(keys)?,
+        values: input(values)?,
+        mask: mask.map(input).transpose()?,
+        causal,
+        scale: scale.unwrap_or(1.0 / (width as f64).sqrt()) as f32,
+    };
+    let mut output = Tensor::allocate(
+        queries.dtype(),
+        queries.sizes().into(),
+        queries.dense_strides()?,
+        cx.account,
+    )?;
+    let sizes = Dims::from([batches, heads, query_count, 1]);
+    let strides = strides_in_order(&sizes, [0, 2, 1, 3].into_iter())?;
+    let mut log_sums = Tensor::allocate(DType::F32, sizes, strides, cx.account)?;
+    let (output_bytes, log_sum_bytes) = (target(&mut output)?, target(&mut log_sums)?);
+    cx.run(|cpu| kernels::attention(cpu, attention, output_bytes, log_sum_bytes))?;
+    let (sizes, strides) = (log_sums.sizes()[..3].into(), log_sums.strides()[..3].into());
+    Ok([output, log_sums.reinterpret(sizes, strides, 0)?])
+}

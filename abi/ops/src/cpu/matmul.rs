@@ -1,0 +1,128 @@
+//! Matmuls, with plain and with quantized weights.
+
+use aotload_kernels::{self as kernels, Batch, BatchMut, Float, Int4Matmul, Int4Packing, Matmul};
+use aotload_tensor::{DType, Error, Tensor};
+
+use super::{Context, input, kernel_error, layout, layout_as, mismatch, reshape, target};
+
+/// `output = alpha * left × right + beta * addend`, for matrices or batches of them.
+///
+/// # Safety
+/// No other thread may use the elements of `output`, and no slice of them may be alive.
+pub unsafe fn matmul(
+    cx: Context,
+    output: &Tensor,
+    left: &Tensor,
+    right: &Tensor,
+    alpha: f64,
+    addend: Option<(f64, &Tensor)>,
+) -> Result<(), Error> {
+    let left = &apart_from(cx, output, left)?;
+    let right = &apart_from(cx, output, right)?;
+    let term = addend.map(|(_, term)| apart_from(cx, output, term)).transpose()?;
+    let term = term.as_ref().map(input).transpose()?;
+    let addend = addend.map(|(beta, _)| beta as f32).zip(term);
+    let (left, right) = (input(left)?, input(right)?);
+    let operands = Matmul { left, right, alpha: alpha as f32, scales: None, addend };
+    // SAFETY: no input shares a byte with the output, and the caller vouches for the rest.
+    let target = BatchMut::new(unsafe { output.bytes_in_place() }?, layout(output)?)
+        .map_err(kernel_error)?;
+    cx.run(|cpu| kernels::matmul(cpu, operands, target))
+}
+
+/// `tensor`, or a copy if writing `output` could change it.
+fn apart_from(cx: Context, output: &Tensor, tensor: &Tensor) -> Result<Tensor, Error> {
+    if output.overlaps(tensor)? { tensor.copy_with_strides(cx.account) } else { Ok(tensor.clone()) }
+}
+
+/// `left × weightsᵀ`, with a scale for each row of the weights.
+pub fn int8_matmul(
+    cx: Context,
+    left: &Tensor,
+    weights: &Tensor,
+    scales: &Tensor,
+) -> Result<Tensor, Error> {
+    let mut output = output_of(cx, left, weights, DType::I8)?;
+    let columns = weights.permute([1, 0]);
+    let right = Batch::new(columns.bytes()?, layout_as(&columns, Some(Float::I8))?)
+        .map_err(kernel_error)?;
+    let scales = Some(input(scales)?);
+    let operands = Matmul { left: input(left)?, right, alpha: 1.0, scales, addend: None };
+    let target = target(&mut output)?;
+    cx.run(|cpu| kernels::matmul(cpu, operands, target))?;
+    Ok(output)
+}
+
+/// `left × weightsᵀ`, with a scale and a zero for each group in each row of the weights.
+pub fn int4_matmul(
+    cx: Context,
+    left: &Tensor,
+    weights: &Tensor,
+    scales: &Tensor,
+    packing: Int4Packing,
+) -> Result<Tensor, Error> {
+    let mut output = output_of(cx, left, weights, DType::U8)?;
+    let &[groups, columns, 2] = scales.sizes() else { return Err(mismatch(&[weights, scales])) };
+    let (weights, scales) =
+        (reshape(cx, weights, weights.sizes())?, reshape(cx, scales, &[groups, 2 * columns])?);
+    let operands = Int4Matmul {
+        left: input(left)?,
+        weights: weights.bytes()?,
+        packing,
+        scales_and_zeros: input(&scales)?,
+    };
+    let target = target(&mut output)?;
+    cx.run(|cpu| kernels::int4_matmul(cpu, operands, target))?;
+    Ok(output)
+}
+
+fn output_of(
+    cx: Context,
+    left: &Tensor,
+    weights: &Tensor,
+    stored_as: DType,
+) -> Result<Tensor, Error> {
+    match (left.sizes(), weights.sizes()) {
+        _ if weights.dtype() != stored_as => {
+            Err(Error::Unsupported(format!("quantized weights stored as {}", weights.dtype())))
+        }
+        (&[rows, _], &[columns, _]) => Tensor::zeros(left.dtype(), &[rows, columns], cx.account),
+        _ => Err(mismatch(&[left, weights])),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn multiply(
+        output: &Tensor,
+        left: &Tensor,
+        right: &Tensor,
+        alpha: f64,
+        addend: Option<(f64, &Tensor)>,
+    ) -> Result<(), Error> {
+        let cx = Context { threads: &kernels::Serial, account: aotload_tensor::Account::NONE };
+        // SAFETY: each test has its own tensors, and holds no slice.
+        unsafe { matmul(cx, output, left, right, alpha, addend) }
+    }
+
+    fn square(values: [f32; 4]) -> Tensor {
+        Tensor::from_bytes(DType::F32, &[2, 2], values.map(f32::to_le_bytes).as_flattened())
+            .unwrap()
+    }
+
+    #[test]
+    fn a_matmul_may_overwrite_its_operands() {
+        let x = square([1.0, 2.0, 3.0, 4.0]);
+        multiply(&x, &x, &x, 1.0, Some((1.0, &x))).unwrap();
+        assert_eq!(x.to_f32().unwrap(), [8.0, 12.0, 18.0, 26.0]);
+    }
+
+    #[test]
+    fn a_matmul_of_another_type_is_refused_by_name() {
+        let x = Tensor::from_bytes(DType::I8, &[1, 1], &[1]).unwrap();
+        let refusal = multiply(&x, &x, &x, 1.0, None).unwrap_err().to_string();
+        assert_eq!(refusal, "multiplying int8 tensors of 2 dimensions is not supported");
+    }
+}

@@ -1,0 +1,143 @@
+//! Operators on the CPU, and what their adapters to the kernels share.
+
+pub mod attention;
+pub mod convolution;
+pub mod embedding_bag;
+pub mod indexing;
+pub mod matmul;
+pub mod ordering;
+pub mod pooling;
+pub mod random;
+pub mod scans;
+pub mod scatter;
+
+use aotload_kernels::{self as kernels, Batch, BatchMut, Cpu, Float, Isa, Layout, ThreadPool};
+use aotload_tensor::{
+    Account, DType, Dims, Error, Tensor, offsets, row_major, strides_in_order, wrap,
+};
+
+/// What an operator may use.
+#[derive(Clone, Copy)]
+pub struct Context<'a> {
+    pub threads: &'a dyn ThreadPool,
+    /// For its results and its temporary tensors.
+    pub account: &'a Account,
+}
+
+impl Context<'_> {
+    fn run(self, kernel: impl FnOnce(Cpu) -> Result<(), kernels::Error>) -> Result<(), Error> {
+        kernel(Cpu { isa: Isa::best(), pool: self.threads }).map_err(kernel_error)
+    }
+}
+
+fn kernel_error(error: kernels::Error) -> Error {
+    match error {
+        kernels::Error::OutOfMemory(bytes) => Error::out_of_memory(bytes),
+        other => Error::Invalid(other.to_string()),
+    }
+}
+
+/// The kernels' name for the type, if they compute in it.
+fn float_of(dtype: DType) -> Option<Float> {
+    match dtype {
+        DType::F32 => Some(Float::F32),
+        DType::Bf16 => Some(Float::Bf16),
+        DType::F16 => Some(Float::F16),
+        _ => None,
+    }
+}
+
+/// The tensor as the kernels see it, with leading dimensions of size 1 added.
+fn layout(tensor: &Tensor) -> Result<Layout, Error> {
+    layout_as(tensor, float_of(tensor.dtype()))
+}
+
+fn layout_as(tensor: &Tensor, float: Option<Float>) -> Result<Layout, Error> {
+    let (dtype, rank) = (tensor.dtype(), tensor.sizes().len());
+    let (Some(float), Some(added)) = (float, 4usize.checked_sub(rank)) else {
+        return Err(Error::Unsupported(format!(
+            "multiplying {dtype} tensors of {rank} dimensions"
+        )));
+    };
+    let mut layout = Layout { float, shape: [1; 4], strides: [0; 4] };
+    layout.shape[added..].copy_from_slice(tensor.sizes());
+    layout.strides[added..].copy_from_slice(tensor.strides());
+    Ok(layout)
+}
+
+fn input(tensor: &Tensor) -> Result<Batch<'_>, Error> {
+    Batch::new(tensor.bytes()?, layout(tensor)?).map_err(kernel_error)
+}
+
+/// For a tensor that is new.
+fn target(tensor: &mut Tensor) -> Result<BatchMut<'_>, Error> {
+    let layout = layout(tensor)?;
+    BatchMut::new(tensor.bytes_mut()?, layout).map_err(kernel_error)
+}
+
+/// A row-major view of the same values with other sizes, or a copy if they do not lie so.
+fn reshape(cx: Context, tensor: &Tensor, sizes: &[usize]) -> Result<Tensor, Error> {
+    let packed = tensor.with_strides(&row_major(tensor.sizes())?, cx.account)?;
+    packed.reinterpret(sizes.into(), row_major(sizes)?, 0)
+}
+
+fn mismatch(tensors: &[&Tensor]) -> Error {
+    let shapes = Vec::from_iter(tensors.iter().map(|tensor| tensor.sizes()));
+    Error::Invalid(format!("the shapes {shapes:?} do not fit together"))
+}
+
+/// The lines of a tensor along one dimension. A tensor with no dimension is one line.
+struct Lines {
+    /// With 1 for that dimension.
+    sizes: Dims,
+    strides: Dims,
+    len: usize,
+    step: usize,
+}
+
+impl Lines {
+    fn of(tensor: &Tensor, dimension: i64) -> Result<Self, Error> {
+        let (mut sizes, strides) = (Dims::from(tensor.sizes()), Dims::from(tensor.strides()));
+        let along = wrap(dimension, sizes.len().max(1), "dimension")?;
+        let len = sizes.get_mut(along).map_or(1, |size| std::mem::replace(size, 1));
+        Ok(Self { step: strides.get(along).copied().unwrap_or(0), sizes, strides, len })
+    }
+
+    /// The offsets of each line's elements.
+    fn each(&self) -> impl Iterator<Item = impl Iterator<Item = usize>> {
+        let starts = offsets(&self.sizes, &self.strides);
+        starts.map(move |start| (0..self.len).map(move |at| start + at * self.step))
+    }
+}
+
+/// The dimensions of `[batch, channel, ...]` with the channels moved innermost.
+fn channels_last(rank: usize) -> impl DoubleEndedIterator<Item = usize> {
+    (0..rank).filter(|&dimension| dimension != 1).chain([1])
+}
+
+/// Whether torch takes these strides for channels-last ones, where sizes of 1 leave it a choice.
+fn looks_channels_last(sizes: &[usize], strides: &[usize]) -> bool {
+    if !matches!(sizes.len(), 4 | 5) || strides[1] == 0 || sizes.contains(&0) {
+        return false;
+    }
+    let mut least = 0;
+    channels_last(sizes.len()).rev().all(|dimension| {
+        let is_ambiguous = dimension == 0 && least == strides[1];
+        let is_outside = strides[dimension] >= least;
+        least = strides[dimension].saturating_mul(sizes[dimension]);
+        is_outside && !is_ambiguous
+    })
+}
+
+fn new_image(
+    cx: Context,
+    dtype: DType,
+    sizes: Dims,
+    is_channels_last: bool,
+) -> Result<Tensor, Error> {
+    let strides = match is_channels_last {
+        true => strides_in_order(&sizes, channels_last(sizes.len()))?,
+        false => row_major(&sizes)?,
+    };
+    Tensor::allocate(dtype, sizes, strides, cx.account)
+}

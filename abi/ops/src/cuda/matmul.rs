@@ -1,0 +1,138 @@
+//! Matmuls of device tensors with any strides, in terms that cuBLAS takes.
+
+use std::ffi::c_int;
+
+use aotload_cuda::{Gemm, Gpu, Matrix, Precision};
+use aotload_tensor::{Account, DType, Dims, Error, Tensor, row_major};
+
+/// `output = alpha * left × right + beta * addend`, for matrices or batches of them. It writes
+/// over an input only in its last copy, so it can be repeated after a failure.
+///
+/// # Safety
+/// The GPU's context must be current, and no other stream may use the elements of `output`.
+pub unsafe fn matmul(
+    gpu: &Gpu,
+    account: &Account,
+    output: &Tensor,
+    [left, right]: [&Tensor; 2],
+    alpha: f64,
+    addend: Option<(f64, &Tensor)>,
+) -> Result<(), Error> {
+    let [output, left, right] = &[batch(output)?, batch(left)?, batch(right)?];
+    let ([count, rows, cols], inner) = (shape(output), shape(left)[2]);
+    if (shape(left), shape(right)) != ([count, rows, inner], [count, inner, cols]) {
+        let shapes = [output, left, right].map(shape);
+        return Err(Error::Invalid(format!("the shapes {shapes:?} do not fit together")));
+    }
+    // As in torch, a term that counts for nothing is not read, so its NaNs do not spread.
+    let addend = addend.filter(|(beta, _)| *beta != 0.0);
+    let term = addend.map(|(_, term)| term.expand(output.sizes())).transpose()?;
+    if [left, right].into_iter().chain(&term).any(|input| input.dtype() != output.dtype()) {
+        return Err(Error::Unsupported("multiplying tensors of different types".into()));
+    }
+    if output.numel() == 0 {
+        return Ok(());
+    }
+    let allocate = |shape: [usize; 3]| {
+        Tensor::allocate_in(
+            Some(&gpu.pool),
+            output.dtype(),
+            shape[..].into(),
+            row_major(&shape)?,
+            account,
+        )
+    };
+    if inner == 0 {
+        let (left, right) = (allocate([count, rows, 1])?, allocate([count, 1, cols])?);
+        let stream = gpu.stream();
+        // SAFETY: the tensors are new and have those lengths, and the caller vouches for the rest.
+        unsafe {
+            for it in [&left, &right] {
+                stream.driver().cuMemsetD8Async(
+                    it.device_address()?,
+                    0,
+                    it.storage().size(),
+                    stream.handle(),
+                )?;
+            }
+            return matmul(gpu, account, output, [&left, &right], alpha, addend);
+        }
+    }
+
+    let mut in_place = column_major(&transposed(output)?).is_some();
+    for input in [left, right].into_iter().chain(&term) {
+        in_place &= !output.overlaps(input)?;
+    }
+    let result = if in_place { output.clone() } else { allocate(shape(output))? };
+    if let Some(term) = &term {
+        // SAFETY: the result is new, or else the caller vouches for it.
+        unsafe { result.copy_from(term, account) }?;
+    }
+    // cuBLAS is column-major, so it computes the transpose: rightᵀ × leftᵀ.
+    let [(first, _first), (second, _second), (sum, _)] =
+        [operand(right, account)?, operand(left, account)?, operand(&result, account)?];
+    let (precision, beta) = (precision(output.dtype())?, addend.map_or(0.0, |(beta, _)| beta));
+    let [count, m, n, k] = [narrow(count)?, narrow(cols)?, narrow(rows)?, narrow(inner)?];
+    // SAFETY: each matrix is a checked view of a live tensor, and the sum overlaps no other.
+    unsafe { gpu.gemm(&Gemm { precision, count, m, n, k, alpha, beta, first, second, sum }) }?;
+    // SAFETY: the caller's promise.
+    if in_place { Ok(()) } else { unsafe { output.copy_from(&result, account) } }
+}
+
+fn precision(dtype: DType) -> Result<Precision, Error> {
+    match dtype {
+        DType::F32 => Ok(Precision::F32),
+        DType::Bf16 => Ok(Precision::Bf16),
+        DType::F16 => Ok(Precision::F16),
+        DType::F64 => Ok(Precision::F64),
+        _ => Err(Error::Unsupported(format!("multiplying {dtype} tensors"))),
+    }
+}
+
+fn narrow(size: usize) -> Result<c_int, Error> {
+    size.try_into().map_err(|_| Error::Unsupported("a matrix with a size or stride of 2^31".into()))
+}
+
+/// A matrix becomes a batch of one.
+fn batch(tensor: &Tensor) -> Result<Tensor, Error> {
+    let with = |first, rest: &[usize]| [first].iter().chain(rest).copied().collect();
+    match tensor.sizes().len() {
+        2 => tensor.reinterpret(with(1, tensor.sizes()), with(0, tensor.strides()), 0),
+        3 => Ok(tensor.clone()),
+        rank => Err(Error::Unsupported(format!("multiplying tensors of {rank} dimensions"))),
+    }
+}
+
+fn three(dims: &[usize]) -> [usize; 3] {
+    [dims[0], dims[1], dims[2]]
+}
+
+fn shape(batch: &Tensor) -> [usize; 3] {
+    three(batch.sizes())
+}
+
+fn transposed(batch: &Tensor) -> Result<Tensor, Error> {
+    let swap = |dims: &[usize]| Dims::from_slice(&[dims[0], dims[2], dims[1]]);
+    batch.reinterpret(swap(batch.sizes()), swap(batch.strides()), 0)
+}
+
+/// The leading dimension, if each column is contiguous and no two overlap.
+fn column_major(batch: &Tensor) -> Option<usize> {
+    let ([_, rows, cols], [_, row_step, col_step]) = (shape(batch), three(batch.strides()));
+    let leading = if cols == 1 { rows } else { col_step };
+    ((rows == 1 || row_step == 1) && leading >= rows).then_some(leading)
+}
+
+/// The transpose of `batch` as cuBLAS sees it, and the tensor that holds it: a packed copy if
+/// neither the rows nor the columns are contiguous.
+fn operand(batch: &Tensor, account: &Account) -> Result<(Matrix, Tensor), Error> {
+    let (leading, transpose) = match (column_major(&transposed(batch)?), column_major(batch)) {
+        (Some(leading), _) => (leading, false),
+        (None, Some(leading)) => (leading, true),
+        (None, None) => {
+            return operand(&batch.copy_as(row_major(batch.sizes())?, account)?, account);
+        }
+    };
+    let (address, batch_stride) = (batch.device_address()?, batch.strides()[0]);
+    Ok((Matrix { address, leading: narrow(leading)?, transpose, batch_stride }, batch.clone()))
+}

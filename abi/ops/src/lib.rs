@@ -1,0 +1,12 @@
+//! The operators that an artifact calls out to, as plain functions on tensors.
+//!
+//! The artifact was compiled for the strides that torch gives each result, so ours are the same.
+//! An operator that writes to a tensor of the caller's is `unsafe`. This crate is internal to
+//! aotload and promises no stable interface.
+
+#![allow(missing_docs, reason = "most names and arguments are torch's own")]
+
+pub mod cpu;
+pub mod cuda;
+
+pub use aotload_kernels::{Int4Packing, math};

@@ -1,0 +1,154 @@
+//! The libtorch backend: PyTorch's own libraries, opened at run time.
+
+mod preload;
+mod proxy;
+mod shim;
+
+use std::ffi::{CStr, OsStr, c_void};
+use std::mem::MaybeUninit;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, PoisonError};
+
+use libloading::os::unix::{Library, RTLD_LAZY};
+use proxy::Proxy;
+pub use proxy::ProxyNodes;
+use shim::Shim;
+
+use crate::backend::{Backend, Handle, Opaque};
+use crate::host::{failure, openmp, table};
+use crate::system::{OpenMp, function, open};
+use crate::{Account, Error, Gpu, Tensor};
+
+const CPU_LIBRARY: &str = "libtorch_cpu.so";
+
+/// The part of torch's C interface that stays ours.
+const ALWAYS_OURS: [&str; 3] = [
+    "aoti_torch_check",
+    "aoti_torch_create_tensor_from_blob",
+    "aoti_torch_create_tensor_from_blob_v2",
+];
+
+/// What one model uses of libtorch. The libraries stay loaded after it.
+pub struct Libtorch {
+    /// Operator libraries first, then libtorch's own.
+    libraries: Vec<Library>,
+    shim: Shim,
+    proxy: Option<Proxy>,
+    openmp: OpenMp,
+}
+
+impl Libtorch {
+    /// The folder of the libtorch that this process has loaded. It cannot have a second one.
+    pub fn loaded() -> Option<PathBuf> {
+        // SAFETY: with this flag nothing is loaded. `dladdr` fills in `info` if it succeeds, with
+        // a name that lives as long as the library.
+        unsafe {
+            let library = Library::open(Some(CPU_LIBRARY), RTLD_LAZY | libc::RTLD_NOLOAD).ok()?;
+            let address: *const c_void = function(&library, "aoti_torch_device_type_cpu").ok()?;
+            let mut info = MaybeUninit::uninit();
+            (libc::dladdr(address, info.as_mut_ptr()) != 0).then_some(())?;
+            let name = CStr::from_ptr(info.assume_init().dli_fname);
+            Path::new(OsStr::from_bytes(name.to_bytes())).parent()?.canonicalize().ok()
+        }
+    }
+
+    /// Opens the libraries in `folder`, whose path has no links, and then those of operators.
+    /// Checks that each of `nodes` can be called.
+    ///
+    /// # Safety
+    /// All of them are code, which this runs.
+    pub unsafe fn open(
+        folder: &Path,
+        with_cuda: bool,
+        operator_libraries: &[PathBuf],
+        nodes: Option<&ProxyNodes>,
+    ) -> Result<Self, Error> {
+        static OPENING: Mutex<()> = Mutex::new(());
+        let _alone = OPENING.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(other) = Self::loaded().filter(|loaded| loaded != folder) {
+            return Err(Error::Link(format!(
+                "this process has the libtorch in {}",
+                other.display()
+            )));
+        }
+        // SAFETY: the caller's promise.
+        let open = |path: &Path| unsafe { open(path) };
+        if with_cuda {
+            // As in torch, one that does not open is left to whatever turns out to need it.
+            preload::libraries_for(folder).iter().for_each(|library| drop(open(library)));
+        }
+        let cpu = open(&folder.join(CPU_LIBRARY))?;
+        let cuda = with_cuda.then(|| open(&folder.join("libtorch_cuda.so"))).transpose()?;
+        // Most link against all of libtorch, whose GPU half is slow to load.
+        let with_the_rest = |path| open(&folder.join("libtorch.so")).and_then(|_| open(path));
+        let operators = operator_libraries.iter().map(|it| open(it).or_else(|_| with_the_rest(it)));
+        let mut libraries: Vec<Library> = operators.collect::<Result<_, _>>()?;
+        let (shim, openmp) = (Shim::find(&cpu)?, OpenMp::of_libtorch(&cpu)?);
+        let proxy = nodes.map(|nodes| Proxy::new(&cpu, nodes)).transpose()?;
+        libraries.extend([cpu].into_iter().chain(cuda));
+        Ok(Self { libraries, shim, proxy, openmp })
+    }
+
+    /// The address of a function or variable in these libraries, or in what they depend on.
+    fn symbol(&self, name: &str) -> Option<*const ()> {
+        // SAFETY: only the address is taken.
+        self.libraries.iter().find_map(|library| unsafe { function(library, name) }.ok())
+    }
+}
+
+impl Backend for Libtorch {
+    fn bind(&self, symbol: &str, is_torchs: bool) -> Option<*const ()> {
+        if symbol == "aoti_torch_proxy_executor_call_function" {
+            return Some(failure::proxy as *const ());
+        }
+        let is_ours = !symbol.starts_with("aoti_torch_") || ALWAYS_OURS.contains(&symbol);
+        // Its own copy of libgomp may have another name, and two teams would fight.
+        let theirs = || self.symbol(symbol).filter(|_| is_torchs || openmp::is_openmp(symbol));
+        table::find(symbol).filter(|_| is_ours).or_else(theirs)
+    }
+
+    /// Only the dynamic linker can bind their thread-local variables.
+    fn keeps_dependency(&self, library: &str) -> bool {
+        matches!(library, "libc10.so" | CPU_LIBRARY)
+    }
+
+    fn give(
+        &self,
+        tensor: Tensor,
+        opaque: Option<Opaque>,
+        gpu: Option<&Gpu>,
+    ) -> Result<Handle, Error> {
+        self.shim.view_of(&tensor, opaque, gpu)
+    }
+
+    /// A copy, since the handle may be a view of an input or a constant.
+    unsafe fn take(&self, handle: Handle, gpu: Option<&Gpu>) -> Result<Option<Tensor>, Error> {
+        let copy = || {
+            // SAFETY: the handle is live until the copy has been made.
+            let copy = unsafe { self.shim.borrow(handle, gpu) }?.copy_dense(Account::NONE)?;
+            gpu.map_or(Ok(()), Gpu::finish)?;
+            Ok(copy)
+        };
+        let copy = (!handle.is_null()).then(copy).transpose();
+        // SAFETY: the caller's promise.
+        unsafe { self.discard(handle) };
+        copy
+    }
+
+    unsafe fn discard(&self, handle: Handle) {
+        // SAFETY: the caller's promise. Null is deleted as nothing.
+        unsafe { (self.shim.delete_tensor_object)(handle) };
+    }
+
+    fn openmp(&self) -> Option<&OpenMp> {
+        Some(&self.openmp)
+    }
+
+    unsafe fn call_node(&self, node: i32, ints: &[i64], tensors: &[Handle]) -> Result<(), Error> {
+        let proxy =
+            self.proxy.as_ref().ok_or_else(|| Error::Invalid("it lists no operators".into()))?;
+        // SAFETY: the caller's promise.
+        unsafe { proxy.call(&self.shim, node, ints, tensors) }
+    }
+}

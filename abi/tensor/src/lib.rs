@@ -1,0 +1,21 @@
+//! Tensors: element types, storage on the host or a GPU, strided views, and copies.
+//!
+//! Whatever allocates takes the [`Account`] that the bytes count against. A write through `&Tensor`
+//! is always `unsafe`, since clones share their storage. This crate is internal to aotload and
+//! promises no stable interface.
+
+mod account;
+mod dtype;
+mod error;
+mod host_memory;
+mod layout;
+mod storage;
+mod tensor;
+
+pub use account::Account;
+pub use dtype::DType;
+pub use error::Error;
+pub use host_memory::{ProcessMemory, available_host_memory};
+pub use layout::{Dims, extent, offsets, row_major, strides_in_order, wrap};
+pub use storage::{DEVICE_CPU, DEVICE_CUDA, Storage};
+pub use tensor::{Elements, ElementsMut, Number, Tensor};

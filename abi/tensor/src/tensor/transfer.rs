@@ -1,0 +1,104 @@
+//! Moves tensors to, from and within a GPU.
+
+use std::sync::Arc;
+
+use aotload_cuda::{Axis, MemoryPool};
+
+use crate::{Account, Error, Tensor, row_major};
+
+impl Tensor {
+    /// The first element, once the whole view is known to lie in its storage on a device.
+    pub fn device_address(&self) -> Result<u64, Error> {
+        self.device_pool()?;
+        self.span()?;
+        Ok(self.data().addr() as u64)
+    }
+
+    fn device_pool(&self) -> Result<&Arc<MemoryPool>, Error> {
+        let on_host = || Error::Invalid("a GPU operator was given a tensor on the CPU".into());
+        self.storage.pool().ok_or_else(on_host)
+    }
+
+    fn is_on_device_of(&self, pool: &MemoryPool) -> bool {
+        self.storage
+            .pool()
+            .is_some_and(|own| Arc::ptr_eq(own.stream.device(), pool.stream.device()))
+    }
+
+    /// The same values, for the stream of `pool` to work on: a view if they are on its device
+    /// already, and otherwise a copy. The result must live until that stream has finished with it.
+    pub fn to_device(&self, pool: &Arc<MemoryPool>, account: &Account) -> Result<Self, Error> {
+        if !self.is_on_device_of(pool) {
+            let (sizes, strides) = (self.sizes.clone(), self.strides.clone());
+            let copy = Self::allocate_in(Some(pool), self.dtype, sizes, strides, account)?;
+            // SAFETY: the copy is new.
+            return unsafe { copy.upload(self, account) }.map(|()| copy);
+        }
+        let own = self.device_pool()?;
+        if Arc::ptr_eq(own, pool) {
+            return Ok(self.clone());
+        }
+        // What is to fill it may still be queued on the other model's stream.
+        own.stream.synchronize()?;
+        Ok(Self { storage: Arc::new(self.storage.share_with(pool)), ..self.clone() })
+    }
+
+    /// Queues a copy of `source`, which has the same shape and type, into this tensor on a device.
+    ///
+    /// # Safety
+    /// As for [`Tensor::copy_from`].
+    pub(super) unsafe fn copy_on_device(
+        &self,
+        source: &Self,
+        account: &Account,
+    ) -> Result<(), Error> {
+        let pool = self.device_pool()?;
+        if !source.is_on_device_of(pool) && self.has_strides(&self.dense_strides()?) {
+            // SAFETY: the caller's promise, and there are no gaps.
+            return unsafe { self.upload(source, account) };
+        }
+        let source = source.to_device(pool, account)?;
+        let (to, from, size) =
+            (self.device_address()?, source.device_address()?, self.dtype.size());
+        if self.numel() == 0 {
+            return Ok(());
+        }
+        let axes = (0..self.sizes.len()).map(|at| Axis {
+            count: self.sizes[at],
+            target_step: self.strides[at].wrapping_mul(size),
+            source_step: source.strides[at].wrapping_mul(size),
+        });
+        // SAFETY: both views lie in their storage.
+        Ok(unsafe { pool.stream.copy(to, from, size, axes) }?)
+    }
+
+    /// One copy from the host, which also overwrites the gaps between elements.
+    ///
+    /// # Safety
+    /// Nothing else may be using the elements or the gaps.
+    unsafe fn upload(&self, source: &Self, account: &Account) -> Result<(), Error> {
+        let source = source.on_host(account)?.with_strides(&self.strides, account)?;
+        let (bytes, to) = (source.bytes()?, self.device_address()?);
+        if !bytes.is_empty() {
+            // SAFETY: the same sizes and strides give both the same length. Our own tensors are
+            // pageable. Another library's may be pinned, and our caller keeps that until it has
+            // waited for the stream.
+            unsafe { self.device_pool()?.stream.upload(to, bytes) }?;
+        }
+        Ok(())
+    }
+
+    /// A row-major copy on the host. Only the view's own elements cross the bus.
+    pub(super) fn download(&self, account: &Account) -> Result<Self, Error> {
+        let (stream, strides) = (&self.device_pool()?.stream, row_major(&self.sizes)?);
+        let packed = self.with_strides(&strides, account)?;
+        let mut copy = Self::allocate(self.dtype, self.sizes.clone(), strides, account)?;
+        let from = packed.device_address()?;
+        if copy.numel() > 0 {
+            // SAFETY: both have the same length, and the copy is pageable.
+            unsafe { stream.download(copy.bytes_mut()?, from) }?;
+        }
+        stream.finish()?;
+        Ok(copy)
+    }
+}

@@ -1,0 +1,133 @@
+//! Hugging Face's `tokenizer.json`.
+
+use std::collections::BTreeMap;
+use std::sync::OnceLock;
+
+use serde::de::DeserializeOwned;
+use tokenizers::{
+    AddedVocabulary, DecoderWrapper, Model, ModelWrapper, NormalizerWrapper, OffsetType,
+    PostProcessorWrapper, PreTokenizer, PreTokenizerWrapper, TokenizerImpl,
+};
+
+use super::bpe::Bpe;
+use super::{Codec, Outcome};
+
+type Pipeline<M> =
+    TokenizerImpl<M, NormalizerWrapper, PreTokenizerWrapper, PostProcessorWrapper, DecoderWrapper>;
+
+struct Json<M> {
+    pipeline: Pipeline<M>,
+    /// Its added tokens again, set to leave special ones as text. The library has that only as a
+    /// setting, which threads could not share.
+    plain: OnceLock<AddedVocabulary>,
+}
+
+pub(super) fn parse(text: &str) -> Result<Box<dyn Codec>, String> {
+    let parsed = parse_with::<Bpe>(text).or_else(|_| parse_with::<ModelWrapper>(text));
+    parsed.map_err(|error| format!("is not a valid tokenizer.json: {error}"))
+}
+
+fn parse_with<M>(text: &str) -> Outcome<Box<dyn Codec>>
+where
+    M: Model + DeserializeOwned + Send + Sync + 'static,
+{
+    let mut pipeline: Pipeline<M> = serde_json::from_str(text)?;
+    // Left over from training, these would silently cut or pad the prompt.
+    pipeline.with_padding(None).with_truncation(None)?;
+    Ok(Box::new(Json { pipeline, plain: OnceLock::new() }))
+}
+
+impl<M: Model + Send + Sync + 'static> Codec for Json<M> {
+    fn size(&self) -> usize {
+        let added = self.pipeline.get_added_vocabulary().get_added_tokens_decoder().keys();
+        added.map(|&id| id as usize + 1).fold(self.pipeline.get_vocab_size(false), usize::max)
+    }
+
+    fn specials(&self) -> BTreeMap<String, u32> {
+        let added = self.pipeline.get_added_tokens_decoder().into_iter();
+        let specials = added.filter(|(_, token)| token.special && !token.content.is_empty());
+        specials.map(|(id, token)| (token.content, id)).collect()
+    }
+
+    fn encode_plain(&self, text: &str) -> Outcome<Vec<u32>> {
+        let pipeline = &self.pipeline;
+        let added = self.plain.get_or_init(|| {
+            let mut added = pipeline.get_added_vocabulary().clone();
+            added.set_encode_special_tokens(true);
+            added
+        });
+        let mut words = added.extract_and_normalize(pipeline.get_normalizer(), text);
+        pipeline.get_pre_tokenizer().map_or(Ok(()), |it| it.pre_tokenize(&mut words))?;
+        words.tokenize(|word| pipeline.get_model().tokenize(word.get()))?;
+        Ok(words.into_encoding(None, 0, OffsetType::None)?.get_ids().into())
+    }
+
+    fn encode_prompt(&self, text: &str) -> Outcome<Vec<u32>> {
+        Ok(self.pipeline.encode_fast(text, true)?.get_ids().into())
+    }
+
+    fn encode_marked(&self, text: &str) -> Option<Outcome<Vec<u32>>> {
+        Some(self.pipeline.encode_fast(text, false).map(|it| it.get_ids().into()))
+    }
+
+    fn decode(&self, tokens: &[u32]) -> Outcome<String> {
+        self.pipeline.decode(tokens, true)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::any::Any;
+
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn is_read_by_ours(file: &Value) -> bool {
+        (parse(&file.to_string()).unwrap() as Box<dyn Any>).is::<Json<Bpe>>()
+    }
+
+    fn demo() -> Value {
+        let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../../fixtures/demo/tokenizer.json");
+        serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap()
+    }
+
+    #[test]
+    fn the_models_of_common_families_take_the_fast_reader() {
+        let mut byte_level = demo();
+        assert!(is_read_by_ours(&byte_level));
+
+        // As Llama 3 and Qwen have it, in the older spelling of merges.
+        let model = &mut byte_level["model"];
+        let join =
+            |pair: &Value| format!("{} {}", pair[0].as_str().unwrap(), pair[1].as_str().unwrap());
+        model["merges"] = model["merges"].as_array().unwrap().iter().map(join).collect();
+        (model["ignore_merges"], model["end_of_word_suffix"]) = (json!(true), json!(""));
+        assert!(is_read_by_ours(&byte_level));
+
+        // As Llama 2, Mistral and Gemma have it.
+        let texts = (0..=u8::MAX).map(|byte| format!("<0x{byte:02X}>")).chain(["<unk>".into()]);
+        let vocab = Value::from_iter(texts.zip(0..));
+        assert!(is_read_by_ours(&json!({"model": {"type": "BPE", "vocab": vocab, "merges": [],
+            "unk_token": "<unk>", "fuse_unk": true, "byte_fallback": true}})));
+    }
+
+    #[test]
+    fn other_models_are_left_to_the_library() {
+        let mut file = demo();
+        file["model"]["dropout"] = json!(0.5);
+        assert!(!is_read_by_ours(&file));
+    }
+
+    #[test]
+    fn plain_text_is_encoded_as_with_the_librarys_own_setting() {
+        let file = demo().to_string();
+        let (ours, mut theirs) =
+            (parse(&file).unwrap(), file.parse::<tokenizers::Tokenizer>().unwrap());
+        theirs.set_encode_special_tokens(true);
+        let text = format!("Once {} upon é", Vec::from_iter(ours.specials().into_keys()).concat());
+        let plain = ours.encode_plain(&text).unwrap();
+        assert_eq!(plain, theirs.encode(&*text, false).unwrap().get_ids());
+        assert_ne!(plain, ours.encode_marked(&text).unwrap().unwrap());
+    }
+}

@@ -1,0 +1,162 @@
+//! Text to tokens and back, by any of three kinds of file.
+
+mod bpe;
+mod files;
+mod json;
+mod sentencepiece;
+mod settings;
+mod tiktoken;
+
+use std::any::Any;
+use std::collections::BTreeMap;
+
+pub use files::TokenizerFiles;
+use settings::Settings;
+
+use crate::{Error, Result, text_file};
+
+/// No file says which tokens end a text. These are what model families call them.
+const END_TOKENS: [&str; 9] = [
+    "</s>",
+    "<eos>",
+    "<|end|>",
+    "<|endoftext|>",
+    "<|end_of_text|>",
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|im_end|>",
+    "<end_of_turn>",
+];
+const BEGIN_TOKENS: [&str; 3] = ["<|begin_of_text|>", "<s>", "<bos>"];
+
+/// With the error of whichever library reads that kind of file.
+type Outcome<T> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
+
+/// One kind of file.
+trait Codec: Any + Send + Sync {
+    /// The number of ids.
+    fn size(&self) -> usize;
+    /// The tokens that mark structure and are no text.
+    fn specials(&self) -> BTreeMap<String, u32>;
+    /// Nothing in `text` becomes a special token, and none is added.
+    fn encode_plain(&self, text: &str) -> Outcome<Vec<u32>>;
+    /// As its Python original does for a prompt, with a beginning of sequence if it has one.
+    fn encode_prompt(&self, text: &str) -> Outcome<Vec<u32>>;
+    /// With special tokens read from `text`, if it has a way of its own to do that.
+    fn encode_marked(&self, _text: &str) -> Option<Outcome<Vec<u32>>> {
+        None
+    }
+    /// Without special tokens, and without ids that it does not have.
+    fn decode(&self, tokens: &[u32]) -> Outcome<String>;
+}
+
+/// A `tokenizer.json`, a SentencePiece model or a tiktoken file. Threads can share one.
+pub struct Tokenizer {
+    codec: Box<dyn Codec>,
+    /// For messages.
+    name: String,
+    settings: Settings,
+    specials: BTreeMap<String, u32>,
+    end_tokens: Vec<u32>,
+}
+
+impl Tokenizer {
+    /// Its kind is told from its content.
+    pub fn new(files: TokenizerFiles) -> Result<Self> {
+        let TokenizerFiles { name, tokenizer: bytes, settings } = files;
+        let codec: Result<Box<dyn Codec>, String> = match text_file::decode(&bytes) {
+            Some(text) if text.trim_start().starts_with('{') => json::parse(&text),
+            Some(text) if tiktoken::is_one(&text) => tiktoken::parse(&text),
+            Some(text) if text.starts_with("version https://git-lfs") => {
+                Err("is a Git LFS pointer; fetch the file with `git lfs pull`".into())
+            }
+            _ => sentencepiece::parse(&bytes),
+        };
+        let codec = codec.map_err(|problem| Error::BadTokenizer { name: name.clone(), problem })?;
+        let specials = codec.specials();
+        let mut tokenizer = Self { codec, name, settings, specials, end_tokens: Vec::new() };
+        tokenizer.end_tokens = tokenizer.find_end_tokens();
+        Ok(tokenizer)
+    }
+
+    /// The model's own.
+    pub(crate) fn chat_template(&self) -> Option<&str> {
+        self.settings.chat_template()
+    }
+
+    pub(crate) fn specials(&self) -> &BTreeMap<String, u32> {
+        &self.specials
+    }
+
+    /// With the special tokens that the tokenizer adds itself, such as a beginning of sequence.
+    pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
+        self.codec.encode_prompt(text).map_err(|error| self.cannot("encode the prompt", error))
+    }
+
+    /// Nothing in `text` becomes a special token, and none is added.
+    pub(crate) fn encode_plain(&self, text: &str) -> Result<Vec<u32>> {
+        self.codec.encode_plain(text).map_err(|error| self.cannot("encode the messages", error))
+    }
+
+    /// With special tokens read from `text` in transformers' way, if it is a `tokenizer.json`.
+    pub(crate) fn encode_marked(&self, text: &str) -> Result<Option<Vec<u32>>> {
+        self.codec
+            .encode_marked(text)
+            .transpose()
+            .map_err(|error| self.cannot("encode the messages", error))
+    }
+
+    /// Without special tokens. Bytes that are no whole character become U+FFFD.
+    pub fn decode(&self, tokens: &[u32]) -> Result<String> {
+        self.codec.decode(tokens).map_err(|error| self.cannot("decode the model's tokens", error))
+    }
+
+    fn cannot(&self, task: &'static str, reason: impl ToString) -> Error {
+        Error::TokenizerFailed { name: self.name.clone(), task, reason: reason.to_string() }
+    }
+
+    /// Those that end a text.
+    pub fn end_tokens(&self) -> &[u32] {
+        &self.end_tokens
+    }
+
+    /// The text of the token that transformers calls `name`, such as `bos_token`.
+    pub(crate) fn named(&self, name: &str) -> Option<&str> {
+        let usual: &[&str] = match name {
+            "bos_token" => &BEGIN_TOKENS,
+            "eos_token" => &END_TOKENS,
+            _ => &[],
+        };
+        let known = usual.iter().copied().find(|&text| self.specials.contains_key(text));
+        self.settings.token(name).or(known)
+    }
+
+    /// Models often pad their vocabulary a little, so a tokenizer may be slightly smaller.
+    pub fn check_fits(&self, vocabulary: usize) -> Result<()> {
+        let size = self.codec.size();
+        if size <= vocabulary && vocabulary - size <= (vocabulary / 16).max(63) {
+            return Ok(());
+        }
+        Err(Error::WrongTokenizer { name: self.name.clone(), size, vocabulary })
+    }
+
+    /// Those with a well-known name, and those that the configuration names.
+    fn find_end_tokens(&self) -> Vec<u32> {
+        let mut tokens =
+            Vec::from_iter(END_TOKENS.iter().filter_map(|&it| self.specials.get(it)).copied());
+        tokens.extend(self.named("eos_token").and_then(|text| self.id_of(text)));
+        tokens.extend(self.settings.end_ids());
+        tokens
+    }
+
+    /// If `text` is one token, special or not.
+    fn id_of(&self, text: &str) -> Option<u32> {
+        if let Some(&special) = self.specials.get(text) {
+            return Some(special);
+        }
+        match self.codec.encode_marked(text)?.ok()?[..] {
+            [only] => Some(only),
+            _ => None,
+        }
+    }
+}

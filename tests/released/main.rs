@@ -1,0 +1,4 @@
+//! What was written against a release keeps working.
+
+mod command_lines;
+mod program;
