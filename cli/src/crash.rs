@@ -13,7 +13,7 @@ use crate::logging::log;
 
 pub fn report_as_errors() {
     panic::set_hook(Box::new(|panic| {
-        tell_of(panic);
+        log_panic(panic);
         process::exit(1);
     }));
     for signal in
@@ -39,10 +39,10 @@ pub fn report_as_errors() {
 
 /// From now on a panic is still reported, but can be caught.
 pub fn let_panics_unwind() {
-    panic::set_hook(Box::new(tell_of));
+    panic::set_hook(Box::new(log_panic));
 }
 
-fn tell_of(panic: &PanicHookInfo) {
+fn log_panic(panic: &PanicHookInfo) {
     log(format_args!("error: an internal check failed: {panic}"));
 }
 

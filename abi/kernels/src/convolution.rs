@@ -12,7 +12,7 @@ use crate::scratch::Scratch;
 use crate::simd::dispatch;
 use crate::{Batch, BatchMut, Cpu, Error, pool};
 
-/// As many as a product packs at once.
+/// As many as a matmul packs at once.
 const BLOCK_POSITIONS: usize = 128;
 
 /// One spatial dimension.

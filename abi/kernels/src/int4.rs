@@ -1,4 +1,4 @@
-//! Products with weights of four bits, as torch packs them for the CPU.
+//! Matmuls with weights of four bits, as torch packs them for the CPU.
 //!
 //! Columns come in blocks, and a block has a line of bytes for each step of the sum. In a whole
 //! block, a line's low nibbles are the first half of its columns. In a short one at the end, they
@@ -37,7 +37,7 @@ pub struct Int4Matmul<'a> {
     pub scales_and_zeros: Batch<'a>,
 }
 
-/// Computes `product` into `output`, which is `[1, 1, m, n]`.
+/// Multiplies into `output`, which is `[1, 1, m, n]`.
 pub fn int4_matmul(cpu: Cpu, operands: Int4Matmul, output: BatchMut) -> Result<(), Error> {
     let Int4Matmul { left, weights, packing, scales_and_zeros } = operands;
     let shape @ [_, _, m, n] = output.shape();

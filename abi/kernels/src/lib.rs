@@ -1,4 +1,4 @@
-//! aotload's CPU maths: matrix products, attention, convolution and elementwise functions.
+//! aotload's CPU maths: matmuls, attention, convolution and elementwise functions.
 //!
 //! Operands are byte slices with a type and strides, so they may lie at any address. Every sum
 //! is accumulated in `f32`. This crate is internal to aotload and promises no stable interface.

@@ -7,7 +7,7 @@ use std::mem;
 use crate::Error;
 use crate::simd::CACHE_LINE;
 
-/// In elements. Beside a product that needs more, allocating costs little.
+/// In elements. Beside a matmul that needs more, allocating costs little.
 const MOST_KEPT: usize = 1 << 20;
 
 thread_local! {

@@ -1,4 +1,4 @@
-//! Products with four-bit weights against sums in `f64`.
+//! Matmuls with four-bit weights against sums in `f64`.
 
 mod common;
 

@@ -1,4 +1,4 @@
-//! Products with many rows, as in prefill.
+//! Matmuls with many rows, as in prefill.
 //!
 //! Vector lanes run across the rows of the left operand, which is small and is packed once. The
 //! right one, the weights, is then needed one element at a time, so a tile of it only has to be

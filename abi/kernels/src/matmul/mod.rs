@@ -1,4 +1,4 @@
-//! Matrix products. A few rows stream the right operand once; many rows are blocked and packed.
+//! Matmuls. A few rows stream the right operand once; many rows are blocked and packed.
 
 mod blocked;
 mod streamed;
@@ -23,7 +23,7 @@ pub struct Matmul<'a> {
     pub addend: Option<(f32, Batch<'a>)>,
 }
 
-/// Computes `product` into `output`, which is `[batch, head, m, n]`.
+/// Multiplies into `output`, which is `[batch, head, m, n]`.
 pub fn matmul(cpu: Cpu, operands: Matmul, output: BatchMut) -> Result<(), Error> {
     let Matmul { left, right, alpha, scales, addend } = operands;
     let shape @ [batches, heads, m, n] = output.shape();

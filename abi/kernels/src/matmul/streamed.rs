@@ -1,4 +1,4 @@
-//! Products with a few rows, as in decoding. Their speed is that of reading the right operand,
+//! Matmuls with a few rows, as in decoding. Their speed is that of reading the right operand,
 //! so it is read once, in place and in order.
 
 use std::ops::Range;
