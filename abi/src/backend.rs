@@ -53,6 +53,11 @@ pub trait Backend {
         0
     }
 
+    /// Whether kernels run on libgomp, and not on our team.
+    fn uses_libgomp(&self) -> bool {
+        false
+    }
+
     /// The OpenMP that its kernels run on, if that is not the system's.
     fn openmp(&self) -> Option<&OpenMp> {
         None

@@ -19,6 +19,9 @@ pub enum Error {
     /// The operator with this name cannot be called through libtorch, for the reason in the text.
     #[error("its operator {0} {1}")]
     Operator(String, String),
+    /// The artifact has refused the input at this position, with this text.
+    #[error("input {0}: {1}")]
+    Input(usize, String),
     /// An allocation failed.
     #[error(transparent)]
     OutOfMemory(Shortage),

@@ -15,16 +15,17 @@ mod survey;
 mod system;
 
 pub use aotload_cuda::{
-    DEVICE_ALIGNMENT, DeviceMemory, DeviceWatch, Error as GpuError, Gpu, GpuProblem, PinnedMemory,
-    Uploader, device_bytes,
+    DEVICE_ALIGNMENT, DeviceMemory, DeviceWatch, Error as GpuError, Gpu, GpuProblem, MemoryPool,
+    PinnedMemory, Uploader, device_bytes,
 };
 pub use aotload_ops::Int4Packing;
+pub use aotload_team::fork_count;
 pub use aotload_tensor::{
-    Account, DType, Error as TensorError, ProcessMemory, Tensor, available_host_memory,
+    Account, DType, Dims, Error as TensorError, ProcessMemory, Tensor, available_host_memory,
 };
 pub use backend::Backend;
 pub use constant::ConstantRecord;
-pub use container::Container;
+pub use container::{Argument, Container};
 pub use error::Error;
 pub use host::{Host, Settings, WorkingMemory};
 pub use library::Library;

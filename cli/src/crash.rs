@@ -82,7 +82,7 @@ extern "C" fn on_crash(signal: c_int) {
     let message = if signal == libc::SIGILL {
         "error: the artifact uses an instruction that this CPU lacks\n  help: export it on this machine\n"
     } else {
-        "error: the run crashed\n  help: the inputs may have the wrong shape, or the artifact may be damaged or made for fewer --threads\n"
+        "error: the run crashed\n  help: the inputs may have the wrong shape, or the artifact may be damaged\n"
     };
     exit_with(message);
 }

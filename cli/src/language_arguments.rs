@@ -60,8 +60,10 @@ impl LanguageArguments {
     /// The model alone. If it `will_run`, its weights begin to be read.
     pub fn load_model(&self, will_run: bool) -> Result<LanguageModel> {
         self.other_flags.answer()?;
-        // The artifact's own checks would refuse a single token. `LanguageModel` checks instead.
-        let model = self.load.load(LoadOptions::new().check_inputs(false))?;
+        // `LanguageModel` checks the inputs, and finds a static export by offering it several tokens.
+        let options = LoadOptions::new().check_inputs(false);
+        let model =
+            self.load.load(self.sampling().seed.into_iter().fold(options, LoadOptions::seed))?;
         let chunk = if self.sequential_prefill { 1 } else { self.prefill_chunk };
         let mut model = LanguageModel::new(model, self.load.artifact(), chunk)?;
         if will_run {
@@ -93,7 +95,7 @@ impl LanguageArguments {
         }
         let artifact = self.load.artifact();
         if let Some(files) =
-            TokenizerFiles::among(self.load.options()?.attachments(artifact)?, artifact)
+            TokenizerFiles::among(self.load.options()?.attachments(artifact)?, artifact)?
         {
             return Ok(files);
         }

@@ -70,6 +70,10 @@ pub struct Loading {
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
     pub threads: Option<u16>,
 
+    /// The cores of the machine that exported a bare .so, which its kernels have room for [default: 2]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
+    exporter_cores: Option<u16>,
+
     /// The most that the model may allocate on its GPU [default: all that is free]
     #[arg(long, value_name = "SIZE", value_parser = size)]
     device_memory: Option<u64>,
@@ -216,6 +220,11 @@ impl Loading {
             .chunk_bytes(self.chunk_size.unwrap_or(0))
             .readers(self.readers.map_or(0, usize::from))
             .offload(self.offload);
+        options = self
+            .exporter_cores
+            .map(usize::from)
+            .into_iter()
+            .fold(options, LoadOptions::exporter_cores);
         options = self.model.iter().fold(options, LoadOptions::model);
         options = self.weights.iter().fold(options, LoadOptions::weights);
         options = self.libtorch.iter().fold(options, LoadOptions::libtorch);
@@ -245,6 +254,12 @@ impl Loading {
             log(format_args!(
                 "warning: the weights exceed the available memory by {}, so every run reads from storage and will be slow",
                 ByteSize(report.paged_bytes)
+            ));
+        }
+        if report.kernel_threads < report.threads {
+            log(format_args!(
+                "note: the artifact's own kernels get {} of the {} threads, which is all that they are known to have room for; for a bare .so, give --exporter-cores",
+                report.kernel_threads, report.threads
             ));
         }
         if report.inflated_bytes > 0 {

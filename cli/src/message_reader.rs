@@ -3,17 +3,20 @@
 use std::io::{self, IsTerminal};
 
 use anyhow::Result;
+use aotload_text::text_file::StdinLines;
 use rustyline::DefaultEditor;
 use rustyline::error::ReadlineError;
 
 pub struct Reader {
     first: Option<String>,
     editor: Option<DefaultEditor>,
+    lines: StdinLines,
 }
 
 impl Reader {
     pub fn new(first: Option<String>) -> Result<Self> {
-        Ok(Self { first, editor: io::stdin().is_terminal().then(DefaultEditor::new).transpose()? })
+        let editor = io::stdin().is_terminal().then(DefaultEditor::new).transpose()?;
+        Ok(Self { first, editor, lines: StdinLines::default() })
     }
 
     pub fn is_interactive(&self) -> bool {
@@ -25,10 +28,7 @@ impl Reader {
         if self.first.is_some() {
             return Ok(self.first.take());
         }
-        let Some(editor) = &mut self.editor else {
-            let line = io::stdin().lines().next().transpose()?;
-            return Ok(line.map(|line| line.trim_start_matches('\u{feff}').into()));
-        };
+        let Some(editor) = &mut self.editor else { return Ok(self.lines.next().transpose()?) };
         match editor.readline(">>> ") {
             Ok(line) => {
                 editor.add_history_entry(&line)?;

@@ -71,15 +71,18 @@ impl Model {
             let problem = format!("runs on {own}, and cannot take a tensor on {device}");
             return self.with_path(Err(ErrorKind::InvalidInput(problem)));
         }
-        let gpu = self.instance.container.gpu().filter(|_| device != Device::Cpu);
+        let pool = self.instance.pool.clone().filter(|_| device != Device::Cpu);
         // SAFETY: the caller's promise.
-        unsafe { aotload_abi::Tensor::foreign(gpu, data, dtype, (shape, strides), Box::new(owner)) }
-            .map(Tensor)
-            .map_err(Error::of_tensor)
+        unsafe {
+            aotload_abi::Tensor::foreign(pool, data, dtype, (shape, strides), Box::new(owner))
+        }
+        .map(Tensor)
+        .map_err(Error::of_tensor)
     }
 
-    /// The `CUstream` on which a model on a GPU does all its work. It lives as long as the model.
+    /// The `CUstream` on which a model on a GPU does all its work, and which any further runners wait
+    /// for. It lives as long as the model.
     pub fn cuda_stream(&self) -> Option<*mut c_void> {
-        self.instance.container.gpu().map(|gpu| gpu.stream().handle().cast())
+        self.instance.pool.as_ref().map(|pool| pool.stream.handle().cast())
     }
 }

@@ -129,12 +129,12 @@ impl LoadOptions {
             let runnable = Runnable::check(artifact, self)?;
             let linker = Linker::new(artifact, &runnable, self);
             // SAFETY: the caller vouches for the code, and the package outlives the image.
-            let found = survey::survey(unsafe { survey::link(&linker) }?)?;
+            let found = survey::survey(unsafe { survey::link(&linker) }?, artifact, self)?;
             let plan = self
                 .trial_plan(artifact, &found)
                 .map_err(|kind| Error::with_path(path.as_ref(), kind));
-            let survey::Description { constants, input_names, output_names, inputs, .. } = found;
-            Ok(Survey { constants, input_names, output_names, inputs, plan })
+            let survey::Description { constants, input_names, output_names, signature, .. } = found;
+            Ok(Survey { constants, input_names, output_names, inputs: signature.inputs, plan })
         })
     }
 
@@ -186,7 +186,7 @@ impl LoadOptions {
         );
         noted(check::check_weights(artifact, self), &mut problems);
         let chosen = noted(check::choose_backend(artifact, &lacking, self), &mut problems);
-        noted(threads::team_size(self.threads, artifact, system), &mut problems);
+        noted(threads::Threads::choose(self, artifact, system), &mut problems);
         let mut gpu_architectures = Vec::new();
         if let Device::Cuda(index) = device {
             let cubins = noted(open::cubins(artifact), &mut problems);

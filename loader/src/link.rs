@@ -19,6 +19,7 @@ use rustix::fs::{MemfdFlags, memfd_create};
 
 use crate::check::{self, Chosen, Instructions, Runnable};
 use crate::open::{Artifact, Elf, WEIGHTS_SYMBOL};
+use crate::threads::Threads;
 use crate::{ErrorKind, LoadOptions, WeightLayout};
 
 /// What each image of one artifact is made from.
@@ -63,7 +64,8 @@ impl<'a> Linker<'a> {
         &self,
         backend: Box<dyn Backend>,
         gpu: Option<Gpu>,
-        threads: usize,
+        threads: Threads,
+        seed: Option<u64>,
         check_inputs: bool,
     ) -> Result<Linked, ErrorKind> {
         let Self { artifact, system, .. } = *self;
@@ -74,7 +76,9 @@ impl<'a> Linker<'a> {
             weights_are_blob: artifact.layout == WeightLayout::Blob && artifact.holds_weights(),
             int4_packing: self.instructions.int4_packing(artifact),
             has_old_strings: !artifact.elf.imports().any(|import| import.name.contains("__cxx11")),
-            threads,
+            threads: threads.team,
+            kernel_threads: threads.kernels,
+            seed,
             check_inputs: check_inputs && artifact.has_input_checks(),
             is_cuda: artifact.is_cuda(),
             gpu,

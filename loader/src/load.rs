@@ -8,8 +8,8 @@ use crate::link::Linker;
 use crate::open::{Artifact, Choice, Package, while_unchanged};
 use crate::plan::Room;
 use crate::{
-    Constant, Error, ErrorKind, GpuReport, LoadOptions, LoadReport, MemoryMonitor, Model, check,
-    place, plan, survey, weights,
+    Constant, Device, Error, ErrorKind, GpuReport, LoadOptions, LoadReport, MemoryMonitor, Model,
+    check, place, plan, survey, weights,
 };
 
 impl LoadOptions {
@@ -22,7 +22,8 @@ impl LoadOptions {
     ///
     /// - the file and its cubins are what AOTInductor compiled, and that libtorch and any operator
     ///   libraries are sound;
-    /// - a bare `.so` from torch 2.12 or later gets no more threads than its exporting machine had cores;
+    /// - [`LoadOptions::exporter_cores`] is true, and a model with several [runners](LoadOptions::runners)
+    ///   does not write to its buffers;
     /// - every [`Model::run`] gets inputs of the types and shapes that the model was exported
     ///   for, as far as [`LoadOptions::check_inputs`] does not catch a mistake;
     /// - if the model writes to an input, no other thread uses that tensor during the run.
@@ -60,7 +61,7 @@ impl LoadOptions {
         let linked = unsafe { survey::link(&linker) }?;
         clock.end_of("link");
 
-        let description = survey::survey(linked)?;
+        let description = survey::survey(linked, artifact, self)?;
         let (constants, own_weights) = (&description.constants, &artifact.weights);
         let own = description.holds_weights.then_some(own_weights);
         let (sources, deferred) = weights::for_load(constants, own, self)?;
@@ -72,15 +73,23 @@ impl LoadOptions {
         let memory = plan.memory;
         clock.end_of("plan");
 
-        // SAFETY: the caller vouches for all the code. The instance keeps the artifact's weights,
-        // and the plan and the sources are for its constants.
-        let (instance, upload) = unsafe {
-            let backend = linker.backend(&chosen)?;
-            let linked =
-                linker.link(backend, gpu, threads, self.check_inputs && !self.allow_size_one)?;
-            place::place((linked, own_weights), constants, plan, sources, self)
-        }?;
-        let gpu = instance.container.gpu().zip(upload);
+        let (runners, mut first_gpu) = (self.runners_for(constants)?, gpu);
+        let link_runner = |number: usize| {
+            let gpu = match device {
+                Device::Cuda(index) if number > 0 => {
+                    Some(check::ready_gpu(artifact, chosen.backend(), index)?)
+                }
+                _ => first_gpu.take(),
+            };
+            let seed = self.seed.map(|seed| seed.wrapping_add(number as u64));
+            // SAFETY: the caller vouches for all the code, and the instance keeps the artifact's weights.
+            unsafe { linker.link(linker.backend(&chosen)?, gpu, threads, seed, self.check_inputs) }
+        };
+        let linked = (0..runners).map(link_runner).collect::<Result<_, _>>()?;
+        // SAFETY: the plan and the sources are for this artifact's constants.
+        let (mut instance, upload) =
+            unsafe { place::place((linked, own_weights), constants, plan, sources, self) }?;
+        let gpu = instance.runners.first().gpu().zip(upload);
         let gpu = gpu.map(|(gpu, upload)| GpuReport::of(gpu, memory, upload)).transpose()?;
         clock.end_of("place");
 
@@ -88,10 +97,10 @@ impl LoadOptions {
             backend: chosen.backend(),
             libtorch: chosen.libtorch_folder(),
             device,
-            threads,
-            checks_inputs: self.check_inputs
-                && artifact.has_input_checks()
-                && !(self.allow_size_one && description.inputs.is_empty()),
+            threads: threads.team,
+            kernel_threads: threads.kernels,
+            runners,
+            checks_inputs: self.check_inputs && artifact.has_input_checks(),
             weight_bytes: match description.holds_weights {
                 true => own_weights.range.len() as u64,
                 false => constants.iter().map(Constant::bytes).sum(),
@@ -105,7 +114,17 @@ impl LoadOptions {
             memory: monitor.peaks(),
         };
         let (path, metadata) = (path.into(), artifact.metadata.clone());
-        let allows_size_one = self.allow_size_one;
-        Ok(Model { instance, path, description, deferred, metadata, allows_size_one, report })
+        Ok(Model { instance, path, description, deferred, metadata, report })
+    }
+
+    fn runners_for(&self, constants: &[Constant]) -> Result<usize, ErrorKind> {
+        match self.runners {
+            // Two calls at once would write over each other's positions.
+            1..=256 if constants.iter().any(Constant::is_kv_cache) => Ok(1),
+            runners @ 1..=256 => Ok(runners),
+            other => {
+                Err(ErrorKind::InvalidInput(format!("can have 1 to 256 runners, not {other}")))
+            }
+        }
     }
 }

@@ -6,7 +6,7 @@ use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use aotload_abi::{DeviceWatch, ProcessMemory, device_bytes};
+use aotload_abi::{DeviceWatch, ProcessMemory, device_bytes, fork_count};
 
 const SAMPLE_INTERVAL: Duration = Duration::from_millis(5);
 
@@ -77,6 +77,7 @@ impl MemoryUse {
 pub struct MemoryMonitor {
     private_peak: Arc<AtomicU64>,
     device: DeviceWatch,
+    fork_count: usize,
     sampler: Option<(Sender<()>, JoinHandle<()>)>,
 }
 
@@ -94,7 +95,7 @@ impl MemoryMonitor {
         });
         // Without a thread, the samples that `peaks` takes are still true.
         let sampler = sampler.ok().map(|sampler| (stop, sampler));
-        Self { private_peak, device: DeviceWatch::start(), sampler }
+        Self { private_peak, device: DeviceWatch::start(), sampler, fork_count: fork_count() }
     }
 
     /// The peaks so far, this moment included.
@@ -105,7 +106,10 @@ impl MemoryMonitor {
 
 impl Drop for MemoryMonitor {
     fn drop(&mut self) {
-        if let Some((stop, sampler)) = self.sampler.take() {
+        if self.fork_count != fork_count() {
+            // The thread does not exist in this process.
+            std::mem::forget(self.sampler.take());
+        } else if let Some((stop, sampler)) = self.sampler.take() {
             drop(stop);
             let _ = sampler.join();
         }

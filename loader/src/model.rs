@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::path::{Path, PathBuf};
 
+use aotload_abi::Container;
+
 use crate::open::while_unchanged;
 use crate::place::Instance;
 use crate::survey::Description;
@@ -18,9 +20,8 @@ use crate::{Constant, Error, ErrorKind, Input, LoadReport, Tensor, WorkingMemory
 /// # std::env::set_current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/.."))?;
 /// use aotload::{LoadOptions, Tensor};
 ///
-/// let options = LoadOptions::new().allow_size_one(true);
 /// // SAFETY: we trust this artifact, and give it the inputs that it was exported for.
-/// let mut model = unsafe { options.load("fixtures/demo/stories.pt2") }?;
+/// let mut model = unsafe { LoadOptions::new().load("fixtures/demo/stories.pt2") }?;
 ///
 /// // Greedy decoding. The KV cache is a buffer of the model.
 /// let mut tokens = vec![0i32];
@@ -41,7 +42,6 @@ pub struct Model {
     /// The indices of the constants that have not been given values yet.
     pub(crate) deferred: Vec<usize>,
     pub(crate) metadata: BTreeMap<String, String>,
-    pub(crate) allows_size_one: bool,
     pub(crate) report: LoadReport,
 }
 
@@ -56,30 +56,25 @@ impl Model {
     /// An input that lies on another device than the model is copied there, so the caller does not
     /// see a write to it. On a GPU the call waits for the device, and outputs stay there.
     pub fn run(&mut self, inputs: &[Tensor]) -> Result<Vec<Tensor>, Error> {
-        self.with_path(self.check_call(inputs))?;
-        let Instance { container, files, .. } = &mut self.instance;
-        let records = self.description.inputs.iter().map(|kind| &kind.0);
-        // SAFETY: whoever loaded the model vouched for its inputs.
-        let run = || Ok(unsafe { container.run(inputs.iter().map(|input| &input.0), records) }?);
-        let outcome = while_unchanged(files, run);
-        Ok(self.with_path(outcome)?.into_iter().map(Tensor).collect())
+        self.run_shared(inputs)
     }
 
-    fn check_call(&self, inputs: &[Tensor]) -> Result<(), ErrorKind> {
+    /// Like [`Model::run`], for a model that threads share. As many calls as it has
+    /// [runners](crate::LoadOptions::runners) run side by side, and further ones wait.
+    pub fn run_shared(&self, inputs: &[Tensor]) -> Result<Vec<Tensor>, Error> {
         if !self.deferred.is_empty() {
             let names = self.deferred.iter().map(|&at| self.constants()[at].name().into());
-            return Err(ErrorKind::ConstantsMissing(names.collect()));
+            return self.with_path(Err(ErrorKind::ConstantsMissing(names.collect())));
         }
-        let (expected, given) = (self.input_names().len(), inputs.len());
-        if given != expected {
-            return Err(ErrorKind::InvalidInput(format!("takes {expected} inputs, not {given}")));
-        }
-        if self.report.checks_inputs {
-            for (position, (kind, input)) in self.inputs().iter().zip(inputs).enumerate() {
-                kind.check(position, input, self.allows_size_one)?;
-            }
-        }
-        Ok(())
+        let (Instance { runners, files, .. }, signature) =
+            (&self.instance, &self.description.signature);
+        let arguments = self.with_path(signature.arguments(inputs))?;
+        // SAFETY: whoever loaded the model vouched for its inputs.
+        let run = || match runners.with_one(|container| unsafe { container.run(&arguments) }) {
+            Err(aotload_abi::Error::Input(at, text)) => Err(signature.explain(at, &text, inputs)),
+            outcome => Ok(outcome?),
+        };
+        Ok(self.with_path(while_unchanged(files, run))?.into_iter().map(Tensor).collect())
     }
 
     /// Starts reading mapped weights in the background, which speeds up the first run, most of all
@@ -101,9 +96,20 @@ impl Model {
         &self.description.output_names
     }
 
+    /// What the exporting program called each input: its keyword, or the keys that lead to it, such
+    /// as `past.0`. An artifact does not keep the names of positional arguments, so theirs is the position.
+    pub fn input_keys(&self) -> &[String] {
+        &self.description.signature.input_keys
+    }
+
+    /// The same for each output.
+    pub fn output_keys(&self) -> &[String] {
+        &self.description.signature.output_keys
+    }
+
     /// The type and shape of each input, or nothing for an artifact from before torch 2.7.
     pub fn inputs(&self) -> &[Input] {
-        &self.description.inputs
+        &self.description.signature.inputs
     }
 
     /// How the inputs and the outputs nest in Python: two texts for `torch.utils._pytree.treespec_loads`.
@@ -193,10 +199,10 @@ impl Model {
         self.note_given(outcome, given)
     }
 
-    /// What the model's calls hold now, and the most that they have held. Under libtorch, that
-    /// counts only their outputs.
+    /// What the model's calls hold now, and the most that they have held. It leaves out
+    /// libtorch's tensors, and a runner that is in a call.
     pub fn working_memory(&self) -> WorkingMemory {
-        self.instance.container.working_memory()
+        WorkingMemory::total(self.instance.runners.map_idle(Container::working_memory))
     }
 
     /// What the load chose, and what it cost.

@@ -33,6 +33,9 @@ pub struct LoadOptions {
     pub(crate) operator_libraries: Vec<PathBuf>,
     pub(crate) device: Option<Device>,
     pub(crate) threads: usize,
+    pub(crate) exporter_cores: Option<usize>,
+    pub(crate) runners: usize,
+    pub(crate) seed: Option<u64>,
     pub(crate) check_inputs: bool,
     pub(crate) allow_size_one: bool,
     pub(crate) load_mode: Option<LoadMode>,
@@ -81,7 +84,10 @@ impl Default for LoadOptions {
             device: None,
             threads: 0,
             check_inputs: true,
-            allow_size_one: false,
+            allow_size_one: true,
+            exporter_cores: None,
+            runners: 1,
+            seed: None,
             load_mode: None,
             chunk_bytes: 0,
             readers: 0,
@@ -170,7 +176,7 @@ impl LoadOptions {
         self
     }
 
-    /// The number of threads that compute: up to 1,024, and no more than a package has room for.
+    /// The number of threads that compute, up to 1,024.
     ///
     /// The default, 0, means one for each physical core, within the process's CPU limits and
     /// `OMP_NUM_THREADS`.
@@ -180,20 +186,42 @@ impl LoadOptions {
         self
     }
 
-    /// Whether the artifact checks the type and shape of its inputs. On by default.
+    /// How many cores the exporting machine had, for a bare `.so` from torch 2.12 or later.
     ///
-    /// Artifacts have these checks from torch 2.7. Most miss dynamic sizes that should be equal
-    /// and are not. They also reject size 1 in a dynamic dimension, which works, unless you
-    /// [allow it](LoadOptions::allow_size_one).
+    /// Such a file may have room for only that many threads in its own kernels, and does not tell the
+    /// number. Unless the export's sources lie beside it, those kernels get two threads by default.
+    #[must_use]
+    pub fn exporter_cores(mut self, cores: usize) -> Self {
+        self.exporter_cores = Some(cores);
+        self
+    }
+
+    /// How many calls of [`Model::run_shared`](crate::Model::run_shared) may run side by side, up to
+    /// 256. One by default. Each runner has its own threads and working memory, and all use one copy
+    /// of the weights. A model with a KV cache gets one runner.
+    #[must_use]
+    pub fn runners(mut self, runners: usize) -> Self {
+        self.runners = runners;
+        self
+    }
+
+    /// Makes the native backend's random operators repeatable. By default each load draws a seed.
+    #[must_use]
+    pub fn seed(mut self, seed: u64) -> Self {
+        self.seed = Some(seed);
+        self
+    }
+
+    /// Whether the types and shapes of inputs are checked, as far as the artifact tells them. On by
+    /// default. Artifacts tell them from torch 2.7, and newer ones also how sizes must agree.
     #[must_use]
     pub fn check_inputs(mut self, check: bool) -> Self {
         self.check_inputs = check;
         self
     }
 
-    /// Whether the input checks let a dynamic dimension have size 1, as decoding and a batch of one
-    /// need. aotload then checks each input's type and shape in the artifact's place, and never
-    /// notices dynamic sizes that disagree. Off by default.
+    /// Whether the input checks let a dynamic dimension have size 0 or 1, as decoding and a batch of
+    /// one need. On by default.
     #[must_use]
     pub fn allow_size_one(mut self, allow: bool) -> Self {
         self.allow_size_one = allow;

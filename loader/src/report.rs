@@ -31,6 +31,10 @@ pub struct LoadReport {
     pub device: Device,
     /// How many threads compute.
     pub threads: usize,
+    /// How many of them the artifact's own kernels have room for. See [`LoadOptions::exporter_cores`](crate::LoadOptions::exporter_cores).
+    pub kernel_threads: usize,
+    /// How many calls can run side by side.
+    pub runners: usize,
     /// Whether inputs are checked: that was asked for, and the artifact is new enough to tell.
     pub checks_inputs: bool,
     /// The size of the weights in the file, buffers and padding included. For an artifact that

@@ -5,15 +5,17 @@ use aotload_abi::backends;
 
 use crate::constant::constants_of;
 use crate::link::{Linked, Linker};
-use crate::{Constant, ErrorKind, Input};
+use crate::open::Artifact;
+use crate::signature::Signature;
+use crate::threads::Threads;
+use crate::{Constant, ErrorKind, LoadOptions};
 
 pub(crate) struct Description {
     pub constants: Vec<Constant>,
     pub holds_weights: bool,
     pub input_names: Vec<String>,
     pub output_names: Vec<String>,
-    /// Empty if the artifact has no input checks.
-    pub inputs: Vec<Input>,
+    pub signature: Signature,
     pub call_spec: [String; 2],
 }
 
@@ -21,17 +23,21 @@ pub(crate) struct Description {
 /// As for [`Linker::link`].
 pub(crate) unsafe fn link(linker: &Linker) -> Result<Linked, ErrorKind> {
     // SAFETY: the caller's promise.
-    unsafe { linker.link(Box::new(backends::Survey::default()), None, 1, true) }
+    unsafe { linker.link(Box::new(backends::Survey::default()), None, Threads::ONE, None, true) }
 }
 
-pub(crate) fn survey(linked: Linked) -> Result<Description, ErrorKind> {
+pub(crate) fn survey(
+    linked: Linked,
+    artifact: &Artifact,
+    options: &LoadOptions,
+) -> Result<Description, ErrorKind> {
     let survey = linked.library.survey()?;
     Ok(Description {
+        signature: Signature::of(&survey, artifact, options),
         constants: constants_of(survey.constants),
         holds_weights: survey.holds_weights,
         input_names: survey.input_names,
         output_names: survey.output_names,
-        inputs: survey.inputs.into_iter().map(Input).collect(),
         call_spec: survey.call_spec,
     })
 }

@@ -4,31 +4,58 @@ use std::thread;
 
 use aotload_abi::System;
 
-use crate::ErrorKind;
 use crate::open::Artifact;
+use crate::{ErrorKind, LoadOptions};
 
 /// libgomp ends the process if it cannot start a thread, so an absurd request is refused.
 const MOST_THREADS: usize = 1024;
 
-/// The size of the team, where a request for 0 leaves the choice to us.
-pub(crate) fn team_size(
-    requested: usize,
-    artifact: &Artifact,
-    system: &System,
-) -> Result<usize, ErrorKind> {
-    let source = artifact.kernel_source().and_then(|source| str::from_utf8(source).ok());
-    let most = source.and_then(room_for_threads).unwrap_or(MOST_THREADS).clamp(1, MOST_THREADS);
-    if requested > most {
-        return Err(ErrorKind::InvalidInput(format!(
-            "can run on at most {most} threads, not {requested}"
-        )));
+/// An export has parallel kernels only if its machine had this many cores or more.
+const LEAST_EXPORTER_CORES: usize = 2;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Threads {
+    pub team: usize,
+    /// How many of them each of the artifact's own kernels gets.
+    pub kernels: usize,
+}
+
+impl Threads {
+    pub const ONE: Self = Self { team: 1, kernels: 1 };
+
+    pub fn choose(
+        options: &LoadOptions,
+        artifact: &Artifact,
+        system: &System,
+    ) -> Result<Self, ErrorKind> {
+        let team = match options.threads {
+            // Physical cores, as torch counts: two threads of one core share its arithmetic.
+            0 => {
+                let allowed = thread::available_parallelism().map_or(1, usize::from);
+                num_cpus::get_physical()
+                    .min(allowed)
+                    .min(system.default_threads())
+                    .min(MOST_THREADS)
+            }
+            requested @ ..=MOST_THREADS => requested,
+            requested => {
+                let problem = format!("can run on at most {MOST_THREADS} threads, not {requested}");
+                return Err(ErrorKind::InvalidInput(problem));
+            }
+        };
+        Ok(Self { team, kernels: kernel_limit(artifact, options).unwrap_or(team).clamp(1, team) })
     }
-    if requested > 0 {
-        return Ok(requested);
+}
+
+fn kernel_limit(artifact: &Artifact, options: &LoadOptions) -> Option<usize> {
+    if let Some(source) = artifact.kernel_source() {
+        return room_for_threads(&String::from_utf8_lossy(source));
     }
-    // Physical cores, as torch counts: two threads of one core share its arithmetic.
-    let allowed = thread::available_parallelism().map_or(1, usize::from);
-    Ok(num_cpus::get_physical().min(allowed).min(system.default_threads()).min(most))
+    // With `cpp.dynamic_threads`, it asks how many slots it needs.
+    let may_have_fixed_slots = artifact.versions.last.is_none_or(|last| last >= 12)
+        && artifact.elf.has_import("GOMP_parallel")
+        && !artifact.elf.has_import("omp_get_max_threads");
+    may_have_fixed_slots.then(|| options.exporter_cores.unwrap_or(LEAST_EXPORTER_CORES))
 }
 
 /// From 2.12, torch lets a parallel sum run on any number of threads, yet gives it an array with one

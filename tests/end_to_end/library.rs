@@ -119,7 +119,7 @@ fn a_failed_range_check_in_a_parallel_region_is_an_error_too() {
 }
 
 #[test]
-fn a_package_gets_no_more_threads_than_its_parallel_sums_have_slots() {
+fn a_packages_kernels_get_no_more_threads_than_its_parallel_sums_have_slots() {
     let threads = |slots: &str, pragma: &str, requested: usize| {
         let source =
             format!(" float sum_arr[{slots}];\n sum_arr[i] = 0;\n {pragma}\n sum_arr[tid] = own;");
@@ -129,11 +129,10 @@ fn a_package_gets_no_more_threads_than_its_parallel_sums_have_slots() {
         ];
         let package = scratch("model.pt2", zip(&members, zip::CompressionMethod::Stored));
         try_load(LoadOptions::new().threads(requested), &package.path)
-            .map(|model| model.report().threads)
+            .map(|model| model.report().kernel_threads)
     };
     assert_eq!(threads("1", "#pragma omp parallel", 0).unwrap(), 1);
-    let error = threads("3", "#pragma omp parallel", 4).unwrap_err();
-    assert!(error.to_string().ends_with("at most 3 threads, not 4"), "{error}");
+    assert_eq!(threads("3", "#pragma omp parallel", 4).unwrap(), 3);
     assert_eq!(threads("3", "#pragma omp parallel num_threads(3)", 4).unwrap(), 4);
     assert_eq!(threads("max_threads", "#pragma omp parallel", 4).unwrap(), 4);
 }

@@ -98,7 +98,7 @@ fn it_says_when_an_artifact_has_no_input_checks() {
 }
 
 #[test]
-fn size_1_in_a_dynamic_dimension_needs_the_checks_off() {
+fn size_1_in_a_dynamic_dimension_works_with_or_without_the_checks() {
     let inputs = inputs_of(DEMO, |inputs| {
         inputs[0].1 = TensorView::new(Dtype::I32, vec![1, 1], &[0; 4]).unwrap();
         inputs[1].1 = TensorView::new(Dtype::I32, vec![1], &[0; 4]).unwrap();
@@ -106,5 +106,5 @@ fn size_1_in_a_dynamic_dimension_needs_the_checks_off() {
     let command = || run(Command::new(AOTLOAD), DEMO, &inputs.path);
     let report = json(command().arg("--no-input-checks"));
     assert_eq!(report["outputs"][0]["shape"], serde_json::json!([1, 1, 768]));
-    assert_refused(&mut command(), &["takes int32 [1, 2..=256] as input 0", "size 1 works"]);
+    assert_eq!(json(&mut command())["outputs"], report["outputs"]);
 }

@@ -1,9 +1,9 @@
 //! aotload's CPU maths: matmuls, attention, convolution and elementwise functions.
 //!
 //! Operands are byte slices with a type and strides, so they may lie at any address. Every sum
-//! is accumulated in `f32`. This crate is internal to aotload and promises no stable interface.
+//! is accumulated in `f32`, except in `double`. This crate is internal to aotload and promises no stable interface.
 //!
-//! The interface is safe. Inside, `unsafe` has three uses: `simd` has the intrinsics, `matrix` and
+//! The interface is safe. Inside, `unsafe` has four uses: `double` calls a library, `simd` has the intrinsics, `matrix` and
 //! `batch` split one output among threads, and `matmul::streamed` checks bounds once for each tile.
 
 #[cfg(not(all(target_arch = "x86_64", target_os = "linux")))]
@@ -12,6 +12,7 @@ compile_error!("aotload runs on x86-64 Linux only");
 mod attention;
 mod batch;
 mod convolution;
+mod double;
 mod float;
 mod int4;
 pub mod math;
@@ -24,6 +25,7 @@ mod simd;
 pub use attention::{Attention, attention};
 pub use batch::{Batch, BatchMut, Layout};
 pub use convolution::{Axis, Convolution, convolution};
+pub use double::{DoubleMatrix, double_matmul};
 pub use float::Float;
 pub use int4::{Int4Matmul, Int4Packing, int4_matmul};
 pub use matmul::{Matmul, matmul};

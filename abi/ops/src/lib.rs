@@ -8,5 +8,6 @@
 
 pub mod cpu;
 pub mod cuda;
+pub mod views;
 
 pub use aotload_kernels::{Int4Packing, math};

@@ -58,6 +58,10 @@ impl Backend for Native {
         self.remove(handle.cast());
     }
 
+    fn uses_libgomp(&self) -> bool {
+        self.needs_libgomp
+    }
+
     fn live_handles(&self) -> usize {
         self.handles.borrow().len()
     }

@@ -21,7 +21,8 @@ pub struct Survey {
 
 impl Backend for Survey {
     fn bind(&self, symbol: &str, is_torchs: bool) -> Option<*const ()> {
-        let (succeeds, fails) = (table::code::<0> as *const (), table::code::<1> as *const ());
+        // Some imports give a type's code, so the status of a failure must not be one.
+        let (succeeds, fails) = (table::code::<0> as *const (), table::code::<9999> as *const ());
         match is_cuda(symbol) && !SURVEYED_CUDA.contains(&symbol) {
             true => Some(succeeds),
             false => Native::find(symbol).or(is_torchs.then_some(fails)),

@@ -4,6 +4,7 @@ mod arguments;
 mod constants;
 mod cuda;
 pub(crate) mod failure;
+mod input_checks;
 mod interposed;
 pub(crate) mod openmp;
 pub(crate) mod sleef;
@@ -12,15 +13,18 @@ mod tensors;
 
 use std::cell::{Cell, RefCell};
 use std::ptr;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 use aotload_ops::cpu::Context;
-use aotload_team::{Serial, Team};
+use aotload_ops::cpu::random::Generator;
+use aotload_team::{Serial, Team, fork_count};
 pub(crate) use constants::Loading;
 pub(crate) use failure::print;
+use input_checks::InputChecks;
 use memmap2::MmapMut;
 
 use crate::backend::Handle;
-use crate::system::{CapturedStream, OpenMp};
+use crate::system::{CapturedStream, KeptAffinity, OpenMp};
 use crate::{Account, Backend, Error, Gpu, Int4Packing, System, Tensor};
 
 /// What the host functions must know about one artifact.
@@ -38,6 +42,10 @@ pub struct Settings {
     pub has_old_strings: bool,
     /// The size of the team.
     pub threads: usize,
+    /// How many of them a kernel of the artifact gets, if it leaves that open.
+    pub kernel_threads: usize,
+    /// For random operators. `None` draws one.
+    pub seed: Option<u64>,
     /// Whether the artifact is told to check its inputs.
     pub check_inputs: bool,
     /// Whether it was compiled for CUDA.
@@ -59,6 +67,17 @@ pub struct WorkingMemory {
     pub live_tensors: usize,
 }
 
+impl WorkingMemory {
+    #[doc(hidden)]
+    pub fn total(parts: Vec<Self>) -> Self {
+        Self {
+            held_bytes: parts.iter().map(|it| it.held_bytes).sum(),
+            peak_bytes: parts.iter().map(|it| it.peak_bytes).sum(),
+            live_tensors: parts.iter().map(|it| it.live_tensors).sum(),
+        }
+    }
+}
+
 /// One artifact's side of the host functions.
 ///
 /// They get no model argument, so a thread-local names the host around each call into the
@@ -66,6 +85,8 @@ pub struct WorkingMemory {
 pub struct Host {
     account: Account,
     team: Team,
+    random: RefCell<Generator>,
+    pub(crate) input_checks: InputChecks,
     pub(crate) settings: Settings,
     pub(crate) system: &'static System,
     stderr: CapturedStream,
@@ -89,6 +110,8 @@ impl Host {
         Self {
             account: Account::open(),
             team: Team::new(settings.threads),
+            random: Generator::new(settings.seed).into(),
+            input_checks: InputChecks::default(),
             settings,
             system,
             stderr: CapturedStream::new(&system.cxx),
@@ -120,6 +143,9 @@ impl Host {
     pub fn binding(&self, symbol: &str, is_torchs: bool) -> Option<usize> {
         let function = match symbol {
             "_ZSt4cerr" => Some(self.stderr.address().cast_const().cast()),
+            _ if self.settings.check_inputs => {
+                self.backend().bind(symbol, is_torchs).map(|it| self.input_checks.wrap(symbol, it))
+            }
             _ => self.backend().bind(symbol, is_torchs),
         };
         function.map(<*const ()>::expose_provenance)
@@ -164,6 +190,20 @@ impl Host {
         })
     }
 
+    /// libgomp would wait for ever for threads that stayed behind in the parent process.
+    pub(crate) fn check_not_forked(&self) -> Result<(), Error> {
+        static FORK_COUNT_AT_FIRST_USE: AtomicUsize = AtomicUsize::new(usize::MAX);
+        if !self.backend().uses_libgomp() || self.settings.kernel_threads == 1 {
+            return Ok(());
+        }
+        match FORK_COUNT_AT_FIRST_USE.compare_exchange(usize::MAX, fork_count(), SeqCst, SeqCst) {
+            Err(first) if first != fork_count() => Err(Error::Invalid(
+                "this process was forked after libgomp had started its threads; make the first call after the fork, or load it with one thread".into(),
+            )),
+            _ => Ok(()),
+        }
+    }
+
     /// Calls into the artifact, with this as the current host.
     pub(crate) fn enter<T>(&self, call: impl FnOnce() -> T) -> T {
         struct Outer(*const Host);
@@ -172,7 +212,8 @@ impl Host {
                 CURRENT.set(self.0);
             }
         }
-        let _team_size = self.openmp().size_teams(self.settings.threads);
+        let _cpus = self.backend().uses_libgomp().then(KeptAffinity::of_this_thread);
+        let _team_size = self.openmp().size_teams(self.settings.kernel_threads);
         let _outer = Outer(CURRENT.replace(self));
         call()
     }
@@ -262,6 +303,8 @@ mod tests {
             int4_packing: Int4Packing::Avx2,
             has_old_strings: false,
             threads: threads + 1,
+            kernel_threads: threads + 1,
+            seed: None,
             check_inputs: false,
             is_cuda: false,
             gpu: None,

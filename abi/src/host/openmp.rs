@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicPtr, Ordering};
 
 use aotload_team as team;
 
-use super::{with_context, with_current};
+use super::{with_context, with_current, with_host};
 
 pub(crate) fn find(symbol: &str) -> Option<*const ()> {
     Some(match symbol {
@@ -34,9 +34,10 @@ unsafe extern "C" fn parallel(
     let data = AtomicPtr::new(data);
     // SAFETY: the artifact's own call, whose body is made to run on several threads.
     let body = || unsafe { body(data.load(Ordering::Relaxed)) };
-    let outcome = with_context(|cx| {
-        let size = if size == 0 { cx.threads.threads() } else { size as usize };
-        team::run_region(cx.threads, size, &body)
+    let outcome = with_host(|host| match host {
+        Some(host) if size == 0 => host.team.run_region(host.settings.kernel_threads, &body),
+        Some(host) => host.team.run_region(size as usize, &body),
+        None => team::Team::new(1).run_region(size.max(1) as usize, &body),
     });
     match outcome {
         Ok(()) => {}

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use aotload_cuda::MemoryPool;
-use aotload_tensor::{DEVICE_CPU, DEVICE_CUDA, Number, Storage, extent, wrap};
+use aotload_tensor::{DEVICE_CPU, DEVICE_CUDA, Storage, extent, wrap};
 
 use super::arguments::{DimsPointer, NewTensor, Out, non_negative};
 use super::{while_loading, with_gpu};
@@ -90,10 +90,6 @@ pub(super) fn from_pool(
         strides.read(rank)?,
         non_negative(skip)?,
     )?)
-}
-
-pub(super) fn scalar(account: &Account, dtype: DType, value: Number) -> Result<Tensor, Error> {
-    Ok(Tensor::zeros(dtype, &[], account)?.filled([value])?)
 }
 
 pub(super) fn reinterpret(

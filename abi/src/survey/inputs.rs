@@ -32,31 +32,6 @@ pub struct InputRecord {
     pub on_gpu: Option<bool>,
 }
 
-impl InputRecord {
-    /// The strides that the model expects at these sizes. Those that are not checked are taken to
-    /// leave no gaps, with the later dimensions innermost.
-    pub(crate) fn strides_for(&self, sizes: &[usize]) -> Option<Dims> {
-        if sizes.len() != self.strides.len() {
-            return None;
-        }
-        // A stride is checked only if all that lies inside it is static. So the checked dimensions
-        // form an innermost block, and the others repeat that block.
-        let reach = |at: usize, stride: usize| stride.saturating_mul(sizes[at].max(1));
-        let takes_room = |at: &usize| self.sizes[*at] != (1..=1);
-        let checked = (0..sizes.len()).filter(takes_room);
-        let mut block =
-            checked.filter_map(|at| Some(reach(at, self.strides[at]?))).max().unwrap_or(1);
-        let mut strides: Dims = smallvec![0; sizes.len()];
-        for at in (0..sizes.len()).rev() {
-            strides[at] = self.strides[at].unwrap_or(block);
-            if self.strides[at].is_none() {
-                block = reach(at, block);
-            }
-        }
-        Some(strides)
-    }
-}
-
 /// One input, as it is offered and as far as it is known.
 #[derive(Clone)]
 struct Guess {

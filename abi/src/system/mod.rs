@@ -1,5 +1,6 @@
 //! The C++ and OpenMP runtimes, which we share with every artifact.
 
+mod affinity;
 mod cxx;
 mod openmp;
 mod stl;
@@ -7,6 +8,7 @@ mod stl;
 use std::ffi::{CString, OsStr};
 use std::sync::OnceLock;
 
+pub(crate) use affinity::KeptAffinity;
 pub(crate) use cxx::{CapturedStream, Cxx};
 use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 pub use openmp::OpenMp;
@@ -69,7 +71,7 @@ impl System {
 /// # Safety
 /// Its initializers run.
 pub(crate) unsafe fn open(name: impl AsRef<OsStr>) -> Result<Library, Error> {
-    let name = name.as_ref();
+    let (name, _cpus) = (name.as_ref(), KeptAffinity::of_this_thread());
     // SAFETY: the caller's promise.
     Ok(unsafe { Library::open(Some(name), RTLD_NOW | RTLD_LOCAL | libc::RTLD_NODELETE) }?)
 }

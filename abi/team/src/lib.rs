@@ -4,22 +4,25 @@
 //! threads at each of the hundreds of regions in a token, which on a busy machine costs a time
 //! slice each. This crate is internal to aotload and promises no stable interface.
 
+#[cfg(all(test, feature = "model-check"))]
+mod checked;
+mod fork;
 mod region;
 mod signal;
+mod sync;
 
 use std::any::Any;
+use std::mem;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
-use std::thread::{self, JoinHandle};
-use std::{mem, process};
+use std::sync::{Arc, PoisonError};
 
 pub use aotload_kernels::{Serial, ThreadPool};
-pub use region::{
-    barrier, fail_region, is_in_region, member_count, member_number, run_region, single_start,
-};
+pub use fork::fork_count;
+use region::Stacks;
+pub use region::{barrier, fail_region, is_in_region, member_count, member_number, single_start};
 use signal::Signal;
+use sync::{AtomicBool, AtomicPtr, AtomicUsize, Mutex, thread};
 
 /// The bit of [`Shared::gate`] that lets helpers in. The others count those inside.
 const OPEN: usize = 1 << 32;
@@ -29,10 +32,16 @@ type Job<'a> = &'a (dyn Fn() + Sync);
 /// A thread pool that the calling thread is a part of.
 pub struct Team {
     size: usize,
+    /// They start with the first job, and again in a forked child. A job holds the lock.
+    helpers: std::sync::Mutex<Option<Helpers>>,
+    stacks: Stacks,
+}
+
+struct Helpers {
     shared: Arc<Shared>,
-    /// They start with the first job, in the process with this id.
-    helpers: OnceLock<(u32, Vec<JoinHandle<()>>)>,
-    is_busy: AtomicBool,
+    threads: Vec<thread::JoinHandle<()>>,
+    /// When they were started.
+    fork_count: usize,
 }
 
 #[derive(Default)]
@@ -50,16 +59,19 @@ struct Shared {
 impl Team {
     /// `size` counts the calling thread.
     pub fn new(size: usize) -> Self {
-        Self { size, shared: Arc::default(), helpers: OnceLock::new(), is_busy: false.into() }
+        Self { size, helpers: None.into(), stacks: Stacks::default() }
     }
+}
 
+impl Helpers {
     /// If the system refuses a thread, the others do its share.
-    fn start_helpers(&self) -> (u32, Vec<JoinHandle<()>>) {
+    fn start(count: usize) -> Self {
+        let shared = Arc::<Shared>::default();
         let start = |_| {
-            let shared = Arc::clone(&self.shared);
+            let shared = Arc::clone(&shared);
             thread::Builder::new().name("aotload-helper".into()).spawn(move || shared.help()).ok()
         };
-        (process::id(), (1..self.size).map_while(start).collect())
+        Self { threads: (0..count).map_while(start).collect(), shared, fork_count: fork_count() }
     }
 }
 
@@ -69,11 +81,11 @@ impl ThreadPool for Team {
     }
 
     fn run(&self, job: Job) {
-        if self.size == 1 || self.is_busy.swap(true, SeqCst) {
+        let Some(mut helpers) = self.helpers.try_lock().ok().filter(|_| self.size > 1) else {
             return job();
-        }
-        self.helpers.get_or_init(|| self.start_helpers());
-        let shared = &*self.shared;
+        };
+        helpers.take_if(|it| it.fork_count != fork_count());
+        let shared = &*helpers.get_or_insert_with(|| Helpers::start(self.size - 1)).shared;
         shared.job.store((&raw const job).cast_mut().cast(), SeqCst);
         shared.gate.store(OPEN, SeqCst);
         shared.jobs_posted.fetch_add(1, SeqCst);
@@ -82,7 +94,7 @@ impl ThreadPool for Team {
         shared.gate.fetch_and(!OPEN, SeqCst);
         shared.emptied.wait_until(|| shared.gate.load(SeqCst) == 0);
         let helpers_panic = shared.panic.lock().unwrap_or_else(PoisonError::into_inner).take();
-        self.is_busy.store(false, SeqCst);
+        drop(helpers);
         if let Some(payload) = outcome.err().or(helpers_panic) {
             panic::resume_unwind(payload);
         }
@@ -116,23 +128,26 @@ impl Shared {
     }
 }
 
+impl Drop for Helpers {
+    fn drop(&mut self) {
+        let threads = mem::take(&mut self.threads);
+        if self.fork_count != fork_count() {
+            // They do not exist in this process, and may have held a lock.
+            return mem::forget(threads);
+        }
+        self.shared.is_dismissed.store(true, SeqCst);
+        self.shared.posted.notify();
+        threads.into_iter().for_each(|helper| drop(helper.join()));
+    }
+}
+
 impl Drop for Team {
     fn drop(&mut self) {
-        match self.helpers.take() {
-            Some((process, helpers)) if process == process::id() => {
-                self.shared.is_dismissed.store(true, SeqCst);
-                self.shared.posted.notify();
-                helpers.into_iter().for_each(|helper| drop(helper.join()));
-            }
-            // After a fork, they do not exist.
-            inherited => mem::forget(inherited),
-        }
-        region::release_stacks();
         aotload_kernels::release_scratch();
     }
 }
 
-#[cfg(test)]
+#[cfg(all(test, not(feature = "model-check")))]
 mod tests {
     use std::sync::Barrier;
     use std::time::Duration;

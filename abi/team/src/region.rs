@@ -7,21 +7,36 @@
 //! No exception can leave a region. A member that fails is instead never resumed, and neither are
 //! the others once they stop.
 
-use std::cell::{Cell, RefCell};
+use std::cell::Cell;
 use std::ptr;
-use std::sync::OnceLock;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::{Mutex, OnceLock, PoisonError};
 
-use aotload_kernels::ThreadPool;
 use corosensei::stack::DefaultStack;
 use corosensei::{Coroutine, Yielder};
 use smallvec::SmallVec;
 
-use super::signal::Signal;
+use crate::signal::Signal;
+use crate::sync::{AtomicBool, AtomicUsize};
+use crate::{Team, ThreadPool};
 
 /// As large as a thread's. Only what is used takes memory.
 const STACK_BYTES: usize = 8 << 20;
+
+/// Those that no member is using. They are the team's, since any thread may claim all the members.
+#[derive(Default)]
+pub(crate) struct Stacks(Mutex<Vec<DefaultStack>>);
+
+// SAFETY: a stack that is not in use is plain memory.
+unsafe impl Send for Stacks {}
+// SAFETY: as above, and it is behind a lock.
+unsafe impl Sync for Stacks {}
+
+impl Stacks {
+    fn spare(&self) -> std::sync::MutexGuard<'_, Vec<DefaultStack>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
 
 #[derive(Default)]
 struct Region {
@@ -47,7 +62,6 @@ type Suspended = Coroutine<(), (), ()>;
 
 thread_local! {
     static MEMBER: Cell<*const ()> = const { Cell::new(ptr::null()) };
-    static STACKS: RefCell<Vec<DefaultStack>> = const { RefCell::new(Vec::new()) };
 }
 
 fn with_member<T>(use_member: impl FnOnce(&Member) -> T) -> Option<T> {
@@ -55,20 +69,19 @@ fn with_member<T>(use_member: impl FnOnce(&Member) -> T) -> Option<T> {
     unsafe { MEMBER.get().cast::<Member>().as_ref() }.map(use_member)
 }
 
-/// Calls `body` once for each of `size` members, unless one of them [fails](fail_region).
-pub fn run_region(
-    pool: &dyn ThreadPool,
-    size: usize,
-    body: &(dyn Fn() + Sync),
-) -> Result<(), String> {
-    // Like libgomp, we give a nested region one member.
-    let region = Region { size: if is_in_region() { 1 } else { size }, ..Region::default() };
-    if region.size == 1 {
-        region.take_part(body);
-    } else {
-        pool.run(&|| region.take_part(body));
+impl Team {
+    /// Calls `body` once for each of `size` members, unless one of them [fails](fail_region).
+    pub fn run_region(&self, size: usize, body: &(dyn Fn() + Sync)) -> Result<(), String> {
+        // Like libgomp, we give a nested region one member.
+        let region = Region { size: if is_in_region() { 1 } else { size }, ..Region::default() };
+        let take_part = || region.take_part(&self.stacks, body);
+        if region.size == 1 {
+            take_part()
+        } else {
+            self.run(&take_part)
+        }
+        region.first_failure.into_inner().map_or(Ok(()), Err)
     }
-    region.first_failure.into_inner().map_or(Ok(()), Err)
 }
 
 /// Ends the region that this thread is in. It returns only if there is none.
@@ -77,7 +90,7 @@ pub fn run_region(
 /// a kernel's loops, which own little or nothing.
 pub fn fail_region(reason: String) {
     with_member(|member| {
-        member.region.fail(reason);
+        let _ = member.region.first_failure.set(reason);
         loop {
             member.yielder.suspend(());
         }
@@ -85,12 +98,14 @@ pub fn fail_region(reason: String) {
 }
 
 impl Region {
-    fn take_part(&self, body: &(dyn Fn() + Sync)) {
+    fn take_part(&self, stacks: &Stacks, body: &(dyn Fn() + Sync)) {
         let mut waiting = SmallVec::<[_; 2]>::new();
         while let number = self.claimed.fetch_add(1, SeqCst)
             && number < self.size
         {
-            waiting.extend(self.start(number, body).and_then(|member| self.resume(member)));
+            waiting.extend(
+                self.start(stacks, number, body).and_then(|member| self.resume(stacks, member)),
+            );
         }
         let mut barriers = 0;
         while !waiting.is_empty() {
@@ -98,12 +113,13 @@ impl Region {
             self.passed.wait_until(|| {
                 self.arrivals.load(SeqCst) >= barriers * self.size || self.has_failed.load(SeqCst)
             });
-            waiting = waiting.into_iter().filter_map(|member| self.resume(member)).collect();
+            waiting =
+                waiting.into_iter().filter_map(|member| self.resume(stacks, member)).collect();
         }
     }
 
-    fn start(&self, number: usize, body: &(dyn Fn() + Sync)) -> Option<Suspended> {
-        let spare = STACKS.try_with(|stacks| stacks.borrow_mut().pop()).ok().flatten();
+    fn start(&self, stacks: &Stacks, number: usize, body: &(dyn Fn() + Sync)) -> Option<Suspended> {
+        let spare = stacks.spare().pop();
         let stack = spare.map_or_else(|| DefaultStack::new(STACK_BYTES), Ok);
         let stack =
             stack.map_err(|error| self.fail(format!("a kernel has no stack: {error}"))).ok()?;
@@ -118,18 +134,19 @@ impl Region {
     }
 
     /// Gives the member back if it has stopped at a barrier.
-    fn resume(&self, mut member: Suspended) -> Option<Suspended> {
+    fn resume(&self, stacks: &Stacks, mut member: Suspended) -> Option<Suspended> {
         if !self.has_failed.load(SeqCst) {
             let outer = MEMBER.get();
             member.resume(());
             MEMBER.set(outer);
         }
-        if self.has_failed.load(SeqCst) {
+        if self.first_failure.get().is_some() {
+            self.wake_to_fail();
             // SAFETY: its frames hold only a kernel's private variables, and references of ours.
             unsafe { member.force_reset() };
         }
         if member.done() {
-            let _ = STACKS.try_with(|stacks| stacks.borrow_mut().push(member.into_stack()));
+            stacks.spare().push(member.into_stack());
             return None;
         }
         if (self.arrivals.fetch_add(1, SeqCst) + 1).is_multiple_of(self.size) {
@@ -140,13 +157,13 @@ impl Region {
 
     fn fail(&self, reason: String) {
         let _ = self.first_failure.set(reason);
+        self.wake_to_fail();
+    }
+
+    fn wake_to_fail(&self) {
         self.has_failed.store(true, SeqCst);
         self.passed.notify();
     }
-}
-
-pub(super) fn release_stacks() {
-    let _ = STACKS.try_with(RefCell::take);
 }
 
 /// Whether this thread is running a member of a region.
@@ -181,10 +198,9 @@ pub extern "C" fn member_count() -> i32 {
     with_member(|member| member.region.size as i32).unwrap_or(1)
 }
 
-#[cfg(test)]
+#[cfg(all(test, not(feature = "model-check")))]
 mod tests {
     use super::*;
-    use crate::Team;
 
     #[test]
     fn barriers_and_singles_hold_for_any_number_of_members_and_threads() {
@@ -192,7 +208,7 @@ mod tests {
             let team = Team::new(threads);
             for _ in 0..200 {
                 let [sum, singles, faults] = [0; 3].map(AtomicUsize::new);
-                run_region(&team, size, &|| {
+                team.run_region(size, &|| {
                     for round in 1..4 {
                         sum.fetch_add(1 << (4 * member_number()), SeqCst);
                         singles.fetch_add(single_start().into(), SeqCst);
@@ -210,12 +226,19 @@ mod tests {
     }
 
     #[test]
+    fn a_team_keeps_one_stack_for_each_member() {
+        let team = Team::new(6);
+        (0..300).for_each(|_| team.run_region(6, &|| barrier()).unwrap());
+        assert_eq!(team.stacks.spare().len(), 6);
+    }
+
+    #[test]
     fn a_failure_ends_the_region_at_the_next_barrier_and_the_team_goes_on() {
         for (threads, size) in [(1, 1), (1, 5), (2, 2), (3, 7)] {
             let team = Team::new(threads);
             for culprit in (0..size as i32).cycle().take(100) {
                 let beyond = AtomicUsize::new(0);
-                let outcome = run_region(&team, size, &|| {
+                let outcome = team.run_region(size, &|| {
                     barrier();
                     if member_number() == culprit {
                         fail_region("wrong".into());
@@ -225,7 +248,7 @@ mod tests {
                 });
                 assert_eq!((outcome, beyond.load(SeqCst)), (Err("wrong".into()), 0));
                 assert!(!is_in_region());
-                run_region(&team, size, &|| _ = beyond.fetch_add(1, SeqCst)).unwrap();
+                team.run_region(size, &|| _ = beyond.fetch_add(1, SeqCst)).unwrap();
                 assert_eq!(beyond.into_inner(), size);
             }
         }

@@ -1,9 +1,10 @@
 //! Waiting for another thread: by spinning at first, and then asleep.
 
-use std::sync::atomic::AtomicUsize;
+use std::sync::PoisonError;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::{Condvar, Mutex, PoisonError};
 use std::time::{Duration, Instant};
+
+use crate::sync::{AtomicUsize, Condvar, Mutex};
 
 /// Longer than most gaps between a model's operators. Waking a thread takes tens of microseconds.
 const SPIN: Duration = Duration::from_micros(200);
@@ -19,7 +20,8 @@ impl Signal {
     /// `holds` must read, and whoever makes it true must write, with `SeqCst`.
     pub fn wait_until(&self, holds: impl Fn() -> bool) {
         let mut started = None;
-        loop {
+        // A model checker would have to try every length of the spinning.
+        while !cfg!(all(test, feature = "model-check")) {
             for _ in 0..32 {
                 if holds() {
                     return;

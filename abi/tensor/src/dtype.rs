@@ -78,3 +78,32 @@ dtypes! {
     U32 = 28, "uint32", "U32", 4;
     U64 = 29, "uint64", "U64", 8;
 }
+
+impl DType {
+    #[doc(hidden)]
+    pub fn is_complex(self) -> bool {
+        matches!(self, Self::Complex64 | Self::Complex128)
+    }
+
+    /// Whether it is a float of 16 bits or more, or complex.
+    #[doc(hidden)]
+    pub fn is_inexact(self) -> bool {
+        self.is_complex() || matches!(self, Self::F16 | Self::Bf16 | Self::F32 | Self::F64)
+    }
+
+    /// The type of each half of a complex number, or else this one.
+    #[doc(hidden)]
+    pub fn real(self) -> Self {
+        match self {
+            Self::Complex64 => Self::F32,
+            Self::Complex128 => Self::F64,
+            real => real,
+        }
+    }
+
+    /// The narrowest complex type that holds it.
+    #[doc(hidden)]
+    pub fn complex(self) -> Self {
+        if self.real() == Self::F64 { Self::Complex128 } else { Self::Complex64 }
+    }
+}

@@ -9,6 +9,7 @@ mod dtype;
 mod error;
 mod host_memory;
 mod layout;
+mod number;
 mod storage;
 mod tensor;
 
@@ -17,5 +18,6 @@ pub use dtype::DType;
 pub use error::Error;
 pub use host_memory::{ProcessMemory, available_host_memory};
 pub use layout::{Dims, extent, offsets, row_major, strides_in_order, wrap};
+pub use number::Number;
 pub use storage::{DEVICE_CPU, DEVICE_CUDA, Storage};
-pub use tensor::{Elements, ElementsMut, Number, Tensor};
+pub use tensor::{Elements, ElementsMut, Tensor};

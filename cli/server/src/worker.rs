@@ -74,12 +74,24 @@ impl Worker {
 
     fn tokens_of(&self, prompt: &Prompt) -> Result<Vec<u32>, ApiError> {
         let parameter = if matches!(prompt, Prompt::Messages(..)) { "messages" } else { "prompt" };
-        let invalid = |error: aotload_text::Error| ApiError::invalid(parameter, error.to_string());
+        let invalid = |error: aotload_text::Error| match (
+            ApiError::invalid(parameter, error.to_string()),
+            error,
+        ) {
+            (refusal, aotload_text::Error::FarTooLong { .. }) => {
+                refusal.with_code("context_length_exceeded")
+            }
+            (refusal, _) => refusal,
+        };
+        let context = self.model.context();
         let tokens = match (prompt, &self.template) {
             (Prompt::Tokens(tokens), _) => Ok(tokens.clone()),
-            (Prompt::Text(text), _) => self.tokenizer.encode(text),
+            (Prompt::Text(text), _) => self
+                .tokenizer
+                .check_length(text, context)
+                .and_then(|()| self.tokenizer.encode(text)),
             (Prompt::Messages(messages, extra), Some(template)) => {
-                template.encode(&self.tokenizer, messages, extra)
+                template.encode(&self.tokenizer, messages, extra, context)
             }
             (Prompt::Messages(..), None) => Err(aotload_text::Error::NoTemplate),
         };

@@ -69,7 +69,9 @@ pub fn converse(language: &LanguageArguments, options: &Options) -> Result<()> {
     }
     let (mut model, tokenizer) = language.load(true)?;
     let template = options.template.require(&tokenizer)?;
-    let encode = |messages: &[Message]| template.encode(&tokenizer, messages, &Variables::new());
+    let context = model.context();
+    let encode =
+        |messages: &[Message]| template.encode(&tokenizer, messages, &Variables::new(), context);
     let mut conversation = Conversation::new(options.system.clone(), model.context());
     let mut sampler = Sampler::new(&language.sampling());
     let mut reader = Reader::new(options.prompt.clone())?;

@@ -73,6 +73,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     };
     let prompt = match (&text, &tokenizer) {
         (Some(text), Some(tokenizer)) => {
+            tokenizer.check_length(text, model.context())?;
             tokenizer.encode(text)?.into_iter().map(i64::from).collect()
         }
         _ => arguments.prompt_ids.clone().unwrap_or_default(),

@@ -5,6 +5,7 @@ use clap::Args;
 
 use super::{print, print_json};
 use crate::load_arguments::LoadArguments;
+use crate::logging::log;
 use crate::report::InspectReport;
 
 #[derive(Args)]
@@ -13,6 +14,10 @@ pub struct Arguments {
     /// Also list the inputs, the constants and the memory plan. This runs the artifact's code, but no kernel
     #[arg(long)]
     constants: bool,
+
+    /// Read the whole package, and fail if a member does not have its checksum
+    #[arg(long)]
+    verify: bool,
 
     /// Print one JSON object
     #[arg(long)]
@@ -24,6 +29,10 @@ pub struct Arguments {
 
 pub fn run(arguments: &Arguments) -> Result<()> {
     let load = &arguments.load;
+    if arguments.verify {
+        load.options()?.verify(load.artifact())?;
+        log("every member of the package has its checksum");
+    }
     let mut report = InspectReport::of(load.options()?.inspect(load.artifact())?);
     if arguments.constants {
         report.add(load.survey());

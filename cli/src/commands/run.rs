@@ -11,14 +11,14 @@ use super::{check_output, print_json};
 use crate::load_arguments::LoadArguments;
 use crate::logging::log;
 use crate::report::RunReport;
-use crate::tensor_file;
+use crate::tensor_file::{self, InputFile};
 
 #[derive(Args)]
 #[command(
     after_help = "Example:\n  aotload run model.pt2 --inputs in.safetensors --outputs out.safetensors"
 )]
 pub struct Arguments {
-    /// The inputs, called "0", "1" and so on
+    /// The inputs, called by their keywords, or "0", "1" and so on
     #[arg(long, value_name = "IN.safetensors")]
     inputs: PathBuf,
 
@@ -26,9 +26,13 @@ pub struct Arguments {
     #[arg(long, value_name = "OUT.safetensors")]
     outputs: PathBuf,
 
-    /// Turn off the artifact's own checks, which refuse size 1 in a dynamic dimension
+    /// Turn off the checks of the inputs' types and shapes
     #[arg(long)]
     no_input_checks: bool,
+
+    /// Makes the model's random operators repeatable [default: random]
+    #[arg(long, value_name = "S")]
+    seed: Option<u64>,
 
     /// Print one JSON object, with the outputs' shapes and the figures
     #[arg(long)]
@@ -44,9 +48,11 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         &arguments.outputs,
         [artifact, &arguments.inputs].into_iter().chain(arguments.load.weights()),
     )?;
-    let inputs = tensor_file::read(&arguments.inputs)?;
+    let file = InputFile::read(&arguments.inputs)?;
+    let options = LoadOptions::new().check_inputs(!arguments.no_input_checks);
     let mut model =
-        arguments.load.load(LoadOptions::new().check_inputs(!arguments.no_input_checks))?;
+        arguments.load.load(arguments.seed.into_iter().fold(options, LoadOptions::seed))?;
+    let (inputs, is_named) = file.in_order_of(model.input_keys())?;
     if !arguments.no_input_checks && !model.report().checks_inputs {
         log(format_args!(
             "warning: {} has no input checks, so a wrong type or shape gives wrong numbers or a crash",
@@ -56,7 +62,9 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     let started = Instant::now();
     let outputs = model.run(&inputs)?;
     let duration = started.elapsed();
-    tensor_file::write(&arguments.outputs, &outputs)?;
+    let names = (0..outputs.len())
+        .map(|at| if is_named { model.output_keys()[at].clone() } else { at.to_string() });
+    tensor_file::write(&arguments.outputs, names.zip(&outputs))?;
 
     let report = RunReport::new(&model, &outputs, duration, monitor.peaks());
     if arguments.json {

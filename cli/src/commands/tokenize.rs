@@ -38,14 +38,14 @@ pub struct Arguments {
 pub fn run(arguments: &Arguments) -> Result<()> {
     let path = &arguments.tokenizer;
     let packaged =
-        LoadOptions::new().attachments(path).ok().and_then(|it| TokenizerFiles::among(it, path));
+        TokenizerFiles::among(LoadOptions::new().attachments(path).unwrap_or_default(), path)?;
     let tokenizer = Tokenizer::new(packaged.map_or_else(|| TokenizerFiles::read(path), Ok)?)?;
     let tokens = match &arguments.messages {
         Some(file) => {
             let messages: Vec<Message> = serde_json::from_str(&text_file::read(file)?)
                 .with_context(|| format!("{} is not a list of messages", file.display()))?;
             let template = arguments.template.require(&tokenizer)?;
-            template.encode(&tokenizer, &messages, &Variables::new())?
+            template.encode(&tokenizer, &messages, &Variables::new(), usize::MAX)?
         }
         None => tokenizer.encode(&arguments.prompt.text()?)?,
     };

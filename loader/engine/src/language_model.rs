@@ -40,7 +40,7 @@ impl LanguageModel {
         incompatibility(model).is_none()
     }
 
-    /// `model` was loaded from `path` with its input checks off, since they refuse a single token.
+    /// `model` was loaded from `path` with its input checks off, so that a static export shows itself.
     pub fn new(model: Model, path: &Path, prefill_chunk: u32) -> Result<Self> {
         let shown = || path.display().to_string();
         if let Some(incompatibility) = incompatibility(&model) {

@@ -15,7 +15,7 @@ from aotload._load import load
 from aotload._loader import Loader
 from aotload._model import Model
 from aotload._native import VERSION, Tensor
-from aotload._report import GpuReport, LoadReport, WorkingMemory
+from aotload._report import GpuReport, Input, LoadReport, WorkingMemory
 
 __version__ = VERSION
 del VERSION
@@ -23,6 +23,7 @@ del VERSION
 __all__ = [
     "Error",
     "GpuReport",
+    "Input",
     "InputError",
     "LoadReport",
     "Loader",

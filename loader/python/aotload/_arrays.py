@@ -42,7 +42,8 @@ def _offer_torch(tensor: Any, streams: Mapping[int, int]) -> Any:
     if tensor.requires_grad or tensor.is_conj() or tensor.is_neg():
         tensor = tensor.detach().resolve_conj().resolve_neg()
     if not tensor.is_cuda:
-        return tensor.__dlpack__()
+        # The method is slower than a whole call of a small model.
+        return sys.modules["torch"]._C._to_dlpack(tensor)
     # torch makes our stream wait for its current one, on the device that is current.
     with sys.modules["torch"].cuda.device(tensor.device):
         return tensor.__dlpack__(stream=streams.get(tensor.device.index))
@@ -69,7 +70,7 @@ def converter(example: object) -> Callable[[Tensor], Any]:
 
 
 def _to_torch(tensor: Tensor) -> Any:
-    return sys.modules["torch"].from_dlpack(tensor.__dlpack__())
+    return sys.modules["torch"]._C._from_dlpack(tensor.__dlpack__())
 
 
 def _to_numpy(tensor: Tensor) -> Any:

@@ -7,6 +7,7 @@ import os
 import shutil
 import sys
 import tempfile
+import warnings
 from collections.abc import Iterable, Iterator
 from typing import IO, Literal
 
@@ -16,13 +17,15 @@ from aotload._model import Model
 
 
 def load(
-    path: Path | IO[bytes],
+    path: Path | bytes | IO[bytes],
     device: object = None,
     device_index: int = -1,
     *,
     model_name: str | None = None,
     weights: Path | Iterable[Path] | None = None,
     threads: int | None = None,
+    exporter_cores: int | None = None,
+    seed: int | None = None,
     check_inputs: bool = True,
     backend: Literal["native", "libtorch"] | None = None,
     libtorch: Path | None = None,
@@ -45,12 +48,14 @@ def load(
     A size is a number of bytes, or a text such as "512MiB" or "24GB".
 
     Args:
-        path: A .pt2, its unzipped folder or a .so. An open file is copied to a temporary one.
+        path: A .pt2, its unzipped folder or a .so. Bytes or an open file go to a temporary file.
         device: "cpu", "cuda", "cuda:N" or a torch.device. By default, what it was compiled for.
         device_index: The GPU, if `device` names none. By default torch's current one, or the first.
         model_name: One of a package's models. By default its only one, or the one called "model".
         weights: safetensors files, or folders of them, to take constants from by name.
         threads: How many compute on the CPU. By default, one for each physical core.
+        exporter_cores: Those of the exporting machine, for a bare .so from torch 2.12 on.
+        seed: Makes the native backend's random operators repeatable.
         check_inputs: Whether a wrong type, rank or size is an error, for exports from torch 2.7 on.
         backend: Who supplies the operators. By default aotload, if it has them all.
         libtorch: Where that is, should it be needed. By default, in this Python's torch.
@@ -61,9 +66,9 @@ def load(
         load_mode: How weights are read on their way to a GPU. By default, it depends on the cache.
         chunk_size: The most that goes to a GPU in one copy.
         readers: How many threads read weights for a GPU.
-        run_single_threaded: For torch's sake. It has no effect, since calls take turns.
-        num_runners: The same.
-        use_stream_affinity: The same.
+        run_single_threaded: For torch's sake. It has no effect.
+        num_runners: How many calls can run side by side, on one copy of the weights.
+        use_stream_affinity: For torch's sake. It has no effect.
 
     Raises:
         OSError: The file cannot be read.
@@ -81,6 +86,9 @@ def load(
         "model_name": model_name,
         "weights": paths_in(weights),
         "threads": threads,
+        "exporter_cores": exporter_cores,
+        "num_runners": num_runners,
+        "seed": seed,
         "check_inputs": check_inputs,
         "backend": backend,
         "libtorch": libtorch or _own_torch(),
@@ -93,7 +101,15 @@ def load(
         "readers": readers,
     }
     with _on_disk(path) as file:
-        return Model(_native.Model(file, options, None if device else gpu_index))
+        model = Model(_native.Model(file, options, None if device else gpu_index))
+    report = model.report
+    if check_inputs and model.inputs and not report.checks_inputs:
+        problem = "has no input checks, so a wrong type or shape gives wrong numbers or a crash"
+        warnings.warn(f"{file} {problem}", RuntimeWarning, stacklevel=2)
+    if report.kernel_threads < report.threads:
+        problem = f"is known to have room for only {report.kernel_threads} threads in its kernels"
+        warnings.warn(f"{file} {problem}; see exporter_cores", RuntimeWarning, stacklevel=2)
+    return model
 
 
 def _size(size: int | str | None) -> str | None:
@@ -114,12 +130,14 @@ def _own_torch() -> str | None:
 
 
 @contextlib.contextmanager
-def _on_disk(path: Path | IO[bytes]) -> Iterator[Path]:
+def _on_disk(path: Path | bytes | IO[bytes]) -> Iterator[Path]:
     if isinstance(path, (str, os.PathLike)):
         yield path
         return
+    if isinstance(path, (bytes, bytearray, memoryview)):
+        path = io.BytesIO(path)
     if not hasattr(path, "read") or isinstance(path, io.TextIOBase):
-        raise TypeError(f"path must be a path or an open binary file, not {type(path).__name__}")
+        raise TypeError(f"path must be a path, bytes or an open binary file, not {type(path).__name__}")
     # The model keeps its mapping after the name has gone.
     with tempfile.NamedTemporaryFile(prefix="aotload-") as copy:
         if path.seekable():

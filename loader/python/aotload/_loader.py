@@ -1,9 +1,7 @@
 """A model on flat lists of tensors."""
 
-import contextlib
 import os
-import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from aotload import _arrays, _native
@@ -21,26 +19,24 @@ def paths_in(given: Path | Iterable[Path] | None) -> list[Path]:
 class Loader:
     """`Model.loader`, which has the methods of torch's `AOTIModelPackageLoader`.
 
-    Any thread may call it, and calls take turns.
+    Any thread may call it, and `num_runners` calls run side by side.
     """
 
     def __init__(self, native: _native.Model) -> None:
         self._native = native
-        self._lock = threading.RLock()
         self._is_parameter = dict(native.constants())
         self._call_spec = native.call_spec()
         self._metadata = native.metadata()
         self._streams = native.cuda_streams()
 
-    @contextlib.contextmanager
-    def _turn(self) -> Iterator[_native.Model]:
-        with self._lock:
-            yield self._native
+    @staticmethod
+    def load_metadata_from_package(model_package_path: Path, model_name: str | None = None) -> dict[str, str]:
+        """What `get_metadata` would give. None of the package's code runs."""
+        return _native.Model.metadata_of(model_package_path, model_name)
 
     def run(self, inputs: Sequence[Any]) -> list[Any]:
         """Runs the model. The results are the same kind of array as the first input."""
-        with self._turn() as native:
-            outputs = native.run([_arrays.offer(array, self._streams) for array in inputs])
+        outputs = self._native.run([_arrays.offer(array, self._streams) for array in inputs])
         convert = _arrays.converter(next(iter(inputs), None))
         return [None if output is None else convert(output) for output in outputs]
 
@@ -76,6 +72,9 @@ class Loader:
         parameters = (name for name, is_parameter in self._is_parameter.items() if is_parameter)
         if check_full_update and (absent := [it for it in parameters if it not in constants_map]):
             raise InputError(f"a full update also needs {', '.join(absent)}")
-        with self._turn() as native:
-            offers = {name: _arrays.offer(it, self._streams) for name, it in constants_map.items()}
-            native.write_constants(list(offers.items()), user_managed)
+        offers = {name: _arrays.offer(it, self._streams) for name, it in constants_map.items()}
+        self._native.write_constants(list(offers.items()), user_managed)
+
+    def update_constant_buffer(self, tensor_map: Mapping[str, Any], use_inactive: bool, validate_full_updates: bool, user_managed: bool = False) -> None:
+        """torch's other name for `load_constants`."""
+        self.load_constants(tensor_map, use_inactive, validate_full_updates, user_managed)

@@ -4,30 +4,39 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from aotload import _arrays, _native
+from aotload._errors import InputError
 from aotload._loader import Loader, Path, paths_in
-from aotload._nesting import Nesting, arrays_in
-from aotload._report import LoadReport, WorkingMemory, report_from
+from aotload._nesting import Nesting, arrays_in, other_values_in
+from aotload._report import Input, LoadReport, WorkingMemory, input_from, report_from
 
 
 class Model:
     """What `load` gives. It has the methods of torch's `AOTICompiledModel`, and a few more.
 
-    Any thread may call it. Calls take turns, and release the GIL.
+    Any thread may call it. Calls release the GIL, and `num_runners` of them run side by side.
     """
 
     loader: Loader
     """The same model, on flat lists of tensors."""
+    inputs: tuple[Input, ...]
+    """The tensors that it takes, in the order of `loader.run`."""
     report: LoadReport
     """What the load chose, and what it cost."""
 
     def __init__(self, native: _native.Model) -> None:
+        self._native = native
         self.loader = Loader(native)
+        self.inputs = tuple(input_from(*it) for it in native.inputs())
         self.report = report_from(native.report())
         self._takes, self._gives = map(Nesting.parse, self.get_call_spec())
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Runs the model on arguments that nest as in the export, and nests the results so too."""
-        results = self.loader.run(list(arrays_in((args, kwargs), self._takes)))
+        is_flat = not kwargs and len(args) == len(self.inputs) and all(map(_arrays.is_array, args))
+        arrays = args if is_flat else tuple(arrays_in((args, kwargs), self._takes))
+        if len(arrays) < len(self.inputs) and (others := other_values_in(args, kwargs)):
+            raise InputError(f"the model takes {len(self.inputs)} tensors or arrays, and was given {len(arrays)}: {others}")
+        results = self.loader.run(arrays)
         return self._gives.nest(iter(results)) if self._gives else results
 
     def get_metadata(self) -> dict[str, str]:
@@ -56,8 +65,7 @@ class Model:
         >>> model.get_constant("norm.weight").ndim
         1
         """
-        with self.loader._turn() as native:
-            return _arrays.converter(None)(native.read_constant(fqn))
+        return _arrays.converter(None)(self._native.read_constant(fqn))
 
     def load_constants(
         self,
@@ -82,26 +90,22 @@ class Model:
 
     def replace_weights(self, weights: Path | Iterable[Path]) -> None:
         """Takes constants by name from safetensors files, or folders of them, with no copy."""
-        with self.loader._turn() as native:
-            native.replace_weights(paths_in(weights))
+        self._native.replace_weights(paths_in(weights))
 
     def read_ahead(self) -> None:
         """Starts reading mapped weights in the background, which speeds up a first, cold call."""
-        with self.loader._turn() as native:
-            native.read_ahead()
+        self._native.read_ahead()
 
     def working_memory(self) -> WorkingMemory:
         """What the model's calls hold now, and the most that they have held."""
-        with self.loader._turn() as native:
-            return WorkingMemory(*native.working_memory())
+        return WorkingMemory(*self._native.working_memory())
 
     def close(self) -> None:
         """Gives back the weights, the code and the threads. Results stay valid.
 
         It waits for a call that is under way, and may be repeated.
         """
-        with self.loader._turn() as native:
-            native.close()
+        self._native.close()
 
     def __enter__(self) -> "Model":
         return self

@@ -66,6 +66,13 @@ def arrays_in(value: object, nesting: Nesting | None) -> Iterator[Any]:
         yield from arrays_in(part, known[at] if known else None)
 
 
+def other_values_in(args: Sequence[object], kwargs: Mapping[str, object]) -> str:
+    """Names the arguments that hold no array."""
+    named = [*enumerate(args), *kwargs.items()]
+    bare = [(name, it) for name, it in named if next(arrays_in(it, None), None) is None]
+    return ", ".join(f"argument {name} is of type {type(it).__name__}" for name, it in bare)
+
+
 def _parts(value: Any, keys: list[Any] | None) -> Sequence[Any]:
     if isinstance(value, (tuple, list, deque)):
         return value

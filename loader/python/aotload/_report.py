@@ -38,6 +38,10 @@ class LoadReport:
     """The folder of the libtorch that supplies the operators, if that is the backend."""
     device: str
     threads: int
+    kernel_threads: int = 0
+    """How many of them the artifact's own kernels have room for."""
+    runners: int = 1
+    """How many calls can run side by side."""
     checks_inputs: bool
     """Whether that was asked for, and the artifact is new enough to tell what it takes."""
     seconds: float
@@ -71,3 +75,23 @@ class WorkingMemory:
     held_bytes: int
     """Those that are alive: results that you keep, and folded constants."""
     peak_bytes: int
+
+
+@dataclass(frozen=True)
+class Input:
+    """One tensor that a model takes. An export from before torch 2.7 tells only the name."""
+
+    name: str
+    """Its keyword, or the keys that lead to it, such as "past.0". Otherwise its position."""
+    dtype: str | None = None
+    """PyTorch's name, such as "bfloat16"."""
+    shape: tuple[int | range, ...] | None = None
+    """A dynamic size is the range that it was exported for. Sizes 0 and 1 usually work too."""
+
+
+def input_from(name: str, kind: tuple[str, list[tuple[int, int]]] | None) -> Input:
+    if kind is None:
+        return Input(name)
+    dtype, bounds = kind
+    sizes = (least if least == most else range(least, most + 1) for least, most in bounds)
+    return Input(name, dtype, tuple(sizes))

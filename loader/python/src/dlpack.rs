@@ -40,8 +40,7 @@ fn described(dtype: DType, code: Code) -> DLDataType {
 pub struct Offer<'py>(Bound<'py, PyAny>, Option<String>);
 
 impl Offer<'_> {
-    /// The capsule's producer must have been given the model's stream, if it is on a GPU.
-    pub fn take(&self, model: &aotload::Model) -> PyResult<aotload::Tensor> {
+    pub fn take(&self) -> PyResult<Taken> {
         let Self(capsule, dtype_name) = self;
         let managed = from_dlpack(capsule.as_borrowed(), None, None)?;
         let view = managed.validate().map_err(buffer_error)?;
@@ -76,9 +75,28 @@ impl Offer<'_> {
         if managed.flags().contains(DlpackFlags::READ_ONLY) {
             return Err(buffer_error("a model may write to its inputs, and this one is read-only"));
         }
+        Ok(Taken { parts, owner: Box::new(managed) })
+    }
+}
+
+/// The contents of a capsule, which need no GIL.
+pub struct Taken {
+    parts: RawParts,
+    owner: Box<dyn Send + Sync>,
+}
+
+// SAFETY: the address is of memory that the owner keeps, and that belongs to no thread.
+unsafe impl Send for Taken {}
+
+impl Taken {
+    /// Each capsule's producer must have been given the model's stream, if it is on a GPU.
+    pub fn tensors(
+        all: Vec<Self>,
+        model: &aotload::Model,
+    ) -> Result<Vec<aotload::Tensor>, aotload::Error> {
         // SAFETY: DLPack promises that the memory is valid until the deleter is called, and ready
         // on the stream that its producer was given.
-        unsafe { model.borrow_tensor(&parts, managed) }.map_err(exception)
+        all.into_iter().map(|it| unsafe { model.borrow_tensor(&it.parts, it.owner) }).collect()
     }
 }
 

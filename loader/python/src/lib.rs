@@ -6,6 +6,7 @@ mod errors;
 mod model;
 mod options;
 mod report;
+mod shared;
 
 #[pyo3::pymodule]
 mod _native {

@@ -2,20 +2,21 @@
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
-use std::sync::{Mutex, PoisonError};
 
 use aotload::{Device, ErrorKind};
 use pyo3::prelude::*;
 
-use crate::dlpack::{Offer, Tensor};
-use crate::errors::{Error, exception};
+use crate::dlpack::{Offer, Taken, Tensor};
+use crate::errors::exception;
 use crate::options::Options;
 use crate::report::LoadReport;
+use crate::shared::Shared;
 
-/// Its Python wrapper has threads take turns, so the mutex is never locked. It only lets Python
-/// pass the model between them.
-#[pyclass(module = "aotload._native")]
-pub struct Model(Mutex<Option<aotload::Model>>);
+#[pyclass(frozen, module = "aotload._native")]
+pub struct Model(Shared);
+
+/// A key, and if the artifact tells them, a type and the least and the most of each size.
+type InputKind = (String, Option<(String, Vec<(usize, usize)>)>);
 
 #[pymethods]
 impl Model {
@@ -36,97 +37,113 @@ impl Model {
             Some(outcome) => outcome,
             None => load(&options),
         });
-        Ok(Self(Some(model.map_err(exception)?).into()))
+        Ok(Self(Shared::new(model.map_err(exception)?)))
     }
 
-    fn run(&mut self, py: Python, inputs: Vec<Offer>) -> PyResult<Vec<Option<Tensor>>> {
-        let model = self.open()?;
-        let inputs: Vec<_> = inputs.iter().map(|it| it.take(model)).collect::<PyResult<_>>()?;
-        let outputs = py.detach(|| model.run(&inputs)).map_err(exception)?;
+    #[staticmethod]
+    fn metadata_of(
+        py: Python,
+        path: PathBuf,
+        model_name: Option<String>,
+    ) -> PyResult<BTreeMap<String, String>> {
+        let options =
+            model_name.into_iter().fold(aotload::LoadOptions::new(), |it, name| it.model(name));
+        Ok(py.detach(|| options.inspect(path)).map_err(exception)?.metadata)
+    }
+
+    fn run(&self, py: Python, inputs: Vec<Offer>) -> PyResult<Vec<Option<Tensor>>> {
+        let inputs: Vec<Taken> = inputs.iter().map(Offer::take).collect::<PyResult<_>>()?;
+        // The inputs come back, since freeing an array takes the GIL.
+        let (outputs, _inputs) = self.0.read(py, |model| {
+            let inputs = Taken::tensors(inputs, model)?;
+            Ok((model.run_shared(&inputs)?, inputs))
+        })?;
         Ok(outputs.into_iter().map(|it| (!it.is_none()).then(|| it.into())).collect())
     }
 
     fn write_constants(
-        &mut self,
+        &self,
         py: Python,
         values: Vec<(String, Offer)>,
         share: bool,
     ) -> PyResult<()> {
-        let model = self.open()?;
-        let tensors: Vec<_> =
-            values.iter().map(|(_, it)| it.take(model)).collect::<PyResult<_>>()?;
-        let named = Vec::from_iter(values.iter().map(|(name, _)| &**name).zip(&tensors));
-        let write = || match share {
-            // SAFETY: as with any array, Python leaves races on its elements to the program.
-            true => unsafe { model.share_constants(&named) },
-            false => model.write_constants(&named),
-        };
-        py.detach(write).map_err(exception)
+        let taken = values.iter().map(|(_, it)| it.take()).collect::<PyResult<_>>()?;
+        let names = Vec::from_iter(values.iter().map(|(name, _)| &**name));
+        self.0.write(py, |model| {
+            let tensors = Taken::tensors(taken, model)?;
+            let named = Vec::from_iter(names.into_iter().zip(&tensors));
+            match share {
+                // SAFETY: as with any array, Python leaves races on its elements to the program.
+                true => unsafe { model.share_constants(&named) },
+                false => model.write_constants(&named),
+            }
+        })
     }
 
-    fn read_constant(&mut self, py: Python, name: &str) -> PyResult<Tensor> {
-        let model = self.open()?;
-        py.detach(move || model.read_constant(name)).map(Tensor::from).map_err(exception)
+    fn read_constant(&self, py: Python, name: &str) -> PyResult<Tensor> {
+        self.0.read(py, |model| model.read_constant(name)).map(Tensor::from)
     }
 
-    fn replace_weights(&mut self, py: Python, paths: Vec<PathBuf>) -> PyResult<()> {
-        let model = self.open()?;
-        py.detach(|| model.replace_weights(&paths)).map_err(exception)
+    fn replace_weights(&self, py: Python, paths: Vec<PathBuf>) -> PyResult<()> {
+        self.0.write(py, |model| model.replace_weights(&paths))
     }
 
-    fn read_ahead(&mut self) -> PyResult<()> {
-        self.open().map(aotload::Model::read_ahead)
+    fn read_ahead(&self, py: Python) -> PyResult<()> {
+        self.0.write(py, |model| {
+            model.read_ahead();
+            Ok(())
+        })
     }
 
     /// Each one's name, and whether it is a parameter.
-    fn constants(&mut self) -> PyResult<Vec<(String, bool)>> {
-        Ok(self
-            .open()?
-            .constants()
-            .iter()
-            .map(|it| (it.name().into(), it.is_parameter()))
-            .collect())
+    fn constants(&self, py: Python) -> PyResult<Vec<(String, bool)>> {
+        self.0.read(py, |model| {
+            Ok(model.constants().iter().map(|it| (it.name().into(), it.is_parameter())).collect())
+        })
     }
 
-    fn call_spec(&mut self) -> PyResult<[String; 2]> {
-        Ok(<[&str; 2]>::from(self.open()?.call_spec()).map(String::from))
+    fn inputs(&self, py: Python) -> PyResult<Vec<InputKind>> {
+        let kind = |input: &aotload::Input| {
+            (
+                input.dtype().to_string(),
+                input.shape().iter().map(|it| (*it.start(), *it.end())).collect(),
+            )
+        };
+        self.0.read(py, |model| {
+            let keys = model.input_keys().iter().cloned().enumerate();
+            Ok(keys.map(|(at, key)| (key, model.inputs().get(at).map(kind))).collect())
+        })
     }
 
-    fn metadata(&mut self) -> PyResult<BTreeMap<String, String>> {
-        Ok(self.open()?.metadata().clone())
+    fn call_spec(&self, py: Python) -> PyResult<[String; 2]> {
+        self.0.read(py, |model| Ok(<[&str; 2]>::from(model.call_spec()).map(String::from)))
     }
 
-    fn report(&mut self) -> PyResult<LoadReport> {
-        Ok(self.open()?.report().clone().into())
+    fn metadata(&self, py: Python) -> PyResult<BTreeMap<String, String>> {
+        self.0.read(py, |model| Ok(model.metadata().clone()))
+    }
+
+    fn report(&self, py: Python) -> PyResult<LoadReport> {
+        self.0.read(py, |model| Ok(model.report().clone().into()))
     }
 
     /// What its calls hold, and the most that they have held.
-    fn working_memory(&mut self) -> PyResult<(u64, u64)> {
-        let memory = self.open()?.working_memory();
+    fn working_memory(&self, py: Python) -> PyResult<(u64, u64)> {
+        let memory = self.0.write(py, |model| Ok(model.working_memory()))?;
         Ok((memory.held_bytes, memory.peak_bytes))
     }
 
     /// By the index of their GPU: one, or none.
-    fn cuda_streams(&mut self) -> PyResult<BTreeMap<usize, usize>> {
-        let model = self.open()?;
-        Ok(match (model.report().device, model.cuda_stream()) {
-            (Device::Cuda(index), Some(stream)) => [(index, stream.addr())].into(),
-            _ => BTreeMap::new(),
+    fn cuda_streams(&self, py: Python) -> PyResult<BTreeMap<usize, usize>> {
+        self.0.read(py, |model| {
+            Ok(match (model.report().device, model.cuda_stream()) {
+                (Device::Cuda(index), Some(stream)) => [(index, stream.addr())].into(),
+                _ => BTreeMap::new(),
+            })
         })
     }
 
-    fn close(&mut self, py: Python) {
-        let model = self.slot().take();
-        py.detach(|| drop(model));
-    }
-}
-
-impl Model {
-    fn slot(&mut self) -> &mut Option<aotload::Model> {
-        self.0.get_mut().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    fn open(&mut self) -> PyResult<&mut aotload::Model> {
-        self.slot().as_mut().ok_or_else(|| Error::new_err("the model has been closed"))
+    fn close(&self, py: Python) -> PyResult<()> {
+        self.0.close(py)
     }
 }

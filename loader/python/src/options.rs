@@ -18,6 +18,9 @@ pub struct Options {
     libtorch: Option<PathBuf>,
     op_libraries: Vec<PathBuf>,
     threads: Option<usize>,
+    exporter_cores: Option<usize>,
+    num_runners: usize,
+    seed: Option<u64>,
     check_inputs: bool,
     load_mode: Option<String>,
     chunk_size: Option<String>,
@@ -30,13 +33,15 @@ pub struct Options {
 impl Options {
     pub fn into_load_options(self) -> PyResult<LoadOptions> {
         let mut options = LoadOptions::new()
-            // As under torch: a batch of one works, and weights may follow the load.
-            .allow_size_one(true)
+            // As under torch: weights may follow the load.
             .defer_weights(self.weights.is_empty())
             .check_inputs(self.check_inputs)
             .threads(self.threads.unwrap_or(0))
             .readers(self.readers.unwrap_or(0))
+            .runners(self.num_runners)
             .offload(self.offload);
+        options = self.exporter_cores.into_iter().fold(options, LoadOptions::exporter_cores);
+        options = self.seed.into_iter().fold(options, LoadOptions::seed);
         options = self.weights.into_iter().fold(options, LoadOptions::weights);
         options = self.op_libraries.into_iter().fold(options, LoadOptions::operator_library);
         if let Some(device) = self.device {

@@ -10,6 +10,8 @@ pub struct LoadReport {
     libtorch: Option<OsString>,
     device: String,
     threads: usize,
+    kernel_threads: usize,
+    runners: usize,
     checks_inputs: bool,
     seconds: f64,
     step_seconds: Vec<(&'static str, f64)>,
@@ -48,6 +50,8 @@ impl From<aotload::LoadReport> for LoadReport {
             libtorch: report.libtorch.map(OsString::from),
             device: report.device.to_string(),
             threads: report.threads,
+            kernel_threads: report.kernel_threads,
+            runners: report.runners,
             checks_inputs: report.checks_inputs,
             seconds: report.duration.as_secs_f64(),
             step_seconds: report

@@ -83,7 +83,11 @@ fn is_cxx(symbol: &str) -> bool {
 /// What libtorch is needed for, in words that a user can look up.
 fn summary(lacking: &[String], nodes: Option<&ProxyNodes>) -> Vec<String> {
     let plain = lacking.iter().filter(|name| !is_cxx(name) && !name.contains("proxy_executor"));
-    let mut names = Vec::from_iter(plain.cloned());
+    let described = |name: &String| match name == "aoti_torch_layout__mkldnn" {
+        true => "frozen weights, in a layout that only oneDNN knows".into(),
+        false => name.clone(),
+    };
+    let mut names = Vec::from_iter(plain.map(described));
     names.extend(nodes.into_iter().flat_map(ProxyNodes::operators).map(String::from));
     names.sort();
     names.dedup();

@@ -14,7 +14,8 @@ pub(crate) use instructions::Instructions;
 pub(crate) use system::{check_libraries, is_replaced, is_torchs};
 
 use crate::open::Artifact;
-use crate::{Device, ErrorKind, LoadOptions, threads};
+use crate::threads::Threads;
+use crate::{Backend, Device, ErrorKind, LoadOptions};
 
 /// Shows that this machine can execute an artifact's code, which is all that a survey needs.
 pub(crate) struct Runnable {
@@ -34,7 +35,7 @@ impl Runnable {
 /// What a load will compute with.
 pub(crate) struct Checked {
     pub chosen: Chosen,
-    pub threads: usize,
+    pub threads: Threads,
     pub gpu: Option<Gpu>,
 }
 
@@ -47,7 +48,11 @@ pub(crate) fn check(
 ) -> Result<Checked, ErrorKind> {
     check_weights(artifact, options)?;
     let chosen = choose_backend(artifact, &beyond_native(artifact, system), options)?;
-    let threads = threads::team_size(options.threads, artifact, system)?;
+    let mut threads = Threads::choose(options, artifact, system)?;
+    if chosen.backend() == Backend::Libtorch {
+        // Its operators and the artifact's kernels take their count from the same setting.
+        threads.team = threads.kernels;
+    }
     let gpu = match device {
         Device::Cpu => None,
         Device::Cuda(index) => Some(ready_gpu(artifact, chosen.backend(), index)?),

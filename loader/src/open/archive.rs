@@ -63,6 +63,20 @@ impl<'a> Archive<'a> {
         Ok(Self { file, zip })
     }
 
+    /// The pages that have been read are released on the way, so that it takes little memory.
+    pub fn verify(&mut self) -> Result<(), ErrorKind> {
+        let file = self.file;
+        for name in self.names() {
+            let (start, len) = self.locate(&name)?;
+            self.inflate(&name, len, |_, done| {
+                let end = start.map_or(0, |start| start + done as usize);
+                file.release(end.saturating_sub(4 << 20)..end);
+                Ok(())
+            })?;
+        }
+        Ok(())
+    }
+
     fn index(&self, name: &str) -> Result<usize, ErrorKind> {
         self.zip.index_for_name(name).ok_or_else(|| misplaced(name))
     }

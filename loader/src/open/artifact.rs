@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use aotload_abi::backends::ProxyNodes;
 use serde_json::Value;
 
-use super::package::{KERNEL_SOURCE, METADATA, NODES};
+use super::package::{KERNEL_SOURCE, METADATA, NODES, WRAPPER_SOURCE};
 use super::{Elf, Package, Part, TorchVersions};
 use crate::{ErrorKind, WeightLayout};
 
@@ -69,9 +69,14 @@ impl<'a> Artifact<'a> {
         self.elf.mentions("AOTI_RUNTIME_CHECK_INPUTS\0")
     }
 
-    /// The C++ that its kernels were compiled from, if it is a package that has it.
+    /// The C++ that its kernels were compiled from, if that is in the package or beside the library.
     pub fn kernel_source(&self) -> Option<&'a [u8]> {
         self.companion(KERNEL_SOURCE)
+    }
+
+    /// The same for the code that calls them.
+    pub fn wrapper_source(&self) -> Option<&'a [u8]> {
+        self.companion(WRAPPER_SOURCE)
     }
 
     /// The operators that it calls through a proxy executor, if it does.

@@ -13,6 +13,7 @@ mod members;
 mod models;
 mod package;
 mod truncation;
+mod verify;
 mod version;
 
 pub(crate) use artifact::Artifact;

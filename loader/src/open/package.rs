@@ -1,8 +1,12 @@
 //! Finds one model's files, wherever they lie: in a `.pt2`, in a folder, or beside a library.
 
 use std::cell::Cell;
+use std::fs::{self, File};
+use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+
+use memchr::memmem;
 
 use super::archive::Archive;
 use super::folder::Folder;
@@ -15,6 +19,8 @@ pub(super) const METADATA: &str = "_metadata.json";
 pub(super) const NODES: &str = ".json";
 const BLOB: &str = "_weights.blob";
 pub(super) const KERNEL_SOURCE: &str = ".kernel.cpp";
+/// It is named like the library. Before torch 2.7, it has the kernels too.
+pub(super) const WRAPPER_SOURCE: &str = ".cpp";
 
 pub(crate) struct Package {
     pub packaging: Packaging,
@@ -81,11 +87,15 @@ impl Package {
     fn of_library(library: Part, path: &Path) -> Result<Self, ErrorKind> {
         let source =
             Elf::parse(library.bytes())?.source_stem().map(|stem| path.with_file_name(stem));
-        let stems = source.into_iter().chain([path.with_extension("")]);
+        let stems = source.clone().into_iter().chain([path.with_extension("")]);
         let stems = Vec::from_iter(stems.map(|stem| stem.to_string_lossy().into_owned()));
         let paths = stems
             .iter()
             .flat_map(|it| [METADATA, NODES, BLOB].map(|end| format!("{it}{end}").into()));
+        // The source has a hash for its name, so one with that name is this library's.
+        let wrapper =
+            source.iter().map(|stem| format!("{}{WRAPPER_SOURCE}", stem.display()).into());
+        let paths = paths.chain(wrapper).chain(source.as_deref().and_then(kernel_source_beside));
         let (mut folder, mut package) =
             (Folder::of_files(paths), Self::with_library(library, path, Packaging::Library));
         let names = folder.names();
@@ -115,8 +125,9 @@ impl Package {
             names.iter().find(|name| is_one(file_name(name)))
         };
         let kinds = [METADATA, NODES, KERNEL_SOURCE].map(|it| (it, named(it).or_else(|| only(it))));
+        let kinds = kinds.into_iter().chain([(WRAPPER_SOURCE, named(WRAPPER_SOURCE))]);
         let cubins = names.iter().filter(|it| it.ends_with(".cubin") || it.ends_with(".fatbin"));
-        let wanted = kinds.into_iter().filter_map(|(kind, name)| Some((kind, name?)));
+        let wanted = kinds.filter_map(|(kind, name)| Some((kind, name?)));
         let mut total = 0u64;
         for (key, name) in wanted.chain(cubins.map(|name| (file_name(name), name))) {
             let len = members.len(name)?;
@@ -145,4 +156,18 @@ impl Package {
     pub fn inflated_bytes(&self) -> u64 {
         self.files().iter().filter(|file| file.is_scratch()).map(|it| it.bytes().len() as u64).sum()
     }
+}
+
+/// The kernels' source has another name than the wrapper's, but mentions that in its first line.
+fn kernel_source_beside(wrapper_stem: &Path) -> Option<PathBuf> {
+    let name = wrapper_stem.file_name()?.as_encoded_bytes();
+    let is_its_own = |path: &PathBuf| {
+        let mut start = Vec::new();
+        let read = File::open(path).and_then(|file| file.take(4096).read_to_end(&mut start));
+        read.is_ok() && memmem::find(&start, name).is_some()
+    };
+    let paths = fs::read_dir(wrapper_stem.with_file_name(".")).ok()?.flatten().map(|it| it.path());
+    let sources =
+        paths.take(limits::MEMBERS).filter(|it| it.to_string_lossy().ends_with(KERNEL_SOURCE));
+    sources.filter(|path| path.is_file()).find(is_its_own)
 }

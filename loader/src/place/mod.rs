@@ -3,15 +3,17 @@
 mod chunks;
 mod places;
 mod read_ahead;
+mod runners;
 mod source;
 mod stream;
 
 use std::fs::File;
 use std::sync::Arc;
 
-use aotload_abi::{Container, Tensor};
+use aotload_abi::{Container, MemoryPool, Tensor};
 use places::Places;
 use read_ahead::ReadAhead;
+use runners::Runners;
 
 use crate::link::Linked;
 use crate::open::{MappedFile, Part, while_unchanged};
@@ -21,7 +23,9 @@ use crate::{Constant, ErrorKind, LoadOptions, UploadReport};
 
 pub(crate) struct Instance {
     // Dropped first, since it points into the rest.
-    pub container: Container,
+    pub runners: Runners,
+    /// The first runner's, on a GPU. Other libraries hand tensors over on its stream.
+    pub pool: Option<Arc<MemoryPool>>,
     places: Places,
     read_ahead: Option<ReadAhead>,
     /// The files that a run reads.
@@ -29,30 +33,34 @@ pub(crate) struct Instance {
     options: LoadOptions,
     /// Each new container reads the end of the artifact's weights.
     _own_weights: Part,
-    _image: File,
+    _images: Vec<File>,
 }
 
 /// # Safety
-/// `linked` must be an image of the artifact that has `own_weights` and `constants`. The sources
+/// `linked` must be one or more images of the artifact that has `own_weights` and `constants`. The sources
 /// must be for those, and the plan for the constants that have a source.
 pub(crate) unsafe fn place(
-    (linked, own_weights): (Linked, &Part),
+    (linked, own_weights): (Vec<Linked>, &Part),
     constants: &[Constant],
     plan: Plan,
     sources: Sources,
     options: &LoadOptions,
 ) -> Result<(Instance, Option<UploadReport>), ErrorKind> {
-    let (gpu, mut places) = (linked.library.gpu(), Places::new(constants.len()));
+    let (gpu, mut places) = (linked[0].library.gpu(), Places::new(constants.len()));
     gpu.map(|gpu| places.allocate(gpu, plan)).transpose()?;
     let upload = places.fill(gpu, constants, sources, options)?;
+    let pool = gpu.map(|gpu| Arc::clone(&gpu.pool));
+    let (containers, images) =
+        linked.into_iter().map(|it| (Container::new(it.library), it.image)).unzip();
     let mut instance = Instance {
-        container: Container::new(linked.library),
+        runners: Runners::new(containers),
+        pool,
         files: files_of(&places.mapped),
         places,
         read_ahead: None,
         options: options.without_observer(),
         _own_weights: own_weights.clone(),
-        _image: linked.image,
+        _images: images,
     };
     instance.rebuild(constants)?;
     Ok((instance, upload))
@@ -63,9 +71,10 @@ impl Instance {
     /// mapping them in place of the old ones. After a failure, nothing runs until it has succeeded.
     pub fn replace(&mut self, constants: &[Constant], sources: Sources) -> Result<(), ErrorKind> {
         let new = self.make_room(constants, weights::given(&sources))?;
-        self.container.retire();
+        self.retire();
         self.read_ahead = None;
-        let outcome = self.places.fill(self.container.gpu(), constants, sources, &self.options);
+        let outcome =
+            self.places.fill(self.runners.first().gpu(), constants, sources, &self.options);
         self.files = files_of(&self.places.mapped);
         outcome.inspect_err(|_| self.places.vacate(&new))?;
         self.rebuild(constants)
@@ -82,13 +91,12 @@ impl Instance {
 
     /// A copy on the host of the constant with this index.
     pub fn read(&self, constants: &[Constant], at: usize) -> Result<Tensor, ErrorKind> {
-        Ok(match self.addresses(constants) {
-            Some(_) => self.container.read_constant(at),
+        let (is_built, address) = (self.addresses(constants).is_some(), self.places.address(at));
+        Ok(self.runners.with_one(|container| match is_built {
+            true => container.read_constant(at),
             // SAFETY: that is where the constant lies.
-            None => unsafe {
-                self.container.read_at(&constants[at].record, self.places.address(at))
-            },
-        }?)
+            false => unsafe { container.read_at(&constants[at].record, address) },
+        })?)
     }
 
     /// Overwrites the constants with these indices, in memory of our own.
@@ -99,27 +107,27 @@ impl Instance {
     ) -> Result<(), ErrorKind> {
         // What a failed replacement left half written must not run after an unrelated write.
         if self.addresses(constants).is_some() {
-            self.container.check_live()?;
+            self.runners.first().check_live()?;
         }
         let new = self.make_room(constants, values.iter().map(|(at, _)| *at).collect())?;
         let moves = |(at, _): &(usize, Tensor)| self.places.user_managed[*at].is_some();
-        if self.container.folds() || values.iter().any(moves) {
-            self.container.retire();
+        if self.runners.first().folds() || values.iter().any(moves) {
+            self.retire();
         }
         let mut write = |(at, tensor): &(usize, Tensor)| {
             let first = self.places.own_address(*at).unwrap_or_default();
             // SAFETY: the constant has its room there, which is never lent out.
-            unsafe { self.container.write_at(&constants[*at].record, first, tensor) }
+            unsafe { self.runners.first().write_at(&constants[*at].record, first, tensor) }
         };
         let outcome =
             while_unchanged(&self.files, || Ok(values.iter().try_for_each(&mut write)?));
         if let Err(error) = outcome {
-            self.container.retire();
+            self.retire();
             self.places.vacate(&new);
             return Err(error);
         }
         values.iter().for_each(|(at, _)| self.places.user_managed[*at] = None);
-        if self.container.check_live().is_ok() { Ok(()) } else { self.rebuild(constants) }
+        if self.runners.first().check_live().is_ok() { Ok(()) } else { self.rebuild(constants) }
     }
 
     /// Has the constants with these indices use the caller's tensors.
@@ -128,7 +136,7 @@ impl Instance {
         constants: &[Constant],
         tensors: &[(usize, Tensor)],
     ) -> Result<(), ErrorKind> {
-        self.container.retire();
+        self.retire();
         for (at, tensor) in tensors {
             self.places.user_managed[*at] = Some(tensor.clone());
         }
@@ -141,7 +149,7 @@ impl Instance {
         constants: &[Constant],
         indices: Vec<usize>,
     ) -> Result<Vec<usize>, ErrorKind> {
-        self.places.make_room(self.container.gpu(), constants, indices, &self.options)
+        self.places.make_room(self.runners.first().gpu(), constants, indices, &self.options)
     }
 
     /// Of every constant, once all have a place.
@@ -151,12 +159,22 @@ impl Instance {
 
     /// Creates the container, once every constant has a place.
     fn rebuild(&mut self, constants: &[Constant]) -> Result<(), ErrorKind> {
-        if let Some((gpu, budget)) = self.container.gpu().zip(self.options.device_memory) {
-            gpu.limit_working_memory(budget.saturating_sub(self.places.resident_bytes()) as usize);
+        let (addresses, containers) = (self.addresses(constants), self.runners.all());
+        let left =
+            self.options.device_memory.map(|it| it.saturating_sub(self.places.resident_bytes()));
+        for (gpu, left) in containers.iter().filter_map(|it| it.gpu().zip(left)) {
+            gpu.limit_working_memory(left as usize / containers.len());
         }
-        let Some(addresses) = self.addresses(constants) else { return Ok(()) };
+        let Some(addresses) = addresses else { return Ok(()) };
         let placed = Vec::from_iter(constants.iter().map(|it| &it.record).zip(addresses));
         // SAFETY: each constant's bytes are there, in writable memory that the instance keeps.
-        while_unchanged(&self.files, || Ok(unsafe { self.container.rebuild(&placed) }?))
+        let rebuild = |container: &mut Container| unsafe { container.rebuild(&placed) };
+        let outcome =
+            while_unchanged(&self.files, || Ok(containers.iter_mut().try_for_each(rebuild)?));
+        outcome.inspect_err(|_| self.retire())
+    }
+
+    fn retire(&mut self) {
+        self.runners.all().iter_mut().for_each(Container::retire);
     }
 }

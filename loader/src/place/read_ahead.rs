@@ -6,6 +6,8 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::thread::{self, JoinHandle};
 
+use aotload_abi::fork_count;
+
 use crate::open::Part;
 
 const PIECE_BYTES: usize = 8 << 20;
@@ -18,6 +20,7 @@ const LARGEST_GAP: usize = 64 << 10;
 pub(crate) struct ReadAhead {
     next: Arc<AtomicUsize>,
     readers: Vec<JoinHandle<()>>,
+    fork_count: usize,
 }
 
 impl ReadAhead {
@@ -44,12 +47,16 @@ impl ReadAhead {
             thread::Builder::new().name("aotload-reader".into()).spawn(read).ok()
         };
         let readers = (0..if is_cached { 1 } else { STORAGE_READERS }).map_while(start).collect();
-        Self { next, readers }
+        Self { next, readers, fork_count: fork_count() }
     }
 }
 
 impl Drop for ReadAhead {
     fn drop(&mut self) {
+        if self.fork_count != fork_count() {
+            // They do not exist in this process.
+            return std::mem::forget(std::mem::take(&mut self.readers));
+        }
         self.next.store(usize::MAX / 2, Relaxed);
         self.readers.drain(..).for_each(|reader| drop(reader.join()));
     }

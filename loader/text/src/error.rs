@@ -11,6 +11,10 @@ pub enum Error {
     Unreadable { name: String, cause: io::Error },
     #[error("{name} is neither UTF-8 nor UTF-16 with a byte-order mark; save it as UTF-8")]
     NotText { name: String },
+    #[error("{name} is not a valid JSON object: {cause}")]
+    BadJson { name: String, cause: serde_json::Error },
+    #[error("the prompt has more than the {context} tokens that the context holds")]
+    FarTooLong { context: usize },
     #[error("the tokenizer {name} {problem}")]
     BadTokenizer { name: String, problem: String },
     #[error(
@@ -38,6 +42,9 @@ impl Error {
             }
             Self::WrongTokenizer { .. } => {
                 "give the tokenizer of the model that was exported with --tokenizer-path"
+            }
+            Self::FarTooLong { .. } => {
+                "shorten the prompt, or export the model with a larger --max-seq-length"
             }
             Self::NoTemplate => "give one with --chat-template",
             _ => return None,

@@ -3,7 +3,7 @@
 use aotload_kernels::{self as kernels, Attention};
 use aotload_tensor::{DType, Dims, Error, Tensor, strides_in_order};
 
-use super::{Context, input, target};
+use super::{Context, input, target, wide};
 
 /// The result, and the logarithm of each softmax's sum.
 pub fn flash_attention(
@@ -20,14 +20,7 @@ pub fn flash_attention(
     let &[batches, heads, query_count, width] = queries.sizes() else {
         return Err(Error::Invalid(format!("the queries' shape is {:?}", queries.sizes())));
     };
-    let attention = Attention {
-        queries: input(queries)?,
-        keys: input(keys)?,
-        values: input(values)?,
-        mask: mask.map(input).transpose()?,
-        causal,
-        scale: scale.unwrap_or(1.0 / (width as f64).sqrt()) as f32,
-    };
+    let scale = scale.unwrap_or(1.0 / (width as f64).sqrt());
     let mut output = Tensor::allocate(
         queries.dtype(),
         queries.sizes().into(),
@@ -36,9 +29,36 @@ pub fn flash_attention(
     )?;
     let sizes = Dims::from([batches, heads, query_count, 1]);
     let strides = strides_in_order(&sizes, [0, 2, 1, 3].into_iter())?;
-    let mut log_sums = Tensor::allocate(DType::F32, sizes, strides, cx.account)?;
-    let (output_bytes, log_sum_bytes) = (target(&mut output)?, target(&mut log_sums)?);
-    cx.run(|cpu| kernels::attention(cpu, attention, output_bytes, log_sum_bytes))?;
-    let (sizes, strides) = (log_sums.sizes()[..3].into(), log_sums.strides()[..3].into());
-    Ok([output, log_sums.reinterpret(sizes, strides, 0)?])
+    let is_wide = queries.dtype() == DType::F64;
+    let mut log_sums = Tensor::allocate(
+        if is_wide { DType::F64 } else { DType::F32 },
+        sizes,
+        strides,
+        cx.account,
+    )?;
+    if is_wide {
+        // SAFETY: both tensors are new.
+        unsafe {
+            wide::attention(
+                cx,
+                [queries, keys, values],
+                mask,
+                (causal, scale),
+                [&output, &log_sums.select(3, 0)?],
+            )
+        }?;
+    } else {
+        let (queries, keys, values) = (input(queries)?, input(keys)?, input(values)?);
+        let attention = Attention {
+            queries,
+            keys,
+            values,
+            mask: mask.map(input).transpose()?,
+            causal,
+            scale: scale as f32,
+        };
+        let (output_bytes, log_sum_bytes) = (target(&mut output)?, target(&mut log_sums)?);
+        cx.run(|cpu| kernels::attention(cpu, attention, output_bytes, log_sum_bytes))?;
+    }
+    Ok([output, log_sums.select(3, 0)?])
 }

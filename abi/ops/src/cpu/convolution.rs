@@ -4,8 +4,8 @@ use aotload_kernels::{self as kernels, Axis, BatchMut, Convolution};
 use aotload_tensor::{Dims, Error, Tensor};
 
 use super::{
-    Context, channels_last, input, kernel_error, layout, looks_channels_last, mismatch, new_image,
-    reshape,
+    Context, channels_last, float_of, input, kernel_error, layout, looks_channels_last, mismatch,
+    new_image, reshape, wide,
 };
 
 /// Each list has a value for each spatial dimension, or one for all.
@@ -69,7 +69,8 @@ pub fn convolution(
     }
 
     // A depthwise convolution is one group whose channels do not meet.
-    let depthwise = groups > 1 && (seen, made) == (1, 1);
+    let is_wide = float_of(image.dtype()).is_none();
+    let depthwise = !is_wide && groups > 1 && (seen, made) == (1, 1);
     let parts = if depthwise { 1 } else { groups };
     let packed = image.permute(channels_last(rank));
     let packed = reshape(cx, &packed, packed.sizes())?;
@@ -78,6 +79,14 @@ pub fn convolution(
     let weights = rows_of_taps(weights, geometry)?;
     let weights = reshape(cx, &weights, &[parts, rows, weights.numel() / (parts * rows)])?;
     let bias = bias.map(|bias| reshape(cx, bias, &[parts, 1, rows])).transpose()?;
+    if is_wide {
+        let (target, geometry) = (by_group(&output, parts)?, (axes, geometry.transposed));
+        // SAFETY: the output is new.
+        return unsafe {
+            wide::convolution(cx, [&source, &weights], bias.as_ref(), geometry, &target)
+        }
+        .map(|()| output);
+    }
     let operands = Convolution {
         input: input(&source)?,
         weights: input(&weights)?,

@@ -4,7 +4,7 @@ use std::iter;
 
 use aotload_tensor::{DType, Dims, Error, Number, Tensor, offsets, wrap};
 
-use super::{Context, Lines, mismatch};
+use super::{Context, Lines, broadcast, elementwise, looks_channels_last, mismatch, new_image};
 
 /// The elements that `tensor[indices]` names.
 struct Selection {
@@ -82,19 +82,6 @@ fn without_masks(
     Ok(indices)
 }
 
-/// The shape that all must be able to expand to, if there is one.
-fn broadcast<'a>(shapes: impl IntoIterator<Item = &'a [usize]>) -> Dims {
-    let mut reversed = Dims::new();
-    for (at, &size) in shapes.into_iter().flat_map(|shape| shape.iter().rev().enumerate()) {
-        match reversed.get_mut(at) {
-            Some(known @ 1) => *known = size,
-            Some(_) => {}
-            None => reversed.push(size),
-        }
-    }
-    reversed.into_iter().rev().collect()
-}
-
 pub fn index(cx: Context, tensor: &Tensor, indices: &[Option<&Tensor>]) -> Result<Tensor, Error> {
     let (selection, values) = (Selection::of(cx, tensor, indices)?, tensor.elements()?);
     let base = &selection.base;
@@ -133,7 +120,7 @@ pub unsafe fn index_put(
 }
 
 fn truths(mask: &Tensor) -> Result<impl Iterator<Item = bool>, Error> {
-    Ok(mask.numbers()?.map(|value| value.float() != 0.0))
+    Ok(mask.numbers()?.map(|value| value.is_true()))
 }
 
 /// A row of indices for each element that is not zero. Its columns are dense.
@@ -191,4 +178,31 @@ pub fn repeat_indices(
     let runs = (0..).zip(repeats.numbers()?);
     output
         .filled(runs.flat_map(|(at, count)| iter::repeat_n(Number::Int(at), count.int() as usize)))
+}
+
+pub fn cat(cx: Context, parts: &[&Tensor], dimension: i64) -> Result<Tensor, Error> {
+    let dtype = parts
+        .iter()
+        .map(|it| it.dtype())
+        .reduce(elementwise::promoted)
+        .ok_or_else(|| mismatch(parts))?;
+    let is_channels_last = parts.iter().all(|it| looks_channels_last(it.sizes(), it.strides()));
+    // torch skips these, whatever the others' shape.
+    let parts = Vec::from_iter(parts.iter().filter(|it| it.sizes() != [0]));
+    let Some(first) = parts.first() else { return Tensor::zeros(dtype, &[0], cx.account) };
+    let (mut sizes, along) =
+        (Dims::from(first.sizes()), wrap(dimension, first.sizes().len(), "dimension")?);
+    let len = |part: &Tensor| part.sizes().get(along).copied().unwrap_or(0);
+    sizes[along] = parts.iter().map(|it| len(it)).sum();
+    let (output, mut start) = (new_image(cx, dtype, sizes, is_channels_last)?, 0);
+    for part in parts {
+        // SAFETY: the output is new.
+        unsafe {
+            output
+                .narrow(along, start, len(part))?
+                .copy_from(&part.to_dtype(dtype, cx.account)?, cx.account)
+        }?;
+        start += len(part);
+    }
+    Ok(output)
 }

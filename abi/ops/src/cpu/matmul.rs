@@ -3,7 +3,9 @@
 use aotload_kernels::{self as kernels, Batch, BatchMut, Float, Int4Matmul, Int4Packing, Matmul};
 use aotload_tensor::{DType, Error, Tensor};
 
-use super::{Context, input, kernel_error, layout, layout_as, mismatch, reshape, target};
+use super::{
+    Context, float_of, input, kernel_error, layout, layout_as, mismatch, reshape, target, wide,
+};
 
 /// `output = alpha * left × right + beta * addend`, for matrices or batches of them.
 ///
@@ -17,6 +19,11 @@ pub unsafe fn matmul(
     alpha: f64,
     addend: Option<(f64, &Tensor)>,
 ) -> Result<(), Error> {
+    if float_of(output.dtype()).is_none() || left.dtype() != output.dtype() {
+        let sums = wide::matmul(cx, output.dtype(), [left, right], alpha, addend)?;
+        // SAFETY: the caller's promise.
+        return unsafe { output.copy_from(&sums, cx.account) };
+    }
     let left = &apart_from(cx, output, left)?;
     let right = &apart_from(cx, output, right)?;
     let term = addend.map(|(_, term)| apart_from(cx, output, term)).transpose()?;
@@ -28,6 +35,38 @@ pub unsafe fn matmul(
     let target = BatchMut::new(unsafe { output.bytes_in_place() }?, layout(output)?)
         .map_err(kernel_error)?;
     cx.run(|cpu| kernels::matmul(cpu, operands, target))
+}
+
+/// [`matmul`] of two matrices, into a new one.
+pub fn addmm(
+    cx: Context,
+    [left, right]: [&Tensor; 2],
+    alpha: f64,
+    addend: Option<(f64, &Tensor)>,
+) -> Result<Tensor, Error> {
+    let (&[rows, _], &[_, columns]) = (left.sizes(), right.sizes()) else {
+        return Err(mismatch(&[left, right]));
+    };
+    let output = Tensor::zeros(left.dtype(), &[rows, columns], cx.account)?;
+    // SAFETY: the output is new.
+    unsafe { matmul(cx, &output, left, right, alpha, addend) }.map(|()| output)
+}
+
+/// The sum of a batch of matmuls, which is one matmul with the batch laid end to end.
+pub fn addbmm(
+    cx: Context,
+    [left, right]: [&Tensor; 2],
+    alpha: f64,
+    addend: (f64, &Tensor),
+) -> Result<Tensor, Error> {
+    let (&[count, rows, inner], &[_, _, columns]) = (left.sizes(), right.sizes()) else {
+        return Err(mismatch(&[left, right]));
+    };
+    if right.sizes()[..2] != [count, inner] {
+        return Err(mismatch(&[left, right]));
+    }
+    let left = reshape(cx, &left.permute([1, 0, 2]), &[rows, count * inner])?;
+    addmm(cx, [&left, &reshape(cx, right, &[count * inner, columns])?], alpha, Some(addend))
 }
 
 /// `tensor`, or a copy if writing `output` could change it.
@@ -120,9 +159,12 @@ mod tests {
     }
 
     #[test]
-    fn a_matmul_of_another_type_is_refused_by_name() {
-        let x = Tensor::from_bytes(DType::I8, &[1, 1], &[1]).unwrap();
-        let refusal = multiply(&x, &x, &x, 1.0, None).unwrap_err().to_string();
-        assert_eq!(refusal, "multiplying int8 tensors of 2 dimensions is not supported");
+    fn integers_wrap_and_doubles_keep_their_digits() {
+        let x = Tensor::from_bytes(DType::I8, &[1, 1], &[100]).unwrap();
+        multiply(&x, &x, &x, 1.0, Some((2.0, &x))).unwrap();
+        assert_eq!(x.to_bytes().unwrap(), [(10_200 % 256) as u8]);
+        let x = Tensor::from_bytes(DType::F64, &[1, 1], &(1.0 + 1e-12f64).to_le_bytes()).unwrap();
+        multiply(&x, &x, &x, 1.0, None).unwrap();
+        assert_eq!(x.item().unwrap().float(), (1.0 + 1e-12f64).powi(2));
     }
 }

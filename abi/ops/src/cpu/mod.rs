@@ -2,14 +2,19 @@
 
 pub mod attention;
 pub mod convolution;
+pub mod distances;
+pub mod elementwise;
 pub mod embedding_bag;
+pub mod fft;
 pub mod indexing;
+pub mod lstm;
 pub mod matmul;
 pub mod ordering;
 pub mod pooling;
 pub mod random;
 pub mod scans;
 pub mod scatter;
+mod wide;
 
 use aotload_kernels::{self as kernels, Batch, BatchMut, Cpu, Float, Isa, Layout, ThreadPool};
 use aotload_tensor::{
@@ -140,4 +145,17 @@ fn new_image(
         false => row_major(&sizes)?,
     };
     Tensor::allocate(dtype, sizes, strides, cx.account)
+}
+
+/// The shape that all must be able to expand to, if there is one.
+fn broadcast<'a>(shapes: impl IntoIterator<Item = &'a [usize]>) -> Dims {
+    let mut reversed = Dims::new();
+    for (at, &size) in shapes.into_iter().flat_map(|shape| shape.iter().rev().enumerate()) {
+        match reversed.get_mut(at) {
+            Some(known @ 1) => *known = size,
+            Some(_) => {}
+            None => reversed.push(size),
+        }
+    }
+    reversed.into_iter().rev().collect()
 }

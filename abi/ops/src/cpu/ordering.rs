@@ -2,7 +2,7 @@
 
 use aotload_tensor::{DType, Dims, Error, Number, Tensor, row_major, wrap};
 
-use super::{Context, Lines, mismatch};
+use super::{Context, Lines, mismatch, reshape};
 
 /// The values, and their indices.
 type Sorted = [Tensor; 2];
@@ -34,6 +34,41 @@ pub fn top(
     select(cx, tensor, dimension, largest, (sizes, strides))
 }
 
+/// The `k`th smallest of each line, counted from 1.
+pub fn kth(
+    cx: Context,
+    tensor: &Tensor,
+    k: usize,
+    dimension: i64,
+    keeps_dimension: bool,
+) -> Result<Sorted, Error> {
+    let [values, indices] = top(cx, tensor, k, dimension, false)?;
+    let last = |smallest: Tensor| match smallest.sizes().len() {
+        0 => Ok(smallest),
+        rank => {
+            let (along, index) = (wrap(dimension, rank, "dimension")?, k.wrapping_sub(1));
+            let last = if keeps_dimension {
+                smallest.narrow(along, index, 1)
+            } else {
+                smallest.select(along, index)
+            }?;
+            last.copy_as(row_major(last.sizes())?, cx.account)
+        }
+    };
+    Ok([last(values)?, last(indices)?])
+}
+
+/// Of all elements, and the lower of two in the middle.
+pub fn median(cx: Context, tensor: &Tensor, ignores_nan: bool) -> Result<Tensor, Error> {
+    let count = tensor.numbers()?.filter(|it| !it.float().is_nan()).count();
+    if count == 0 || (count < tensor.numel() && !ignores_nan) {
+        return Tensor::zeros(tensor.dtype(), &[], cx.account)?.filled([Number::Float(f64::NAN)]);
+    }
+    let [value, _] =
+        kth(cx, &reshape(cx, tensor, &[tensor.numel()])?, count.div_ceil(2), 0, false)?;
+    Ok(value)
+}
+
 /// The first of each line in sorted order, as many as results of this layout hold.
 fn select(
     cx: Context,
@@ -47,7 +82,8 @@ fn select(
     let (sources, targets) = (Lines::of(tensor, dimension)?, Lines::of(&values, dimension)?);
     let (from, to_values, to_indices) =
         (tensor.elements()?, values.elements_mut()?, indices.elements_mut()?);
-    let flip = if descending { u64::MAX } else { 0 };
+    let flip =
+        if descending { u64::MAX } else { 0 } ^ u64::from(tensor.dtype() == DType::U64) << 63;
     let mut line = Vec::new();
     line.try_reserve_exact(sources.len).map_err(|_| Error::out_of_memory(sources.len))?;
     for (offsets, places) in sources.each().zip(targets.each()) {

@@ -12,8 +12,8 @@ pub fn scan(
     dtype: Option<DType>,
     step: fn(Number, Number) -> Number,
 ) -> Result<Tensor, Error> {
-    let is_float = matches!(tensor.dtype(), DType::F16 | DType::Bf16 | DType::F32 | DType::F64);
-    let dtype = dtype.unwrap_or(if is_float { tensor.dtype() } else { DType::I64 });
+    let dtype =
+        dtype.unwrap_or(if tensor.dtype().is_inexact() { tensor.dtype() } else { DType::I64 });
     let (tensor, mut output) =
         (tensor.to_dtype(dtype, cx.account)?, Tensor::zeros(dtype, tensor.sizes(), cx.account)?);
     let (sources, targets) = (Lines::of(&tensor, dimension)?, Lines::of(&output, dimension)?);
@@ -29,6 +29,44 @@ pub fn scan(
         }
     }
     Ok(output)
+}
+
+/// The running extreme and where it lies. Of equals the last wins, and NaN beats all.
+pub fn running_extreme(
+    cx: Context,
+    tensor: &Tensor,
+    dimension: i64,
+    is_largest: bool,
+) -> Result<[Tensor; 2], Error> {
+    let mut values = Tensor::zeros(tensor.dtype(), tensor.sizes(), cx.account)?;
+    let mut indices = Tensor::zeros(DType::I64, tensor.sizes(), cx.account)?;
+    let (sources, targets) = (Lines::of(tensor, dimension)?, Lines::of(&values, dimension)?);
+    let (from, to_values, to_indices) =
+        (tensor.elements()?, values.elements_mut()?, indices.elements_mut()?);
+    let merit = |it: Number| if is_largest || it.float().is_nan() { it.rank() } else { !it.rank() };
+    for (sources, targets) in sources.each().zip(targets.each()) {
+        let mut best = None;
+        for (index, (source, target)) in (0..).zip(sources.zip(targets)) {
+            let next = from.get(source);
+            let &mut (value, index) = best
+                .insert(best.filter(|&(it, _)| merit(it) > merit(next)).unwrap_or((next, index)));
+            to_values.set(target, value);
+            to_indices.set(target, Number::Int(index));
+        }
+    }
+    Ok([values, indices])
+}
+
+/// The step of `logcumsumexp`.
+pub fn log_add_exp(one: Number, other: Number) -> Number {
+    let (low, high) = if one.float() < other.float() { (one, other) } else { (other, one) };
+    match (low, high) {
+        (Number::Complex(low), Number::Complex(high)) => {
+            Number::Complex(high + ((low - high).exp() + 1.0).ln())
+        }
+        _ if low.float() == high.float() && high.float().is_infinite() => high,
+        _ => Number::Float(high.float() + (low.float() - high.float()).exp().ln_1p()),
+    }
 }
 
 /// Counts in `bins` equal parts of `low..=high`, or if those are equal, of the values' own range.

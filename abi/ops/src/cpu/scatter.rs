@@ -10,6 +10,7 @@ fn step_of(reduction: &str) -> Result<Step, Error> {
     // Unlike `f64::max`, these keep NaN.
     Ok(match reduction {
         "sum" | "mean" => Number::plus,
+        "replace" => |_, new| new,
         "prod" => Number::times,
         "amax" => {
             |old, new| old.combine(new, i64::max, |a, b| if a > b || a.is_nan() { a } else { b })
@@ -83,9 +84,35 @@ pub unsafe fn scatter_reduce(
     if reduction == "mean" {
         for (at, count) in output.offsets().zip(counts.numbers()?) {
             let count = Number::Int((count.int() + i64::from(includes_old)).max(1));
-            results
-                .set(at, results.get(at).combine(count, i64::div_euclid, |sum, count| sum / count));
+            results.set(
+                at,
+                match results.get(at) {
+                    Number::Complex(sum) => Number::Complex(sum / count.float()),
+                    sum => sum.combine(count, i64::div_euclid, |sum, count| sum / count),
+                },
+            );
         }
     }
     Ok(())
+}
+
+/// [`scatter_reduce`] into a copy, with one index for each whole slice of `source`.
+pub fn index_reduce(
+    cx: Context,
+    tensor: &Tensor,
+    dimension: i64,
+    (index, source): (&Tensor, &Tensor),
+    reduction: &str,
+    includes_old: bool,
+) -> Result<Tensor, Error> {
+    let (rank, step) = (source.sizes().len(), index.strides().first().copied().unwrap_or(0));
+    let along = wrap(dimension, rank.max(1), "dimension")?;
+    let strides = (0..rank).map(|at| if at == along { step } else { 0 }).collect();
+    let index = index.reinterpret(source.sizes().into(), strides, 0)?;
+    let output = Tensor::zeros(tensor.dtype(), tensor.sizes(), cx.account)?;
+    // SAFETY: the output is new.
+    unsafe {
+        scatter_reduce(cx, &output, tensor, dimension, (&index, source), reduction, includes_old)
+    }
+    .map(|()| output)
 }

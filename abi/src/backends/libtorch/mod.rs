@@ -141,6 +141,10 @@ impl Backend for Libtorch {
         unsafe { (self.shim.delete_tensor_object)(handle) };
     }
 
+    fn uses_libgomp(&self) -> bool {
+        true
+    }
+
     fn openmp(&self) -> Option<&OpenMp> {
         Some(&self.openmp)
     }

@@ -4,67 +4,9 @@ use std::array;
 use std::cell::Cell;
 use std::ops::Deref;
 
-use crate::{Account, DType, Error, Tensor, offsets};
+use num_complex::Complex64;
 
-/// The value of an element of any real type.
-#[derive(Clone, Copy, Debug)]
-#[expect(missing_docs)]
-pub enum Number {
-    Int(i64),
-    Float(f64),
-}
-
-impl Number {
-    /// As a float, rounded if need be.
-    pub fn float(self) -> f64 {
-        match self {
-            Self::Int(value) => value as f64,
-            Self::Float(value) => value,
-        }
-    }
-
-    /// As an integer, cut toward zero.
-    pub fn int(self) -> i64 {
-        match self {
-            Self::Int(value) => value,
-            Self::Float(value) => value as i64,
-        }
-    }
-
-    /// Applies `int` if both are integers, and otherwise `float`.
-    pub fn combine(
-        self,
-        other: Self,
-        int: fn(i64, i64) -> i64,
-        float: fn(f64, f64) -> f64,
-    ) -> Self {
-        match (self, other) {
-            (Self::Int(own), Self::Int(other)) => Self::Int(int(own, other)),
-            _ => Self::Float(float(self.float(), other.float())),
-        }
-    }
-
-    /// Integers wrap, as in torch.
-    pub fn plus(self, other: Self) -> Self {
-        self.combine(other, i64::wrapping_add, |own, other| own + other)
-    }
-
-    /// Integers wrap, as in torch.
-    pub fn times(self, other: Self) -> Self {
-        self.combine(other, i64::wrapping_mul, |own, other| own * other)
-    }
-
-    /// Orders numbers of one kind as torch sorts them: NaN last, and the two zeros equal.
-    pub fn rank(self) -> u64 {
-        const SIGN: u64 = 1 << 63;
-        match self {
-            Self::Int(value) => value.cast_unsigned() ^ SIGN,
-            Self::Float(value) if value.is_nan() => u64::MAX,
-            Self::Float(value) if value < 0.0 => !value.to_bits(),
-            Self::Float(value) => value.to_bits() | SIGN,
-        }
-    }
-}
+use crate::{Account, DType, Error, Number, Tensor, offsets};
 
 /// The elements of a tensor on the host, by their offset from its first.
 #[derive(Clone, Copy)]
@@ -89,10 +31,6 @@ impl<'a> Deref for ElementsMut<'a> {
 impl Tensor {
     /// For reading.
     pub fn elements(&self) -> Result<Elements<'_>, Error> {
-        use DType::{Complex64, Complex128, F8E4M3, F8E5M2, U64};
-        if let dtype @ (Complex64 | Complex128 | F8E4M3 | F8E5M2 | U64) = self.dtype {
-            return Err(Error::Unsupported(format!("this operator on {dtype}")));
-        }
         // SAFETY: the span lies in our storage, and only an `ElementsMut` writes to the cells.
         let bytes = unsafe { &*(self.host_span()? as *const [Cell<u8>]) };
         Ok(Elements { bytes, dtype: self.dtype })
@@ -131,7 +69,15 @@ impl Tensor {
         if self.dtype == dtype {
             return Ok(self.clone());
         }
-        Self::zeros(dtype, &self.sizes, account)?.filled(self.on_host(account)?.numbers()?)
+        if [self.dtype, dtype].iter().any(|it| matches!(it, DType::F8E4M3 | DType::F8E5M2)) {
+            return Err(Error::Unsupported(format!("converting {} to {dtype}", self.dtype)));
+        }
+        let is_unsigned = self.dtype == DType::U64 && dtype.is_inexact();
+        let value = |it: Number| {
+            if is_unsigned { Number::Float(it.int().cast_unsigned() as f64) } else { it }
+        };
+        Self::zeros(dtype, &self.sizes, account)?
+            .filled(self.on_host(account)?.numbers()?.map(value))
     }
 
     /// The value of its only element.
@@ -151,13 +97,17 @@ impl Elements<'_> {
     /// The element at an offset.
     #[inline]
     pub fn get(self, at: usize) -> Number {
-        use Number::{Float, Int};
+        use Number::{Complex, Float, Int};
+        let single = |at| f32::from_le_bytes(self.read(at)).into();
+        let double = |at| f64::from_le_bytes(self.read(at));
         match self.dtype {
-            DType::F32 => Float(f32::from_le_bytes(self.read(at)).into()),
-            DType::F64 => Float(f64::from_le_bytes(self.read(at))),
+            DType::F32 => Float(single(at)),
+            DType::F64 => Float(double(at)),
+            DType::Complex64 => Complex(Complex64::new(single(2 * at), single(2 * at + 1))),
+            DType::Complex128 => Complex(Complex64::new(double(2 * at), double(2 * at + 1))),
             DType::Bf16 => Float(half::bf16::from_le_bytes(self.read(at)).into()),
             DType::F16 => Float(half::f16::from_le_bytes(self.read(at)).into()),
-            DType::I64 => Int(i64::from_le_bytes(self.read(at))),
+            DType::I64 | DType::U64 => Int(i64::from_le_bytes(self.read(at))),
             DType::I32 => Int(i32::from_le_bytes(self.read(at)).into()),
             DType::U32 => Int(u32::from_le_bytes(self.read(at)).into()),
             DType::I16 => Int(i16::from_le_bytes(self.read(at)).into()),
@@ -182,10 +132,18 @@ impl ElementsMut<'_> {
             DType::F64 => self.write(at, number.float().to_le_bytes()),
             DType::Bf16 => self.write(at, half::bf16::from_f32(single()).to_le_bytes()),
             DType::F16 => self.write(at, half::f16::from_f32(single()).to_le_bytes()),
-            DType::I64 => self.write(at, number.int().to_le_bytes()),
+            DType::I64 | DType::U64 => self.write(at, number.int().to_le_bytes()),
             DType::I32 | DType::U32 => self.write(at, (number.int() as u32).to_le_bytes()),
             DType::I16 | DType::U16 => self.write(at, (number.int() as u16).to_le_bytes()),
-            DType::Bool => self.write(at, [u8::from(number.float() != 0.0)]),
+            DType::Bool => self.write(at, [u8::from(number.is_true())]),
+            DType::Complex64 => {
+                self.write(2 * at, single().to_le_bytes());
+                self.write(2 * at + 1, (number.complex().im as f32).to_le_bytes());
+            }
+            DType::Complex128 => {
+                self.write(2 * at, number.float().to_le_bytes());
+                self.write(2 * at + 1, number.complex().im.to_le_bytes());
+            }
             _ => self.write(at, [number.int() as u8]),
         }
     }

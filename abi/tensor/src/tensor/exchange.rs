@@ -3,7 +3,7 @@
 use std::ptr;
 use std::sync::Arc;
 
-use aotload_cuda::Gpu;
+use aotload_cuda::MemoryPool;
 
 use crate::{DType, Error, Storage, Tensor, extent};
 
@@ -11,12 +11,12 @@ use crate::{DType, Error, Storage, Tensor, extent};
 const GPU_KERNEL_ALIGNMENT: usize = 16;
 
 impl Tensor {
-    /// A view of another library's memory: on `gpu`, or else on the host.
+    /// A view of another library's memory: on the device of `pool`, or else on the host.
     ///
     /// # Safety
     /// Every element must lie in memory that can be read and written until `keeper` is dropped.
     pub unsafe fn foreign(
-        gpu: Option<&Gpu>,
+        pool: Option<Arc<MemoryPool>>,
         first: *mut u8,
         dtype: DType,
         (sizes, strides): (&[usize], &[usize]),
@@ -30,7 +30,6 @@ impl Tensor {
         // One with no elements may have no address.
         let first =
             if len == 0 { ptr::without_provenance_mut(GPU_KERNEL_ALIGNMENT) } else { first };
-        let pool = gpu.map(|gpu| Arc::clone(&gpu.pool));
         // SAFETY: the caller's promise.
         let storage = unsafe { Storage::foreign(pool, (first, len), keeper) };
         Ok(Self::over(storage, dtype, sizes.into(), strides.into(), 0))

@@ -10,7 +10,7 @@ use std::ptr;
 use std::sync::Arc;
 
 use aotload_cuda::MemoryPool;
-pub use elements::{Elements, ElementsMut, Number};
+pub use elements::{Elements, ElementsMut};
 use smallvec::smallvec;
 
 use crate::{
@@ -105,6 +105,20 @@ impl Tensor {
         view.sizes.remove(dimension);
         view.offset =
             view.strides.remove(dimension).saturating_mul(index).saturating_add(self.offset);
+        Ok(view)
+    }
+
+    /// The view of `len` positions from `start` of `dimension`.
+    pub fn narrow(&self, dimension: usize, start: usize, len: usize) -> Result<Self, Error> {
+        if self.sizes.get(dimension).is_none_or(|&size| start.saturating_add(len) > size) {
+            let sizes = self.sizes();
+            return Err(Error::Invalid(format!(
+                "{sizes:?} has no {len} positions from {start} in dimension {dimension}"
+            )));
+        }
+        let mut view = self.clone();
+        view.sizes[dimension] = len;
+        view.offset = self.strides[dimension].saturating_mul(start).saturating_add(self.offset);
         Ok(view)
     }
 
@@ -271,7 +285,7 @@ impl Tensor {
     }
 
     /// The dimensions, outermost first. One that repeats by a stride of 0 keeps its place.
-    fn memory_order(&self) -> Dims {
+    pub fn memory_order(&self) -> Dims {
         let moves = |dimension: &usize| self.strides[*dimension] != 0;
         let mut sorted: Dims = (0..self.sizes.len()).filter(moves).collect();
         sorted.sort_by_key(|&dimension| {

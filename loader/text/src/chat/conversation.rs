@@ -34,7 +34,13 @@ impl Conversation {
             let kept = self.system.iter().chain(&self.turns[2 * dropped..]).chain([&question]);
             encode(&Vec::from_iter(kept.cloned()))
         };
-        let (mut prompt, mut dropped, context) = (without(0)?, 0, self.context);
+        let (mut dropped, context) = (0, self.context);
+        let mut prompt = loop {
+            match without(dropped) {
+                Err(Error::FarTooLong { .. }) if 2 * dropped < self.turns.len() => dropped += 1,
+                outcome => break outcome?,
+            }
+        };
         // Dropping anything means reading the rest again, so room is made for several turns.
         if prompt.len() > context - (context / 4).min(512) {
             while prompt.len() > context / 2 && 2 * dropped < self.turns.len() {

@@ -73,12 +73,14 @@ impl ChatTemplate {
         Ok(Self { jinja, variables, reserved, finder })
     }
 
-    /// Only the template makes special tokens. Their text in a message stays text.
+    /// Only the template makes special tokens. Their text in a message stays text. A prompt far
+    /// beyond `context` tokens is refused before it is encoded.
     pub fn encode(
         &self,
         tokenizer: &Tokenizer,
         messages: &[Message],
         extra: &Variables,
+        context: usize,
     ) -> Result<Vec<u32>> {
         let hide = |it: &Message| Message { role: it.role, content: self.hide(&it.content) };
         let mut variables = extra.clone();
@@ -87,6 +89,7 @@ impl ChatTemplate {
         let text = self.jinja.render(Serde(variables).into()).map_err(|error| {
             Error::MessagesRefused(error.detail().map_or_else(|| error.to_string(), String::from))
         })?;
+        tokenizer.check_length(&self.reveal(&text), context)?;
         if !text.contains(FRAME)
             && let Some(tokens) = tokenizer.encode_marked(&text)?
         {

@@ -1,5 +1,5 @@
-//! The plain byte-pair model of a `tokenizer.json`. The library's own takes ten times as long to
-//! read, which would be most of the time to a first token. It still serves any other model.
+//! The plain byte-pair model of a `tokenizer.json`. The library's own is slower to read, which
+//! delays the first token: see `benches/tokenizer.rs`. It still serves any other model.
 
 use std::borrow::Cow;
 use std::cmp::Reverse;

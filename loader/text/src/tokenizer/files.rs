@@ -1,6 +1,7 @@
 //! A tokenizer's file, and the settings that come with it.
 
 use std::collections::BTreeMap;
+use std::io;
 use std::path::{Path, PathBuf};
 
 use super::settings::Settings;
@@ -31,14 +32,33 @@ impl TokenizerFiles {
             name: name.clone(),
             problem: format!("cannot be read: {error}"),
         })?;
-        let settings = Settings::parse(|it| text_file::read_bytes(&path.with_file_name(it)).ok());
+        let read = |name: &str| match text_file::read_bytes(&path.with_file_name(name)) {
+            // As in a copy of Hugging Face's cache without its blobs.
+            Err(_)
+                if path.with_file_name(name).is_symlink()
+                    && !path.with_file_name(name).exists() =>
+            {
+                Err(io::Error::other("it is a link to a file that does not exist"))
+            }
+            outcome => outcome,
+        };
+        let settings =
+            Settings::parse(read, |name| path.with_file_name(name).display().to_string())?;
         Ok(Self { name, tokenizer, settings })
     }
 
     /// Of a package's attachments, if a tokenizer is among them.
-    pub fn among(mut attachments: BTreeMap<String, Vec<u8>>, package: &Path) -> Option<Self> {
-        let tokenizer = TOKENIZERS.iter().find_map(|&name| attachments.remove(name))?;
-        let settings = Settings::parse(|name| attachments.get(name).cloned());
-        Some(Self { name: format!("in {}", package.display()), tokenizer, settings })
+    pub fn among(
+        mut attachments: BTreeMap<String, Vec<u8>>,
+        package: &Path,
+    ) -> Result<Option<Self>> {
+        let Some(tokenizer) = TOKENIZERS.iter().find_map(|&name| attachments.remove(name)) else {
+            return Ok(None);
+        };
+        let name = format!("in {}", package.display());
+        let read =
+            |name: &str| attachments.get(name).cloned().ok_or(io::ErrorKind::NotFound.into());
+        let settings = Settings::parse(read, |file| format!("{file} {name}"))?;
+        Ok(Some(Self { name, tokenizer, settings }))
     }
 }

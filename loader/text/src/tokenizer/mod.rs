@@ -93,6 +93,24 @@ impl Tokenizer {
         self.codec.encode_prompt(text).map_err(|error| self.cannot("encode the prompt", error))
     }
 
+    /// Refuses a long text that cannot fit `context` tokens. Encoding takes hundreds of bytes for each
+    /// token, so this counts them a piece at a time, and stops as soon as it knows.
+    pub fn check_length(&self, text: &str, context: usize) -> Result<()> {
+        const PIECE_BYTES: usize = 32 << 10;
+        /// More than a cut can add, even one through the longest token.
+        const SLACK: usize = 64;
+        let (mut rest, mut count) = (text, 0);
+        while rest.len() > PIECE_BYTES {
+            let cut = (0..=PIECE_BYTES).rfind(|&at| rest.is_char_boundary(at)).unwrap_or(0);
+            let (piece, after) = rest.split_at(cut);
+            (rest, count) = (after, count + self.encode(piece)?.len().saturating_sub(SLACK));
+            if count > context {
+                return Err(Error::FarTooLong { context });
+            }
+        }
+        Ok(())
+    }
+
     /// Nothing in `text` becomes a special token, and none is added.
     pub(crate) fn encode_plain(&self, text: &str) -> Result<Vec<u32>> {
         self.codec.encode_plain(text).map_err(|error| self.cannot("encode the messages", error))

@@ -1,8 +1,10 @@
-//! What the files that come with a tokenizer say. One that is absent or is not valid says nothing.
+//! What the files that come with a tokenizer say. One that is absent says nothing.
 
-use serde_json::Value;
+use std::io;
 
-use crate::text_file;
+use serde_json::{Map, Value};
+
+use crate::{Error, Result, text_file};
 
 pub struct Settings {
     tokenizer_config: Value,
@@ -12,17 +14,30 @@ pub struct Settings {
 }
 
 impl Settings {
-    /// `read` gives the file of a name, if there is one.
-    pub(super) fn parse(read: impl Fn(&str) -> Option<Vec<u8>>) -> Self {
-        let text = |name| text_file::decode(&read(name)?).map(String::from);
-        let json =
-            |name| text(name).and_then(|it| serde_json::from_str(&it).ok()).unwrap_or_default();
-        Self {
-            tokenizer_config: json("tokenizer_config.json"),
-            special_tokens_map: json("special_tokens_map.json"),
-            generation_config: json("generation_config.json"),
-            template_file: text("chat_template.jinja"),
-        }
+    /// `read` gives the file of a name, and `shown` what to call it in a message.
+    pub(super) fn parse(
+        read: impl Fn(&str) -> io::Result<Vec<u8>>,
+        shown: impl Fn(&str) -> String,
+    ) -> Result<Self> {
+        let text = |file| match read(file) {
+            Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(None),
+            Err(cause) => Err(Error::Unreadable { name: shown(file), cause }),
+            Ok(bytes) => text_file::decode(&bytes)
+                .map(|it| Some(it.into_owned()))
+                .ok_or_else(|| Error::NotText { name: shown(file) }),
+        };
+        let json = |file| match text(file)? {
+            Some(text) => serde_json::from_str::<Map<_, _>>(&text)
+                .map(Value::Object)
+                .map_err(|cause| Error::BadJson { name: shown(file), cause }),
+            None => Ok(Value::Null),
+        };
+        Ok(Self {
+            tokenizer_config: json("tokenizer_config.json")?,
+            special_tokens_map: json("special_tokens_map.json")?,
+            generation_config: json("generation_config.json")?,
+            template_file: text("chat_template.jinja")?,
+        })
     }
 
     /// The text of the token that transformers calls `name`, such as `bos_token`.
@@ -52,12 +67,31 @@ impl Settings {
 
 #[cfg(test)]
 mod tests {
-    use super::Settings;
+    use super::*;
+
+    fn parsed(files: &[(&str, impl AsRef<[u8]>)]) -> Result<Settings> {
+        let read = |wanted: &str| {
+            let file = files.iter().find(|(name, _)| *name == wanted);
+            file.map(|(_, bytes)| bytes.as_ref().into()).ok_or(io::ErrorKind::NotFound.into())
+        };
+        Settings::parse(read, str::to_owned)
+    }
 
     fn settings(files: &[(&str, &str)]) -> Settings {
-        Settings::parse(|wanted| {
-            files.iter().find(|(name, _)| *name == wanted).map(|(_, text)| text.as_bytes().into())
-        })
+        parsed(files).unwrap()
+    }
+
+    #[test]
+    fn a_file_that_is_there_and_unreadable_is_an_error_with_its_name_and_the_cause() {
+        for (name, bytes, cause) in [
+            ("tokenizer_config.json", &b"{\"a\": 1,}"[..], "trailing comma at line 1"),
+            ("generation_config.json", b"{\"eos_token_id\": [", "EOF"),
+            ("special_tokens_map.json", b"[]", "expected a map"),
+            ("chat_template.jinja", b"caf\xe9", "save it as UTF-8"),
+        ] {
+            let error = parsed(&[(name, bytes)]).err().unwrap().to_string();
+            assert!(error.starts_with(name) && error.contains(cause), "{error}");
+        }
     }
 
     #[test]
@@ -68,7 +102,6 @@ mod tests {
         );
         assert_eq!(settings(&[config]).chat_template(), Some("b"));
         assert_eq!(settings(&[config, ("chat_template.jinja", "c")]).chat_template(), Some("c"));
-        assert_eq!(settings(&[("tokenizer_config.json", "[")]).chat_template(), None);
     }
 
     #[test]

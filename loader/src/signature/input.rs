@@ -1,10 +1,10 @@
-//! What an artifact takes.
+//! What one input must be like.
 
 use std::ops::RangeInclusive;
 
 use aotload_abi::InputRecord;
 
-use crate::{DType, ErrorKind, Tensor};
+use crate::DType;
 
 /// What one input must be like, as the artifact's own checks demand it.
 ///
@@ -27,31 +27,6 @@ impl Input {
     /// The sizes that each dimension may have. One with no upper bound ends at `i64::MAX`.
     pub fn shape(&self) -> &[RangeInclusive<usize>] {
         &self.0.sizes
-    }
-
-    /// Unlike the artifact's own checks, this sees a wrong rank.
-    pub(crate) fn check(
-        &self,
-        position: usize,
-        given: &Tensor,
-        allow_size_one: bool,
-    ) -> Result<(), ErrorKind> {
-        let pairs = || self.shape().iter().zip(given.shape());
-        let is_alike = given.dtype() == self.dtype() && given.shape().len() == self.shape().len();
-        let fits = is_alike && pairs().all(|(range, size)| range.contains(size));
-        // An export takes it that a dynamic size is at least 2, and compiles code that needs only 1.
-        let works = is_alike
-            && pairs().all(|(range, size)| {
-                range.contains(size) || (*size == 1 && *range.start() == 2 && *range.end() > 2)
-            });
-        if fits || (works && allow_size_one) {
-            return Ok(());
-        }
-        let hint = if works { "; size 1 works with the input checks off" } else { "" };
-        let (dtype, shape) = (given.dtype(), given.shape());
-        Err(ErrorKind::InvalidInput(format!(
-            "takes {self} as input {position}, not {dtype} {shape:?}{hint}"
-        )))
     }
 }
 

@@ -1,13 +1,16 @@
 //! The calls into an artifact's model container.
 
+mod run;
+
 use std::ptr;
 
-use aotload_tensor::{Storage, row_major};
+use aotload_tensor::Storage;
+pub use run::Argument;
 
 use crate::backend::Handle;
-use crate::host::{self, Loading};
+use crate::host::Loading;
 use crate::system::with_string_map;
-use crate::{Account, ConstantRecord, Error, Gpu, InputRecord, Library, Tensor, WorkingMemory};
+use crate::{Account, ConstantRecord, Error, Gpu, Library, Tensor, WorkingMemory};
 
 /// A model that is ready to run.
 pub struct Container {
@@ -174,93 +177,6 @@ impl Container {
     /// An error unless it has been built, and not retired since.
     pub fn check_live(&self) -> Result<(), Error> {
         if self.handle.is_null() { Err(retired()) } else { Ok(()) }
-    }
-
-    /// Runs the model, with its inputs on the device and in the layout that `records` ask for, or
-    /// else row-major. No output borrows from it.
-    ///
-    /// # Safety
-    /// The inputs must be of a kind that the model was compiled for, as far as its own checks do
-    /// not tell. Nothing else may be using an input that the model writes.
-    pub unsafe fn run<'a>(
-        &mut self,
-        inputs: impl Iterator<Item = &'a Tensor> + Clone,
-        mut records: impl Iterator<Item = &'a InputRecord>,
-    ) -> Result<Vec<Tensor>, Error> {
-        self.check_live()?;
-        let arrange = |input| self.arranged(input, records.next());
-        let arranged = inputs.clone().map(arrange).collect::<Result<Vec<_>, _>>();
-        // The caller may free its inputs once we return, so no copy of one may still be queued.
-        let arranged = arranged.inspect_err(|_| _ = self.gpu().map(Gpu::finish))?;
-        // SAFETY: the caller's promise.
-        unsafe {
-            let outputs = self.run_arranged(&arranged)?;
-            inputs.zip(&arranged).try_for_each(|(input, copy)| self.write_back(input, copy))?;
-            Ok(outputs)
-        }
-    }
-
-    /// `input` itself if it lies as the model needs it, and otherwise a copy that does.
-    fn arranged(&self, input: &Tensor, record: Option<&InputRecord>) -> Result<Tensor, Error> {
-        let strides = record.and_then(|record| record.strides_for(input.sizes()));
-        let strides = strides.map_or_else(|| row_major(input.sizes()), Ok)?;
-        let gpu = self.gpu().filter(|_| record.is_none_or(|record| record.on_gpu != Some(false)));
-        let account = Account::NONE;
-        let Some(gpu) = gpu else {
-            return Ok(input.on_host(account)?.with_strides(&strides, account)?);
-        };
-        let on_gpu = input.with_strides(&strides, account)?.to_device(&gpu.pool, account)?;
-        Ok(if on_gpu.is_aligned() { on_gpu } else { on_gpu.copy_with_strides(account)? })
-    }
-
-    /// # Safety
-    /// As for [`Container::run`].
-    unsafe fn run_arranged(&self, inputs: &[Tensor]) -> Result<Vec<Tensor>, Error> {
-        let host = self.library.host();
-        let mut given: Vec<Handle> =
-            inputs.iter().map(|it| host.give(it)).collect::<Result<_, _>>()?;
-        let mut outputs = vec![ptr::null_mut(); self.output_count];
-        // SAFETY: the handle is live, each array has its length, and the caller vouches for the rest.
-        let printed = self.compute(|stream| unsafe {
-            let (given_count, count, proxy) = (given.len(), outputs.len(), ptr::null_mut());
-            let (given, outputs) = (given.as_mut_ptr(), outputs.as_mut_ptr());
-            (self.library.api.run)(self.handle, given, given_count, outputs, count, stream, proxy)
-        });
-        // SAFETY: the artifact nulls the inputs that it takes, and gives up the outputs that it
-        // has made, also in a call that fails.
-        let outputs = unsafe {
-            given.into_iter().for_each(|input| host.backend().discard(input));
-            Vec::from_iter(outputs.into_iter().map(|output| host.take(output)))
-        };
-        // An output that viewed a constant has been copied since the call was waited for.
-        let copied = self.gpu().map_or(Ok(()), Gpu::finish);
-        host::print(&printed?);
-        copied?;
-        outputs.into_iter().collect()
-    }
-
-    /// Passes on what the model may have written to the copy of an input, within one device.
-    ///
-    /// # Safety
-    /// As for [`Container::run`].
-    unsafe fn write_back(&self, input: &Tensor, copy: &Tensor) -> Result<(), Error> {
-        if input.data() == copy.data() || input.gpu_index() != copy.gpu_index() {
-            return Ok(());
-        }
-        // Comparing on a GPU would cost more than the copy. What repeats elements cannot be written.
-        let may_differ = match input.is_on_gpu() {
-            true => {
-                !input.sizes().iter().zip(input.strides()).any(|(&n, &step)| n > 1 && step == 0)
-            }
-            false => input.to_bytes()? != copy.to_bytes()?,
-        };
-        if may_differ {
-            // SAFETY: the caller vouches for an input that the model writes. Any other gets the
-            // bytes that it has.
-            unsafe { input.copy_from(copy, Account::NONE) }?;
-            input.storage().pool().map_or(Ok(()), |pool| pool.stream.finish())?;
-        }
-        Ok(())
     }
 
     /// Makes a call that computes, giving it the stream, and waits until it has been carried out.

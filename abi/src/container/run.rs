@@ -1,0 +1,176 @@
+//! One run: brings the inputs into the model's layout, and takes the outputs.
+
+use std::ptr;
+
+use aotload_tensor::{Dims, extent};
+
+use super::Container;
+use crate::backend::Handle;
+use crate::{Account, Error, Gpu, Tensor, host};
+
+/// An input, and how the model is to get it.
+pub struct Argument<'a> {
+    /// The caller's.
+    pub tensor: &'a Tensor,
+    /// What the model was compiled for.
+    pub strides: Dims,
+    /// Whether a CUDA artifact takes it on the CPU.
+    pub stays_on_host: bool,
+    /// Sizes for the artifact's check of their bounds, if the true ones work and would not pass.
+    pub within_bounds: Option<Dims>,
+}
+
+impl Container {
+    /// Runs the model. No output borrows from it.
+    ///
+    /// # Safety
+    /// The inputs must be of a kind that the model was compiled for, as far as its own checks do
+    /// not tell. Nothing else may be using an input that the model writes.
+    pub unsafe fn run(&mut self, arguments: &[Argument]) -> Result<Vec<Tensor>, Error> {
+        self.check_live()?;
+        self.library.host().check_not_forked()?;
+        let prepared = arguments.iter().map(|argument| {
+            let passed = self.arranged(argument)?;
+            let before = values_before(argument.tensor, &passed, arguments)?;
+            Ok::<_, Error>((passed, before))
+        });
+        // The caller may free its inputs once we return, so no copy of one may still be queued.
+        let prepared: Vec<_> =
+            prepared.collect::<Result<_, _>>().inspect_err(|_| _ = self.gpu().map(Gpu::finish))?;
+        // SAFETY: the caller's promise.
+        unsafe {
+            let outputs =
+                self.run_arranged(arguments, prepared.iter().map(|(passed, _)| passed))?;
+            for (argument, (passed, before)) in arguments.iter().zip(&prepared) {
+                write_back(argument.tensor, passed, before.as_deref())?;
+            }
+            Ok(outputs)
+        }
+    }
+
+    /// The input itself if it lies as the model needs it, and otherwise a copy that does.
+    fn arranged(&self, argument: &Argument) -> Result<Tensor, Error> {
+        let (Argument { tensor, strides, .. }, account) = (argument, Account::NONE);
+        let gpu = self.gpu().filter(|_| !argument.stays_on_host);
+        if let Some(sizes) = argument.within_bounds.as_ref().filter(|_| tensor.numel() == 0) {
+            // The code was compiled for those sizes, and may read a first or a last row.
+            let room = extent(tensor.dtype(), sizes, strides, 0)?.next_multiple_of(256)
+                / tensor.dtype().size();
+            let (pool, len) = (gpu.map(|gpu| &gpu.pool), [room.saturating_mul(2)][..].into());
+            let padding = Tensor::allocate_in(pool, tensor.dtype(), len, [1][..].into(), account)?;
+            return Ok(padding.reinterpret(
+                tensor.sizes().into(),
+                strides.clone(),
+                room as isize,
+            )?);
+        }
+        let Some(gpu) = gpu else {
+            return Ok(tensor.on_host(account)?.with_strides(strides, account)?);
+        };
+        let on_gpu = tensor.with_strides(strides, account)?.to_device(&gpu.pool, account)?;
+        Ok(if on_gpu.is_aligned() { on_gpu } else { on_gpu.copy_with_strides(account)? })
+    }
+
+    /// # Safety
+    /// As for [`Container::run`].
+    unsafe fn run_arranged<'a>(
+        &self,
+        arguments: &[Argument],
+        inputs: impl Iterator<Item = &'a Tensor>,
+    ) -> Result<Vec<Tensor>, Error> {
+        let host = self.library.host();
+        let mut given: Vec<Handle> = inputs.map(|it| host.give(it)).collect::<Result<_, _>>()?;
+        let watched = given.iter().zip(arguments);
+        host.input_checks.watch(
+            watched.map(|(&handle, it)| (handle, it.within_bounds.clone(), it.tensor.numel() == 0)),
+        );
+        let mut handles = vec![ptr::null_mut(); self.output_count];
+        // SAFETY: the handle is live, each array has its length, and the caller vouches for the rest.
+        let printed = self.compute(|stream| unsafe {
+            let (given_count, count, proxy) = (given.len(), handles.len(), ptr::null_mut());
+            let (given, outputs) = (given.as_mut_ptr(), handles.as_mut_ptr());
+            (self.library.api.run)(self.handle, given, given_count, outputs, count, stream, proxy)
+        });
+        let printed = printed.map_err(|error| match (error, host.input_checks.last_read()) {
+            (Error::Artifact(text), Some(at)) if text.contains("\nError in op: input") => {
+                Error::Input(at, text.lines().next().unwrap_or_default().into())
+            }
+            (other, _) => other,
+        });
+        host.input_checks.watch([].into_iter());
+        // SAFETY: the artifact nulls the inputs that it takes, and gives up the outputs that it
+        // has made, also in a call that fails.
+        let outputs = unsafe {
+            given.into_iter().for_each(|input| host.backend().discard(input));
+            self.take_all(&handles)
+        };
+        // An output that viewed a constant has been copied since the call was waited for.
+        let copied = self.gpu().map_or(Ok(()), Gpu::finish);
+        host::print(&printed?);
+        copied?;
+        outputs
+    }
+
+    /// A result that is returned twice is one handle in two places.
+    ///
+    /// # Safety
+    /// Each handle must be null or live, and is not used again.
+    unsafe fn take_all(&self, handles: &[Handle]) -> Result<Vec<Tensor>, Error> {
+        let mut distinct = handles.to_vec();
+        distinct.sort_unstable();
+        distinct.dedup();
+        // SAFETY: the caller's promise. All are taken before an error is returned, so none leaks.
+        let taken =
+            Vec::from_iter(distinct.iter().map(|&it| unsafe { self.library.host().take(it) }));
+        let taken: Vec<Tensor> = taken.into_iter().collect::<Result<_, _>>()?;
+        Ok(handles
+            .iter()
+            .map(|handle| taken[distinct.partition_point(|it| it < handle)].clone())
+            .collect())
+    }
+}
+
+fn is_copy_on_its_device(input: &Tensor, passed: &Tensor) -> bool {
+    input.data() != passed.data() && input.gpu_index() == passed.gpu_index() && input.numel() > 0
+}
+
+/// The values of a copied input that shares memory with another. A change of that other one must not
+/// be taken for a difference that the model has made in the copy.
+fn values_before(
+    input: &Tensor,
+    passed: &Tensor,
+    all: &[Argument],
+) -> Result<Option<Vec<u8>>, Error> {
+    if !is_copy_on_its_device(input, passed) {
+        return Ok(None);
+    }
+    let overlapping = all.iter().filter(|other| input.overlaps(other.tensor).unwrap_or(true));
+    Ok((overlapping.count() > 1).then(|| passed.to_bytes()).transpose()?)
+}
+
+/// Passes on what the model may have written to the copy of an input, within one device.
+///
+/// # Safety
+/// As for [`Container::run`].
+unsafe fn write_back(input: &Tensor, passed: &Tensor, before: Option<&[u8]>) -> Result<(), Error> {
+    if !is_copy_on_its_device(input, passed) {
+        return Ok(());
+    }
+    let repeats =
+        || input.sizes().iter().zip(input.strides()).any(|(&len, &step)| len > 1 && step == 0);
+    let may_differ = match before {
+        Some(before) => before != passed.to_bytes()?,
+        // Comparing on a GPU would cost more than the copy.
+        None if input.is_on_gpu() => !repeats(),
+        None => input.to_bytes()? != passed.to_bytes()?,
+    };
+    if may_differ && repeats() {
+        return Err(Error::Invalid("it has changed an input whose elements share memory".into()));
+    } else if may_differ {
+        // SAFETY: the caller vouches for an input that the model writes. Any other gets the bytes
+        // that it has.
+        unsafe { input.copy_from(passed, Account::NONE) }?;
+        input.storage().pool().map_or(Ok(()), |pool| pool.stream.finish())?;
+    }
+    Ok(())
+}

@@ -1,0 +1,48 @@
+"""A case for each of torch's own descriptions of an operator, from a few of its samples."""
+
+import copy
+import itertools
+import random
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from case import Case
+from torch import Tensor
+from torch.testing._internal.common_methods_invocations import op_db
+from torch.utils import _pytree as pytree
+
+SAMPLES = 3
+#: Their results are random or left unset, or are no dense tensors.
+WITHOUT_ONE_ANSWER = """empty rand normal uniform bernoulli multinomial exponential cauchy geometric
+dropout rrelu fractional lowrank sparse jiterator resize""".split()
+#: Real models are mostly f32.
+WEIGHTS = {torch.float32: 8, torch.float64: 3, torch.bfloat16: 3, torch.int64: 2}
+
+
+def case_of(operator: Any, name: str, seed: int) -> Case:
+    chance = random.Random(f"{name} {seed}")
+    torch.manual_seed(seed)
+    dtypes = sorted(operator.supported_dtypes("cpu") - {torch.complex32}, key=str)
+    (dtype,) = chance.choices(dtypes, [WEIGHTS.get(it, 1) for it in dtypes])
+    samples = list(itertools.islice(operator.sample_inputs("cpu", dtype), 200))
+    chosen = chance.sample(samples, min(SAMPLES, len(samples)))
+    leaves, spec = pytree.tree_flatten([(it.input, it.args, it.kwargs) for it in chosen])
+
+    def function(*tensors: Tensor) -> list[Any]:
+        given = iter(tensors)
+        calls = spec.unflatten([next(given) if isinstance(it, Tensor) else it for it in leaves])
+        return [operator.op(first, *args, **kwargs) for first, args, kwargs in calls]
+
+    inputs = [it.detach() for it in leaves if isinstance(it, Tensor)]
+    return Case(function, [lambda: tuple(map(copy.deepcopy, inputs))])
+
+
+def operator_cases(seed: int) -> dict[str, Callable[[], Case]]:
+    named = {operator.full_name: operator for operator in op_db}
+    return {
+        name: partial(case_of, operator, name, seed)
+        for name, operator in named.items()
+        if not any(word in name for word in WITHOUT_ONE_ANSWER)
+    }
