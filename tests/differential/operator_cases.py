@@ -8,15 +8,16 @@ from functools import partial
 from typing import Any
 
 import torch
-from case import Case
 from torch import Tensor
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils import _pytree as pytree
 
+from case import Case
+
 SAMPLES = 3
 #: Their results are random or left unset, or are no dense tensors.
 WITHOUT_ONE_ANSWER = """empty rand normal uniform bernoulli multinomial exponential cauchy geometric
-dropout rrelu fractional lowrank sparse jiterator resize""".split()
+dropout rrelu fractional lowrank sparse jiterator resize"""
 #: Real models are mostly f32.
 WEIGHTS = {torch.float32: 8, torch.float64: 3, torch.bfloat16: 3, torch.int64: 2}
 
@@ -44,5 +45,5 @@ def operator_cases(seed: int) -> dict[str, Callable[[], Case]]:
     return {
         name: partial(case_of, operator, name, seed)
         for name, operator in named.items()
-        if not any(word in name for word in WITHOUT_ONE_ANSWER)
+        if not any(word in name for word in WITHOUT_ONE_ANSWER.split())
     }

@@ -5,13 +5,16 @@ from functools import partial
 from typing import Any
 
 import torch
-from case import Case, Inputs
 from torch import Tensor
 from torch.export import Dim
 from torch.testing import make_tensor
 
+from case import Case, Inputs
+
 Make = Callable[..., Tensor]
-DTYPES = """float32 float64 bfloat16 float16 int64 int32 int16 int8 uint8 bool complex64 complex128"""
+DTYPES = (
+    """float32 float64 bfloat16 float16 int64 int32 int16 int8 uint8 bool complex64 complex128"""
+)
 
 
 def shaped(make: Make, *calls: list[tuple[int, ...]]) -> list[Callable[[], Inputs]]:
@@ -88,7 +91,9 @@ def changed(make: Make) -> Case:
         x = make(4, 8)[:, ::2]
         return x, x.t()
 
-    return Case(function, [*shaped(make, [(4, 4)] * 2), strided], None, [aliased, aliased_and_strided])
+    return Case(
+        function, [*shaped(make, [(4, 4)] * 2), strided], None, [aliased, aliased_and_strided]
+    )
 
 
 def read_twice(make: Make) -> Case:
@@ -118,8 +123,24 @@ def numbers(make: Make) -> Case:
     return Case(function, shaped(make, [(3,), ()], [(7,), ()]), ({0: Dim.DYNAMIC}, None))
 
 
+def unread(make: Make) -> Case:
+    sizes = ({0: Dim("read")}, {0: Dim("unread")})
+    return Case(lambda x, y: x * x, shaped(make, [(3, 2), (5, 2)], [(4, 2), (9, 2)]), sizes)
+
+
+def late(make: Make) -> Case:
+    """The second input is permuted, and is first used after other kernels have run."""
+
+    def inputs(rows: int, is_permuted: bool) -> Inputs:
+        return make(6, 6), make(3, rows, 2).transpose(0, 1) if is_permuted else make(rows, 3, 2)
+
+    calls = [partial(inputs, 4, True), partial(inputs, 5, True), partial(inputs, 5, False)]
+    shapes = (None, dict.fromkeys(range(3), Dim.DYNAMIC))
+    return Case(lambda x, y: y.flip(0) * x.cumsum(0)[-1, -1], [*calls], shapes)
+
+
 KINDS = [repeated, permuted, channels_last, with_gaps, multiples, one_longer, equal, changed]
-KINDS += [read_twice, empty, mistyped, numbers]
+KINDS += [read_twice, empty, mistyped, numbers, unread, late]
 
 
 def signature_cases() -> dict[str, Callable[[], Case]]:

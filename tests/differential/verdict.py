@@ -5,13 +5,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from case import Case, Inputs, Wrapper
 from torch.utils import _pytree as pytree
 
 import aotload
+from case import Case, Inputs, Wrapper
 
 #: Compiled kernels sum in another order, and keep narrow types wide between operators.
-TOLERANCES = {torch.bfloat16: 2e-2, torch.float16: 3e-3, torch.float64: 1e-9, torch.complex128: 1e-9}
+TOLERANCES = {
+    torch.bfloat16: 2e-2,
+    torch.float16: 3e-3,
+    torch.float64: 1e-9,
+    torch.complex128: 1e-9,
+}
 FAULTS = ["wrong", "crashed"]
 Model = Callable[..., Any]
 
@@ -21,7 +26,9 @@ def export(case: Case, package: Path) -> None:
     program = torch.export.export(Wrapper(case.function), case.calls[0](), dynamic_shapes=shapes)
     quick = {"aot_inductor.compile_wrapper_opt_level": "O0"}
     draft = package.with_suffix(".draft.pt2")
-    torch._inductor.aoti_compile_and_package(program, package_path=str(draft), inductor_configs=quick)
+    torch._inductor.aoti_compile_and_package(
+        program, package_path=str(draft), inductor_configs=quick
+    )
     draft.rename(package)
 
 
@@ -40,10 +47,14 @@ def difference(found: list[Any], expected: list[Any]) -> str | None:
             ours = ours.item() if isinstance(ours, torch.Tensor) and ours.dim() == 0 else ours
         dtype = getattr(theirs, "dtype", torch.float32)
         share = TOLERANCES.get(dtype, 1e-4) * (dtype.is_floating_point or dtype.is_complex)
-        sizes = theirs.abs().nan_to_num(0, 0) if share and torch.is_tensor(theirs) else torch.zeros(0)
+        sizes = (
+            theirs.abs().nan_to_num(0, 0) if share and torch.is_tensor(theirs) else torch.zeros(0)
+        )
         largest = float(sizes.max()) if sizes.numel() else 0.0
         try:
-            torch.testing.assert_close(ours, theirs, rtol=share, atol=share * largest, equal_nan=True)
+            torch.testing.assert_close(
+                ours, theirs, rtol=share, atol=share * largest, equal_nan=True
+            )
         except (AssertionError, TypeError) as error:
             return f"result {at}: {error}"
     return None

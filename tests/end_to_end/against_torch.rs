@@ -106,6 +106,19 @@ fn every_operator_gives_torchs_result() {
 }
 
 #[test]
+fn wide_types_rarer_operators_and_a_seed_give_torchs_results() {
+    let artifact = fixtures::path("artifacts/2.11-types.so");
+    let options = LoadOptions::new().backend(aotload::Backend::Native);
+    let mut seeded = try_load(options.clone().seed(7), &artifact).unwrap();
+    assert_model_replays(&mut seeded, &artifact, &Answers::of(&artifact));
+
+    let inputs = Answers::of(&artifact).calls().remove(0).inputs;
+    let draw =
+        || try_load(options.clone(), &artifact).unwrap().run(&inputs).unwrap().pop().unwrap();
+    assert_ne!(values(&draw()), values(&draw()));
+}
+
+#[test]
 fn an_operator_refuses_an_index_out_of_range_and_the_model_goes_on() {
     let artifact = fixtures::path("artifacts/2.11-indexing.so");
     let (mut model, answers) = (load(&artifact), Answers::of(&artifact));
@@ -173,13 +186,16 @@ fn fresh_exports_give_torchs_results() {
 
 #[test]
 #[ignore = "needs PyTorch: tests/torch/run"]
-fn fresh_export_with_parallel_sums_is_right_on_the_most_threads_that_it_accepts() {
+fn fresh_export_with_parallel_sums_is_right_on_more_threads_than_its_exporter_had() {
     let artifact = exports().join("wide.pt2");
-    let more_than_the_cores = 8 + thread::available_parallelism().unwrap().get();
-    let accepted =
-        |&threads: &usize| try_load(LoadOptions::new().threads(threads), &artifact).is_ok();
-    let threads = (1..=more_than_the_cores).rfind(accepted).unwrap();
-    assert_replays(&artifact, &Answers::of(&artifact), threads);
+    let bare = scratch("wide.so", library_of(artifact.to_str().unwrap()));
+    for path in [&artifact, &bare.path] {
+        assert_replays(
+            path,
+            &Answers::of(&artifact),
+            30 + thread::available_parallelism().unwrap().get(),
+        );
+    }
 }
 
 #[test]

@@ -112,3 +112,24 @@ fn a_template_that_is_broken_refuses_or_never_ends_is_an_error() {
         );
     }
 }
+
+#[test]
+fn piped_messages_are_read_like_any_text_file() {
+    let answers = |bytes: &[u8]| succeed(chat("--max-new-tokens 4").stdin(typed(bytes))).0;
+    let clean = answers("a café\na dog\n".as_bytes());
+    let wide = Vec::from_iter("\u{feff}a café\r\na dog".encode_utf16().flat_map(u16::to_le_bytes));
+    assert_eq!([answers(&wide), answers("a café\ra dog\r".as_bytes())], [clean.clone(), clean]);
+    let refusal = chat("").stdin(typed(b"a caf\xe9\n")).output().unwrap().stderr;
+    assert!(String::from_utf8(refusal).unwrap().contains("error: stdin is neither UTF-8"));
+}
+
+#[test]
+fn a_text_far_beyond_the_context_is_refused_before_it_is_all_encoded() {
+    let (long, phrase) = ("1,".repeat(1 << 20), "the prompt has more than the");
+    assert_refused(
+        generate(&fixtures::path(EXPORTED), "--prompt-file -").stdin(typed(&long)),
+        &[phrase],
+    );
+    let refusal = chat("").stdin(typed(&long)).output().unwrap().stderr;
+    assert!(String::from_utf8(refusal).unwrap().contains(phrase));
+}

@@ -108,3 +108,23 @@ fn a_cuda_artifact_is_described_and_planned_with_or_without_a_gpu() {
     let report = on_simulator("--architecture 80", "cuda/2.11-bf16.pt2", "");
     assert!(report["problems"][0].as_str().unwrap().contains("built for sm_90"));
 }
+
+#[test]
+fn verify_finds_zeroed_weights() {
+    for name in [DEMO, EXPORTED, MISALIGNED] {
+        crate::command::succeed(&mut inspect(&fixtures::path(name), "--verify"));
+    }
+    let mut bytes = read(EXPORTED);
+    let library = library_of(EXPORTED);
+    let end = bytes.windows(64).position(|it| it == &library[..64]).unwrap() + library.len();
+    let weights = &mut bytes[end - 50_000..end - 1000];
+    assert!(weights.iter().any(|&byte| byte != 0));
+    weights.fill(0);
+    let damaged = scratch("model.pt2", bytes);
+    assert_eq!(crate::command::json(&mut inspect(&damaged.path, ""))["runs_here"], true);
+    crate::command::assert_refused(&mut inspect(&damaged.path, "--verify"), &[".so", "checksum"]);
+    crate::command::assert_refused(
+        &mut inspect(&fixtures::path(STATIC), "--verify"),
+        &["has no checksums"],
+    );
+}

@@ -153,3 +153,24 @@ fn tensors_refuse_what_does_not_fit() {
         assert!(matches!(error.kind(), ErrorKind::InvalidInput(_)), "{error}");
     }
 }
+
+#[test]
+fn a_bare_librarys_kernels_get_two_threads_unless_more_are_known_to_be_safe() {
+    let library = scratch("model.so", library_of(DEMO));
+    let threads = |options: LoadOptions, path: &std::path::Path| {
+        let model = try_load(options.threads(6), path).unwrap();
+        (model.report().threads, model.report().kernel_threads)
+    };
+    let (name, source) =
+        members_of(DEMO).into_iter().find(|it| it.0.ends_with(".kernel.cpp")).unwrap();
+    assert_eq!(threads(LoadOptions::new(), &library.path), (6, 2));
+    assert_eq!(threads(LoadOptions::new().exporter_cores(4), &library.path), (6, 4));
+    assert_eq!(threads(LoadOptions::new(), &fixtures::path(APPENDED)), (6, 6));
+
+    // Its own source shows that it has no such sums.
+    let beside = library.path.with_file_name(name.rsplit('/').next().unwrap());
+    std::fs::write(&beside, "// of another export").unwrap();
+    assert_eq!(threads(LoadOptions::new(), &library.path), (6, 2));
+    std::fs::write(beside, source).unwrap();
+    assert_eq!(threads(LoadOptions::new(), &library.path), (6, 6));
+}

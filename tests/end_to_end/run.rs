@@ -108,3 +108,36 @@ fn size_1_in_a_dynamic_dimension_works_with_or_without_the_checks() {
     assert_eq!(report["outputs"][0]["shape"], serde_json::json!([1, 1, 768]));
     assert_eq!(json(&mut command())["outputs"], report["outputs"]);
 }
+
+#[test]
+fn named_inputs_give_named_outputs_and_the_old_file_keeps_its_permissions() {
+    use std::os::unix::fs::PermissionsExt;
+    let threes = [3f32.to_le_bytes(); 20].concat();
+    let view = |dtype: Dtype, shape: &[usize]| {
+        let len = shape.iter().product::<usize>() * dtype.bitsize() / 8;
+        TensorView::new(dtype, shape.into(), &threes[..len]).unwrap()
+    };
+    let shapes: [(_, &[usize]); 7] = [
+        ("0", &[4, 4]),
+        ("1", &[4, 4]),
+        ("permuted", &[2, 2, 2]),
+        ("fours.0", &[4]),
+        ("fours.1", &[4]),
+        ("short", &[1, 5]),
+        ("long", &[2, 5]),
+    ];
+    let views = shapes.map(|(name, shape)| (name, view(Dtype::F32, shape))).into_iter();
+    let views = views.chain([("pairs", view(Dtype::C64, &[2]))]);
+    let inputs = scratch("in.safetensors", safetensors::serialize(views, None).unwrap());
+    let outputs = inputs.path.with_file_name("out.safetensors");
+    fs::write(&outputs, "").unwrap();
+    fs::set_permissions(&outputs, fs::Permissions::from_mode(0o600)).unwrap();
+
+    succeed(&mut run(Command::new(AOTLOAD), "artifacts/2.16-signatures.pt2", &inputs.path));
+    let values = |name| Answers::from_file(&outputs).tensor(name).unwrap().to_f32_vec().unwrap();
+    assert_eq!(
+        ["squares", "again", "shifted"].map(values),
+        [vec![9.0; 16], vec![9.0; 16], vec![6.0; 5]]
+    );
+    assert_eq!(fs::metadata(&outputs).unwrap().permissions().mode() & 0o777, 0o600);
+}

@@ -116,7 +116,7 @@ def test_a_failed_call_is_an_exception_and_the_model_goes_on() -> None:
     model, ((tokens, positions), outputs) = aotload.load(DYNAMIC), next(calls(DYNAMIC))
     for arguments, kind, phrase in [
         ((tokens,), aotload.InputError, "takes 2 inputs, not 1"),
-        ((tokens.tolist(), positions), aotload.InputError, "takes 2 inputs, not 1"),
+        ((tokens.tolist(), positions), aotload.InputError, "argument 0 is of type list"),
         ((tokens.astype("i8"), positions), aotload.InputError, "not int64"),
         ((tokens[0], positions), aotload.InputError, "as input 0"),
         ((tokens.astype("U3"), positions), BufferError, "DLPack"),

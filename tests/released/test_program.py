@@ -3,9 +3,10 @@
 import inspect
 from pathlib import Path
 
-import aotload
 import numpy
 import pytest
+
+import aotload
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
 LOAD_REPORT = """backend libtorch device threads checks_inputs seconds step_seconds weight_bytes
@@ -18,7 +19,7 @@ GPU_REPORT = """name cuda_version cublas_version resident_bytes offloaded_bytes 
 free_memory_change_bytes load_mode upload_bytes upload_seconds readers chunk_bytes pinned_bytes"""
 
 
-def test_it_loads_and_runs():
+def test_it_loads_and_runs() -> None:
     inputs = [numpy.int32([[0, 48, 79]]), numpy.int32([0, 1, 2])]
     with aotload.load(FIXTURES / "demo/stories.pt2", "cpu", threads=2) as model:
         assert isinstance(model, aotload.Model) and isinstance(model.loader, aotload.Loader)
@@ -43,7 +44,7 @@ def test_it_loads_and_runs():
     assert isinstance(aotload.__version__, str) and hasattr(aotload.Tensor, "__dlpack__")
 
 
-def test_it_replaces_constants():
+def test_it_replaces_constants() -> None:
     weights = FIXTURES / "artifacts/2.16-blob.weights.safetensors"
     model = aotload.load(FIXTURES / "artifacts/2.16-blob.pt2", weights=weights)
     assert "k_cache" in model.get_constant_fqns()
@@ -55,7 +56,7 @@ def test_it_replaces_constants():
     model.close()
 
 
-def test_it_reports_on_a_gpu():
+def test_it_reports_on_a_gpu() -> None:
     with aotload.load(FIXTURES / "cuda/2.11-only-cublas.so", device_index=1) as model:
         assert isinstance(model.report.gpu, aotload.GpuReport) and model.report.device == "cuda:1"
         assert set(GPU_REPORT.split()) <= set(vars(model.report.gpu))

@@ -137,7 +137,9 @@ def _on_disk(path: Path | bytes | IO[bytes]) -> Iterator[Path]:
     if isinstance(path, (bytes, bytearray, memoryview)):
         path = io.BytesIO(path)
     if not hasattr(path, "read") or isinstance(path, io.TextIOBase):
-        raise TypeError(f"path must be a path, bytes or an open binary file, not {type(path).__name__}")
+        raise TypeError(
+            f"path must be a path, bytes or an open binary file, not {type(path).__name__}"
+        )
     # The model keeps its mapping after the name has gone.
     with tempfile.NamedTemporaryFile(prefix="aotload-") as copy:
         if path.seekable():

@@ -30,7 +30,9 @@ class Loader:
         self._streams = native.cuda_streams()
 
     @staticmethod
-    def load_metadata_from_package(model_package_path: Path, model_name: str | None = None) -> dict[str, str]:
+    def load_metadata_from_package(
+        model_package_path: Path, model_name: str | None = None
+    ) -> dict[str, str]:
         """What `get_metadata` would give. None of the package's code runs."""
         return _native.Model.metadata_of(model_package_path, model_name)
 
@@ -75,6 +77,12 @@ class Loader:
         offers = {name: _arrays.offer(it, self._streams) for name, it in constants_map.items()}
         self._native.write_constants(list(offers.items()), user_managed)
 
-    def update_constant_buffer(self, tensor_map: Mapping[str, Any], use_inactive: bool, validate_full_updates: bool, user_managed: bool = False) -> None:
+    def update_constant_buffer(
+        self,
+        tensor_map: Mapping[str, Any],
+        use_inactive: bool,
+        validate_full_updates: bool,
+        user_managed: bool = False,
+    ) -> None:
         """torch's other name for `load_constants`."""
         self.load_constants(tensor_map, use_inactive, validate_full_updates, user_managed)

@@ -35,7 +35,8 @@ class Model:
         is_flat = not kwargs and len(args) == len(self.inputs) and all(map(_arrays.is_array, args))
         arrays = args if is_flat else tuple(arrays_in((args, kwargs), self._takes))
         if len(arrays) < len(self.inputs) and (others := other_values_in(args, kwargs)):
-            raise InputError(f"the model takes {len(self.inputs)} tensors or arrays, and was given {len(arrays)}: {others}")
+            counts = f"takes {len(self.inputs)} tensors or arrays, and was given {len(arrays)}"
+            raise InputError(f"the model {counts}: {others}")
         results = self.loader.run(arrays)
         return self._gives.nest(iter(results)) if self._gives else results
 

@@ -169,12 +169,12 @@ impl Signature {
             Some(order) => Dims::from_slice(order),
             None => match layout::other_possible_order(tensor, record) {
                 None => (0..sizes.len()).collect(),
-                // An assert refuses it if it is wrong. With the checks off, that is up to the caller.
-                Some(own) if self.has_asserts || !self.is_checked => own,
+                // An assert refuses it if it is wrong.
+                Some(own) if self.has_asserts && self.is_checked => own,
                 Some(_) => {
                     let (key, strides) = (&self.input_keys[position], tensor.strides());
                     return Err(ErrorKind::InvalidInput(format!(
-                        "does not tell whether input {key} was exported with strides in the order of {strides:?}; if it was, turn the input checks off, and otherwise pass it contiguous"
+                        "does not tell whether input {key} was exported with strides in the order of {strides:?}; if it was not, pass it contiguous, and if it was, export it as a .pt2 with torch 2.16 or later"
                     )));
                 }
             },

@@ -15,6 +15,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 import torch
+
 from case import Case
 from operator_cases import operator_cases
 from signature_cases import KINDS, signature_cases
