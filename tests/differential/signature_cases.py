@@ -30,7 +30,7 @@ def repeated(make: Make) -> Case:
 
 
 def permuted(make: Make) -> Case:
-    calls = [
+    calls: list[Callable[[], Inputs]] = [
         lambda: (make(3, 4, 5).transpose(0, 1),),
         lambda: (make(4, 3, 5),),
         lambda: (make(7, 2, 6).permute(2, 0, 1),),

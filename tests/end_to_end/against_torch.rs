@@ -237,6 +237,8 @@ fn smol_picks_torchs_token_unless_its_top_two_are_within_rounding() {
     );
     println!("the largest deviation of any logit is {worst:.1} epsilons of the step's largest");
     assert!(steps > 100 && widest_gap <= 2.0);
+    // Each of its 30 layers rounds to bf16 several times.
+    assert!(worst <= 10.0);
 }
 
 #[test]
