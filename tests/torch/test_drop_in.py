@@ -164,6 +164,20 @@ def test_an_operator_that_is_written_in_python(tmp_path: Path) -> None:
         assert (model.report.backend, model(x).tolist()) == ("libtorch", [3, 5, 7, 9])
 
 
+class Conjugate(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.fft.ihfft(x)
+
+
+def test_a_result_that_libtorch_only_flags_as_conjugate(tmp_path: Path) -> None:
+    package, x = str(tmp_path / "conjugate.pt2"), torch.arange(6.0)
+    program = torch.export.export(Conjugate(), (x,))
+    torch._inductor.aoti_compile_and_package(program, package_path=package)
+    assert torch._inductor.aoti_load_package(package)(x).is_conj()
+    with aotload.load(package) as model:
+        torch.testing.assert_close(model(x), torch.fft.ihfft(x))
+
+
 def run_python(script: str, *arguments: object) -> None:
     subprocess.run([sys.executable, "-c", script, *map(str, arguments)], check=True)
 

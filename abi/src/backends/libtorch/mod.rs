@@ -18,7 +18,7 @@ use shim::Shim;
 use crate::backend::{Backend, Handle, Opaque};
 use crate::host::{failure, openmp, table};
 use crate::system::{OpenMp, function, open};
-use crate::{Account, Error, Gpu, Tensor};
+use crate::{Error, Gpu, Tensor};
 
 const CPU_LIBRARY: &str = "libtorch_cpu.so";
 
@@ -124,13 +124,9 @@ impl Backend for Libtorch {
 
     /// A copy, since the handle may be a view of an input or a constant.
     unsafe fn take(&self, handle: Handle, gpu: Option<&Gpu>) -> Result<Option<Tensor>, Error> {
-        let copy = || {
-            // SAFETY: the handle is live until the copy has been made.
-            let copy = unsafe { self.shim.borrow(handle, gpu) }?.copy_dense(Account::NONE)?;
-            gpu.map_or(Ok(()), Gpu::finish)?;
-            Ok(copy)
-        };
-        let copy = (!handle.is_null()).then(copy).transpose();
+        // SAFETY: the handle is live until the copy has been made.
+        let copy =
+            (!handle.is_null()).then(|| unsafe { self.shim.copy_of(handle, gpu) }).transpose();
         // SAFETY: the caller's promise.
         unsafe { self.discard(handle) };
         copy

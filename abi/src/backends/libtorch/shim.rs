@@ -7,21 +7,34 @@ use libloading::os::unix::Library;
 
 use crate::backend::{Handle, LAYOUT_STRIDED, Opaque};
 use crate::system::function;
-use crate::{DType, Error, Gpu, Tensor};
+use crate::{Account, DType, Error, Gpu, Tensor};
 
 type Get<T> = unsafe extern "C" fn(Handle, *mut T) -> i32;
+type HasFlag = unsafe extern "C" fn(Handle) -> bool;
+
+/// `is_conj`, `is_neg` and `_is_zerotensor`, which the C interface lacks. A handle is a `Tensor*`.
+const LAZY_FLAGS: [&str; 3] = [
+    "_ZN2at6native7is_conjERKNS_6TensorE",
+    "_ZN2at6native6is_negERKNS_6TensorE",
+    "_ZN2at6native14_is_zerotensorERKNS_6TensorE",
+];
 
 macro_rules! shim {
     ($($name:ident: $type:ty,)*) => {
         pub(super) struct Shim {
+            lazy_flags: Vec<HasFlag>,
             $(pub $name: $type,)*
         }
 
         impl Shim {
             pub fn find(library: &Library) -> Result<Self, Error> {
-                // SAFETY: these are the types in torch's `shim.h`, and it is never unloaded.
+                // SAFETY: these are the types in torch's headers, and it is never unloaded.
                 unsafe {
-                    Ok(Self { $($name: function(library, concat!("aoti_torch_", stringify!($name)))?,)* })
+                    let lazy_flags = LAZY_FLAGS.iter().map(|name| function(library, name));
+                    Ok(Self {
+                        lazy_flags: lazy_flags.collect::<Result<_, _>>()?,
+                        $($name: function(library, concat!("aoti_torch_", stringify!($name)))?,)*
+                    })
                 }
             }
         }
@@ -36,6 +49,7 @@ shim! {
     delete_tensor_object: unsafe extern "C" fn(Handle) -> i32,
     assign_tensors: unsafe extern "C" fn(Handle, Handle) -> i32,
     assign_tensors_out: Get<Handle>,
+    clone: Get<Handle>,
     get_data_ptr: Get<*mut u8>,
     get_dtype: Get<i32>,
     get_device_type: Get<i32>,
@@ -93,9 +107,36 @@ impl Shim {
         check(status, "make a tensor").map(|()| handle)
     }
 
+    /// A dense copy of its values. A lazy tensor's bytes are not its values until it is cloned.
+    ///
+    /// # Safety
+    /// The handle must be live.
+    pub unsafe fn copy_of(&self, handle: Handle, gpu: Option<&Gpu>) -> Result<Tensor, Error> {
+        // SAFETY: the caller's promise. The clone is ours, and is deleted after its last use.
+        unsafe {
+            let copy = |handle| {
+                let copy = self.borrow(handle, gpu)?.copy_dense(Account::NONE)?;
+                gpu.map_or(Ok(()), Gpu::finish)?;
+                Ok(copy)
+            };
+            if !self.lazy_flags.iter().any(|has_flag| has_flag(handle)) {
+                return copy(handle);
+            }
+            // libtorch would clone it on a stream that ours does not wait for.
+            if get(self.get_device_type, handle)? == DEVICE_CUDA {
+                let what = "a GPU result that is a lazy conjugate or negation (return its clone)";
+                return Err(Error::Unsupported(what.into()));
+            }
+            let clone = get(self.clone, handle)?;
+            let copy = copy(clone);
+            (self.delete_tensor_object)(clone);
+            copy
+        }
+    }
+
     /// # Safety
     /// The handle must stay live for as long as the result.
-    pub unsafe fn borrow(&self, handle: Handle, gpu: Option<&Gpu>) -> Result<Tensor, Error> {
+    unsafe fn borrow(&self, handle: Handle, gpu: Option<&Gpu>) -> Result<Tensor, Error> {
         // SAFETY: the caller's promise. Each array has a value for each dimension, and a tensor's
         // storage holds all of its elements.
         unsafe {
