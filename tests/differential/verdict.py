@@ -63,7 +63,7 @@ def difference(found: list[Any], expected: list[Any]) -> str | None:
 def judge(case: Case, package: Path, backend: Any) -> tuple[str, str]:
     """The verdict, and its reason. Where torch's own loader is as far from eager, so may we be."""
     try:
-        model = aotload.load(package, backend=backend)
+        model = aotload.load(package, backend=backend, seed=0)
     except aotload.Error as error:
         return "refused", str(error)
     verdict = model.report.backend, ""

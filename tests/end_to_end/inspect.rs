@@ -114,10 +114,9 @@ fn verify_finds_zeroed_weights() {
     for name in [DEMO, EXPORTED, MISALIGNED] {
         crate::command::succeed(&mut inspect(&fixtures::path(name), "--verify"));
     }
-    let mut bytes = read(EXPORTED);
-    let library = library_of(EXPORTED);
-    let end = bytes.windows(64).position(|it| it == &library[..64]).unwrap() + library.len();
-    let weights = &mut bytes[end - 50_000..end - 1000];
+    let mut bytes = read(DEMO);
+    let middle = bytes.len() / 2;
+    let weights = &mut bytes[middle..middle + 50_000];
     assert!(weights.iter().any(|&byte| byte != 0));
     weights.fill(0);
     let damaged = scratch("model.pt2", bytes);
