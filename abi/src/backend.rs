@@ -8,6 +8,9 @@ use crate::{Error, Gpu, Tensor};
 /// An `AtenTensorHandle`, or a handle of a container or a model.
 pub type Handle = *mut c_void;
 
+/// A function of torch's C interface that gives one fact about a tensor.
+pub(crate) type Get<T> = unsafe extern "C" fn(Handle, *mut T) -> i32;
+
 pub(crate) const LAYOUT_STRIDED: i32 = 0;
 
 /// A layout of oneDNN's, which only libtorch can use.

@@ -9,15 +9,13 @@ use std::cell::{Cell, RefCell};
 use aotload_tensor::Dims;
 
 use super::with_current;
-use crate::backend::Handle;
-
-type Getter<T> = unsafe extern "C" fn(Handle, *mut T) -> i32;
+use crate::backend::{Get, Handle};
 
 #[derive(Default)]
 pub(crate) struct InputChecks {
     /// The backend's own functions.
-    get_sizes: Cell<Option<Getter<*const usize>>>,
-    get_numel: Cell<Option<Getter<usize>>>,
+    get_sizes: Cell<Option<Get<*const usize>>>,
+    get_numel: Cell<Option<Get<usize>>>,
     inputs: RefCell<Vec<Watched>>,
     last_read: Cell<Option<usize>>,
 }
@@ -37,11 +35,11 @@ impl InputChecks {
         unsafe {
             match symbol {
                 "aoti_torch_get_sizes" => {
-                    self.get_sizes.set(Some(std::mem::transmute::<*const (), Getter<_>>(function)));
+                    self.get_sizes.set(Some(std::mem::transmute::<*const (), Get<_>>(function)));
                     get_sizes as *const ()
                 }
                 "aoti_torch_get_numel" => {
-                    self.get_numel.set(Some(std::mem::transmute::<*const (), Getter<_>>(function)));
+                    self.get_numel.set(Some(std::mem::transmute::<*const (), Get<_>>(function)));
                     get_numel as *const ()
                 }
                 _ => function,

@@ -53,12 +53,9 @@ impl Hints {
 
         let preamble = body.split_once("inputs.clear();").map(|it| it.0);
         let read_dimensions = preamble.map(|preamble| {
-            let reads = preamble
-                .split(&format!(" {name}_size["))
-                .skip(1)
-                .map(String::from)
-                .collect::<Vec<_>>();
-            reads.iter().filter_map(|rest| rest.split_once(']')?.0.parse().ok()).collect()
+            let marker = format!(" {name}_size[");
+            let reads = preamble.split(&marker).skip(1);
+            reads.filter_map(|rest| rest.split_once(']')?.0.parse().ok()).collect()
         });
 
         let lists = find(format!("assert_size_stride({name}, {{"));

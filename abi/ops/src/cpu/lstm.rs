@@ -56,8 +56,7 @@ pub fn lstm(
         // SAFETY: the output is new.
         unsafe { output.select(0, step)?.copy_from(&hidden, cx.account) }?;
     }
-    let last_cell = Tensor::zeros(first_cell.dtype(), first_cell.sizes(), cx.account)?
-        .filled(cell.numbers()?)?;
+    let last_cell = cell.to_dtype(first_cell.dtype(), cx.account)?;
     Ok([output, reshape(cx, &hidden, first_hidden.sizes())?, last_cell])
 }
 

@@ -5,11 +5,10 @@ use std::{ptr, slice};
 use aotload_tensor::{DEVICE_CUDA, Dims, Storage, extent};
 use libloading::os::unix::Library;
 
-use crate::backend::{Handle, LAYOUT_STRIDED, Opaque};
+use crate::backend::{Get, Handle, LAYOUT_STRIDED, Opaque};
 use crate::system::function;
 use crate::{Account, DType, Error, Gpu, Tensor};
 
-type Get<T> = unsafe extern "C" fn(Handle, *mut T) -> i32;
 type HasFlag = unsafe extern "C" fn(Handle) -> bool;
 
 /// `is_conj`, `is_neg` and `_is_zerotensor`, which the C interface lacks. A handle is a `Tensor*`.
