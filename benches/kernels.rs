@@ -30,7 +30,8 @@ fn linear(criterion: &mut Criterion, name: &str, float: Float, misalignment: usi
                 let operands = Matmul { left, right, alpha: 1.0, scales: None, addend: None };
                 let output =
                     BatchMut::new(&mut output, layout(float, [tokens, OUTPUTS], [OUTPUTS, 1]));
-                matmul(Cpu { isa: Isa::best(), pool: &Serial }, operands, output.unwrap()).unwrap();
+                matmul(Cpu { isa: Isa::best().unwrap(), pool: &Serial }, operands, output.unwrap())
+                    .unwrap();
             });
         });
     }

@@ -3,14 +3,16 @@
 
 fn main() {
     println!("cargo::rerun-if-changed=build.rs");
-    println!("cargo::rustc-check-cfg=cfg(host_has_avx2, host_has_avx512)");
     #[cfg(target_arch = "x86_64")]
-    {
-        if is_x86_feature_detected!("avx2") {
-            println!("cargo::rustc-cfg=host_has_avx2");
-        }
-        if is_x86_feature_detected!("avx512f") {
-            println!("cargo::rustc-cfg=host_has_avx512");
+    for (name, is_present) in [
+        ("avx2", is_x86_feature_detected!("avx2")),
+        ("avx_vnni", is_x86_feature_detected!("avxvnni")),
+        ("avx512", is_x86_feature_detected!("avx512bw")),
+        ("avx512_vnni", is_x86_feature_detected!("avx512vnni")),
+    ] {
+        println!("cargo::rustc-check-cfg=cfg(host_has_{name})");
+        if is_present {
+            println!("cargo::rustc-cfg=host_has_{name}");
         }
     }
 }

@@ -83,6 +83,16 @@ impl<'a> Batch<'a> {
         self.layout.shape
     }
 
+    pub(crate) fn float(self) -> Float {
+        self.layout.float
+    }
+
+    /// The shape, with 1 for each dimension along which it only repeats itself.
+    pub(crate) fn distinct(self) -> [usize; 4] {
+        let Layout { shape, strides, .. } = self.layout;
+        std::array::from_fn(|at| if strides[at] == 0 { 1 } else { shape[at] })
+    }
+
     /// Repeats the dimensions of size 1 to fill `shape`.
     pub(crate) fn broadcast(mut self, shape: [usize; 4]) -> Result<Self, Error> {
         if self.shape().into_iter().zip(shape).any(|(own, wanted)| own != wanted && own != 1) {

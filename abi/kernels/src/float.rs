@@ -43,7 +43,6 @@ impl Float {
         match self {
             Self::F32 => bytes[..4].copy_from_slice(&value.to_le_bytes()),
             Self::Bf16 => {
-                // As `half` does it, but with no branch, so that a row vectorizes.
                 let bits = value.to_bits();
                 let rounded = bits.wrapping_add(0x7fff + (bits >> 16 & 1));
                 let kept = if value.is_nan() { bits | 0x40_0000 } else { rounded };

@@ -1,10 +1,12 @@
 //! aotload's CPU maths: matmuls, attention, convolution and elementwise functions.
 //!
 //! Operands are byte slices with a type and strides, so they may lie at any address. Every sum
-//! is accumulated in `f32`, except in `double`. This crate is internal to aotload and promises no stable interface.
+//! is accumulated in `f32`, except those of `f64` and of integers. This crate is internal to aotload
+//! and promises no stable interface.
 //!
-//! The interface is safe. Inside, `unsafe` has four uses: `double` calls a library, `simd` has the intrinsics, `matrix` and
-//! `batch` split one output among threads, and `matmul::streamed` checks bounds once for each tile.
+//! The interface is safe. Inside, `unsafe` has four uses: `double` calls a library, `simd` has the
+//! intrinsics, `matrix` and `batch` split one output among threads, and `matmul` checks bounds once
+//! for each tile.
 
 #[cfg(not(all(target_arch = "x86_64", target_os = "linux")))]
 compile_error!("aotload runs on x86-64 Linux only");
@@ -28,7 +30,7 @@ pub use convolution::{Axis, Convolution, convolution};
 pub use double::{DoubleMatrix, double_matmul};
 pub use float::Float;
 pub use int4::{Int4Matmul, Int4Packing, int4_matmul};
-pub use matmul::{Matmul, matmul};
+pub use matmul::{Matmul, integer_matmul, matmul};
 pub use pool::{Serial, ThreadPool};
 pub use scratch::release_scratch;
 pub use simd::Isa;
@@ -59,6 +61,9 @@ pub enum Error {
     /// Two elements of an output may share an address.
     #[error("the elements of the output overlap: {0:?}")]
     OverlappingOutput(Layout),
+    /// `AOTLOAD_MAX_ISA` has this value.
+    #[error("AOTLOAD_MAX_ISA is `{0}`, but it can only be avx2, avx512 or empty")]
+    UnknownIsa(String),
     /// Working memory could not be allocated.
     #[error("out of memory for {0} bytes of working space")]
     OutOfMemory(usize),

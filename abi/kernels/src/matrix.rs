@@ -4,9 +4,9 @@ use std::marker::PhantomData;
 use std::ops::Range;
 use std::slice;
 
-use crate::Float;
 use crate::float::specialize;
-use crate::simd::Simd;
+use crate::simd::{Simd, dispatch};
+use crate::{Float, Isa};
 
 /// A matrix's type, size and strides. The strides are in bytes.
 #[derive(Clone, Copy)]
@@ -19,13 +19,13 @@ pub(crate) struct Grid {
 }
 
 impl Grid {
-    fn dense_f32(len: usize, cols: usize) -> Self {
-        let rows = len.checked_div(cols).unwrap_or(0);
-        Self { float: Float::F32, rows, cols, row_stride: 4 * cols, col_stride: 4 }
+    #[inline(always)]
+    fn pitched([rows, cols]: [usize; 2], pitch: usize) -> Self {
+        Self { float: Float::F32, rows, cols, row_stride: 4 * pitch, col_stride: 4 }
     }
 
     #[inline(always)]
-    fn transposed(self) -> Self {
+    pub fn transposed(self) -> Self {
         let Self { float, rows, cols, row_stride, col_stride } = self;
         Self { float, rows: cols, cols: rows, row_stride: col_stride, col_stride: row_stride }
     }
@@ -44,10 +44,10 @@ pub(crate) struct Matrix<'a> {
 }
 
 impl<'a> Matrix<'a> {
-    pub fn from_f32(values: &'a [f32], cols: usize) -> Self {
-        // SAFETY: the bytes of an `f32` are initialized, and the borrow carries over.
-        let bytes = unsafe { slice::from_raw_parts(values.as_ptr().cast(), size_of_val(values)) };
-        Self { bytes, grid: Grid::dense_f32(values.len(), cols) }
+    /// Rows that start `pitch` elements apart.
+    #[inline(always)]
+    pub fn pitched(values: &'a [f32], shape: [usize; 2], pitch: usize) -> Self {
+        Self { bytes: bytemuck::cast_slice(values), grid: Grid::pitched(shape, pitch) }
     }
 
     #[inline(always)]
@@ -77,17 +77,41 @@ impl<'a> Matrix<'a> {
     pub fn widen_row<S: Simd>(self, simd: S, row: usize, target: &mut [f32]) {
         let Grid { cols, col_stride, .. } = self.grid;
         let source = self.rows(row..row + 1).bytes;
-        let vectorized = if self.grid.has_dense_rows() { cols - cols % S::LANES } else { 0 };
-        let (body, tail) = target[..cols].split_at_mut(vectorized);
-        specialize!(float = self.grid.float => {
-            let vectors = source.chunks_exact(S::LANES * float.size());
-            for (to, from) in body.chunks_exact_mut(S::LANES).zip(vectors) {
-                simd.store(simd.widen(float, from), to);
-            }
-            for (to, col) in tail.iter_mut().zip(vectorized..) {
+        let target = &mut target[..cols];
+        specialize!(float = self.grid.float => if cols < S::LANES {
+            for (col, to) in target.iter_mut().enumerate() {
                 *to = float.read(&source[col * col_stride..]);
             }
+        } else {
+            // The last vector overlaps the one before, to end with the row.
+            let (size, last) = (float.size(), cols - S::LANES);
+            if col_stride == size {
+                let vectors = source.chunks_exact(S::LANES * size);
+                for (to, from) in target[..cols - 1].chunks_exact_mut(S::LANES).zip(vectors) {
+                    simd.store(simd.widen(float, from), to);
+                }
+                simd.store(simd.widen(float, &source[last * size..]), &mut target[last..]);
+            } else if col_stride == 0 {
+                target.fill(float.read(source));
+            } else {
+                for (col, to) in target.iter_mut().enumerate() {
+                    *to = float.read(&source[col * col_stride..]);
+                }
+            }
         });
+    }
+
+    /// Converts all rows into the start of `target`, one after the other.
+    pub fn widen(self, isa: Isa, target: &mut [f32]) {
+        widen(isa, self, target);
+    }
+}
+
+dispatch! {
+    fn widen<S>(simd, matrix: Matrix, target: &mut [f32]) {
+        for row in 0..matrix.grid.rows {
+            matrix.widen_row(simd, row, &mut target[row * matrix.grid.cols..]);
+        }
     }
 }
 
@@ -120,9 +144,32 @@ impl<'a> MatrixMut<'a> {
         Self { start: Unique(start), grid, borrow: PhantomData }
     }
 
-    pub fn from_f32(values: &'a mut [f32], cols: usize) -> Self {
+    /// Rows that start `pitch` elements apart.
+    pub fn pitched(values: &'a mut [f32], shape @ [rows, cols]: [usize; 2], pitch: usize) -> Self {
+        assert!(cols <= pitch && rows.checked_mul(pitch).is_some_and(|len| len <= values.len()));
         // SAFETY: the grid covers at most the borrowed slice, once; any bytes are a valid `f32`.
-        unsafe { Self::from_raw(values.as_mut_ptr().cast(), Grid::dense_f32(values.len(), cols)) }
+        unsafe { Self::from_raw(values.as_mut_ptr().cast(), Grid::pitched(shape, pitch)) }
+    }
+
+    /// `rows` dense rows of elements with four bytes, if that is all of `bytes`.
+    pub fn of_words(bytes: &'a mut [u8], shape @ [rows, cols]: [usize; 2]) -> Option<Self> {
+        let fits = rows.checked_mul(cols)?.checked_mul(4)? == bytes.len();
+        // SAFETY: the grid covers the borrowed slice, once.
+        fits.then(|| unsafe { Self::from_raw(bytes.as_mut_ptr(), Grid::pitched(shape, cols)) })
+    }
+
+    /// Of the first element.
+    #[inline(always)]
+    pub fn address(&self) -> *const u8 {
+        self.start.0
+    }
+
+    #[inline(always)]
+    pub fn rows(&mut self, range: Range<usize>) -> MatrixMut<'_> {
+        assert!(range.end <= self.grid.rows);
+        let start = self.start.add(range.start * self.grid.row_stride);
+        // SAFETY: the rows are ours, and we are borrowed for as long as the result lives.
+        unsafe { MatrixMut::from_raw(start, Grid { rows: range.len(), ..self.grid }) }
     }
 
     #[inline(always)]
@@ -152,37 +199,56 @@ impl<'a> MatrixMut<'a> {
         self.col_tasks(1, size, size)
     }
 
-    /// Blocks of a multiple of `least` columns, up to `most`. They shrink towards the end, so that
+    /// Blocks of a multiple of `least` rows, up to `most`. They shrink towards the end, so that
     /// all `threads` finish together.
+    pub fn row_tasks(
+        self,
+        threads: usize,
+        least: usize,
+        most: usize,
+    ) -> impl Iterator<Item = (Range<usize>, Self)> + Send {
+        self.row_blocks_by(move |left| {
+            (left / (2 * threads - 1)).next_multiple_of(least).clamp(least, most)
+        })
+    }
+
+    /// The same for columns.
     pub fn col_tasks(
         self,
         threads: usize,
         least: usize,
         most: usize,
     ) -> impl Iterator<Item = (Range<usize>, Self)> + Send {
-        let size = move |left: usize| {
-            (left / (2 * threads - 1)).next_multiple_of(least).clamp(least, most)
-        };
-        self.transposed().row_blocks_by(size).map(|(range, block)| (range, block.transposed()))
+        let tasks = self.transposed().row_tasks(threads, least, most);
+        tasks.map(|(range, block)| (range, block.transposed()))
+    }
+
+    /// Rounds `value` into an element.
+    #[inline(always)]
+    pub fn write(&mut self, row: usize, col: usize, value: f32) {
+        let Grid { float, rows, cols, row_stride, col_stride } = self.grid;
+        assert!(row < rows && col < cols);
+        let element = self.start.add(row * row_stride + col * col_stride);
+        // SAFETY: the row and the column are in range, so the element is ours.
+        float.write(value, unsafe { slice::from_raw_parts_mut(element, float.size()) });
     }
 
     /// Rounds `values` into a row.
     #[inline(always)]
-    pub fn write_row(&mut self, row: usize, values: &[f32]) {
+    pub fn write_row<S: Simd>(&mut self, simd: S, row: usize, values: &[f32]) {
         assert!(row < self.grid.rows && values.len() == self.grid.cols);
-        let start = self.start.add(row * self.grid.row_stride);
-        specialize!(float = self.grid.float => if self.grid.has_dense_rows() {
+        if values.len() < S::LANES || !self.grid.has_dense_rows() {
+            return values.iter().enumerate().for_each(|(col, &value)| self.write(row, col, value));
+        }
+        let (start, last) = (self.start.add(row * self.grid.row_stride), values.len() - S::LANES);
+        specialize!(float = self.grid.float => {
             // SAFETY: the row is in range and dense, so all of these bytes are our elements.
             let row = unsafe { slice::from_raw_parts_mut(start, values.len() * float.size()) };
-            for (to, &value) in row.chunks_exact_mut(float.size()).zip(values) {
-                float.write(value, to);
+            let vectors = values[..values.len() - 1].chunks_exact(S::LANES);
+            for (to, from) in row.chunks_exact_mut(S::LANES * float.size()).zip(vectors) {
+                simd.narrow(float, simd.load(from), to);
             }
-        } else {
-            for (col, &value) in values.iter().enumerate() {
-                let element = start.wrapping_add(col * self.grid.col_stride);
-                // SAFETY: the row and the column are in range, so the element is ours.
-                float.write(value, unsafe { slice::from_raw_parts_mut(element, float.size()) });
-            }
+            simd.narrow(float, simd.load(&values[last..]), &mut row[last * float.size()..]);
         });
     }
 }
@@ -218,5 +284,11 @@ impl<'a, Size: Fn(usize) -> usize> Iterator for RowBlocks<'a, Size> {
 /// `0..len` in pieces of at most `size`.
 #[inline(always)]
 pub(crate) fn blocks(len: usize, size: usize) -> impl Iterator<Item = Range<usize>> + Send {
-    (0..len).step_by(size).map(move |start| start..len.min(start + size))
+    // `step_by` would divide, which is slow beside a small tile.
+    let mut start = 0;
+    std::iter::from_fn(move || {
+        let block = start..len.min(start + size);
+        start = block.end;
+        (!block.is_empty()).then_some(block)
+    })
 }

@@ -48,4 +48,19 @@ impl Scratch {
         let start = self.0.as_ptr().addr().wrapping_neg() % CACHE_LINE / 4;
         Ok(&mut self.0[start..start + len])
     }
+
+    /// Several such slices.
+    pub(crate) fn take_parts<const N: usize>(
+        &mut self,
+        lens: [usize; N],
+    ) -> Result<[&mut [f32]; N], Error> {
+        let padded =
+            |len: usize| len.checked_next_multiple_of(CACHE_LINE / 4).unwrap_or(usize::MAX);
+        let mut rest = self.take(lens.map(padded).into_iter().fold(0, usize::saturating_add))?;
+        Ok(lens.map(|len| {
+            let part;
+            (part, rest) = mem::take(&mut rest).split_at_mut(padded(len));
+            &mut part[..len]
+        }))
+    }
 }

@@ -12,12 +12,12 @@ on_each_isa!(any_shape_mask_and_layout);
 
 fn any_shape_mask_and_layout(isa: Isa) {
     let rng = &mut StdRng::seed_from_u64(1);
-    for _ in 0..120 {
+    for _ in 0..90 {
         let (batches, key_heads) = (rng.random_range(1..3), rng.random_range(1..3));
         let group = rng.random_range(1..3);
         let heads = key_heads * group;
-        let query_count = *[1, 1, 3, 9, 70].choose(rng).unwrap();
-        let key_count = *[0, 1, 5, 40, 110].choose(rng).unwrap();
+        let query_count = *[1, 1, 3, 9, 70, 150].choose(rng).unwrap();
+        let key_count = *[0, 1, 5, 40, 140, 600].choose(rng).unwrap();
         let width = *[3, 10, 16, 64].choose(rng).unwrap();
         let (causal, masked, scale) = (rng.random(), rng.random_ratio(2, 3), 0.7);
         let float = *FLOATS.choose(rng).unwrap();
@@ -25,7 +25,9 @@ fn any_shape_mask_and_layout(isa: Isa) {
             [(); 2].map(|()| Operand::random(rng, float, [batches, heads, query_count, width]));
         let [keys, values] =
             [(); 2].map(|()| Operand::random(rng, float, [batches, key_heads, key_count, width]));
-        let mask_shape = [1, *[1, heads].choose(rng).unwrap(), query_count, key_count];
+        let [mask_batches, mask_heads, mask_rows] =
+            [batches, heads, query_count].map(|size| if rng.random() { size } else { 1 });
+        let mask_shape = [mask_batches, mask_heads, mask_rows, key_count];
         let mask = window_mask(rng, float, mask_shape);
         let row_shape = [batches, heads, query_count, 1];
         let mut log_sums = Operand::random(rng, Float::F32, row_shape);
@@ -62,12 +64,15 @@ fn any_shape_mask_and_layout(isa: Isa) {
     }
 }
 
-/// Random biases on a window of the keys, with holes. The window may be empty.
+/// Random biases on a window of the keys, with holes, after some keys with none. The window may be empty.
 fn window_mask(rng: &mut StdRng, float: Float, shape: [usize; 4]) -> Operand {
     let mut mask = Operand::random(rng, float, shape);
     let window = rng.random_range(0..=shape[3] / 2)..rng.random_range(0..=shape[3]);
+    let unbiased = window.start..rng.random_range(0..=window.end);
     for index in indices(shape) {
-        if !window.contains(&index[3]) || rng.random_ratio(1, 4) {
+        if unbiased.contains(&index[3]) {
+            mask.set(index, 0.0);
+        } else if !window.contains(&index[3]) || rng.random_ratio(1, 4) {
             mask.set(index, f32::NEG_INFINITY);
         }
     }

@@ -6,7 +6,7 @@ use aotload_kernels::{Axis, Convolution, Cpu, Isa, convolution};
 use common::{FLOATS, Operand, Threads, indices};
 use rand::prelude::*;
 
-on_each_isa!(any_geometry);
+on_each_isa!(any_geometry, dot_products);
 
 fn axis(rng: &mut StdRng, transposed: bool) -> Axis {
     let [taps, stride, dilation] = [4usize, 4, 3].map(|end| rng.random_range(1..end));
@@ -24,8 +24,12 @@ fn any_geometry(isa: Isa) {
         let rank = rng.random_range(1..4);
         let axes = [2, 1, 0].map(|it| if it < rank { axis(rng, transposed) } else { Axis::ABSENT });
         let count = |of: fn(Axis) -> usize| axes.map(of).iter().product::<usize>();
-        let (batches, channels) = (rng.random_range(0..3), *[1, 5, 19].choose(rng).unwrap());
-        let (groups, seen) = if depthwise { (1, 1) } else { (rng.random_range(1..3), 17) };
+        let (batches, channels) = (rng.random_range(0..3), *[1, 5, 19, 115].choose(rng).unwrap());
+        let (groups, seen) = if depthwise {
+            (1, 1)
+        } else {
+            (rng.random_range(1..3), *[1, 3, 17, 40].choose(rng).unwrap())
+        };
         let float = *FLOATS.choose(rng).unwrap();
         let width = if depthwise { channels } else { seen };
         let input = Operand::random(rng, float, [batches, groups, count(|it| it.input), width]);

@@ -19,8 +19,8 @@ fn nibble(weights: &[u8], block: usize, [k, n]: [usize; 2], [step, col]: [usize;
 fn both_packings_at_any_size(isa: Isa) {
     let rng = &mut StdRng::seed_from_u64(1);
     for _ in 0..100 {
-        let m = *[0, 1, 1, 2, 3, 4, 7, 13].choose(rng).unwrap();
-        let n = *[0, 16, 32, 48, 64, 112, 1040].choose(rng).unwrap();
+        let m = *[0, 1, 1, 2, 3, 4, 7, 13, 16, 29].choose(rng).unwrap();
+        let n = *[0, 16, 22, 32, 48, 64, 112, 1040].choose(rng).unwrap();
         let (groups, group_len) = (rng.random_range(1..4), *[32, 128].choose(rng).unwrap());
         let packing = *[Int4Packing::Avx2, Int4Packing::Avx512].choose(rng).unwrap();
         let (k, float) = (groups * group_len, *FLOATS.choose(rng).unwrap());

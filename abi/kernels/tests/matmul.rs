@@ -2,21 +2,50 @@
 
 mod common;
 
-use aotload_kernels::{Batch, BatchMut, Cpu, Error, Float, Isa, Layout, Matmul, Serial, matmul};
+use aotload_kernels::{
+    Batch, BatchMut, Cpu, Error, Float, Isa, Layout, Matmul, Serial, integer_matmul, matmul,
+};
 use common::{FLOATS, Operand, Threads};
 use rand::prelude::*;
 
-on_each_isa!(any_shape_type_and_layout);
+on_each_isa!(any_shape_type_and_layout, dot_products);
+on_each_isa!(integers_are_exact, dot_products);
+
+/// With several blocks of the depth, and of the columns.
+const LARGE_SHAPES: [[usize; 3]; 4] =
+    [[130, 50, 2101], [50, 130, 2101], [17, 800, 70], [400, 270, 9]];
+
+fn integers_are_exact(isa: Isa) {
+    let rng = &mut StdRng::seed_from_u64(4);
+    let small =
+        Vec::from_iter((0..40).map(|_| [40, 100, 70].map(|most| rng.random_range(0..most))));
+    for [m, n, k] in small.into_iter().chain([[20, 200, 2101]]) {
+        let [mut left, mut right] = [[m, k], [k, n]]
+            .map(|[rows, cols]| Operand::random(rng, Float::I8, [1, 1, rows, cols]));
+        // The extremes, which an instruction that saturates gets wrong.
+        for step in 0..if m * n > 0 { k } else { 0 } {
+            left.set([0, 0, 0, step], -128.0);
+            right.set([0, 0, step, 0], if k % 2 == 0 { -128.0 } else { 127.0 });
+        }
+        let mut output = vec![0xff; 4 * m * n];
+        let cpu = Cpu { isa, pool: &Threads(rng.random_range(1..4)) };
+        integer_matmul(cpu, [left.input(), right.input()], &mut output).unwrap();
+        let product = left.times(&right, [0, 0]);
+        let found = output.as_chunks().0.iter().map(|&it| f64::from(i32::from_le_bytes(it)));
+        assert!(found.eq(product.concat()), "{m} x {k} x {n}");
+    }
+}
 
 fn any_shape_type_and_layout(isa: Isa) {
     let rng = &mut StdRng::seed_from_u64(1);
-    for _ in 0..250 {
+    for case in 0..250 {
         // Sizes on both sides of every block and vector width.
         let m = *[0, 1, 1, 2, 3, 4, 5, 8, 9, 15, 16, 17, 33, 130].choose(rng).unwrap();
         let n = *[0, 1, 3, 7, 16, 65, 97, 200].choose(rng).unwrap();
         let k = *[0, 1, 7, 32, 75, 257, 530].choose(rng).unwrap();
+        let [m, n, k] = *LARGE_SHAPES.get(case / 3).unwrap_or(&[m, n, k]);
         let [a, b] = if m * n * k < 50_000 { [rng.random_range(1..3), 3] } else { [1, 1] };
-        let float = *FLOATS.choose(rng).unwrap();
+        let float = FLOATS[case % 3];
         let left = Operand::random(rng, float, [a, b, m, k]);
         let is_quantized = rng.random_ratio(1, 4);
         let right =
@@ -39,8 +68,9 @@ fn any_shape_type_and_layout(isa: Isa) {
         matmul(cpu, operands, output.output()).unwrap();
 
         let largest = if is_quantized { 128.0 } else { 1.0 };
-        output.assert_holds(2e-7 * largest * (k + 4) as f64, |index @ [a, b, i, j]| {
-            let sum: f64 = (0..k).map(|p| left.get([a, b, i, p]) * right.get([a, b, p, j])).sum();
+        let products = Vec::from_iter((0..a * b).map(|it| left.times(&right, [it / b, it % b])));
+        output.assert_holds(2e-7 * largest * (k + 4) as f64, |index @ [batch, head, i, j]| {
+            let sum = products[batch * b + head][i][j];
             let scale = if is_quantized { scales.get(index) } else { 1.0 };
             f64::from(alpha) * scale * sum + f64::from(beta) * addend.get(index)
         });
@@ -51,7 +81,7 @@ fn multiply(left: &Operand, addend: (f32, &Operand), output: &mut Operand) -> Re
     let addend = Some((addend.0, addend.1.input()));
     let operands =
         Matmul { left: left.input(), right: left.input(), alpha: 1.0, scales: None, addend };
-    matmul(Cpu { isa: Isa::best(), pool: &Serial }, operands, output.output())
+    matmul(Cpu { isa: Isa::best().unwrap(), pool: &Serial }, operands, output.output())
 }
 
 #[test]

@@ -1,15 +1,26 @@
-//! The count of one model's working memory: the tensors that its calls allocate.
+//! One model's working memory: the count of the tensors that its calls allocate, and their pool.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use crate::Error;
+use crate::heap::{HeapBlock, HeapPool};
 
 /// Counts the bytes of live tensors.
 pub struct Account(Option<Arc<Counts>>);
 
-#[derive(Default)]
 struct Counts {
     held: AtomicUsize,
     peak: AtomicUsize,
+    /// `None` once the account is dropped, which results may outlive.
+    pool: Mutex<Option<HeapPool>>,
+}
+
+impl Counts {
+    /// It never waits, since in a forked child the holder may not exist.
+    fn pool(&self) -> Option<MutexGuard<'_, Option<HeapPool>>> {
+        self.pool.try_lock().ok()
+    }
 }
 
 /// Bytes that count against an account until this is dropped.
@@ -21,13 +32,30 @@ impl Account {
 
     /// One that holds nothing yet.
     pub fn open() -> Self {
-        Self(Some(Arc::default()))
+        let pool = Mutex::new(Some(HeapPool::default()));
+        Self(Some(Arc::new(Counts { held: 0.into(), peak: 0.into(), pool })))
     }
 
     pub(crate) fn charge(&self, bytes: usize) -> Option<Charge> {
         let counts = self.0.as_ref()?;
         counts.peak.fetch_max(counts.held.fetch_add(bytes, Relaxed) + bytes, Relaxed);
         Some(Charge(Arc::clone(counts), bytes))
+    }
+
+    /// At least `len` bytes of host memory. Unless `is_zeroed`, they may hold an earlier tensor.
+    pub(crate) fn heap_block(&self, len: usize, is_zeroed: bool) -> Result<HeapBlock, Error> {
+        let pooled = || self.0.as_ref()?.pool()?.as_mut()?.take(len);
+        let Some(block) = pooled() else {
+            return HeapBlock::zeroed(len).or_else(|_| {
+                self.0.as_ref().and_then(|it| it.pool()?.as_mut().map(std::mem::take));
+                HeapBlock::zeroed(len)
+            });
+        };
+        if is_zeroed {
+            // SAFETY: the block is ours alone, and at least this long.
+            unsafe { block.start().write_bytes(0, len) };
+        }
+        Ok(block)
     }
 
     /// The bytes that count against it now.
@@ -41,8 +69,65 @@ impl Account {
     }
 }
 
+impl Drop for Account {
+    fn drop(&mut self) {
+        self.0.as_ref().and_then(|counts| counts.pool()?.take());
+    }
+}
+
+impl Charge {
+    /// Gives the tensor's block to the account's pool, which holds at most twice the peak.
+    pub(crate) fn recycle(&self, block: HeapBlock) {
+        if block.is_worth_pooling()
+            && let Some(mut guard) = self.0.pool()
+            && let Some(pool) = guard.as_mut()
+        {
+            pool.put(block, self.0.peak.load(Relaxed).saturating_mul(2));
+        }
+    }
+}
+
 impl Drop for Charge {
     fn drop(&mut self) {
         self.0.held.fetch_sub(self.1, Relaxed);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{DType, Tensor};
+
+    const MIB: usize = 1 << 20;
+
+    fn pooled_bytes(counts: &Counts) -> usize {
+        counts.pool().unwrap().as_ref().map_or(0, HeapPool::bytes)
+    }
+
+    #[test]
+    fn a_block_is_used_again_and_zeros_are_still_zeros() {
+        let account = &Account::open();
+        let mut first = Tensor::zeros(DType::U8, &[MIB], account).unwrap();
+        first.bytes_mut().unwrap().fill(7);
+        drop(first);
+        assert_eq!(pooled_bytes(account.0.as_ref().unwrap()), MIB);
+        let second = Tensor::zeros(DType::U8, &[MIB - 5], account).unwrap();
+        assert_eq!(pooled_bytes(account.0.as_ref().unwrap()), 0);
+        assert!(second.bytes().unwrap().iter().all(|&byte| byte == 0));
+    }
+
+    #[test]
+    fn the_pool_is_bounded_and_goes_with_the_account() {
+        let account = Account::open();
+        let counts = Arc::clone(account.0.as_ref().unwrap());
+        for len in (1..40).map(|it| it * MIB / 8) {
+            drop(Tensor::zeros(DType::U8, &[len], &account));
+            assert!((len..=2 * len).contains(&pooled_bytes(&counts)));
+        }
+        let result = Tensor::zeros(DType::U8, &[MIB], &account);
+        drop(account);
+        assert_eq!(pooled_bytes(&counts), 0);
+        drop(result);
+        assert_eq!(pooled_bytes(&counts), 0);
     }
 }

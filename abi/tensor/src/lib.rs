@@ -7,6 +7,7 @@
 mod account;
 mod dtype;
 mod error;
+mod heap;
 mod host_memory;
 mod layout;
 mod number;

@@ -1,25 +1,18 @@
 //! The memory behind tensors.
 
-use std::alloc::{self, Layout};
-use std::ptr;
 use std::sync::Arc;
+use std::{mem, ptr};
 
 use aotload_cuda::{Block, MemoryPool};
 
 use crate::account::Charge;
-use crate::{Account, Error, available_host_memory};
+use crate::heap::HeapBlock;
+use crate::{Account, Error};
 
 /// torch's code for the device type.
 pub const DEVICE_CPU: i32 = 0;
 /// torch's code for the device type.
 pub const DEVICE_CUDA: i32 = 1;
-
-/// What PyTorch's allocator gives, and so what compiled kernels may count on.
-const ALIGNMENT: usize = 64;
-
-/// Linux would grant such a request, and then kill the process for using it. So it is checked
-/// first, which costs little beside touching that many pages.
-const LARGE: usize = 32 << 20;
 
 /// A range of bytes that the artifact's code reads and writes through raw pointers.
 pub struct Storage {
@@ -29,7 +22,7 @@ pub struct Storage {
     /// Set if the bytes are on a device, where the host cannot dereference them.
     pool: Option<Arc<MemoryPool>>,
     /// Set if a model's call allocated them.
-    _charge: Option<Charge>,
+    charge: Option<Charge>,
 }
 
 enum Owner {
@@ -41,7 +34,7 @@ enum Owner {
     },
     /// There are no bytes, and the artifact is told that they are on this type of device.
     Phantom(i32),
-    Heap(*mut u8, Layout),
+    Heap(HeapBlock),
     Pool(Block),
     /// Another model on the same device.
     Neighbour(Arc<Storage>),
@@ -54,40 +47,38 @@ unsafe impl Send for Storage {}
 unsafe impl Sync for Storage {}
 
 impl Storage {
-    /// On the device of `pool`, or else on the host.
+    /// On the device of `pool`, or else on the host. It may hold what an earlier tensor left.
     pub(crate) fn allocate(
         pool: Option<&Arc<MemoryPool>>,
         len: usize,
         account: &Account,
     ) -> Result<Self, Error> {
-        let (start, owner) = match pool {
-            Some(pool) => pool.allocate(len).map(|block| (block.start(), Owner::Pool(block)))?,
-            None => Self::allocate_on_host(len)?,
-        };
-        Ok(Self { start, len, owner, pool: pool.cloned(), _charge: account.charge(len) })
+        let Some(pool) = pool else { return Self::on_heap(len, false, account) };
+        let (block, pool) = (pool.allocate(len)?, Some(Arc::clone(pool)));
+        Ok(Self {
+            start: block.start(),
+            len,
+            owner: Owner::Pool(block),
+            pool,
+            charge: account.charge(len),
+        })
     }
 
-    /// Zeroed, because the artifact may leave parts unwritten that are later read as bytes.
-    fn allocate_on_host(len: usize) -> Result<(*mut u8, Owner), Error> {
-        if len >= LARGE && available_host_memory().is_some_and(|available| len as u64 > available) {
-            return Err(Error::out_of_memory(len));
-        }
-        // Aligning by hand lets `calloc` serve it, which does not touch fresh pages.
-        let layout = len.checked_add(ALIGNMENT).and_then(|len| Layout::array::<u8>(len).ok());
-        let layout = layout.ok_or(Error::out_of_memory(len))?;
-        // SAFETY: the size is not zero.
-        let block = unsafe { alloc::alloc_zeroed(layout) };
-        if block.is_null() {
-            return Err(Error::out_of_memory(len));
-        }
-        let start = block.wrapping_add(block.addr().wrapping_neg() % ALIGNMENT);
-        Ok((start, Owner::Heap(block, layout)))
+    pub(crate) fn on_heap(len: usize, is_zeroed: bool, account: &Account) -> Result<Self, Error> {
+        let block = account.heap_block(len, is_zeroed)?;
+        Ok(Self {
+            start: block.start(),
+            len,
+            owner: Owner::Heap(block),
+            pool: None,
+            charge: account.charge(len),
+        })
     }
 
     /// The same bytes, to be worked on by the stream of `pool`, which is on the same device.
     pub(crate) fn share_with(self: &Arc<Self>, pool: &Arc<MemoryPool>) -> Self {
         let (owner, pool) = (Owner::Neighbour(Arc::clone(self)), Some(Arc::clone(pool)));
-        Self { start: self.start, len: self.len, owner, pool, _charge: None }
+        Self { start: self.start, len: self.len, owner, pool, charge: None }
     }
 
     /// Memory that stays its owner's.
@@ -96,7 +87,7 @@ impl Storage {
     /// The range must stay readable and writable for as long as a tensor uses it, on the device
     /// of `pool` or else on the host.
     pub unsafe fn borrow(pool: Option<Arc<MemoryPool>>, start: *mut u8, len: usize) -> Self {
-        Self { start, len, owner: Owner::Borrowed, pool, _charge: None }
+        Self { start, len, owner: Owner::Borrowed, pool, charge: None }
     }
 
     /// # Safety
@@ -106,13 +97,13 @@ impl Storage {
         (start, len): (*mut u8, usize),
         keeper: Box<dyn Send + Sync>,
     ) -> Self {
-        Self { start, len, owner: Owner::Foreign { _keeper: keeper }, pool, _charge: None }
+        Self { start, len, owner: Owner::Foreign { _keeper: keeper }, pool, charge: None }
     }
 
     /// For a survey, in which the artifact only asks what a tensor is like, and for `None`.
     pub fn phantom(device_type: i32) -> Self {
         let owner = Owner::Phantom(device_type);
-        Self { start: ptr::dangling_mut(), len: 0, owner, pool: None, _charge: None }
+        Self { start: ptr::dangling_mut(), len: 0, owner, pool: None, charge: None }
     }
 
     /// torch's code for it.
@@ -163,9 +154,10 @@ impl Storage {
 
 impl Drop for Storage {
     fn drop(&mut self) {
-        if let Owner::Heap(block, layout) = self.owner {
-            // SAFETY: `allocate_on_host` got this block with this layout.
-            unsafe { alloc::dealloc(block, layout) }
+        if let (Owner::Heap(block), Some(charge)) =
+            (mem::replace(&mut self.owner, Owner::Borrowed), &self.charge)
+        {
+            charge.recycle(block);
         }
     }
 }

@@ -1,249 +1,254 @@
-//! Matmuls with many rows, as in prefill.
+//! Matmuls with many rows.
 //!
-//! Vector lanes run across the rows of the left operand, which is small and is packed once. The
-//! right one, the weights, is then needed one element at a time, so a tile of it only has to be
-//! widened to `f32`, never transposed or kept.
+//! One operand is packed into panels, a block at a time, which stays in the second-level cache.
+//! The other one passes by it a few lines at a time, in place if its type allows. Weights can be
+//! either, and no packed copy of them is kept.
 
+use std::mem;
 use std::ops::Range;
 
-use super::{STRIP, Terms};
+use bytemuck::cast_slice_mut;
+
+use super::operand::shifted;
+use super::{
+    Ahead, Block, Epilogue, GRAIN, Kernel, Operand, PACK_SPACE, Panels, Space, Sums, Word, epilogue,
+};
 use crate::matrix::{Matrix, MatrixMut, blocks};
 use crate::scratch::Scratch;
-use crate::simd::{CACHE_LINE, MAX_LANES, Simd, dispatch, prefetch, prefetch_far};
+use crate::simd::{MAX_LANES, dispatch};
 use crate::{Cpu, Error, pool};
 
-/// The rows packed at once, which bounds the working memory.
-const PACKED_ROWS: usize = 128;
-/// The most steps in a partial sum: a tile this deep stays in the first-level cache.
-const DEPTH: usize = 256;
-/// With two vectors each, these columns fill three quarters of AVX-512's registers. Half as many
-/// do so for AVX2.
-const MOST_TILE_COLS: usize = 12;
-/// Padding keeps the columns of a tile in different cache sets.
-const COLUMN_PITCH: usize = DEPTH + MAX_LANES;
-/// A panel comes from the second-level cache, and is asked for this many elements early.
-const PANEL_LEAD: usize = 192;
-/// A widened tile, which is also room for a vector's worth of rows.
-const TILE_LEN: usize = MAX_LANES * COLUMN_PITCH;
+/// For each lane, the words of a packed block. CPUs with wider vectors have larger caches.
+const BLOCK_WORDS: usize = 6 << 10;
+/// Up to this many columns are one block, so that the rows pass by only once.
+const NARROW: usize = 256;
+const MOST_COLS: usize = 8 * GRAIN;
+/// The most words that threads pack together and share.
+const MOST_SHARED_WORDS: usize = 2 << 20;
+/// The most sums that a task keeps from one block of the depth to the next.
+const MOST_KEPT_SUMS: usize = 96 << 10;
+/// The rows that are finished at once, if the output has them as columns.
+const TRANSPOSED_ROWS: usize = 2 * GRAIN;
 
-pub(super) fn multiply(cpu: Cpu, terms: Terms, output: MatrixMut) -> Result<(), Error> {
-    let isa = cpu.isa;
-    let k = terms.right.grid.rows;
-    let (panel_rows, panel_len) =
-        (2 * isa.lanes(), 2 * isa.lanes() * k.next_multiple_of(MAX_LANES).max(1));
-    let mut scratch = Scratch::default();
-    for (rows, output) in output.row_blocks(PACKED_ROWS) {
-        let (terms, panels) = (terms.rows(rows.clone()), rows.len().div_ceil(panel_rows));
-        let packed = scratch.take(panels.saturating_mul(panel_len))?;
-        let tasks = blocks(rows.len(), panel_rows).zip(packed.chunks_mut(panel_len));
-        pool::for_each(cpu.pool, tasks, |scratch: &mut Scratch, (rows, panel)| {
-            pack(isa, terms.left.rows(rows), scratch.take(TILE_LEN)?, panel);
-            Ok(())
-        })?;
-        let strips = output.col_tasks(cpu.pool.threads(), 2 * MOST_TILE_COLS, STRIP);
-        pool::for_each(cpu.pool, strips, |scratch: &mut Scratch, (cols, output)| {
-            let (tile, sums) = scratch.take(TILE_LEN + STRIP * PACKED_ROWS)?.split_at_mut(TILE_LEN);
-            add_strip(isa, terms.right.cols(cols.clone()), rows.len(), packed, tile, sums);
-            finish_strip(isa, terms.cols(cols), sums, tile, output);
-            Ok(())
-        })?;
-    }
-    Ok(())
+/// A matmul whose operands have their roles.
+pub(crate) struct Blocked<'a> {
+    pub kernel: Kernel,
+    pub rows: &'a dyn Operand,
+    pub columns: &'a dyn Panels,
+    /// The length of each sum.
+    pub depth: usize,
+    pub epilogue: Epilogue<'a>,
+    /// Whether `rows` are the columns of the output, and `columns` its rows.
+    pub is_transposed: bool,
 }
 
-dispatch! {
-    /// Stores up to two vectors of rows column by column, with zeros for the rows that are missing.
-    fn pack<S>(simd, rows: Matrix, space: &mut [f32], panel: &mut [f32]) {
-        let panel_rows = 2 * S::LANES;
-        for some in blocks(rows.grid.rows, S::LANES) {
-            space[some.len() * COLUMN_PITCH..S::LANES * COLUMN_PITCH].fill(0.0);
-            for depth in blocks(rows.grid.cols, DEPTH) {
-                for (row, target) in some.clone().zip(space.chunks_exact_mut(COLUMN_PITCH)) {
-                    rows.cols(depth.clone()).widen_row(simd, row, target);
-                }
-                for at in (0..depth.len()).step_by(S::LANES) {
-                    let target = &mut panel[(depth.start + at) * panel_rows + some.start..];
-                    simd.copy_transposed((&space[at..], COLUMN_PITCH), (target, panel_rows));
-                }
-            }
-        }
+/// Gives the operands the roles that cost less.
+pub(crate) fn multiply(
+    cpu: Cpu,
+    word: Word,
+    ([left, right], depth): ([&dyn Operand; 2], usize),
+    epilogue: Epilogue,
+    output: MatrixMut,
+) -> Result<(), Error> {
+    /// In multiply-adds, like the operands' costs: for each result, and for each weight that
+    /// packing has to wait for. Tiles prefetch their rows.
+    const TRANSPOSING: f32 = 20.0;
+    const WAITING: usize = 16;
+    let grid = output.grid();
+    if !grid.has_dense_rows() && grid.transposed().has_dense_rows() {
+        return multiply(
+            cpu,
+            word,
+            ([right, left], depth),
+            epilogue.transposed(),
+            output.transposed(),
+        );
     }
+    let kernel = Kernel { isa: cpu.isa, word };
+    let cost = |[rows, cols]: [usize; 2], converting: usize, packing: usize| {
+        let tiles = rows.next_multiple_of(4) as f32 * cols.next_multiple_of(cpu.isa.lanes()) as f32;
+        tiles + (rows * converting) as f32 * cols.div_ceil(NARROW) as f32 + (cols * packing) as f32
+    };
+    let ([m, n], [on_left, on_right]) =
+        ([grid.rows, grid.cols], [left, right].map(|it| it.costs(word)));
+    let direct = cost([m, n], on_left[0], on_right[1] + WAITING);
+    let turned =
+        cost([n, m], on_right[0], on_left[1]) + TRANSPOSING * (m * n) as f32 / depth as f32;
+    let is_transposed = turned < direct;
+    let (rows, columns) = if is_transposed { (right, left) } else { (left, right) };
+    Blocked { kernel, rows, columns, depth, epilogue, is_transposed }.run(cpu, output)
 }
 
-dispatch! {
-    /// Multiplies the packed rows with some columns. `sums` is `[panel][column][row in panel]`.
-    fn add_strip<S>(simd, right: Matrix, rows: usize, packed: &[f32], tile: &mut [f32], sums: &mut [f32]) {
-        let (k, n, panel_rows) = (right.grid.rows, right.grid.cols, 2 * S::LANES);
-        let panel_count = rows.div_ceil(panel_rows);
-        let tile_cols = if S::LANES == MAX_LANES { MOST_TILE_COLS } else { MOST_TILE_COLS / 2 };
-        let depth_len = k.div_ceil(k.div_ceil(DEPTH).max(1)).max(1).next_multiple_of(MAX_LANES);
-        let by_step = right.grid.has_dense_rows() && n > 1;
-        if k == 0 {
-            sums.fill(0.0);
-        }
-        let mut tiles = blocks(k, depth_len).flat_map(|depth| blocks(n, tile_cols).map(move |cols| (depth.clone(), cols))).peekable();
-        while let Some((depth, cols)) = tiles.next() {
-            widen_tile(simd, right.rows(depth.clone()), cols.clone(), by_step, tile);
-            let next = tiles.peek().map(|(depth, cols)| right.rows(depth.clone()).cols(cols.clone()));
-            let mut ahead = Ahead::of(next.filter(|_| !by_step).map(Matrix::transposed));
-            let panels = packed.chunks_exact(packed.len() / panel_count).zip(blocks(rows, panel_rows));
-            for ((panel, rows), sums) in panels.zip(sums.chunks_exact_mut(STRIP * panel_rows)) {
-                let pass = Pass {
-                    panel: &panel[depth.start * panel_rows..depth.end * panel_rows],
-                    tile,
-                    sums: &mut sums[cols.start * panel_rows..],
-                    is_first: depth.start == 0,
-                    ahead: &mut ahead,
-                };
-                match (rows.len() > S::LANES, by_step) {
-                    (true, false) => pass.add_some::<S, 2, false>(simd, cols.len()),
-                    (true, true) => pass.add_some::<S, 2, true>(simd, cols.len()),
-                    (false, false) => pass.add_some::<S, 1, false>(simd, cols.len()),
-                    (false, true) => pass.add_some::<S, 1, true>(simd, cols.len()),
-                }
-            }
-        }
-    }
-}
-
-/// The tile is `[column][step]`, or `by_step`, `[step][column]`: whichever needs no transposing.
-#[inline(always)]
-fn widen_tile<S: Simd>(
-    simd: S,
-    block: Matrix,
+/// The part of the output that one thread computes at a time.
+struct Task<'a> {
+    rows: Range<usize>,
     cols: Range<usize>,
-    by_step: bool,
-    tile: &mut [f32],
-) {
-    if by_step {
-        // A whole vector is read faster than a part.
-        let block =
-            block.cols(cols.start..block.grid.cols.min(cols.start + S::LANES.max(cols.len())));
-        for (step, target) in tile.chunks_exact_mut(MAX_LANES).take(block.grid.rows).enumerate() {
-            block.widen_row(simd, step, target);
-        }
-    } else {
-        for (col, target) in cols.zip(tile.chunks_exact_mut(COLUMN_PITCH)) {
-            block.transposed().widen_row(simd, col, target);
-        }
-    }
+    output: MatrixMut<'a>,
+    /// The panels of these columns over the whole depth, unless the task has to pack them.
+    packed: Option<&'a [f32]>,
 }
 
-/// The cache lines of the next tile. Its rows are too short for the processor to see them coming.
-struct Ahead {
-    row: *const u8,
-    row_stride: usize,
-    row_len: usize,
-    rows_left: usize,
-    done: usize,
-}
-
-impl Ahead {
-    #[inline(always)]
-    fn of(tile: Option<Matrix>) -> Self {
-        let Some(Matrix { bytes, grid }) = tile.filter(|it| it.grid.has_dense_rows()) else {
-            return Self {
-                row: std::ptr::null(),
-                row_stride: 0,
-                row_len: 0,
-                rows_left: 0,
-                done: 0,
-            };
+impl Blocked<'_> {
+    pub fn run(&self, cpu: Cpu, output: MatrixMut) -> Result<(), Error> {
+        let output = if self.is_transposed { output.transposed() } else { output };
+        let (threads, cols, lanes) = (cpu.pool.threads(), output.grid().cols, cpu.isa.lanes());
+        let (words, padded) = (self.kernel.word.count(self.depth), cols.next_multiple_of(lanes));
+        let fitting =
+            (BLOCK_WORDS * lanes / words.max(1) / GRAIN * GRAIN).clamp(2 * GRAIN, MOST_COLS);
+        let width = match cols {
+            ..=NARROW => padded.max(1),
+            _ => cols.div_ceil(cols.div_ceil(fitting)).next_multiple_of(GRAIN),
         };
-        let row_len = grid.cols * grid.float.size();
-        Self {
-            row: bytes.as_ptr(),
-            row_stride: grid.row_stride,
-            row_len,
-            rows_left: grid.rows,
-            done: 0,
+        let depth_blocks = words.div_ceil(BLOCK_WORDS * lanes / width).max(1);
+        let depth_len = self.depth.div_ceil(depth_blocks).max(1).next_multiple_of(64);
+        let most_rows = if depth_len < self.depth { MOST_KEPT_SUMS / width } else { 1 << 20 };
+        let most_rows = most_rows.next_multiple_of(GRAIN);
+        let work = |scratch: &mut Scratch, task| self.compute(task, depth_len, scratch);
+
+        let has_enough_columns = threads == 1 || cols > NARROW * threads;
+        if has_enough_columns || padded.saturating_mul(words) > MOST_SHARED_WORDS {
+            let least = if has_enough_columns && threads > 1 { GRAIN } else { width };
+            let tasks = output.col_tasks(threads, least, width).flat_map(|(cols, output)| {
+                let parts = output.row_blocks(most_rows);
+                parts.map(move |(rows, output)| Task {
+                    rows,
+                    cols: cols.clone(),
+                    output,
+                    packed: None,
+                })
+            });
+            return pool::for_each(cpu.pool, tasks, work);
+        }
+        let mut scratch = Scratch::default();
+        let packed = scratch.take(padded * words)?;
+        self.pack_together(cpu, blocks(cols, width), packed)?;
+        let (packed, least) = (&*packed, if self.is_transposed { GRAIN } else { GRAIN / 2 });
+        let tasks = output.col_blocks(width).flat_map(|(cols, output)| {
+            let packed = Some(&packed[cols.start * words..]);
+            let parts = output.row_tasks(threads, least, most_rows);
+            parts.map(move |(rows, output)| Task { rows, cols: cols.clone(), output, packed })
+        });
+        pool::for_each(cpu.pool, tasks, work)
+    }
+
+    fn pack_together(
+        &self,
+        cpu: Cpu,
+        col_blocks: impl Iterator<Item = Range<usize>> + Send,
+        mut packed: &mut [f32],
+    ) -> Result<(), Error> {
+        const DEPTH_AT_ONCE: usize = 256;
+        let panels = col_blocks.flat_map(|cols| {
+            self.kernel.panels(cols.len()).map(move |panel| (lines_of(&panel, &cols), panel.len()))
+        });
+        let parts = panels.flat_map(|(lines, width)| {
+            blocks(self.depth, DEPTH_AT_ONCE)
+                .map(move |depth| (Block { lines: lines.clone(), depth }, width))
+        });
+        let tasks = parts.map(|(block, width)| {
+            let len = width * self.kernel.word.count(block.depth.len());
+            let part;
+            (part, packed) = mem::take(&mut packed).split_at_mut(len);
+            (block, part)
+        });
+        pool::for_each(cpu.pool, tasks, |scratch: &mut Scratch, (block, part)| {
+            self.pack(block, scratch.take(PACK_SPACE)?, part);
+            Ok(())
+        })
+    }
+
+    fn pack(&self, block: Block, space: &mut [f32], panel: &mut [f32]) {
+        self.columns.pack(self.kernel, block, space, panel);
+        if self.kernel.word == Word::I8Quad {
+            cast_slice_mut::<_, u32>(panel).iter_mut().for_each(|word| *word ^= 0x8080_8080);
         }
     }
 
-    #[inline(always)]
-    fn fetch_line(&mut self) {
-        if self.rows_left > 0 {
-            prefetch_far(self.row.wrapping_add(self.done));
-            if self.done >= self.row_len {
-                (self.row, self.done) = (self.row.wrapping_add(self.row_stride), 0);
-                self.rows_left -= 1;
-            } else {
-                self.done += CACHE_LINE;
-            }
-        }
-    }
-}
-
-/// One panel times one tile.
-struct Pass<'a> {
-    panel: &'a [f32],
-    tile: &'a [f32],
-    sums: &'a mut [f32],
-    is_first: bool,
-    ahead: &'a mut Ahead,
-}
-
-impl Pass<'_> {
-    /// For `cols` columns or a few more, whose sums mean nothing.
-    #[inline(always)]
-    fn add_some<S: Simd, const VECTORS: usize, const BY_STEP: bool>(self, simd: S, cols: usize) {
-        match cols {
-            ..=4 => self.add::<S, VECTORS, 4, BY_STEP>(simd),
-            _ if S::LANES < MAX_LANES => self.add::<S, VECTORS, 6, BY_STEP>(simd),
-            5..=8 => self.add::<S, VECTORS, 8, BY_STEP>(simd),
-            _ => self.add::<S, VECTORS, MOST_TILE_COLS, BY_STEP>(simd),
-        }
-    }
-
-    /// For the first `VECTORS` vectors of the panel's rows.
-    #[inline(always)]
-    fn add<S: Simd, const VECTORS: usize, const COLS: usize, const BY_STEP: bool>(self, simd: S) {
-        const STEPS: usize = 32;
-        let Self { panel, tile, sums, is_first, ahead } = self;
-        let (panel_rows, tile) = (2 * S::LANES, &tile[..TILE_LEN]);
-        let mut vectors = [[simd.splat(0.0); VECTORS]; COLS];
-        for (first, part) in (0..DEPTH).step_by(STEPS).zip(panel.chunks(STEPS * panel_rows)) {
-            (0..STEPS / 4).for_each(|_| ahead.fetch_line());
-            // With a branch in this loop, the compiler loads every column first, and spills sums.
-            for (step, rows) in (first..DEPTH).zip(part.chunks_exact(panel_rows)) {
-                for line in (0..VECTORS * S::LANES).step_by(MAX_LANES) {
-                    prefetch(rows.as_ptr().wrapping_add(PANEL_LEAD + line).cast());
+    fn compute(&self, task: Task, depth_len: usize, scratch: &mut Scratch) -> Result<(), Error> {
+        let Task { rows, cols, mut output, packed: shared } = task;
+        let (kernel @ Kernel { isa, word }, height) = (self.kernel, self.kernel.height());
+        let pitch = cols.len().next_multiple_of(isa.lanes());
+        let group_len = if self.is_transposed { TRANSPOSED_ROWS } else { height };
+        let keeps_sums = depth_len < self.depth;
+        let kept_rows = if keeps_sums { rows.len().next_multiple_of(group_len) } else { group_len };
+        let row_pitch = word.count(depth_len) + MAX_LANES;
+        let [space, sums, own] = scratch.take_parts([
+            PACK_SPACE.max(height * row_pitch).max(Epilogue::space(MOST_COLS)),
+            kept_rows * pitch,
+            if shared.is_some() { 0 } else { pitch * word.count(depth_len) },
+        ])?;
+        for depth in blocks(self.depth.max(1), depth_len).map(|it| it.start..it.end.min(self.depth))
+        {
+            let (is_last, steps) = (depth.end == self.depth, word.count(depth.len()));
+            let (packed, panel_steps, first_step) = match shared {
+                Some(shared) => (shared, word.count(self.depth), word.count(depth.start)),
+                None => {
+                    for panel in kernel.panels(cols.len()) {
+                        let block = Block { lines: lines_of(&panel, &cols), depth: depth.clone() };
+                        self.pack(block, space, &mut own[panel.start * steps..panel.end * steps]);
+                    }
+                    (&*own, steps, 0)
                 }
-                let mut left = [simd.splat(0.0); VECTORS];
-                for (index, left) in left.iter_mut().enumerate() {
-                    *left = simd.load(&rows[index * S::LANES..]);
+            };
+            for group in blocks(rows.len(), group_len) {
+                let sums = &mut sums[if keeps_sums { group.start * pitch } else { 0 }..];
+                let results = output.rows(group.clone());
+                let results = if self.is_transposed { results.transposed() } else { results };
+                let mut ahead = [Ahead::NONE; 2];
+                if is_last {
+                    ahead[1] = Ahead::of(results.address(), results.grid());
                 }
-                for (col, vectors) in vectors.iter_mut().enumerate() {
-                    let at =
-                        if BY_STEP { step * MAX_LANES + col } else { col * COLUMN_PITCH + step };
-                    let right = simd.splat(tile[at]);
-                    for (vector, left) in vectors.iter_mut().zip(left) {
-                        *vector = simd.mul_add(left, right, *vector);
+                for tile in blocks(group.len(), height) {
+                    let lines = shifted(&tile, rows.start + group.start);
+                    ahead[0] = self.rows.ahead(if lines.end < rows.end || is_last {
+                        Block { lines: lines.end..lines.end + height, depth: depth.clone() }
+                    } else {
+                        let depth = depth.end..self.depth.min(depth.end + depth_len);
+                        Block { lines: rows.start..rows.start + height, depth }
+                    });
+                    let block = Block { lines, depth: depth.clone() };
+                    let words =
+                        self.rows.words(kernel, block, Space { words: space, pitch: row_pitch });
+                    let sums = &mut sums[tile.start * pitch..];
+                    for panel in kernel.panels(cols.len()) {
+                        let start = panel.start * panel_steps + first_step * panel.len();
+                        let sums = Sums {
+                            values: &mut sums[panel.start..],
+                            pitch,
+                            continues: depth.start > 0,
+                        };
+                        kernel.multiply(words, (&packed[start..], panel.len()), sums, &mut ahead);
+                    }
+                    if word == Word::I8Quad {
+                        take_back_offset(isa, words, sums, pitch);
                     }
                 }
+                let group = shifted(&group, rows.start);
+                if is_last && self.is_transposed {
+                    let terms = self.epilogue.block(cols.clone(), group);
+                    epilogue::write_transposed(isa, &terms, (sums, pitch), space, results);
+                } else if is_last {
+                    let terms = self.epilogue.block(group, cols.clone());
+                    epilogue::write(isa, &terms, (sums, pitch), space, results);
+                }
             }
         }
-        let sums = &mut sums[..COLS * panel_rows];
-        for (col, vectors) in vectors.iter().enumerate() {
-            for (index, &vector) in vectors.iter().enumerate() {
-                let sums = &mut sums[col * panel_rows + index * S::LANES..];
-                simd.store(if is_first { vector } else { simd.add(simd.load(sums), vector) }, sums);
-            }
-        }
+        Ok(())
     }
 }
 
+/// The operand's lines in a panel of the block `cols`.
+fn lines_of(panel: &Range<usize>, cols: &Range<usize>) -> Range<usize> {
+    cols.start + panel.start..cols.end.min(cols.start + panel.end)
+}
+
 dispatch! {
-    fn finish_strip<S>(simd, terms: Terms, sums: &[f32], space: &mut [f32], output: MatrixMut) {
-        let (mut output, panel_rows) = (output, 2 * S::LANES);
-        let (m, n) = (output.grid().rows, output.grid().cols);
-        for rows in blocks(m, S::LANES) {
-            let sums = &sums[rows.start / panel_rows * STRIP * panel_rows + rows.start % panel_rows..];
-            for col in (0..n).step_by(S::LANES) {
-                simd.copy_transposed((&sums[col * panel_rows..], panel_rows), (&mut space[col..], STRIP));
-            }
-            for (row, values) in rows.zip(space.chunks_exact_mut(STRIP)) {
-                terms.finish_row(simd, row, &mut values[..n], &mut output);
+    /// Corrects the sums for the 128 that was added to each byte of the panels.
+    fn take_back_offset<S>(_simd, words: Matrix, sums: &mut [f32], pitch: usize) {
+        for (row, sums) in sums.chunks_exact_mut(pitch).take(words.grid.rows).enumerate() {
+            let total: i32 = words.dense_row(row).iter().map(|it| i32::from(it.cast_signed())).sum();
+            for sum in cast_slice_mut::<_, i32>(sums) {
+                *sum = sum.wrapping_sub(total.wrapping_mul(128));
             }
         }
     }

@@ -1,13 +1,19 @@
 //! Matmuls. A few rows stream the right operand once; many rows are blocked and packed.
 
-mod blocked;
+pub(crate) mod blocked;
+mod epilogue;
+mod operand;
 mod streamed;
+mod tile;
+mod word;
 
-use std::ops::Range;
+pub(crate) use epilogue::{Epilogue, write_transposed};
+pub(crate) use operand::{Block, Operand, PACK_SPACE, Panels, Space, pack_lines};
+pub(crate) use tile::{Ahead, GRAIN, Kernel, Sums};
+pub(crate) use word::Word;
 
 use crate::matrix::{Matrix, MatrixMut};
-use crate::simd::Simd;
-use crate::{Batch, BatchMut, Cpu, Error, pool};
+use crate::{Batch, BatchMut, Cpu, Error, Float, pool};
 
 /// `alpha * scales * (left × right) + beta * addend`
 pub struct Matmul<'a> {
@@ -41,73 +47,40 @@ pub fn matmul(cpu: Cpu, operands: Matmul, output: BatchMut) -> Result<(), Error>
     pool::for_each(across, output.matrices(), |(), (index, output)| {
         let addend = addend.map(|(beta, term)| (beta, term.matrix(index)));
         let scales = scales.map(|scales| scales.matrix(index));
+        let epilogue = Epilogue { alpha, scales, addend };
         let (left, right) = (left.matrix(index), right.matrix(index));
-        multiply(Cpu { pool: within, ..cpu }, Terms { left, right, alpha, scales, addend }, output)
+        multiply(Cpu { pool: within, ..cpu }, Terms { left, right, epilogue }, output)
     })
+}
+
+/// The exact product of `[1, 1, m, k]` and `[1, 1, k, n]` bytes, into `m` rows of `n` times `i32`.
+pub fn integer_matmul(cpu: Cpu, [left, right]: [Batch; 2], output: &mut [u8]) -> Result<(), Error> {
+    let ([.., m, k], [.., n]) = (left.shape(), right.shape());
+    let fit = [left.shape(), right.shape()] == [[1, 1, m, k], [1, 1, k, n]]
+        && [left.float(), right.float()] == [Float::I8; 2];
+    let output = MatrixMut::of_words(output, [m, n]).filter(|_| fit);
+    let output = output.ok_or_else(|| Error::Shapes(vec![left.shape(), right.shape()]))?;
+    let cpu = Cpu { pool: pool::sized_for(cpu.pool, (m * n).saturating_mul(k)), ..cpu };
+    let lines: [&dyn Operand; 2] = [&left.matrix([0, 0]), &right.matrix([0, 0]).transposed()];
+    blocked::multiply(cpu, Word::for_integers(cpu.isa), (lines, k), Epilogue::PLAIN, output)
 }
 
 /// One matrix of a [`Matmul`].
 #[derive(Clone, Copy)]
 pub(crate) struct Terms<'a> {
-    left: Matrix<'a>,
-    right: Matrix<'a>,
-    alpha: f32,
-    scales: Option<Matrix<'a>>,
-    addend: Option<(f32, Matrix<'a>)>,
+    pub left: Matrix<'a>,
+    pub right: Matrix<'a>,
+    pub epilogue: Epilogue<'a>,
 }
-
-/// The most columns that a kernel finishes at once.
-const STRIP: usize = 96;
 
 impl<'a> Terms<'a> {
     pub(crate) fn scaled(alpha: f32, left: Matrix<'a>, right: Matrix<'a>) -> Self {
-        Self { left, right, alpha, scales: None, addend: None }
-    }
-
-    pub(crate) fn plus(self, term: Option<Matrix<'a>>) -> Self {
-        Self { addend: term.map(|term| (1.0, term)), ..self }
+        Self { left, right, epilogue: Epilogue { alpha, ..Epilogue::PLAIN } }
     }
 
     fn transposed(self) -> Self {
-        let addend = self.addend.map(|(beta, term)| (beta, term.transposed()));
         let (left, right) = (self.right.transposed(), self.left.transposed());
-        Self { left, right, scales: self.scales.map(Matrix::transposed), addend, ..self }
-    }
-
-    /// The terms of some columns of the output.
-    #[inline(always)]
-    fn cols(self, range: Range<usize>) -> Self {
-        let addend = self.addend.map(|(beta, term)| (beta, term.cols(range.clone())));
-        let scales = self.scales.map(|scales| scales.cols(range.clone()));
-        Self { right: self.right.cols(range), scales, addend, ..self }
-    }
-
-    /// The terms of some rows of the output.
-    fn rows(self, range: Range<usize>) -> Self {
-        self.transposed().cols(range).transposed()
-    }
-
-    /// Scales a row of at most [`STRIP`] sums, adds the addend and stores the result.
-    #[inline(always)]
-    fn finish_row<S: Simd>(self, simd: S, row: usize, sums: &mut [f32], output: &mut MatrixMut) {
-        for sum in sums.iter_mut() {
-            *sum *= self.alpha;
-        }
-        if let Some(scales) = self.scales {
-            let mut factors = [0.0; STRIP];
-            scales.widen_row(simd, row, &mut factors);
-            for (sum, factor) in sums.iter_mut().zip(factors) {
-                *sum *= factor;
-            }
-        }
-        if let Some((beta, term)) = self.addend {
-            let mut addends = [0.0; STRIP];
-            term.widen_row(simd, row, &mut addends);
-            for (sum, addend) in sums.iter_mut().zip(addends) {
-                *sum += beta * addend;
-            }
-        }
-        output.write_row(row, sums);
+        Self { left, right, epilogue: self.epilogue.transposed() }
     }
 }
 
@@ -119,6 +92,14 @@ pub(crate) fn multiply(cpu: Cpu, terms: Terms, output: MatrixMut) -> Result<(), 
     } else if n < m && streamed::suits(terms.transposed()) {
         streamed::multiply(cpu, terms.transposed(), output.transposed())
     } else {
-        blocked::multiply(cpu, terms, output)
+        let Terms { left, right, epilogue } = terms;
+        let word = Word::for_floats(cpu.isa, [left.grid.float, right.grid.float]);
+        blocked::multiply(
+            cpu,
+            word,
+            ([&left, &right.transposed()], left.grid.cols),
+            epilogue,
+            output,
+        )
     }
 }

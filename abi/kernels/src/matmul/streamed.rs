@@ -3,9 +3,9 @@
 
 use std::ops::Range;
 
-use super::{STRIP, Terms};
+use super::Terms;
 use crate::float::specialize;
-use crate::matrix::{Matrix, MatrixMut};
+use crate::matrix::{Matrix, MatrixMut, blocks};
 use crate::scratch::Scratch;
 use crate::simd::{CACHE_LINE, Simd, dispatch, prefetch};
 use crate::{Cpu, Error, Float, pool};
@@ -13,6 +13,8 @@ use crate::{Cpu, Error, Float, pool};
 /// Beyond these, packing pays. It pays sooner if the right operand's rows are the dense way.
 const MOST_ROWS: usize = 15;
 const MOST_WEIGHED_ROWS: usize = 8;
+/// The most columns that are finished at once.
+const STRIP: usize = 96;
 /// A tile's sums fill twelve of AVX2's sixteen registers.
 const TILE_ROWS: usize = 3;
 const TILE_COLS: usize = 4;
@@ -35,41 +37,34 @@ pub(super) fn multiply(cpu: Cpu, terms: Terms, output: MatrixMut) -> Result<(), 
     let isa = cpu.isa;
     let mut scratch = Scratch::default();
     let left = scratch.take(terms.left.grid.rows.saturating_mul(right.rows))?;
-    widen(isa, terms.left, left);
+    terms.left.widen(isa, left);
     pool::for_each(
         cpu.pool,
         output.col_tasks(cpu.pool.threads(), least, most),
         |(), (cols, output)| {
-            compute(isa, terms.cols(cols), left, output);
+            compute(isa, &terms, left, cols.start, output);
             Ok(())
         },
     )
 }
 
 dispatch! {
-    fn widen<S>(simd, matrix: Matrix, target: &mut [f32]) {
-        for (row, target) in target.chunks_exact_mut(matrix.grid.cols).enumerate() {
-            matrix.widen_row(simd, row, target);
-        }
-    }
-}
-
-dispatch! {
-    fn compute<S>(simd, terms: Terms, left: &[f32], output: MatrixMut) {
+    /// `output` has the columns from `first_col` on.
+    fn compute<S>(simd, terms: &Terms, left: &[f32], first_col: usize, output: MatrixMut) {
         let k = terms.right.grid.rows;
-        let mut sums = [[0.0; STRIP]; TILE_ROWS];
+        let (mut sums, mut space) = ([[0.0; STRIP]; TILE_ROWS], [0.0; 2 * STRIP]);
         for (cols, mut output) in output.col_blocks(STRIP) {
-            let terms = terms.cols(cols.clone());
-            for (first, left) in (0..).step_by(TILE_ROWS).zip(left.chunks(TILE_ROWS * k)) {
-                let sums = &mut sums[..left.len() / k];
-                specialize!(float = terms.right.grid.float => match sums.len() {
-                    1 => some_rows::<S, 1>(simd, float, left, terms.right, sums),
-                    2 => some_rows::<S, 2>(simd, float, left, terms.right, sums),
-                    _ => some_rows::<S, TILE_ROWS>(simd, float, left, terms.right, sums),
+            let cols = first_col + cols.start..first_col + cols.end;
+            let right = terms.right.cols(cols.clone());
+            for rows in blocks(output.grid().rows, TILE_ROWS) {
+                let (left, sums) = (&left[rows.start * k..rows.end * k], &mut sums[..rows.len()]);
+                specialize!(float = right.grid.float => match sums.len() {
+                    1 => some_rows::<S, 1>(simd, float, left, right, sums),
+                    2 => some_rows::<S, 2>(simd, float, left, right, sums),
+                    _ => some_rows::<S, TILE_ROWS>(simd, float, left, right, sums),
                 });
-                for (row, sums) in (first..).zip(sums) {
-                    terms.finish_row(simd, row, &mut sums[..cols.len()], &mut output);
-                }
+                let epilogue = terms.epilogue.block(rows.clone(), cols.clone());
+                epilogue.write(simd, (sums.as_flattened_mut(), STRIP), &mut space, output.rows(rows));
             }
         }
     }

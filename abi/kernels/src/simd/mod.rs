@@ -1,12 +1,15 @@
 //! Vectors of `f32`, and the run-time choice between instruction sets.
 //!
 //! A kernel is written once, over [`Simd`], and [`dispatch!`] compiles it for each set. All that
-//! it calls must be `#[inline(always)]` to share its target features, so it avoids closures
-//! around vector operations.
+//! it calls must be `#[inline(always)]` to share its target features, closures
+//! around vector operations included.
 
+mod isa;
 mod portable;
 mod x86;
 
+pub use isa::Isa;
+pub(crate) use isa::{Level, Support};
 pub(crate) use portable::Portable;
 pub(crate) use x86::{Avx2, Avx512, prefetch, prefetch_far};
 
@@ -20,18 +23,25 @@ pub(crate) const CACHE_LINE: usize = 64;
 /// An instruction set. A value of the type proves that this CPU has it.
 pub(crate) trait Simd: Copy {
     const LANES: usize;
-    /// Whether `f32::mul_add` is one instruction, not a slow call.
-    const FUSED: bool;
     type Vector: Copy;
 
     fn splat(self, value: f32) -> Self::Vector;
     fn add(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn sub(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn mul(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// `b`, if either is NaN.
+    fn max(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// Moves each lane's lowest bits up, to where the exponent is.
+    fn low_bits_as_exponent(self, vector: Self::Vector) -> Self::Vector;
     /// `a * b + c`
     fn mul_add(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
     /// The sum of each one's lanes.
     fn sums(self, vectors: [Self::Vector; 4]) -> [f32; 4];
     /// Writes the first `LANES` elements of `target`.
     fn store(self, vector: Self::Vector, target: &mut [f32]);
+
+    /// Rounds into the first `LANES` elements of `target`, which holds `float`s.
+    fn narrow(self, float: Float, vector: Self::Vector, target: &mut [u8]);
 
     /// # Safety
     /// `source` must be readable for `LANES` elements of `float`. It need not be aligned.
@@ -75,47 +85,6 @@ pub(crate) trait Simd: Copy {
     }
 }
 
-/// An instruction set that this CPU has.
-#[derive(Clone, Copy, Debug)]
-pub struct Isa(pub(crate) Level);
-
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum Level {
-    Portable,
-    Avx2(Avx2),
-    Avx512(Avx512),
-}
-
-impl Isa {
-    /// The widest one.
-    pub fn best() -> Self {
-        Self::avx512().or_else(Self::avx2).unwrap_or(Self::portable())
-    }
-
-    /// Plain Rust, which needs no extension.
-    pub fn portable() -> Self {
-        Self(Level::Portable)
-    }
-
-    /// AVX2 with FMA and F16C.
-    pub fn avx2() -> Option<Self> {
-        Avx2::detect().map(|simd| Self(Level::Avx2(simd)))
-    }
-
-    /// AVX-512 Foundation.
-    pub fn avx512() -> Option<Self> {
-        Avx512::detect().map(|simd| Self(Level::Avx512(simd)))
-    }
-
-    pub(crate) fn lanes(self) -> usize {
-        match self.0 {
-            Level::Portable => Portable::LANES,
-            Level::Avx2(_) => Avx2::LANES,
-            Level::Avx512(_) => Avx512::LANES,
-        }
-    }
-}
-
 /// Turns `fn name(simd, ...)`, written over `S: Simd`, into `fn name(isa: Isa, ...)`.
 macro_rules! dispatch {
     (
@@ -135,12 +104,12 @@ macro_rules! dispatch {
                 generic(simd, $($arg),*)
             }
 
-            #[target_feature(enable = "avx512f")]
+            #[target_feature(enable = "avx512f,avx512bw")]
             fn avx512(simd: Avx512, $($arg: $type),*) $(-> $result)? {
                 generic(simd, $($arg),*)
             }
 
-            match isa.0 {
+            match isa.level {
                 Level::Portable => generic(Portable, $($arg),*),
                 // SAFETY: the token exists only if the CPU has these features.
                 Level::Avx2(simd) => unsafe { avx2(simd, $($arg),*) },

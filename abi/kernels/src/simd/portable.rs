@@ -10,7 +10,6 @@ pub(crate) struct Portable;
 
 impl Simd for Portable {
     const LANES: usize = 4;
-    const FUSED: bool = false;
     type Vector = [f32; 4];
 
     #[inline(always)]
@@ -21,6 +20,31 @@ impl Simd for Portable {
     #[inline(always)]
     fn add(self, a: [f32; 4], b: [f32; 4]) -> [f32; 4] {
         array::from_fn(|lane| a[lane] + b[lane])
+    }
+
+    #[inline(always)]
+    fn sub(self, a: [f32; 4], b: [f32; 4]) -> [f32; 4] {
+        array::from_fn(|lane| a[lane] - b[lane])
+    }
+
+    #[inline(always)]
+    fn mul(self, a: [f32; 4], b: [f32; 4]) -> [f32; 4] {
+        array::from_fn(|lane| a[lane] * b[lane])
+    }
+
+    #[inline(always)]
+    fn max(self, a: [f32; 4], b: [f32; 4]) -> [f32; 4] {
+        array::from_fn(|lane| if a[lane] > b[lane] { a[lane] } else { b[lane] })
+    }
+
+    #[inline(always)]
+    fn low_bits_as_exponent(self, vector: [f32; 4]) -> [f32; 4] {
+        vector.map(|lane| f32::from_bits(lane.to_bits() << 23))
+    }
+
+    #[inline(always)]
+    fn narrow(self, float: Float, vector: [f32; 4], target: &mut [u8]) {
+        (0..4).for_each(|lane| float.write(vector[lane], &mut target[lane * float.size()..]));
     }
 
     #[inline(always)]

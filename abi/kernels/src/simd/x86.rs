@@ -22,26 +22,27 @@ pub(crate) struct Avx512(());
 
 impl Avx512 {
     pub(crate) fn detect() -> Option<Self> {
-        (Avx2::detect().is_some() && is_x86_feature_detected!("avx512f")).then_some(Self(()))
+        let present = is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512bw");
+        Avx2::detect().filter(|_| present).map(|_| Self(()))
     }
 }
 
 /// The methods that are one intrinsic each.
 macro_rules! arithmetic {
-    ($splat:ident, $add:ident, $mul_add:ident, $store:ident) => {
-        const FUSED: bool = true;
-
+    ($splat:ident, $mul_add:ident, $store:ident, $($binary:ident = $intrinsic:ident),*) => {
         #[inline(always)]
         fn splat(self, value: f32) -> Self::Vector {
             // SAFETY: `self` proves the features.
             unsafe { $splat(value) }
         }
 
-        #[inline(always)]
-        fn add(self, a: Self::Vector, b: Self::Vector) -> Self::Vector {
-            // SAFETY: `self` proves the features.
-            unsafe { $add(a, b) }
-        }
+        $(
+            #[inline(always)]
+            fn $binary(self, a: Self::Vector, b: Self::Vector) -> Self::Vector {
+                // SAFETY: `self` proves the features.
+                unsafe { $intrinsic(a, b) }
+            }
+        )*
 
         #[inline(always)]
         fn mul_add(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector {
@@ -69,7 +70,50 @@ impl Simd for Avx2 {
     const LANES: usize = 8;
     type Vector = __m256;
 
-    arithmetic!(_mm256_set1_ps, _mm256_add_ps, _mm256_fmadd_ps, _mm256_storeu_ps);
+    arithmetic!(
+        _mm256_set1_ps,
+        _mm256_fmadd_ps,
+        _mm256_storeu_ps,
+        add = _mm256_add_ps,
+        sub = _mm256_sub_ps,
+        mul = _mm256_mul_ps,
+        max = _mm256_max_ps
+    );
+
+    #[inline(always)]
+    fn low_bits_as_exponent(self, vector: __m256) -> __m256 {
+        // SAFETY: `self` proves the features.
+        unsafe { _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_castps_si256(vector), 23)) }
+    }
+
+    #[inline(always)]
+    fn narrow(self, float: Float, vector: __m256, target: &mut [u8]) {
+        let start = target[..8 * float.size()].as_mut_ptr();
+        // SAFETY: `self` proves the features, and the slicing checks the length.
+        unsafe {
+            match float {
+                Float::F32 => _mm256_storeu_ps(start.cast(), vector),
+                Float::F16 => _mm_storeu_si128(
+                    start.cast(),
+                    _mm256_cvtps_ph(vector, _MM_FROUND_TO_NEAREST_INT),
+                ),
+                Float::Bf16 => {
+                    let bits = _mm256_castps_si256(vector);
+                    let odd = _mm256_and_si256(_mm256_srli_epi32(bits, 16), _mm256_set1_epi32(1));
+                    let rounded =
+                        _mm256_add_epi32(_mm256_add_epi32(bits, odd), _mm256_set1_epi32(0x7fff));
+                    let quiet = _mm256_or_si256(bits, _mm256_set1_epi32(0x40_0000));
+                    let nan = _mm256_cmp_ps(vector, vector, _CMP_UNORD_Q);
+                    let kept = _mm256_blendv_epi8(rounded, quiet, _mm256_castps_si256(nan));
+                    let halves = _mm256_srli_epi32(kept, 16);
+                    let (low, high) =
+                        (_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1));
+                    _mm_storeu_si128(start.cast(), _mm_packus_epi32(low, high));
+                }
+                Float::I8 => narrow_singly(self, float, vector, target),
+            }
+        }
+    }
 
     #[inline(always)]
     fn sums(self, [a, b, c, d]: [__m256; 4]) -> [f32; 4] {
@@ -126,7 +170,50 @@ impl Simd for Avx512 {
     const LANES: usize = 16;
     type Vector = __m512;
 
-    arithmetic!(_mm512_set1_ps, _mm512_add_ps, _mm512_fmadd_ps, _mm512_storeu_ps);
+    arithmetic!(
+        _mm512_set1_ps,
+        _mm512_fmadd_ps,
+        _mm512_storeu_ps,
+        add = _mm512_add_ps,
+        sub = _mm512_sub_ps,
+        mul = _mm512_mul_ps,
+        max = _mm512_max_ps
+    );
+
+    #[inline(always)]
+    fn low_bits_as_exponent(self, vector: __m512) -> __m512 {
+        // SAFETY: `self` proves the features.
+        unsafe { _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_castps_si512(vector), 23)) }
+    }
+
+    #[inline(always)]
+    fn narrow(self, float: Float, vector: __m512, target: &mut [u8]) {
+        let start = target[..16 * float.size()].as_mut_ptr();
+        // SAFETY: `self` proves the features, and the slicing checks the length.
+        unsafe {
+            match float {
+                Float::F32 => _mm512_storeu_ps(start.cast(), vector),
+                Float::F16 => _mm256_storeu_si256(
+                    start.cast(),
+                    _mm512_cvtps_ph(vector, _MM_FROUND_TO_NEAREST_INT),
+                ),
+                Float::Bf16 => {
+                    let bits = _mm512_castps_si512(vector);
+                    let odd = _mm512_and_si512(_mm512_srli_epi32(bits, 16), _mm512_set1_epi32(1));
+                    let rounded =
+                        _mm512_add_epi32(_mm512_add_epi32(bits, odd), _mm512_set1_epi32(0x7fff));
+                    let quiet = _mm512_or_si512(bits, _mm512_set1_epi32(0x40_0000));
+                    let nan = _mm512_cmp_ps_mask(vector, vector, _CMP_UNORD_Q);
+                    let kept = _mm512_mask_blend_epi32(nan, rounded, quiet);
+                    _mm256_storeu_si256(
+                        start.cast(),
+                        _mm512_cvtepi32_epi16(_mm512_srli_epi32(kept, 16)),
+                    );
+                }
+                Float::I8 => narrow_singly(self, float, vector, target),
+            }
+        }
+    }
 
     #[inline(always)]
     fn sums(self, vectors: [__m512; 4]) -> [f32; 4] {
@@ -185,6 +272,13 @@ impl Simd for Avx512 {
             }
         }
     }
+}
+
+#[inline(always)]
+fn narrow_singly<S: Simd>(simd: S, float: Float, vector: S::Vector, target: &mut [u8]) {
+    let mut lanes = [0.0; MAX_LANES];
+    simd.store(vector, &mut lanes);
+    (0..S::LANES).for_each(|lane| float.write(lanes[lane], &mut target[lane * float.size()..]));
 }
 
 /// Asks for the cache line at `address`, which need not be readable.

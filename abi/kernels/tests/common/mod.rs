@@ -61,6 +61,19 @@ impl Operand {
         self.layout.float.read(&self.bytes[self.offset(index)..]).into()
     }
 
+    /// The rows of the product of one matrix of each.
+    #[allow(dead_code, reason = "only some test files multiply")]
+    pub fn times(&self, right: &Self, [a, b]: [usize; 2]) -> Vec<Vec<f64>> {
+        let ([.., m, k], [.., n]) = (self.layout.shape, right.layout.shape);
+        let columns =
+            Vec::from_iter((0..n).map(|j| Vec::from_iter((0..k).map(|p| right.get([a, b, p, j])))));
+        let row = |i| {
+            let row = Vec::from_iter((0..k).map(|p| self.get([a, b, i, p])));
+            columns.iter().map(|column| row.iter().zip(column).map(|(x, y)| x * y).sum()).collect()
+        };
+        (0..m).map(row).collect()
+    }
+
     pub fn set(&mut self, index: [usize; 4], value: f32) {
         let offset = self.offset(index);
         self.layout.float.write(value, &mut self.bytes[offset..]);
@@ -97,29 +110,58 @@ pub fn indices([a, b, c, d]: [usize; 4]) -> impl Iterator<Item = [usize; 4]> {
     (0..a * b * c * d).map(move |i| [i / (b * c * d), i / (c * d) % b, i / d % c, i % d])
 }
 
-/// One test for each instruction set, calling `$check(isa)`.
+/// One test for each instruction set, calling `$check(isa)`. With `dot_products`, also one for each
+/// with the real instructions, and one with their models.
 #[macro_export]
+#[expect(clippy::crate_in_macro_def, reason = "each test file is a crate, with its own checks")]
 macro_rules! on_each_isa {
-    ($check:ident) => {
+    ($check:ident $(, $dot_products:ident)?) => {
         mod $check {
             use aotload_kernels::Isa;
 
-            #[test]
-            fn portable() {
-                super::$check(Isa::portable());
-            }
+            $crate::on_each_isa!(@tests |isa| super::$check(isa));
+            $(mod $dot_products {
+                use aotload_kernels::Isa;
 
-            #[test]
-            #[cfg_attr(not(host_has_avx2), ignore = "this CPU has no AVX2")]
-            fn avx2() {
-                super::$check(Isa::avx2().expect("a CPU with AVX2"));
-            }
+                mod modelled {
+                    use aotload_kernels::Isa;
 
-            #[test]
-            #[cfg_attr(not(host_has_avx512), ignore = "this CPU has no AVX-512")]
-            fn avx512() {
-                super::$check(Isa::avx512().expect("a CPU with AVX-512"));
-            }
+                    $crate::on_each_isa!(@tests |isa| crate::$check(isa.with_modelled_dot_products()));
+                }
+
+                #[test]
+                #[cfg_attr(not(host_has_avx_vnni), ignore = "this CPU has no AVX-VNNI")]
+                fn avx2() {
+                    crate::$check(Isa::avx2().expect("a CPU with AVX2").with_dot_products());
+                }
+
+                #[test]
+                #[cfg_attr(not(host_has_avx512_vnni), ignore = "this CPU has no AVX-512 VNNI")]
+                fn avx512() {
+                    crate::$check(Isa::avx512().expect("a CPU with AVX-512").with_dot_products());
+                }
+            })?
+        }
+    };
+    (@tests |$isa:ident| $check:expr) => {
+        #[test]
+        fn portable() {
+            let $isa = Isa::portable();
+            $check;
+        }
+
+        #[test]
+        #[cfg_attr(not(host_has_avx2), ignore = "this CPU has no AVX2")]
+        fn avx2() {
+            let $isa = Isa::avx2().expect("a CPU with AVX2");
+            $check;
+        }
+
+        #[test]
+        #[cfg_attr(not(host_has_avx512), ignore = "this CPU has no AVX-512")]
+        fn avx512() {
+            let $isa = Isa::avx512().expect("a CPU with AVX-512");
+            $check;
         }
     };
 }

@@ -21,7 +21,8 @@ pub fn flash_attention(
         return Err(Error::Invalid(format!("the queries' shape is {:?}", queries.sizes())));
     };
     let scale = scale.unwrap_or(1.0 / (width as f64).sqrt());
-    let mut output = Tensor::allocate(
+    let mut output = Tensor::allocate_in(
+        None,
         queries.dtype(),
         queries.sizes().into(),
         queries.dense_strides()?,

@@ -1,10 +1,10 @@
 //! Matmuls, with plain and with quantized weights.
 
-use aotload_kernels::{self as kernels, Batch, BatchMut, Float, Int4Matmul, Int4Packing, Matmul};
-use aotload_tensor::{DType, Error, Tensor};
+use aotload_kernels::{self as kernels, BatchMut, Int4Matmul, Int4Packing, Matmul};
+use aotload_tensor::{DType, Error, Tensor, row_major};
 
 use super::{
-    Context, float_of, input, kernel_error, layout, layout_as, mismatch, reshape, target, wide,
+    Context, float_of, input, int8_input, kernel_error, layout, mismatch, reshape, target, wide,
 };
 
 /// `output = alpha * left × right + beta * addend`, for matrices or batches of them.
@@ -35,6 +35,30 @@ pub unsafe fn matmul(
     let target = BatchMut::new(unsafe { output.bytes_in_place() }?, layout(output)?)
         .map_err(kernel_error)?;
     cx.run(|cpu| kernels::matmul(cpu, operands, target))
+}
+
+/// The exact product of two `int8` matrices, in `int32`.
+///
+/// # Safety
+/// As for [`matmul`].
+pub unsafe fn integer_matmul(
+    cx: Context,
+    output: &Tensor,
+    left: &Tensor,
+    right: &Tensor,
+) -> Result<(), Error> {
+    let is_usual = [left, right, output].map(Tensor::dtype) == [DType::I8, DType::I8, DType::I32]
+        && matches!((left.sizes(), right.sizes()), (&[m, _], &[_, n]) if output.sizes() == [m, n])
+        && output.has_strides(&row_major(output.sizes())?);
+    if !is_usual {
+        // SAFETY: the caller's promise.
+        return unsafe { matmul(cx, output, left, right, 1.0, None) };
+    }
+    let (left, right) = (apart_from(cx, output, left)?, apart_from(cx, output, right)?);
+    let operands = [int8_input(&left)?, int8_input(&right)?];
+    // SAFETY: no input shares a byte with the output, and the caller vouches for the rest.
+    let target = unsafe { output.bytes_in_place() }?;
+    cx.run(|cpu| kernels::integer_matmul(cpu, operands, target))
 }
 
 /// [`matmul`] of two matrices, into a new one.
@@ -83,8 +107,7 @@ pub fn int8_matmul(
 ) -> Result<Tensor, Error> {
     let mut output = output_of(cx, left, weights, DType::I8)?;
     let columns = weights.permute([1, 0]);
-    let right = Batch::new(columns.bytes()?, layout_as(&columns, Some(Float::I8))?)
-        .map_err(kernel_error)?;
+    let right = int8_input(&columns)?;
     let scales = Some(input(scales)?);
     let operands = Matmul { left: input(left)?, right, alpha: 1.0, scales, addend: None };
     let target = target(&mut output)?;
@@ -115,6 +138,11 @@ pub fn int4_matmul(
     Ok(output)
 }
 
+/// Its elements are whatever was there.
+fn new_matrix(cx: Context, dtype: DType, sizes: [usize; 2]) -> Result<Tensor, Error> {
+    Tensor::allocate_in(None, dtype, sizes[..].into(), row_major(&sizes)?, cx.account)
+}
+
 fn output_of(
     cx: Context,
     left: &Tensor,
@@ -125,7 +153,7 @@ fn output_of(
         _ if weights.dtype() != stored_as => {
             Err(Error::Unsupported(format!("quantized weights stored as {}", weights.dtype())))
         }
-        (&[rows, _], &[columns, _]) => Tensor::zeros(left.dtype(), &[rows, columns], cx.account),
+        (&[rows, _], &[columns, _]) => new_matrix(cx, left.dtype(), [rows, columns]),
         _ => Err(mismatch(&[left, weights])),
     }
 }

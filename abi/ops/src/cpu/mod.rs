@@ -31,7 +31,7 @@ pub struct Context<'a> {
 
 impl Context<'_> {
     fn run(self, kernel: impl FnOnce(Cpu) -> Result<(), kernels::Error>) -> Result<(), Error> {
-        kernel(Cpu { isa: Isa::best(), pool: self.threads }).map_err(kernel_error)
+        Isa::best().and_then(|isa| kernel(Cpu { isa, pool: self.threads })).map_err(kernel_error)
     }
 }
 
@@ -72,6 +72,11 @@ fn layout_as(tensor: &Tensor, float: Option<Float>) -> Result<Layout, Error> {
 
 fn input(tensor: &Tensor) -> Result<Batch<'_>, Error> {
     Batch::new(tensor.bytes()?, layout(tensor)?).map_err(kernel_error)
+}
+
+/// An `int8` input.
+fn int8_input(tensor: &Tensor) -> Result<Batch<'_>, Error> {
+    Batch::new(tensor.bytes()?, layout_as(tensor, Some(Float::I8))?).map_err(kernel_error)
 }
 
 /// For a tensor that is new.
@@ -134,6 +139,7 @@ fn looks_channels_last(sizes: &[usize], strides: &[usize]) -> bool {
     })
 }
 
+/// Its elements are whatever was there.
 fn new_image(
     cx: Context,
     dtype: DType,
@@ -144,7 +150,7 @@ fn new_image(
         true => strides_in_order(&sizes, channels_last(sizes.len()))?,
         false => row_major(&sizes)?,
     };
-    Tensor::allocate(dtype, sizes, strides, cx.account)
+    Tensor::allocate_in(None, dtype, sizes, strides, cx.account)
 }
 
 /// The shape that all must be able to expand to, if there is one.

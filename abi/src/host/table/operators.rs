@@ -300,9 +300,11 @@ operators! {
     }
 
     computing in place {
-        aoti_torch_cpu_mm_out | aoti_torch_cpu_bmm_out | aoti_torch_cpu__int_mm_out(
+        aoti_torch_cpu_mm_out | aoti_torch_cpu_bmm_out(
             out: &Tensor, left: &Tensor, right: &Tensor
         ) = matmul::matmul(cx, out, left, right, 1.0, None);
+        aoti_torch_cpu__int_mm_out(out: &Tensor, left: &Tensor, right: &Tensor) =
+            matmul::integer_matmul(cx, out, left, right);
         aoti_torch_cpu_addmm_out | aoti_torch_cpu_baddbmm_out(
             out: &Tensor, addend: &Tensor, left: &Tensor, right: &Tensor, beta: f64, alpha: f64
         ) = matmul::matmul(cx, out, left, right, alpha, Some((beta, addend)));

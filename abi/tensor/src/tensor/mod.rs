@@ -50,7 +50,8 @@ impl Tensor {
         strides: Dims,
         account: &Account,
     ) -> Result<Self, Error> {
-        Self::allocate_in(None, dtype, sizes, strides, account)
+        let storage = Storage::on_heap(extent(dtype, &sizes, &strides, 0)?, true, account)?;
+        Ok(Self::over(storage, dtype, sizes, strides, 0))
     }
 
     /// Stands for an output that is `None` in Python. It has no elements.
@@ -68,7 +69,7 @@ impl Tensor {
         Self::allocate(dtype, sizes.into(), row_major(sizes)?, account)
     }
 
-    /// On the device of `pool`, or else on the host.
+    /// On the device of `pool`, or else on the host. Its elements are whatever was there.
     pub fn allocate_in(
         pool: Option<&Arc<MemoryPool>>,
         dtype: DType,

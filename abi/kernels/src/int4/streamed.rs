@@ -1,62 +1,27 @@
-//! Matmuls with weights of four bits, as torch packs them for the CPU.
-//!
-//! Columns come in blocks, and a block has a line of bytes for each step of the sum. In a whole
-//! block, a line's low nibbles are the first half of its columns. In a short one at the end, they
-//! are every other column.
+//! Four-bit weights times a few rows. The nibbles are summed as they are, and scaled by group.
 
+use super::{MIDPOINT, PREFETCH_BYTES, Weights};
 use crate::matrix::{Matrix, MatrixMut};
 use crate::scratch::Scratch;
 use crate::simd::{CACHE_LINE, Simd, dispatch, prefetch};
-use crate::{Batch, BatchMut, Cpu, Error, pool};
+use crate::{BatchMut, Cpu, Error, pool};
 
 const MOST_COLUMNS: usize = 64;
 /// Their sums fill half of AVX2's registers.
 const TILE_ROWS: usize = 4;
-/// A nibble stands for its value less this.
-const MIDPOINT: f32 = 8.0;
-const PREFETCH_BYTES: usize = 1024;
 
-/// The instruction set that torch used when it packed the weights.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Int4Packing {
-    /// Blocks of 32 columns.
-    Avx2 = 32,
-    /// Blocks of 64 columns.
-    Avx512 = 64,
-}
-
-/// `left × weights`, where a weight is `(nibble - 8) * scale + zero`.
-pub struct Int4Matmul<'a> {
-    /// `[1, 1, m, k]`
-    pub left: Batch<'a>,
-    /// `k × n` nibbles.
-    pub weights: &'a [u8],
-    /// How they lie.
-    pub packing: Int4Packing,
-    /// `[1, 1, groups, 2 n]`: for each equal share of `k`, each column's scale and zero.
-    pub scales_and_zeros: Batch<'a>,
-}
-
-/// Multiplies into `output`, which is `[1, 1, m, n]`.
-pub fn int4_matmul(cpu: Cpu, operands: Int4Matmul, output: BatchMut) -> Result<(), Error> {
-    let Int4Matmul { left, weights, packing, scales_and_zeros } = operands;
-    let shape @ [_, _, m, n] = output.shape();
-    let (k, groups) = (left.shape()[3], scales_and_zeros.shape()[2]);
-    if [left.shape(), scales_and_zeros.shape(), shape]
-        != [[1, 1, m, k], [1, 1, groups, 2 * n], [1, 1, m, n]]
-        || !n.is_multiple_of(2)
-        || k.checked_mul(n / 2) != Some(weights.len())
-        || k == 0
-        || !k.is_multiple_of(groups)
-    {
-        return Err(Error::Shapes(vec![left.shape(), scales_and_zeros.shape(), shape]));
-    }
+pub(super) fn multiply(
+    cpu: Cpu,
+    left: Matrix,
+    weights: Weights,
+    output: BatchMut,
+) -> Result<(), Error> {
+    let Weights { nibbles: weights, scales, block, k } = weights;
+    let ([.., m, n], groups, pool) = (output.shape(), scales.grid.rows, cpu.pool);
     let mut scratch = Scratch::default();
-    let (rows, totals) = scratch.take(m.saturating_mul(k + groups))?.split_at_mut(m * k);
-    prepare(cpu.isa, left.matrix([0, 0]), k / groups, rows, totals);
+    let [rows, totals] = scratch.take_parts([m * k, m * groups])?;
+    prepare(cpu.isa, left, k / groups, rows, totals);
     let left = Left { rows, totals, k, groups };
-    let pool = pool::sized_for(cpu.pool, m.saturating_mul(2 * weights.len()));
-    let (block, scales) = (packing as usize, scales_and_zeros.matrix([0, 0]));
     // Neighbouring blocks share the cache lines of their scales.
     let width = n.div_ceil(2 * pool.threads()).next_multiple_of(block).clamp(block, 512);
     let tasks = output.matrices().flat_map(|(_, output)| output.col_blocks(width));
@@ -158,7 +123,7 @@ fn tile<S: Simd, const ROWS: usize, const VECTORS: usize>(
         }
     }
     for (row, results) in results.iter().enumerate() {
-        output.write_row(first + row, &results[..cols]);
+        output.write_row(simd, first + row, &results[..cols]);
     }
     ROWS
 }
