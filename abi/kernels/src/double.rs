@@ -1,11 +1,17 @@
-//! Matmuls in `f64`, which the other kernels would round to `f32`.
+//! Matmuls in `f64`. To the blocked matmul, each column is two columns of words, which it only moves.
 
-use crate::{Error, ThreadPool, pool};
+use bytemuck::cast_slice_mut;
 
-/// A matrix at any strides, which are in elements.
+use crate::matmul::blocked::Blocked;
+use crate::matmul::{Ahead, Block, Epilogue, Kernel, Panels, Rows, Space, Word};
+use crate::matrix::{Grid, Matrix, MatrixMut, blocks};
+use crate::simd::{dispatch, prefetch_far};
+use crate::{Cpu, Error, Float, pool};
+
+/// A matrix at any address and any strides, which are in elements.
 #[derive(Clone, Copy)]
 pub struct DoubleMatrix<'a> {
-    /// Aligned for `f64`.
+    /// From the first element on.
     pub bytes: &'a [u8],
     /// The rows and the columns.
     pub shape: [usize; 2],
@@ -13,55 +19,127 @@ pub struct DoubleMatrix<'a> {
     pub strides: [usize; 2],
 }
 
-impl DoubleMatrix<'_> {
-    fn lies_in_its_bytes(&self) -> bool {
-        let reach = |at: usize| self.shape[at].saturating_sub(1).saturating_mul(self.strides[at]);
-        reach(0).saturating_add(reach(1)) < self.bytes.len() / 8
-            && self.bytes.as_ptr().cast::<f64>().is_aligned()
+impl<'a> DoubleMatrix<'a> {
+    /// The same with no stride that is never taken, if it has this shape and lies in its bytes.
+    fn checked(self, shape: [usize; 2]) -> Option<Self> {
+        let strides = [0, 1].map(|at| if shape[at] > 1 { self.strides[at] } else { 0 });
+        let reach = |at: usize| shape[at].checked_sub(1)?.checked_mul(strides[at]);
+        let fits = reach(0)?.checked_add(reach(1)?)? < self.bytes.len() / 8;
+        (fits && self.shape == shape).then_some(Self { strides, ..self })
+    }
+
+    /// The first word of each element.
+    fn words(self) -> Matrix<'a> {
+        let ([rows, cols], [row_stride, col_stride]) = (self.shape, self.strides.map(|it| 8 * it));
+        Matrix {
+            bytes: self.bytes,
+            grid: Grid { float: Float::F32, rows, cols, row_stride, col_stride },
+        }
+    }
+
+    #[inline(always)]
+    fn get(self, row: usize, col: usize) -> [u8; 8] {
+        self.bytes.as_chunks().0[row * self.strides[0] + col * self.strides[1]]
     }
 }
 
-/// `output = alpha * left × right + beta * output`, where the output is row-major. No size may be 0.
+/// `output = alpha * left × right + beta * addend`, where the output is row-major. No size may be 0.
 pub fn double_matmul(
-    threads: &dyn ThreadPool,
+    cpu: Cpu,
     [left, right]: [DoubleMatrix; 2],
-    [alpha, beta]: [f64; 2],
+    alpha: f64,
+    addend: Option<(f64, DoubleMatrix)>,
     output: &mut [u8],
 ) -> Result<(), Error> {
-    let ([rows, inner], [right_inner, columns]) = (left.shape, right.shape);
-    let result = DoubleMatrix { bytes: output, shape: [rows, columns], strides: [columns, 1] };
-    let is_sound = [left, right, result].iter().all(DoubleMatrix::lies_in_its_bytes);
-    if !is_sound || inner != right_inner || [rows, inner, columns].contains(&0) {
-        return Err(Error::Shapes(vec![[1, 1, rows, inner], [1, 1, right_inner, columns]]));
+    const ROWS_AT_ONCE: usize = 16;
+    let ([m, k], [right_rows, n]) = (left.shape, right.shape);
+    let refusal = || Error::Shapes(vec![[1, 1, m, k], [1, 1, right_rows, n]]);
+    let (left, right) = left.checked([m, k]).zip(right.checked([k, n])).ok_or_else(refusal)?;
+    let addend = addend
+        .map(|(beta, term)| Ok((beta, term.checked([m, n]).ok_or_else(refusal)?)))
+        .transpose()?;
+    let cpu = Cpu { pool: pool::sized_for(cpu.pool, m.saturating_mul(k).saturating_mul(n)), ..cpu };
+    let kernel = Kernel { isa: cpu.isa, word: Word::F64 };
+    let blocked = Blocked {
+        kernel,
+        rows: &left,
+        columns: &right,
+        depth: k,
+        epilogue: Epilogue::PLAIN,
+        is_transposed: false,
+    };
+    blocked.run(cpu, MatrixMut::of_words(output, [m, n.saturating_mul(2)]).ok_or_else(refusal)?)?;
+    if alpha == 1.0 && addend.is_none() {
+        return Ok(());
     }
-    let threads = pool::sized_for(threads, rows.saturating_mul(inner).saturating_mul(columns));
-    let rows_each = rows.div_ceil(threads.threads()).next_multiple_of(8);
-    let parts = output[..8 * rows * columns].chunks_mut(8 * rows_each * columns).enumerate();
-    pool::for_each(threads, parts, |(): &mut (), (number, part)| {
-        let [[left_row, left_column], [right_row, right_column]] =
-            [left, right].map(|it| it.strides.map(|step| step as isize));
-        let first =
-            left.bytes.as_ptr().cast::<f64>().wrapping_add(number * rows_each * left.strides[0]);
-        // SAFETY: all three matrices were checked to be aligned and to lie in their bytes, and this
-        // thread alone has its part of the output.
-        unsafe {
-            matrixmultiply::dgemm(
-                part.len() / (8 * columns),
-                inner,
-                columns,
-                alpha,
-                first,
-                left_row,
-                left_column,
-                right.bytes.as_ptr().cast(),
-                right_row,
-                right_column,
-                beta,
-                part.as_mut_ptr().cast(),
-                columns as isize,
-                1,
-            );
+    let tasks = output.as_chunks_mut().0.chunks_mut(ROWS_AT_ONCE * n).enumerate();
+    pool::for_each(cpu.pool, tasks, |(), (number, sums)| {
+        for (row, sums) in (number * ROWS_AT_ONCE..).zip(sums.chunks_exact_mut(n)) {
+            finish_row(cpu.isa, alpha, addend, row, sums);
         }
         Ok(())
     })
+}
+
+dispatch! {
+    fn finish_row<S>(_simd, alpha: f64, addend: Option<(f64, DoubleMatrix)>, row: usize, sums: &mut [[u8; 8]]) {
+        let finish = |sum: &mut [u8; 8], beta: f64, term: [u8; 8]| {
+            *sum = (alpha * f64::from_le_bytes(*sum) + beta * f64::from_le_bytes(term)).to_le_bytes();
+        };
+        match addend {
+            Some((beta, term)) if term.strides[1] == 1 => {
+                let terms = &term.bytes.as_chunks().0[row * term.strides[0]..];
+                sums.iter_mut().zip(terms).for_each(|(sum, &term)| finish(sum, beta, term));
+            }
+            Some((beta, term)) => (0..).zip(sums).for_each(|(col, sum)| finish(sum, beta, term.get(row, col))),
+            None => sums.iter_mut().for_each(|sum| finish(sum, 0.0, [0; 8])),
+        }
+    }
+}
+
+impl Rows for DoubleMatrix<'_> {
+    fn words<'a>(&'a self, _: Kernel, block: Block, _: Space<'a>) -> Matrix<'a> {
+        DoubleMatrix::words(*self).rows(block.lines).cols(block.depth)
+    }
+
+    fn ahead(&self, Block { lines, depth }: Block) -> Ahead {
+        let all = DoubleMatrix::words(*self);
+        let grid =
+            Grid { cols: 2 * all.grid.cols, col_stride: all.grid.col_stride / 2, ..all.grid };
+        Matrix { grid, ..all }.ahead(Block { lines, depth: 2 * depth.start..2 * depth.end })
+    }
+}
+
+impl Panels for DoubleMatrix<'_> {
+    fn pack(&self, kernel: Kernel, block: Block, _: &mut [f32], panel: &mut [f32]) {
+        pack(kernel.isa, *self, block, panel);
+    }
+}
+
+dispatch! {
+    fn pack<S>(_simd, right: DoubleMatrix, block: Block, panel: &mut [f32]) {
+        /// A cache line of steps. Columns come in pairs, as all vectors do.
+        const STEPS: usize = 8;
+        let (first, cols) = (block.lines.start / 2, block.lines.len() / 2);
+        let width = block.lines.len().next_multiple_of(S::LANES) / 2;
+        let (elements, panel) = (right.bytes.as_chunks::<8>().0, cast_slice_mut::<_, [u8; 8]>(panel));
+        for (some, target) in blocks(block.depth.len(), STEPS).zip(panel.chunks_mut(STEPS * width)) {
+            let step = block.depth.start + some.start;
+            if right.strides[0] == 1 && some.len() == STEPS {
+                for col in (0..width).step_by(2) {
+                    let [one, other] = [col, col + 1].map(|it| &elements[(first + it.min(cols - 1)) * right.strides[1] + step..][..STEPS]);
+                    [one, other].iter().for_each(|it| prefetch_far(it.as_ptr().wrapping_add(4 * STEPS).cast()));
+                    for at in 0..STEPS {
+                        target[at * width + col..][..2].copy_from_slice(&[one[at], other[at]]);
+                    }
+                }
+            } else {
+                for (step, target) in (step..).zip(target.chunks_exact_mut(width).take(some.len())) {
+                    for (col, element) in target.iter_mut().enumerate() {
+                        *element = right.get(step, first + col.min(cols - 1));
+                    }
+                }
+            }
+        }
+    }
 }

@@ -4,9 +4,9 @@
 //! is accumulated in `f32`, except those of `f64` and of integers. This crate is internal to aotload
 //! and promises no stable interface.
 //!
-//! The interface is safe. Inside, `unsafe` has four uses: `double` calls a library, `simd` has the
-//! intrinsics, `matrix` and `batch` split one output among threads, and `matmul` checks bounds once
-//! for each tile.
+//! The interface is safe. Inside, `unsafe` has three uses: `simd` and `matmul::tile` have the
+//! intrinsics, `matrix` and `batch` split one output among threads, and inner loops check their
+//! bounds once.
 
 #[cfg(not(all(target_arch = "x86_64", target_os = "linux")))]
 compile_error!("aotload runs on x86-64 Linux only");

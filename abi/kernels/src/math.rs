@@ -1,4 +1,4 @@
-//! Elementwise `f32` functions, within 1 ULP, written without branches so that they vectorize.
+//! Elementwise functions, within 1 ULP, written without branches so that they vectorize.
 //!
 //! Each is inlined into its caller, which should enable FMA and pass a whole vector's lanes.
 
@@ -111,6 +111,34 @@ fn exp_in_f32(x: f32) -> f32 {
 pub fn exp<const N: usize>(mut lanes: [f32; N]) -> [f32; N] {
     for lane in &mut lanes {
         *lane = exp_in_f32(*lane);
+    }
+    lanes
+}
+
+/// The exponential in `f64`, in the same steps as in `f32`.
+#[inline(always)]
+pub fn double_exp<const N: usize>(mut lanes: [f64; N]) -> [f64; N] {
+    /// What `LN_2` lacks of ln 2.
+    const LN_2_LOW: f64 = 2.3190468138462996e-17;
+    for lane in &mut lanes {
+        let vanishes = *lane < -746.0;
+        let x = if vanishes {
+            0.0
+        } else if *lane > 710.0 {
+            710.0
+        } else {
+            *lane
+        };
+        let rounded = x.mul_add(LOG2_E, ROUNDER);
+        let n = rounded - ROUNDER;
+        let (high, low) = (n.mul_add(-LN_2, x), n * -LN_2_LOW);
+        let r = high + low;
+        let series = polynomial(r, const { inverse_factorials::<12>(2, 1) });
+        let mantissa = 1.0 + (high + (r * r).mul_add(series, low));
+        let both_exponents = rounded.to_bits().wrapping_sub(ROUNDER.to_bits() - 2 * 1023);
+        let half = both_exponents >> 1;
+        let [first, second] = [half, both_exponents - half].map(|it| f64::from_bits(it << 52));
+        *lane = if vanishes { 0.0 } else { mantissa * first * second };
     }
     lanes
 }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::slice;
 
 use crate::float::specialize;
-use crate::simd::{Simd, dispatch};
+use crate::simd::{Simd, dispatch, prefetch};
 use crate::{Float, Isa};
 
 /// A matrix's type, size and strides. The strides are in bytes.
@@ -66,6 +66,15 @@ impl<'a> Matrix<'a> {
         self.transposed().rows(range).transposed()
     }
 
+    /// Whether all of its elements lie in its bytes.
+    #[inline(always)]
+    pub fn is_in_bounds(self) -> bool {
+        let Grid { float, rows, cols, row_stride, col_stride } = self.grid;
+        rows == 0
+            || cols == 0
+            || (rows - 1) * row_stride + (cols - 1) * col_stride + float.size() <= self.bytes.len()
+    }
+
     /// The bytes of a row, if the rows are dense.
     #[inline(always)]
     pub fn dense_row(self, row: usize) -> &'a [u8] {
@@ -102,6 +111,37 @@ impl<'a> Matrix<'a> {
     }
 
     /// Converts all rows into the start of `target`, one after the other.
+    #[inline(always)]
+    pub fn widen_rows<S: Simd>(self, simd: S, target: &mut [f32]) {
+        let Grid { rows, cols, row_stride, .. } = self.grid;
+        if cols < S::LANES || !self.grid.has_dense_rows() {
+            return (0..rows).for_each(
+                #[inline(always)]
+                |row| self.widen_row(simd, row, &mut target[row * cols..]),
+            );
+        }
+        assert!(self.is_in_bounds() && rows * cols <= target.len());
+        let (mut from, mut to, last) = (self.bytes.as_ptr(), target.as_mut_ptr(), cols - S::LANES);
+        specialize!(float = self.grid.float => for _ in 0..rows {
+            let mut col = 0;
+            loop {
+                // The processor does not see short rows coming.
+                prefetch(from.wrapping_add(8 * row_stride + col * float.size()));
+                // SAFETY: both have this row, and `LANES` elements of it from `col` on.
+                unsafe {
+                    let vector = simd.load_unchecked(float, from.add(col * float.size()));
+                    to.add(col).cast::<S::Vector>().write_unaligned(vector);
+                }
+                if col == last {
+                    break;
+                }
+                col = last.min(col + S::LANES);
+            }
+            (from, to) = (from.wrapping_add(row_stride), to.wrapping_add(cols));
+        });
+    }
+
+    /// [`Matrix::widen_rows`]
     pub fn widen(self, isa: Isa, target: &mut [f32]) {
         widen(isa, self, target);
     }
@@ -109,9 +149,7 @@ impl<'a> Matrix<'a> {
 
 dispatch! {
     fn widen<S>(simd, matrix: Matrix, target: &mut [f32]) {
-        for row in 0..matrix.grid.rows {
-            matrix.widen_row(simd, row, &mut target[row * matrix.grid.cols..]);
-        }
+        matrix.widen_rows(simd, target);
     }
 }
 
@@ -145,6 +183,7 @@ impl<'a> MatrixMut<'a> {
     }
 
     /// Rows that start `pitch` elements apart.
+    #[inline(always)]
     pub fn pitched(values: &'a mut [f32], shape @ [rows, cols]: [usize; 2], pitch: usize) -> Self {
         assert!(cols <= pitch && rows.checked_mul(pitch).is_some_and(|len| len <= values.len()));
         // SAFETY: the grid covers at most the borrowed slice, once; any bytes are a valid `f32`.
@@ -160,13 +199,13 @@ impl<'a> MatrixMut<'a> {
 
     /// Of the first element.
     #[inline(always)]
-    pub fn address(&self) -> *const u8 {
+    pub fn address(&self) -> *mut u8 {
         self.start.0
     }
 
     #[inline(always)]
     pub fn rows(&mut self, range: Range<usize>) -> MatrixMut<'_> {
-        assert!(range.end <= self.grid.rows);
+        assert!(range.start <= range.end && range.end <= self.grid.rows);
         let start = self.start.add(range.start * self.grid.row_stride);
         // SAFETY: the rows are ours, and we are borrowed for as long as the result lives.
         unsafe { MatrixMut::from_raw(start, Grid { rows: range.len(), ..self.grid }) }
@@ -177,6 +216,15 @@ impl<'a> MatrixMut<'a> {
         self.grid
     }
 
+    #[inline(always)]
+    pub fn cols(&mut self, range: Range<usize>) -> MatrixMut<'_> {
+        assert!(range.start <= range.end && range.end <= self.grid.cols);
+        let start = self.start.add(range.start * self.grid.col_stride);
+        // SAFETY: as above.
+        unsafe { MatrixMut::from_raw(start, Grid { cols: range.len(), ..self.grid }) }
+    }
+
+    #[inline(always)]
     pub fn transposed(self) -> Self {
         Self { grid: self.grid.transposed(), ..self }
     }

@@ -47,3 +47,17 @@ fn sin() {
 fn cos() {
     assert_within_one_ulp(math::cos, f64::cos);
 }
+
+#[test]
+fn double_exp() {
+    let edges = [0.0, -0.0, 709.78, 709.79, -745.1, -745.2, -708.5, f64::INFINITY, f64::MIN];
+    let spread = (0..=u64::MAX).step_by(0x1_2345_6789_abcd).map(f64::from_bits);
+    for x in spread.chain((-75_000..72_000).map(|it| f64::from(it) / 100.3)).chain(edges) {
+        let ([found], exact) = (math::double_exp([x]), x.exp());
+        let is_close = found.to_bits().abs_diff(exact.to_bits()) <= 1;
+        assert!(
+            if x.is_nan() { found.is_nan() } else { is_close },
+            "at {x:e}: {found:e} is not {exact:e}"
+        );
+    }
+}

@@ -12,8 +12,8 @@ on_each_isa!(any_shape_type_and_layout, dot_products);
 on_each_isa!(integers_are_exact, dot_products);
 
 /// With several blocks of the depth, and of the columns.
-const LARGE_SHAPES: [[usize; 3]; 4] =
-    [[130, 50, 2101], [50, 130, 2101], [17, 800, 70], [400, 270, 9]];
+const LARGE_SHAPES: [[usize; 3]; 5] =
+    [[130, 50, 2101], [50, 130, 2101], [17, 800, 70], [400, 270, 9], [300, 112, 1500]];
 
 fn integers_are_exact(isa: Isa) {
     let rng = &mut StdRng::seed_from_u64(4);

@@ -1,7 +1,8 @@
 //! The Sleef vector functions that an artifact's kernels call, for AVX2 and AVX-512.
 //!
 //! A name is `Sleef_`, the function, the vector type and an optional error bound: `Sleef_expf8_u10`.
-//! What language models use in `f32` is vectorized. The rest goes lane by lane through `f64`.
+//! What language models use in `f32` is vectorized, and so is `exp` in `f64`. The rest goes lane by
+//! lane through `f64`.
 
 #![expect(
     improper_ctypes_definitions,
@@ -46,7 +47,7 @@ macro_rules! sincos {
 struct Pair<Lanes>(Lanes, Lanes);
 
 macro_rules! sleef_functions {
-    ($($name:ident($($arg:ident),*) = $double:path $(, $single:expr)?;)*) => {
+    ($($name:ident($($arg:ident),*) = $double:path $(, $single:expr $(, $doubles:expr)?)?;)*) => {
         fn find_entry(function: &str, vector: &str) -> Option<*const ()> {
             Some(match function {
                 "sincos" => match vector {
@@ -56,7 +57,7 @@ macro_rules! sleef_functions {
                     _ => sincos!("avx512f", __m512d, f64, 8),
                 },
                 $(stringify!($name) => sleef_functions!(
-                    @vectors vector, ($($arg),*), $double $(, $single)?
+                    @vectors vector, ($($arg),*), $double $(, $single $(, $doubles)?)?
                 ),)*
                 _ => return None,
             })
@@ -67,19 +68,21 @@ macro_rules! sleef_functions {
             array::from_fn(|lane| $double($($arg[lane].into()),*) as f32))
     };
     (@vectors $vector:ident, ($($arg:ident),*), $double:path, $single:expr) => {
+        sleef_functions!(@vectors $vector, ($($arg),*), $double, $single,
+            array::from_fn(|lane| $double($($arg[lane]),*)))
+    };
+    (@vectors $vector:ident, ($($arg:ident),*), $double:path, $single:expr, $doubles:expr) => {
         match $vector {
             "f8" => entry!("avx2,fma", __m256, [f32; 8], |$($arg),*| $single),
             "f16" => entry!("avx512f", __m512, [f32; 16], |$($arg),*| $single),
-            "d4" => entry!("avx2,fma", __m256d, [f64; 4], |$($arg),*|
-                array::from_fn(|lane| $double($($arg[lane]),*))),
-            _ => entry!("avx512f", __m512d, [f64; 8], |$($arg),*|
-                array::from_fn(|lane| $double($($arg[lane]),*))),
+            "d4" => entry!("avx2,fma", __m256d, [f64; 4], |$($arg),*| $doubles),
+            _ => entry!("avx512f", __m512d, [f64; 8], |$($arg),*| $doubles),
         }
     };
 }
 
 sleef_functions! {
-    exp(x) = libm::exp, math::exp(x);
+    exp(x) = libm::exp, math::exp(x), math::double_exp(x);
     log(x) = libm::log, math::log(x);
     tanh(x) = libm::tanh, math::tanh(x);
     erf(x) = libm::erf, math::erf(x);

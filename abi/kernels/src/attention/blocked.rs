@@ -9,9 +9,9 @@ use super::{Head, Part, keys_seen, normalizer};
 use crate::Error;
 use crate::math::exp_of_negative;
 use crate::matmul::{
-    Ahead, Block, Epilogue, GRAIN, Kernel, Operand, PACK_SPACE, Panels, Sums, write_transposed,
+    Ahead, Block, Epilogue, GRAIN, Kernel, PACK_SPACE, Panels, Rows, Start, write_transposed,
 };
-use crate::matrix::{Matrix, blocks};
+use crate::matrix::{Matrix, MatrixMut, blocks};
 use crate::scratch::Scratch;
 use crate::simd::{MAX_LANES, Simd, dispatch};
 
@@ -41,9 +41,9 @@ pub(super) fn attend(
 ) -> Result<(), Error> {
     let (isa, seen) = (kernel.isa, keys_seen(parts));
     let (width, value_width) = (head.keys.grid.cols, head.values.grid.cols);
-    let result_rows = value_width.next_multiple_of(GRAIN);
+    let result_rows = value_width.next_multiple_of(MAX_LANES);
     let state_len = (width + result_rows + 2) * kernel.width();
-    let score_len = (MOST_KEYS + kernel.height()) * kernel.width();
+    let score_len = MOST_KEYS * kernel.width();
     let [states, key_space, value_space, scores, biases, space] = scratch.take_parts([
         parts.len() * state_len,
         MOST_KEYS * width,
@@ -86,7 +86,7 @@ pub(super) fn attend(
                 kernel,
                 keys.rows(within.clone()),
                 (state.queries, lanes),
-                (scores, false),
+                (scores, Start::Zero),
                 ahead,
             );
             let biased = mask.biases.filter(|_| mask.first_biased < own.end).map(|all| {
@@ -110,7 +110,7 @@ pub(super) fn attend(
                 kernel,
                 values.rows(within).transposed(),
                 (scores, lanes),
-                (state.results, true),
+                (state.results, Start::Continue),
                 ahead,
             );
         }
@@ -123,17 +123,26 @@ pub(super) fn attend(
             part.log_sums.write(row, 0, log_sum);
             *sum = factor;
         }
-        let factors = Matrix::pitched(state.sums, [value_width, rows], 0).transposed();
-        let epilogue = Epilogue { scales: Some(factors), ..Epilogue::PLAIN };
+        scale_columns(isa, state.results, state.sums);
         write_transposed(
             isa,
-            &epilogue,
+            &Epilogue::PLAIN,
             (state.results, state.lanes),
             space,
             part.output.rows(0..rows),
         );
     }
     Ok(())
+}
+
+dispatch! {
+    fn scale_columns<S>(simd, rows: &mut [f32], factors: &[f32]) {
+        for row in rows.chunks_exact_mut(factors.len()) {
+            for (values, factors) in row.chunks_exact_mut(S::LANES).zip(factors.chunks_exact(S::LANES)) {
+                simd.store(simd.mul(simd.load(values), simd.load(factors)), values);
+            }
+        }
+    }
 }
 
 /// A dense copy in `f32`. The rows of one head usually lie too far apart for the caches.
@@ -143,16 +152,17 @@ fn widened<'a>(kernel: Kernel, matrix: Matrix, space: &'a mut [f32]) -> Matrix<'
 }
 
 /// Any number of rows times one panel.
+#[inline(always)]
 fn multiply(
     kernel: Kernel,
     rows: Matrix,
-    panel @ (_, lanes): (&[f32], usize),
-    (sums, continues): (&mut [f32], bool),
+    (panel, lanes): (&[f32], usize),
+    (sums, start): (&mut [f32], Start),
     ahead: &mut [Ahead; 2],
 ) {
+    let mut sums = MatrixMut::pitched(sums, [rows.grid.rows, lanes], lanes);
     for tile in blocks(rows.grid.rows, kernel.height()) {
-        let sums = Sums { values: &mut sums[tile.start * lanes..], pitch: lanes, continues };
-        kernel.multiply(rows.rows(tile), panel, sums, ahead);
+        kernel.multiply(rows.rows(tile.clone()), panel, start, sums.rows(tile), ahead);
     }
 }
 

@@ -43,31 +43,31 @@ struct Filter<'a> {
     bias: &'a [f32],
 }
 
-/// A tap's inputs and its weights, each with all the channels.
-type Tap<'a> = (&'a [u8], &'a [f32]);
+/// Where a tap's inputs lie, in bytes after the window's corner, and where its weights do.
+type Tap = [usize; 2];
 
 dispatch! {
     fn compute<S>(simd, window: &Window, filter: Filter, positions: Range<usize>, sums: &mut [f32], output: MatrixMut) {
-        let (mut output, input, channels) = (output, window.input, filter.bias.len());
-        let mut taps: Vec<Tap> = Vec::new();
+        let (mut output, Matrix { bytes, grid }, channels) = (output, window.input, filter.bias.len());
+        // They are found again only at the edges.
+        let (mut taps, mut are_inner) = (Vec::<Tap>::new(), false);
         for (row, at) in window.coordinates(positions).enumerate() {
-            taps.clear();
-            window.runs(at, #[inline(always)] |run, source| {
-                let Some(source) = source else { return };
-                for (tap, position) in run.zip(source..) {
-                    taps.push((&input.bytes[position * input.grid.row_stride..], &filter.weights[tap * channels..]));
-                }
-            });
-            specialize!(float = input.grid.float => {
+            let corner = window.inner_corner(at);
+            if corner.is_none() || !are_inner {
+                find_taps(window, at, corner.unwrap_or(0), &mut taps);
+                are_inner = corner.is_some();
+            }
+            let inputs = &bytes[corner.unwrap_or(0) * grid.row_stride..];
+            specialize!(float = grid.float => {
                 let mut done = 0;
-                if input.grid.has_dense_rows() {
-                    done = weigh::<S, 4>(simd, float, &taps, filter.bias, done, sums);
-                    done = weigh::<S, 2>(simd, float, &taps, filter.bias, done, sums);
-                    done = weigh::<S, 1>(simd, float, &taps, filter.bias, done, sums);
+                if grid.has_dense_rows() {
+                    done = weigh::<S, 4>(simd, (float, inputs), &taps, filter, done, sums);
+                    done = weigh::<S, 2>(simd, (float, inputs), &taps, filter, done, sums);
+                    done = weigh::<S, 1>(simd, (float, inputs), &taps, filter, done, sums);
                 }
-                for (channel, sum) in sums.iter_mut().enumerate().skip(done) {
-                    let term = |(inputs, weights): &Tap| float.read(&inputs[channel * input.grid.col_stride..]) * weights[channel];
-                    *sum = filter.bias[channel] + taps.iter().map(term).sum::<f32>();
+                for channel in done..channels {
+                    let term = |[input, weight]: &Tap| float.read(&inputs[input + channel * grid.col_stride..]) * filter.weights[weight + channel];
+                    sums[channel] = filter.bias[channel] + taps.iter().map(term).sum::<f32>();
                 }
             });
             output.write_row(simd, row, sums);
@@ -75,22 +75,36 @@ dispatch! {
     }
 }
 
+fn find_taps(window: &Window, at: [usize; 3], corner: usize, taps: &mut Vec<Tap>) {
+    let grid = window.input.grid;
+    taps.clear();
+    window.runs(at, |run, source| {
+        let Some(source) = source else { return };
+        taps.extend(
+            run.zip(source - corner..)
+                .map(|(tap, position)| [position * grid.row_stride, tap * grid.cols]),
+        );
+    });
+}
+
 /// Does the channels from `start` on, `VECTORS` vectors at a time, and returns where it stopped.
 #[inline(always)]
 fn weigh<S: Simd, const VECTORS: usize>(
     simd: S,
-    float: Float,
+    (float, inputs): (Float, &[u8]),
     taps: &[Tap],
-    bias: &[f32],
+    Filter { weights, bias }: Filter,
     mut start: usize,
     sums: &mut [f32],
 ) -> usize {
     let width = VECTORS * S::LANES;
     while start + width <= bias.len() {
+        let (inputs, weights) =
+            (inputs.get(start * float.size()..).unwrap_or_default(), &weights[start..]);
         let mut vectors = [simd.splat(0.0); VECTORS];
-        for (inputs, weights) in taps {
-            let inputs = &inputs[start * float.size()..(start + width) * float.size()];
-            let weights = &weights[start..start + width];
+        for &[input, weight] in taps {
+            let (inputs, weights) =
+                (&inputs[input..][..width * float.size()], &weights[weight..][..width]);
             for (at, sum) in vectors.iter_mut().enumerate() {
                 let inputs = simd.widen(float, &inputs[at * S::LANES * float.size()..]);
                 *sum = simd.mul_add(inputs, simd.load(&weights[at * S::LANES..]), *sum);

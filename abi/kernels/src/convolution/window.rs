@@ -5,7 +5,7 @@ use std::ops::Range;
 use bytemuck::cast_slice_mut;
 
 use super::Axis;
-use crate::matmul::{Ahead, Block, Kernel, Operand, Panels, Space, Word, pack_lines};
+use crate::matmul::{Ahead, Block, Kernel, Operand, Panels, Rows, Space, Word, pack_lines};
 use crate::matrix::{Grid, Matrix};
 use crate::simd::dispatch;
 
@@ -33,6 +33,20 @@ impl Window<'_> {
             };
             at
         })
+    }
+
+    /// The input position of the first tap at `at`, if no tap is padding. All such windows are alike.
+    #[inline(always)]
+    pub fn inner_corner(&self, at: [usize; 3]) -> Option<usize> {
+        let mut corner = 0;
+        for (axis, at) in self.axes.iter().zip(at) {
+            let first = (at * axis.stride).checked_sub(axis.padding)?;
+            if self.transposed || first + (axis.taps - 1) * axis.dilation >= axis.input {
+                return None;
+            }
+            corner = corner * axis.input + first;
+        }
+        Some(corner)
     }
 
     /// Calls `visit` with all the taps in turn, in runs. With each run goes the first of the
@@ -65,7 +79,7 @@ impl Panels for Window<'_> {
     }
 }
 
-impl Operand for Window<'_> {
+impl Rows for Window<'_> {
     fn words<'a>(&'a self, kernel: Kernel, block: Block, mut space: Space<'a>) -> Matrix<'a> {
         gather(kernel.isa, self, kernel.word, &block, &mut space);
         space.into_matrix(kernel.word, &block)
@@ -75,7 +89,9 @@ impl Operand for Window<'_> {
     fn ahead(&self, _: Block) -> Ahead {
         Ahead::NONE
     }
+}
 
+impl Operand for Window<'_> {
     fn costs(&self, _: Word) -> [usize; 2] {
         [6, 20]
     }
@@ -87,7 +103,17 @@ dispatch! {
         let (channels, size) = (grid.cols, word.element_size());
         // Then the channels of consecutive positions are one row.
         let is_packed = grid.has_dense_rows() && grid.row_stride == channels * grid.float.size();
+        let [planes, rows, cols] = window.axes;
+        let (run_len, run_count) = (cols.taps * channels, planes.taps * rows.taps);
+        let has_short_runs = is_packed && word == Word::F32 && planes.taps == 1 && cols.dilation == 1
+            && (S::LANES..=16 * S::LANES).contains(&run_len) && depth.len() == run_count * run_len;
+        let run_pitch = rows.dilation * cols.input * grid.row_stride;
         for (at, words) in window.coordinates(block.lines.clone()).zip(space.rows(word, block)) {
+            if has_short_runs && let Some(corner) = window.inner_corner(at) {
+                let runs = Grid { rows: run_count, cols: run_len, row_stride: run_pitch, col_stride: grid.float.size(), ..grid };
+                Matrix { bytes: &bytes[corner * grid.row_stride..], grid: runs }.widen_rows(simd, words);
+                continue;
+            }
             window.runs(at, #[inline(always)] |taps, source| {
                 let run = taps.start * channels..taps.end * channels;
                 let (mut start, end) = (run.start.max(depth.start), run.end.min(depth.end));

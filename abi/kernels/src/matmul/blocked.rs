@@ -11,7 +11,8 @@ use bytemuck::cast_slice_mut;
 
 use super::operand::shifted;
 use super::{
-    Ahead, Block, Epilogue, GRAIN, Kernel, Operand, PACK_SPACE, Panels, Space, Sums, Word, epilogue,
+    Ahead, Block, Epilogue, GRAIN, Kernel, Operand, PACK_SPACE, Panels, Rows, Space, Start, Word,
+    epilogue,
 };
 use crate::matrix::{Matrix, MatrixMut, blocks};
 use crate::scratch::Scratch;
@@ -33,7 +34,7 @@ const TRANSPOSED_ROWS: usize = 2 * GRAIN;
 /// A matmul whose operands have their roles.
 pub(crate) struct Blocked<'a> {
     pub kernel: Kernel,
-    pub rows: &'a dyn Operand,
+    pub rows: &'a dyn Rows,
     pub columns: &'a dyn Panels,
     /// The length of each sum.
     pub depth: usize,
@@ -168,8 +169,15 @@ impl Blocked<'_> {
         let Task { rows, cols, mut output, packed: shared } = task;
         let (kernel @ Kernel { isa, word }, height) = (self.kernel, self.kernel.height());
         let pitch = cols.len().next_multiple_of(isa.lanes());
+        // Where it can be, the sums are formed in the output, with no epilogue.
+        let can_be_direct = !self.is_transposed && pitch == cols.len() && word != Word::I8Quad;
+        let direct = self
+            .epilogue
+            .block(rows.clone(), cols.clone())
+            .as_start(output.grid())
+            .filter(|_| can_be_direct);
         let group_len = if self.is_transposed { TRANSPOSED_ROWS } else { height };
-        let keeps_sums = depth_len < self.depth;
+        let keeps_sums = depth_len < self.depth && direct.is_none();
         let kept_rows = if keeps_sums { rows.len().next_multiple_of(group_len) } else { group_len };
         let row_pitch = word.count(depth_len) + MAX_LANES;
         let [space, sums, own] = scratch.take_parts([
@@ -193,9 +201,9 @@ impl Blocked<'_> {
             for group in blocks(rows.len(), group_len) {
                 let sums = &mut sums[if keeps_sums { group.start * pitch } else { 0 }..];
                 let results = output.rows(group.clone());
-                let results = if self.is_transposed { results.transposed() } else { results };
+                let mut results = if self.is_transposed { results.transposed() } else { results };
                 let mut ahead = [Ahead::NONE; 2];
-                if is_last {
+                if is_last || direct.is_some() {
                     ahead[1] = Ahead::of(results.address(), results.grid());
                 }
                 for tile in blocks(group.len(), height) {
@@ -210,14 +218,21 @@ impl Blocked<'_> {
                     let words =
                         self.rows.words(kernel, block, Space { words: space, pitch: row_pitch });
                     let sums = &mut sums[tile.start * pitch..];
+                    let mut target = match direct {
+                        Some(_) => results.rows(tile.clone()),
+                        None => MatrixMut::pitched(sums, [tile.len(), pitch], pitch),
+                    };
                     for panel in kernel.panels(cols.len()) {
-                        let start = panel.start * panel_steps + first_step * panel.len();
-                        let sums = Sums {
-                            values: &mut sums[panel.start..],
-                            pitch,
-                            continues: depth.start > 0,
+                        let start = match direct {
+                            _ if depth.start > 0 => Start::Continue,
+                            Some(Some(addend)) => {
+                                Start::From(addend.rows(group.clone()).cols(panel.clone()))
+                            }
+                            _ => Start::Zero,
                         };
-                        kernel.multiply(words, (&packed[start..], panel.len()), sums, &mut ahead);
+                        let packed =
+                            &packed[panel.start * panel_steps + first_step * panel.len()..];
+                        kernel.multiply(words, packed, start, target.cols(panel), &mut ahead);
                     }
                     if word == Word::I8Quad {
                         take_back_offset(isa, words, sums, pitch);
@@ -227,7 +242,7 @@ impl Blocked<'_> {
                 if is_last && self.is_transposed {
                     let terms = self.epilogue.block(cols.clone(), group);
                     epilogue::write_transposed(isa, &terms, (sums, pitch), space, results);
-                } else if is_last {
+                } else if is_last && direct.is_none() {
                     let terms = self.epilogue.block(group, cols.clone());
                     epilogue::write(isa, &terms, (sums, pitch), space, results);
                 }

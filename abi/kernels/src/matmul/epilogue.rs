@@ -2,7 +2,9 @@
 
 use std::ops::Range;
 
-use crate::matrix::{Matrix, MatrixMut, blocks};
+use crate::Float;
+use crate::float::specialize;
+use crate::matrix::{Grid, Matrix, MatrixMut, blocks};
 use crate::simd::{MAX_LANES, Simd, dispatch};
 
 /// `alpha * scales * sums + beta * addend`. With none of them, the sums' bits are kept.
@@ -37,6 +39,28 @@ impl<'a> Epilogue<'a> {
         self.map(|term| term.rows(rows.clone()).cols(cols.clone()))
     }
 
+    /// Where the sums must start, if tiles can then leave them in `output` as they are.
+    pub fn as_start(self, output: Grid) -> Option<Option<Matrix<'a>>> {
+        let is_dense_f32 = |grid: Grid| grid.float == Float::F32 && grid.col_stride == 4;
+        let is_plain = self.alpha == 1.0 && self.scales.is_none() && is_dense_f32(output);
+        let can_start =
+            self.addend.is_none_or(|(beta, term)| beta == 1.0 && is_dense_f32(term.grid));
+        (is_plain && can_start).then_some(self.addend.map(|(_, term)| term))
+    }
+
+    /// A row's factors and addends, each in half of `space`, which has those of the row before.
+    #[inline(always)]
+    fn read_row<S: Simd>(self, simd: S, row: usize, space: &mut [f32]) -> Option<[&[f32]; 2]> {
+        if self.alpha == 1.0 && self.scales.is_none() && self.addend.is_none() {
+            return None;
+        }
+        let (factors, addends) = space.split_at_mut(space.len() / 2);
+        read_term(simd, (self.alpha, self.scales, 1.0), row, factors);
+        let (beta, term) = self.addend.unzip();
+        read_term(simd, (beta.unwrap_or(0.0), term, 0.0), row, addends);
+        Some([factors, addends])
+    }
+
     /// Fills `output`. The rows of `sums` are `pitch` apart, padded to whole vectors, and used up.
     #[inline(always)]
     pub fn write<S: Simd>(
@@ -47,16 +71,10 @@ impl<'a> Epilogue<'a> {
         mut output: MatrixMut,
     ) {
         let (rows, cols) = (output.grid().rows, output.grid().cols);
-        let is_plain = self.alpha == 1.0 && self.scales.is_none() && self.addend.is_none();
         let padded = cols.next_multiple_of(S::LANES);
-        let (factors, addends) = space[..2 * padded].split_at_mut(padded);
-        let factor = (self.alpha, self.scales, 1.0);
-        let addend = self.addend.map_or((0.0, None, 0.0), |(beta, term)| (beta, Some(term), 0.0));
         for row in 0..rows {
             let sums = &mut sums[row * pitch..][..padded];
-            if !is_plain {
-                read_term(simd, factor, row, factors);
-                read_term(simd, addend, row, addends);
+            if let Some([factors, addends]) = self.read_row(simd, row, &mut space[..2 * padded]) {
                 let terms = factors.chunks_exact(S::LANES).zip(addends.chunks_exact(S::LANES));
                 for (sums, (factors, addends)) in sums.chunks_exact_mut(S::LANES).zip(terms) {
                     let result =
@@ -106,12 +124,58 @@ dispatch! {
         let ((sums, pitch), mut output) = (sums, output);
         let (rows, cols) = (output.grid().rows, output.grid().cols);
         let padded = cols.next_multiple_of(S::LANES);
+        let is_by_column = |term: Matrix| term.grid.row_stride == 0;
+        if cols == padded && output.grid().has_dense_rows() && epilogue.scales.is_none_or(is_by_column) && epilogue.addend.is_none_or(|(_, it)| is_by_column(it)) {
+            let terms = epilogue.read_row(simd, 0, &mut space[..2 * padded]);
+            return specialize!(float = output.grid().float => transpose_into(simd, float, (sums, pitch), terms, output));
+        }
         let (turned, space) = space.split_at_mut(S::LANES * padded);
         for some in blocks(rows, S::LANES) {
             for col in (0..cols).step_by(S::LANES) {
-                simd.copy_transposed((&sums[col * pitch + some.start..], pitch), (&mut turned[col..], padded));
+                let square = simd.load_transposed(&sums[col * pitch + some.start..], pitch);
+                for (row, &vector) in square[..S::LANES].iter().enumerate() {
+                    simd.store(vector, &mut turned[row * padded + col..]);
+                }
             }
             epilogue.block(some.clone(), 0..cols).write(simd, (turned, padded), space, output.rows(some));
+        }
+    }
+}
+
+/// Writes each square from the registers. `terms` are each column's factor and addend.
+#[inline(always)]
+fn transpose_into<S: Simd>(
+    simd: S,
+    float: Float,
+    (sums, pitch): (&[f32], usize),
+    terms: Option<[&[f32]; 2]>,
+    mut output: MatrixMut,
+) {
+    let Grid { rows, cols, row_stride, .. } = output.grid();
+    assert!(
+        output.grid().float == float
+            && output.grid().has_dense_rows()
+            && cols.is_multiple_of(S::LANES)
+    );
+    for some in blocks(rows, S::LANES) {
+        let first = output.rows(some.clone()).address();
+        for col in (0..cols).step_by(S::LANES) {
+            let mut square = simd.load_transposed(&sums[col * pitch + some.start..], pitch);
+            if let Some([factors, addends]) = terms {
+                let (factors, addends) = (simd.load(&factors[col..]), simd.load(&addends[col..]));
+                for sums in &mut square[..S::LANES] {
+                    *sums = simd.mul_add(*sums, factors, addends);
+                }
+            }
+            for (row, &results) in square[..S::LANES].iter().enumerate() {
+                if row < some.len() {
+                    let start = first.wrapping_add(row * row_stride + col * float.size());
+                    // SAFETY: the row is one of the output's, dense, and has these columns.
+                    simd.narrow(float, results, unsafe {
+                        std::slice::from_raw_parts_mut(start, S::LANES * float.size())
+                    });
+                }
+            }
         }
     }
 }

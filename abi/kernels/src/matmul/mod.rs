@@ -8,8 +8,8 @@ mod tile;
 mod word;
 
 pub(crate) use epilogue::{Epilogue, write_transposed};
-pub(crate) use operand::{Block, Operand, PACK_SPACE, Panels, Space, pack_lines};
-pub(crate) use tile::{Ahead, GRAIN, Kernel, Sums};
+pub(crate) use operand::{Block, Operand, PACK_SPACE, Panels, Rows, Space, pack_lines};
+pub(crate) use tile::{Ahead, GRAIN, Kernel, Start};
 pub(crate) use word::Word;
 
 use crate::matrix::{Matrix, MatrixMut};

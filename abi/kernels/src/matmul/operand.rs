@@ -32,15 +32,18 @@ pub(crate) trait Panels: Sync {
     fn pack(&self, kernel: Kernel, block: Block, space: &mut [f32], panel: &mut [f32]);
 }
 
-/// What can be either side.
-pub(crate) trait Operand: Panels {
+/// What can be the side whose words are broadcast.
+pub(crate) trait Rows: Sync {
     /// The block as a row of words for each line: in place, or in `space`, a `pitch` apart.
     fn words<'a>(&'a self, kernel: Kernel, block: Block, space: Space<'a>) -> Matrix<'a>;
 
     /// What to prefetch for a block, which may reach past the last line.
     fn ahead(&self, block: Block) -> Ahead;
+}
 
-    /// For each element, what [`Operand::words`] and [`Panels::pack`] cost, in multiply-adds.
+/// What can be either side.
+pub(crate) trait Operand: Rows + Panels {
+    /// For each element, what [`Rows::words`] and [`Panels::pack`] cost, in multiply-adds.
     fn costs(&self, word: Word) -> [usize; 2];
 }
 
@@ -88,7 +91,7 @@ impl Panels for Matrix<'_> {
     }
 }
 
-impl Operand for Matrix<'_> {
+impl Rows for Matrix<'_> {
     fn words<'a>(&'a self, kernel: Kernel, block: Block, mut space: Space<'a>) -> Matrix<'a> {
         let source = self.block(&block);
         kernel.word.view(source).unwrap_or_else(move || {
@@ -102,7 +105,9 @@ impl Operand for Matrix<'_> {
         let source = self.block(&Block { lines, depth });
         Ahead::of(source.bytes.as_ptr(), source.grid)
     }
+}
 
+impl Operand for Matrix<'_> {
     fn costs(&self, word: Word) -> [usize; 2] {
         let converting = if word.view(*self).is_some() { 0 } else { 4 };
         match (self.grid.has_dense_rows(), self.is_step_major()) {
@@ -123,7 +128,7 @@ dispatch! {
 
 /// [`Panels::pack`], by transposing the operand's rows of words.
 pub(crate) fn pack_lines(
-    operand: &dyn Operand,
+    operand: &dyn Rows,
     kernel: Kernel,
     block: Block,
     space: &mut [f32],

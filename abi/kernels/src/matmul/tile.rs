@@ -3,13 +3,13 @@
 //! A row's words are broadcast one by one, so they may lie anywhere. A panel is `[step][column]`,
 //! and a few vectors wide.
 
-use std::arch::x86_64::*;
+use std::arch::{asm, x86_64::*};
 use std::iter;
 use std::mem::transmute;
 use std::ops::Range;
 
 use super::Word;
-use crate::matrix::{Grid, Matrix};
+use crate::matrix::{Grid, Matrix, MatrixMut};
 use crate::simd::{Avx2, Avx512, CACHE_LINE, Level, MAX_LANES, Portable, Simd, Support};
 use crate::simd::{prefetch, prefetch_far};
 use crate::{Float, Isa};
@@ -27,12 +27,14 @@ pub(crate) struct Kernel {
     pub word: Word,
 }
 
-/// Where a tile's sums go. There must be room for the kernel's height in rows.
-pub(crate) struct Sums<'a> {
-    pub values: &'a mut [f32],
-    pub pitch: usize,
-    /// Whether they start from the values that are there, and not from zero.
-    pub continues: bool,
+/// Where a tile's sums start from.
+#[derive(Clone, Copy)]
+pub(crate) enum Start<'a> {
+    Zero,
+    /// The values that are in their place.
+    Continue,
+    /// Dense rows of `f32`.
+    From(Matrix<'a>),
 }
 
 impl Kernel {
@@ -62,31 +64,51 @@ impl Kernel {
         })
     }
 
-    /// `rows × panel`. The panel is `width` wide, and has a step for each word of a row.
+    /// `sums = start + rows × panel`. The sums are dense rows of `f32`, as wide as the panel.
     #[inline(always)]
     pub fn multiply(
         self,
         rows: Matrix,
-        (panel, width): (&[f32], usize),
-        sums: Sums,
+        panel: &[f32],
+        start: Start,
+        sums: MatrixMut,
         ahead: &mut [Ahead; 2],
     ) {
-        let Grid { float, rows: count, cols: steps, row_stride, col_stride } = rows.grid;
+        let Grid { rows: count, cols: width, row_stride: pitch, .. } = sums.grid();
         let vectors = width >> self.isa.lanes().trailing_zeros();
-        assert!(float == Float::F32 && (1..=self.height()).contains(&count));
-        assert!(
-            steps == 0
-                || (count - 1) * row_stride + (steps - 1) * col_stride + 4 <= rows.bytes.len()
-        );
+        let holds_sums = |grid: Grid| {
+            (grid.float, grid.rows, grid.cols, grid.col_stride) == (Float::F32, count, width, 4)
+        };
+        assert!((1..=self.height()).contains(&count) && holds_sums(sums.grid()));
         assert!(vectors > 0 && width == vectors * self.isa.lanes() && width <= self.width());
-        assert!(steps * width <= panel.len());
-        assert!((self.height() - 1) * sums.pitch + width <= sums.values.len());
-        let tile = &mut Tile { rows, panel: panel.as_ptr(), vectors, sums, ahead };
+        assert!(rows.grid.float == Float::F32 && rows.grid.rows == count);
+        let second_word = if self.word == Word::F64 { 4 } else { 0 };
+        assert!(Matrix { bytes: &rows.bytes[second_word..], ..rows }.is_in_bounds());
+        assert!(rows.grid.cols * width <= panel.len());
+        let start = match start {
+            Start::Zero => None,
+            Start::Continue => Some((sums.address().cast_const(), pitch)),
+            Start::From(values) => {
+                assert!(holds_sums(values.grid) && values.is_in_bounds());
+                Some((values.bytes.as_ptr(), values.grid.row_stride))
+            }
+        };
+        let tile = &mut Tile {
+            rows,
+            panel: panel.as_ptr(),
+            vectors,
+            start,
+            sums: (sums.address(), pitch),
+            ahead,
+        };
         let Isa { level, bf16, vnni } = self.isa;
         // SAFETY: the tile's bounds were checked. The tokens and `Present` prove the features.
         unsafe {
             match (level, self.word) {
                 (Level::Portable, Word::F32) => portable_fma(Portable, tile),
+                (Level::Portable, Word::F64) => portable_double(Portable, tile),
+                (Level::Avx2(simd), Word::F64) => avx2_double(simd, tile),
+                (Level::Avx512(simd), Word::F64) => avx512_double(simd, tile),
                 (Level::Avx2(simd), Word::F32) => avx2_fma(simd, tile),
                 (Level::Avx2(simd), Word::I16Pair) => avx2_madd(simd, tile),
                 (Level::Avx2(simd), Word::I8Quad) if vnni == Support::Present => {
@@ -154,26 +176,49 @@ struct Tile<'a> {
     rows: Matrix<'a>,
     panel: *const f32,
     vectors: usize,
-    sums: Sums<'a>,
+    /// The first row, and the bytes from row to row.
+    start: Option<(*const u8, usize)>,
+    sums: (*mut u8, usize),
     ahead: &'a mut [Ahead; 2],
 }
 
 /// Compiles the tiles around an instruction that adds the products of `row` and `panel` to `sum`.
+/// Every lane of `row` has the word at a pointer, unless `reading` fills it from an `f64` there.
 macro_rules! tiles {
-    ($($name:ident($simd:ident: $S:ty $(, $features:literal)?) = |$row:ident, $panel:ident, $sum:ident| $dot:expr;)*) => {$(
+    ($($name:ident($simd:ident: $S:ty $(, $features:literal)?) = |$row:ident, $panel:ident, $sum:ident| $dot:expr $(, reading |$word:ident| $read:expr)?;)*) => {$(
         $(#[target_feature(enable = $features)])?
         #[inline(never)]
         unsafe fn $name($simd: $S, tile: &mut Tile) {
             // SAFETY: the caller has checked the tile. Vectors of one width hold any bits.
-            unsafe { tile.of_any_size($simd, #[inline(always)] |$row, $panel, $sum| $dot) }
+            unsafe {
+                tile.of_any_size($simd, #[inline(always)] |word, $panel, $sum| {
+                    let $row = tiles!(@read $simd, word $(, $word, $read)?);
+                    $dot
+                })
+            }
         }
     )*};
+    (@read $simd:ident, $pointer:ident) => { $simd.splat($pointer.cast::<f32>().read_unaligned()) };
+    (@read $simd:ident, $pointer:ident, $word:ident, $read:expr) => {{
+        let $word = $pointer.cast::<f64>().read_unaligned();
+        $read
+    }};
 }
 
 tiles! {
     portable_fma(simd: Portable) = |row, panel, sum| simd.mul_add(row, panel, sum);
     avx2_fma(simd: Avx2, "avx2,fma") = |row, panel, sum| simd.mul_add(row, panel, sum);
     avx512_fma(simd: Avx512, "avx512f") = |row, panel, sum| simd.mul_add(row, panel, sum);
+    portable_double(simd: Portable) = |row, panel, sum| {
+        let [panel, sum]: [[f64; 2]; 2] = bytemuck::cast([panel, sum]);
+        bytemuck::cast([0, 1].map(|lane| row * panel[lane] + sum[lane]))
+    }, reading |double| double;
+    avx2_double(simd: Avx2, "avx2,fma") = |row, panel, sum| {
+        _mm256_castpd_ps(_mm256_fmadd_pd(row, _mm256_castps_pd(panel), _mm256_castps_pd(sum)))
+    }, reading |double| _mm256_set1_pd(double);
+    avx512_double(simd: Avx512, "avx512f") = |row, panel, sum| {
+        _mm512_castpd_ps(_mm512_fmadd_pd(row, _mm512_castps_pd(panel), _mm512_castps_pd(sum)))
+    }, reading |double| _mm512_set1_pd(double);
     avx2_madd(simd: Avx2, "avx2") = |row, panel, sum| {
         let products = _mm256_madd_epi16(_mm256_castps_si256(row), _mm256_castps_si256(panel));
         _mm256_castsi256_ps(_mm256_add_epi32(_mm256_castps_si256(sum), products))
@@ -206,7 +251,7 @@ crate::simd::dispatch! {
         unsafe {
             tile.of_any_size(simd, #[inline(always)] |row, panel, sum| {
                 let mut lanes = [[0.0; MAX_LANES]; 3];
-                simd.store(row, &mut lanes[0]);
+                lanes[0].fill(row.cast::<f32>().read_unaligned());
                 simd.store(panel, &mut lanes[1]);
                 simd.store(sum, &mut lanes[2]);
                 lanewise(word, &mut lanes, S::LANES);
@@ -223,7 +268,7 @@ impl Tile<'_> {
     unsafe fn of_any_size<S: Simd>(
         &mut self,
         simd: S,
-        dot: impl Fn(S::Vector, S::Vector, S::Vector) -> S::Vector,
+        dot: impl Fn(*const u8, S::Vector, S::Vector) -> S::Vector,
     ) {
         let is_wide = S::LANES == MAX_LANES;
         // SAFETY: the caller's promise, and no size is more than the kernel's.
@@ -242,12 +287,12 @@ impl Tile<'_> {
     }
 
     /// # Safety
-    /// As above. The panel must have `VECTORS` vectors, and the sums room for `ROWS` rows.
+    /// As above. The panel must have `VECTORS` vectors.
     #[inline(always)]
     unsafe fn of_size<S: Simd, const ROWS: usize, const VECTORS: usize>(
         &mut self,
         simd: S,
-        dot: impl Fn(S::Vector, S::Vector, S::Vector) -> S::Vector,
+        dot: impl Fn(*const u8, S::Vector, S::Vector) -> S::Vector,
     ) {
         let Matrix { bytes, grid } = self.rows;
         // Past the last row, the tile repeats it.
@@ -255,36 +300,56 @@ impl Tile<'_> {
         for (at, row) in rows.iter_mut().enumerate() {
             *row = row.wrapping_add(at.min(grid.rows - 1) * grid.row_stride);
         }
-        let (target, pitch) = (self.sums.values.as_mut_ptr(), self.sums.pitch);
         let mut sums = [[simd.splat(0.0); VECTORS]; ROWS];
         let (mut panel, mut offset, mut steps_left) = (self.panel, 0, grid.cols);
         // SAFETY: it takes one step for each word of a row, and all else is the caller's promise.
         unsafe {
             macro_rules! step {
-                () => {
+                ($offset:expr) => {
                     let mut vectors = [simd.splat(0.0); VECTORS];
                     for (at, vector) in vectors.iter_mut().enumerate() {
                         *vector = simd.load_unchecked(Float::F32, panel.add(at * S::LANES).cast());
                     }
-                    for line in (0..VECTORS * S::LANES).step_by(MAX_LANES) {
+                    for line in
+                        (0..if VECTORS > 1 { VECTORS * S::LANES } else { 0 }).step_by(MAX_LANES)
+                    {
                         prefetch(panel.wrapping_add(PANEL_LEAD * VECTORS * S::LANES + line).cast());
                     }
                     for (sums, row) in sums.iter_mut().zip(rows) {
-                        let word = simd.splat(row.add(offset).cast::<f32>().read_unaligned());
                         for (sum, vector) in sums.iter_mut().zip(vectors) {
-                            *sum = dot(word, vector, *sum);
+                            *sum = dot(row.add($offset), vector, *sum);
                         }
                     }
-                    (panel, offset) = (panel.add(VECTORS * S::LANES), offset + grid.col_stride);
+                    panel = panel.add(VECTORS * S::LANES);
+                };
+                () => {
+                    step!(offset);
+                    offset = opaque(offset + grid.col_stride);
                 };
             }
-            if self.sums.continues {
+            if let Some((start, pitch)) = self.start {
                 for (row, sums) in sums.iter_mut().enumerate() {
+                    let source = start.add(row.min(grid.rows - 1) * pitch);
                     for (at, sum) in sums.iter_mut().enumerate() {
-                        let source = target.add(row * pitch + at * S::LANES);
-                        *sum = simd.load_unchecked(Float::F32, source.cast());
+                        *sum = simd.load_unchecked(Float::F32, source.add(4 * at * S::LANES));
                     }
                 }
+            }
+            if VECTORS == 1 && S::LANES == MAX_LANES && grid.col_stride == 4 {
+                // A multiply-add can load its own word for free, but only at a constant offset.
+                let mut ahead = self.ahead[0];
+                while steps_left >= 8 {
+                    if ahead.lines_left > 0 {
+                        (0..4).for_each(|_| ahead.fetch_line());
+                        ahead.lines_left = ahead.lines_left.saturating_sub(4);
+                    }
+                    for word in 0..8 {
+                        step!(4 * word);
+                    }
+                    rows = rows.map(|row| row.with_addr(opaque(row.addr() + 32)));
+                    steps_left -= 8;
+                }
+                self.ahead[0] = ahead;
             }
             for stream in self.ahead.iter_mut() {
                 let (mut ahead, lines) = (*stream, stream.lines_left.min(steps_left / 2));
@@ -299,12 +364,23 @@ impl Tile<'_> {
             for _ in 0..steps_left {
                 step!();
             }
+            let (mut target, pitch) = self.sums;
             for (row, sums) in sums.into_iter().enumerate() {
-                for (at, sum) in sums.into_iter().enumerate() {
-                    let place = target.add(row * pitch + at * S::LANES);
-                    simd.store(sum, std::slice::from_raw_parts_mut(place, S::LANES));
+                if row < grid.rows {
+                    for (at, sum) in sums.into_iter().enumerate() {
+                        target.cast::<S::Vector>().add(at).write_unaligned(sum);
+                    }
                 }
+                target = target.wrapping_add(pitch);
             }
         }
     }
+}
+
+/// Hides a value's history. Otherwise LLVM keeps a pointer for each row and step, and spills them.
+#[inline(always)]
+fn opaque(mut value: usize) -> usize {
+    // SAFETY: there is no instruction.
+    unsafe { asm!("/* {0} */", inout(reg) value, options(pure, nomem, nostack, preserves_flags)) };
+    value
 }

@@ -11,6 +11,8 @@ use crate::{Float, Isa};
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Word {
     F32,
+    /// A row has both words of each element, and a panel has them in neighbouring lanes.
+    F64,
     /// Summed in `f32`.
     Bf16Pair,
     /// Summed in `i32`. `vpmaddubsw` would take four bytes at once, but it saturates.
@@ -34,7 +36,7 @@ impl Word {
     #[inline(always)]
     pub fn element_size(self) -> usize {
         match self {
-            Self::F32 => 4,
+            Self::F32 | Self::F64 => 4,
             Self::Bf16Pair | Self::I16Pair => 2,
             Self::I8Quad => 1,
         }
@@ -73,7 +75,7 @@ impl Word {
     ) {
         let integer = |byte: u8| byte.cast_signed();
         match (self, matrix.grid.float) {
-            (Self::F32, _) => matrix.widen_row(simd, row, &mut words[first..]),
+            (Self::F32 | Self::F64, _) => matrix.widen_row(simd, row, &mut words[first..]),
             (Self::Bf16Pair, Float::Bf16) => map_row(matrix, row, words, first, u16::from_le_bytes),
             (Self::Bf16Pair, _) => map_row(matrix, row, words, first, |[byte]| {
                 (f32::from(integer(byte)).to_bits() >> 16) as u16
@@ -91,7 +93,7 @@ impl Word {
         let (a, b) = (row.to_bits(), panel.to_bits());
         let plus = |it: i32| f32::from_bits(sum.to_bits().wrapping_add_signed(it));
         match self {
-            Self::F32 => row * panel + sum,
+            Self::F32 | Self::F64 => unreachable!("every instruction set has their tiles"),
             Self::Bf16Pair => {
                 let high = |word: u32| f32::from_bits(word & 0xffff_0000);
                 high(a << 16) * high(b << 16) + (high(a) * high(b) + sum)

@@ -53,21 +53,18 @@ pub(crate) trait Simd: Copy {
     /// Exchanges the rows and the columns of the first `LANES` vectors.
     fn transpose(self, square: &mut [Self::Vector; MAX_LANES]);
 
-    /// Copies a square of `LANES` rows, with its rows as columns. A pitch is from row to row.
+    /// The columns of a square of `LANES` rows, which start `pitch` elements apart.
     #[inline(always)]
-    fn copy_transposed(
-        self,
-        (from, from_pitch): (&[f32], usize),
-        (to, to_pitch): (&mut [f32], usize),
-    ) {
+    fn load_transposed(self, source: &[f32], pitch: usize) -> [Self::Vector; MAX_LANES] {
+        assert!(pitch <= source.len() && (Self::LANES - 1) * pitch + Self::LANES <= source.len());
         let mut square = [self.splat(0.0); MAX_LANES];
         for (row, vector) in square[..Self::LANES].iter_mut().enumerate() {
-            *vector = self.load(&from[row * from_pitch..]);
+            // SAFETY: even the last row lies in the source.
+            *vector =
+                unsafe { self.load_unchecked(Float::F32, source.as_ptr().add(row * pitch).cast()) };
         }
         self.transpose(&mut square);
-        for (row, &vector) in square[..Self::LANES].iter().enumerate() {
-            self.store(vector, &mut to[row * to_pitch..]);
-        }
+        square
     }
 
     /// Reads the first `LANES` elements of `source`.

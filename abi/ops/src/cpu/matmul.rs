@@ -19,7 +19,8 @@ pub unsafe fn matmul(
     alpha: f64,
     addend: Option<(f64, &Tensor)>,
 ) -> Result<(), Error> {
-    if float_of(output.dtype()).is_none() || left.dtype() != output.dtype() {
+    let is_double = wide::is_double(output, [left, right], addend);
+    if !is_double && (float_of(output.dtype()).is_none() || left.dtype() != output.dtype()) {
         let sums = wide::matmul(cx, output.dtype(), [left, right], alpha, addend)?;
         // SAFETY: the caller's promise.
         return unsafe { output.copy_from(&sums, cx.account) };
@@ -27,6 +28,11 @@ pub unsafe fn matmul(
     let left = &apart_from(cx, output, left)?;
     let right = &apart_from(cx, output, right)?;
     let term = addend.map(|(_, term)| apart_from(cx, output, term)).transpose()?;
+    if is_double {
+        let addend = addend.map(|(beta, _)| beta).zip(term.as_ref());
+        // SAFETY: no input shares a byte with the output, and the caller vouches for the rest.
+        return unsafe { wide::double_matmul(cx, output, [left, right], alpha, addend) };
+    }
     let term = term.as_ref().map(input).transpose()?;
     let addend = addend.map(|(beta, _)| beta as f32).zip(term);
     let (left, right) = (input(left)?, input(right)?);

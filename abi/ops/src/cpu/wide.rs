@@ -1,10 +1,10 @@
 //! Matmuls, convolution and attention in the types that the `f32` kernels would round: `f64`,
 //! complex numbers and integers.
 
-use aotload_kernels::{Axis, DoubleMatrix, double_matmul};
-use aotload_tensor::{DType, Dims, Error, Number, Tensor, offsets};
+use aotload_kernels::{self as kernels, Axis, DoubleMatrix};
+use aotload_tensor::{DType, Dims, Error, Number, Tensor, offsets, row_major};
 
-use super::{Context, kernel_error, mismatch};
+use super::{Context, mismatch};
 
 /// `alpha * left × right + beta * addend` as a new row-major tensor, for matrices or batches of them.
 pub fn matmul(
@@ -24,6 +24,11 @@ pub fn matmul(
     }
     let sizes = Dims::from_iter(batch.iter().copied().chain([rows, columns]));
     let mut output = Tensor::zeros(dtype, &sizes, cx.account)?;
+    if is_double(&output, [left, right], addend) {
+        // SAFETY: the output is new.
+        return unsafe { double_matmul(cx, &output, [left, right], alpha, addend) }
+            .map(|()| output);
+    }
     // As in torch, a term that counts for nothing is not read, so its NaNs do not spread.
     if let Some((beta, term)) = addend.filter(|(beta, _)| *beta != 0.0) {
         output = output
@@ -32,36 +37,11 @@ pub fn matmul(
     if output.numel() == 0 || inner == 0 {
         return Ok(output);
     }
-    // The weights of torch 2.6's packages can lie at any address.
-    let aligned = |it: &Tensor| match it.data().addr().is_multiple_of(it.dtype().size()) {
-        true => Ok(it.clone()),
-        false => it.copy_dense(cx.account),
-    };
-    let (left, right, rank) = (aligned(left)?, aligned(right)?, batch.len());
+    let rank = batch.len();
     let starts =
         offsets(batch, &left.strides()[..rank]).zip(offsets(batch, &right.strides()[..rank]));
     let [left_steps, right_steps] =
         [&left, &right].map(|it| [it.strides()[rank], it.strides()[rank + 1]]);
-    if [dtype, left.dtype(), right.dtype()] == [DType::F64; 3] {
-        for (results, (left_start, right_start)) in
-            output.bytes_mut()?.chunks_mut(8 * rows * columns).zip(starts)
-        {
-            let operands = [
-                DoubleMatrix {
-                    bytes: &left.bytes()?[8 * left_start..],
-                    shape: [rows, inner],
-                    strides: left_steps,
-                },
-                DoubleMatrix {
-                    bytes: &right.bytes()?[8 * right_start..],
-                    shape: [inner, columns],
-                    strides: right_steps,
-                },
-            ];
-            double_matmul(cx.threads, operands, [alpha, 1.0], results).map_err(kernel_error)?;
-        }
-        return Ok(output);
-    }
     let (lefts, rights, results) = (left.elements()?, right.elements()?, output.elements_mut()?);
     for (matrix, (left_start, right_start)) in starts.enumerate() {
         for (at, place) in (matrix * rows * columns..).take(rows * columns).enumerate() {
@@ -77,6 +57,59 @@ pub fn matmul(
         }
     }
     Ok(output)
+}
+
+/// Whether [`double_matmul`] takes these: all are `f64` and not empty, and the output is row-major.
+pub fn is_double(
+    output: &Tensor,
+    [left, right]: [&Tensor; 2],
+    addend: Option<(f64, &Tensor)>,
+) -> bool {
+    let mut all = [output, left, right].into_iter().chain(addend.map(|(_, term)| term));
+    all.all(|it| it.dtype() == DType::F64 && it.numel() > 0)
+        && row_major(output.sizes()).is_ok_and(|strides| output.has_strides(&strides))
+}
+
+/// # Safety
+/// Nothing else may use the elements of `output`, which includes the operands.
+pub unsafe fn double_matmul(
+    cx: Context,
+    output: &Tensor,
+    [left, right]: [&Tensor; 2],
+    alpha: f64,
+    addend: Option<(f64, &Tensor)>,
+) -> Result<(), Error> {
+    fn matrices(tensor: &Tensor) -> Result<impl Iterator<Item = DoubleMatrix<'_>>, Error> {
+        let (&[ref batch @ .., rows, cols], &[ref steps @ .., row_step, col_step]) =
+            (tensor.sizes(), tensor.strides())
+        else {
+            return Err(mismatch(&[tensor]));
+        };
+        let (bytes, shape, strides) = (tensor.bytes()?, [rows, cols], [row_step, col_step]);
+        Ok(offsets(batch, steps).map(move |start| DoubleMatrix {
+            bytes: &bytes[8 * start..],
+            shape,
+            strides,
+        }))
+    }
+    let [Some((batch, &[rows, columns])), Some((left_batch, _)), Some((right_batch, _))] =
+        [output, left, right].map(|it| it.sizes().split_last_chunk())
+    else {
+        return Err(mismatch(&[left, right, output]));
+    };
+    if [left_batch, right_batch] != [batch; 2] {
+        return Err(mismatch(&[left, right, output]));
+    }
+    let (beta, term) = addend.filter(|(beta, _)| *beta != 0.0).unzip();
+    let term = term.map(|it| it.expand(output.sizes())).transpose()?;
+    let mut terms = term.as_ref().map(matrices).transpose()?;
+    // SAFETY: the caller's promise.
+    let results = unsafe { output.bytes_in_place() }?.chunks_mut(8 * rows * columns);
+    for (results, (left, right)) in results.zip(matrices(left)?.zip(matrices(right)?)) {
+        let addend = beta.zip(terms.as_mut().and_then(Iterator::next));
+        cx.run(|cpu| kernels::double_matmul(cpu, [left, right], alpha, addend, results))?;
+    }
+    Ok(())
 }
 
 /// `image` is `[batch, group, position, channel]`, `weights` `[group, row, tap × channel]` and `bias`
