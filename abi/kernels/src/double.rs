@@ -4,8 +4,8 @@ use bytemuck::cast_slice_mut;
 
 use crate::matmul::blocked::Blocked;
 use crate::matmul::{Ahead, Block, Epilogue, Kernel, Panels, Rows, Space, Word};
-use crate::matrix::{Grid, Matrix, MatrixMut, blocks};
-use crate::simd::{dispatch, prefetch_far};
+use crate::matrix::{Grid, Matrix, MatrixMut};
+use crate::simd::{CACHE_LINE, MAX_LANES, dispatch, prefetch_far};
 use crate::{Cpu, Error, Float, pool};
 
 /// A matrix at any address and any strides, which are in elements.
@@ -117,28 +117,31 @@ impl Panels for DoubleMatrix<'_> {
 }
 
 dispatch! {
-    fn pack<S>(_simd, right: DoubleMatrix, block: Block, panel: &mut [f32]) {
-        /// A cache line of steps. Columns come in pairs, as all vectors do.
-        const STEPS: usize = 8;
-        let (first, cols) = (block.lines.start / 2, block.lines.len() / 2);
-        let width = block.lines.len().next_multiple_of(S::LANES) / 2;
-        let (elements, panel) = (right.bytes.as_chunks::<8>().0, cast_slice_mut::<_, [u8; 8]>(panel));
-        for (some, target) in blocks(block.depth.len(), STEPS).zip(panel.chunks_mut(STEPS * width)) {
-            let step = block.depth.start + some.start;
-            if right.strides[0] == 1 && some.len() == STEPS {
-                for col in (0..width).step_by(2) {
-                    let [one, other] = [col, col + 1].map(|it| &elements[(first + it.min(cols - 1)) * right.strides[1] + step..][..STEPS]);
-                    [one, other].iter().for_each(|it| prefetch_far(it.as_ptr().wrapping_add(4 * STEPS).cast()));
-                    for at in 0..STEPS {
-                        target[at * width + col..][..2].copy_from_slice(&[one[at], other[at]]);
-                    }
+    fn pack<S>(simd, right: DoubleMatrix, block: Block, panel: &mut [f32]) {
+        let (first, cols, depth) = (block.lines.start / 2, block.lines.len() / 2, block.depth);
+        let (width, across) = (block.lines.len().next_multiple_of(S::LANES), S::LANES / 2);
+        let whole = if right.strides[0] == 1 { depth.len() - depth.len() % across } else { 0 };
+        for col in (0..width / 2).step_by(across) {
+            let mut columns = [right.bytes; MAX_LANES / 2];
+            for (at, column) in columns[..across].iter_mut().enumerate() {
+                *column = &right.bytes[8 * ((first + (col + at).min(cols - 1)) * right.strides[1] + depth.start * right.strides[0])..];
+            }
+            for step in (0..whole).step_by(across) {
+                let mut square = [simd.splat(0.0); MAX_LANES / 2];
+                for (vector, column) in square[..across].iter_mut().zip(columns) {
+                    *vector = simd.widen(Float::F32, &column[8 * step..]);
+                    prefetch_far(column.as_ptr().wrapping_add(8 * step + 4 * CACHE_LINE));
                 }
-            } else {
-                for (step, target) in (step..).zip(target.chunks_exact_mut(width).take(some.len())) {
-                    for (col, element) in target.iter_mut().enumerate() {
-                        *element = right.get(step, first + col.min(cols - 1));
-                    }
+                simd.transpose_pairs(&mut square);
+                for (at, &vector) in square[..across].iter().enumerate() {
+                    simd.store(vector, &mut panel[(step + at) * width + 2 * col..]);
                 }
+            }
+        }
+        let rest = cast_slice_mut::<_, [u8; 8]>(panel).chunks_exact_mut(width / 2);
+        for (step, target) in depth.zip(rest).skip(whole) {
+            for (col, element) in target.iter_mut().enumerate() {
+                *element = right.get(step, first + col.min(cols - 1));
             }
         }
     }

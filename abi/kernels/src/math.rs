@@ -137,7 +137,8 @@ pub fn double_exp<const N: usize>(mut lanes: [f64; N]) -> [f64; N] {
         let mantissa = 1.0 + (high + (r * r).mul_add(series, low));
         let both_exponents = rounded.to_bits().wrapping_sub(ROUNDER.to_bits() - 2 * 1023);
         let half = both_exponents >> 1;
-        let [first, second] = [half, both_exponents - half].map(|it| f64::from_bits(it << 52));
+        let (first, second) =
+            (f64::from_bits(half << 52), f64::from_bits((both_exponents - half) << 52));
         *lane = if vanishes { 0.0 } else { mantissa * first * second };
     }
     lanes

@@ -110,10 +110,19 @@ impl<'a> Matrix<'a> {
         });
     }
 
-    /// Converts all rows into the start of `target`, one after the other.
+    /// Converts all rows into the start of `target`, one after the other. It may spoil the rest.
     #[inline(always)]
     pub fn widen_rows<S: Simd>(self, simd: S, target: &mut [f32]) {
         let Grid { rows, cols, row_stride, .. } = self.grid;
+        let has_room = |row: usize| {
+            row * row_stride + S::LANES * self.grid.float.size() <= self.bytes.len()
+                && row * cols + S::LANES <= target.len()
+        };
+        if cols < S::LANES && self.grid.has_dense_rows() && rows > 0 && has_room(rows - 1) {
+            return specialize!(float = self.grid.float => for row in 0..rows {
+                simd.store(simd.widen(float, &self.bytes[row * row_stride..]), &mut target[row * cols..]);
+            });
+        }
         if cols < S::LANES || !self.grid.has_dense_rows() {
             return (0..rows).for_each(
                 #[inline(always)]

@@ -106,7 +106,7 @@ dispatch! {
         let [planes, rows, cols] = window.axes;
         let (run_len, run_count) = (cols.taps * channels, planes.taps * rows.taps);
         let has_short_runs = is_packed && word == Word::F32 && planes.taps == 1 && cols.dilation == 1
-            && (S::LANES..=16 * S::LANES).contains(&run_len) && depth.len() == run_count * run_len;
+            && run_len <= 16 * S::LANES && depth.len() == run_count * run_len;
         let run_pitch = rows.dilation * cols.input * grid.row_stride;
         for (at, words) in window.coordinates(block.lines.clone()).zip(space.rows(word, block)) {
             if has_short_runs && let Some(corner) = window.inner_corner(at) {

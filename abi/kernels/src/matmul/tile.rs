@@ -351,7 +351,7 @@ impl Tile<'_> {
                 }
                 self.ahead[0] = ahead;
             }
-            for stream in self.ahead.iter_mut() {
+            for stream in self.ahead.iter_mut().take(opaque(2)) {
                 let (mut ahead, lines) = (*stream, stream.lines_left.min(steps_left / 2));
                 for _ in 0..lines {
                     ahead.fetch_line();
@@ -361,7 +361,11 @@ impl Tile<'_> {
                 (stream.next, stream.lines_left) = (ahead.next, ahead.lines_left - lines);
                 steps_left -= 2 * lines;
             }
-            for _ in 0..steps_left {
+            for _ in 0..steps_left / 2 {
+                step!();
+                step!();
+            }
+            for _ in 0..steps_left % 2 {
                 step!();
             }
             let (mut target, pitch) = self.sums;
@@ -377,10 +381,11 @@ impl Tile<'_> {
     }
 }
 
-/// Hides a value's history. Otherwise LLVM keeps a pointer for each row and step, and spills them.
+/// Hides a value's history, and keeps loads in their place. Otherwise LLVM keeps a pointer for each
+/// row and step, loads the next step early, and runs out of registers.
 #[inline(always)]
 fn opaque(mut value: usize) -> usize {
     // SAFETY: there is no instruction.
-    unsafe { asm!("/* {0} */", inout(reg) value, options(pure, nomem, nostack, preserves_flags)) };
+    unsafe { asm!("/* {0} */", inout(reg) value, options(nostack, preserves_flags)) };
     value
 }

@@ -53,6 +53,9 @@ pub(crate) trait Simd: Copy {
     /// Exchanges the rows and the columns of the first `LANES` vectors.
     fn transpose(self, square: &mut [Self::Vector; MAX_LANES]);
 
+    /// The same for the first `LANES / 2` vectors, whose elements are pairs of lanes.
+    fn transpose_pairs(self, square: &mut [Self::Vector; MAX_LANES / 2]);
+
     /// The columns of a square of `LANES` rows, which start `pitch` elements apart.
     #[inline(always)]
     fn load_transposed(self, source: &[f32], pitch: usize) -> [Self::Vector; MAX_LANES] {

@@ -69,6 +69,12 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
+    fn transpose_pairs(self, square: &mut [[f32; 4]; MAX_LANES / 2]) {
+        let [[a, b, c, d], [e, f, g, h], ..] = *square;
+        (square[0], square[1]) = ([a, b, e, f], [c, d, g, h]);
+    }
+
+    #[inline(always)]
     fn nibbles(self, source: &[u8]) -> [[f32; 4]; 2] {
         [0, 4].map(|shift| array::from_fn(|lane| (source[lane] >> shift & 15).into()))
     }

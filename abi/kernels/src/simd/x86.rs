@@ -138,6 +138,15 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
+    fn transpose_pairs(self, rows: &mut [__m256; MAX_LANES / 2]) {
+        // SAFETY: `self` proves the features.
+        unsafe {
+            interleave!(rows, [0 1 => 0 1, 2 3 => 2 3], _mm256_shuffle_ps::<0x44>, _mm256_shuffle_ps::<0xee>);
+            interleave!(rows, [0 2 => 0 2, 1 3 => 1 3], _mm256_permute2f128_ps::<0x20>, _mm256_permute2f128_ps::<0x31>);
+        }
+    }
+
+    #[inline(always)]
     fn nibbles(self, source: &[u8]) -> [__m256; 2] {
         // SAFETY: `self` proves the features, and the slicing checks the length.
         unsafe {
@@ -240,6 +249,22 @@ impl Simd for Avx512 {
                 for at in 0..8 {
                     rows[2 * at] = _mm512_permutex2var_ps(old[at], low, old[at + 8]);
                     rows[2 * at + 1] = _mm512_permutex2var_ps(old[at], high, old[at + 8]);
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn transpose_pairs(self, rows: &mut [__m512; MAX_LANES / 2]) {
+        // SAFETY: `self` proves the features.
+        unsafe {
+            let low = _mm512_setr_epi32(0, 1, 16, 17, 2, 3, 18, 19, 4, 5, 20, 21, 6, 7, 22, 23);
+            let high = _mm512_add_epi32(low, _mm512_set1_epi32(8));
+            for _ in 0..3 {
+                let old = *rows;
+                for at in 0..4 {
+                    rows[2 * at] = _mm512_permutex2var_ps(old[at], low, old[at + 4]);
+                    rows[2 * at + 1] = _mm512_permutex2var_ps(old[at], high, old[at + 4]);
                 }
             }
         }
