@@ -65,6 +65,7 @@ fn a_file_given_by_mistake_is_named() {
         (b"\x1c\0\0\0ET12".into(), ".pte"),
         (b"\x1f\x8b\x08".into(), "unpacked"),
         (read("demo/stories.answers.safetensors"), "a checkpoint"),
+        (zipped("data/aotinductor/model/m_compile_flags.json"), "package_cpp_only"),
         (zipped("archive/data.pkl"), "a checkpoint"),
         (zipped("program/models/model.json"), "has not been compiled"),
     ];

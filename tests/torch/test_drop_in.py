@@ -219,3 +219,23 @@ for model, earlier in zip(models, before):
 
 def test_torch_can_be_imported_afterwards() -> None:
     run_python(TORCH_AFTERWARDS, MISALIGNED_BF16)
+
+
+class Bags(nn.Module):
+    def forward(self, table: Tensor, indices: Tensor, starts: Tensor) -> Any:
+        # In every mode, with and without an end that comes early and a row for padding.
+        return [
+            torch.ops.aten._embedding_bag(table, indices, starts, False, mode, False, None, *more)
+            for mode in range(3)
+            for more in ((False, -1), (True, 1))
+        ]
+
+
+def test_a_package_of_sources_gives_every_result_of_embedding_bag(tmp_path: Path) -> None:
+    inputs = (torch.randn(9, 2), torch.tensor([1, 2, 3, 1, 5, 6, 1, 8]), torch.tensor([0, 2, 2, 7]))
+    package = torch._inductor.aoti_compile_and_package(
+        torch.export.export(Bags(), inputs),
+        package_path=str(tmp_path / "sources.pt2"),
+        inductor_configs={"aot_inductor.package_cpp_only": True},
+    )
+    torch.testing.assert_close(aotload.load(package, backend="native")(*inputs), Bags()(*inputs))

@@ -4,6 +4,7 @@ import contextlib
 import importlib.util
 import io
 import os
+import pathlib
 import shutil
 import sys
 import tempfile
@@ -11,7 +12,8 @@ import warnings
 from collections.abc import Iterable, Iterator
 from typing import IO, Literal
 
-from aotload import _native
+from aotload import _native, _sources
+from aotload._errors import Error
 from aotload._loader import Path, paths_in
 from aotload._model import Model
 
@@ -101,7 +103,14 @@ def load(
         "readers": readers,
     }
     with _on_disk(path) as file:
-        model = Model(_native.Model(file, options, None if device else gpu_index))
+        default_gpu = None if device else gpu_index
+        try:
+            model = Model(_native.Model(file, options, default_gpu))
+        except Error:
+            if not _sources.holds_only_sources(pathlib.Path(file)):
+                raise
+            with _sources.compiled(pathlib.Path(file), model_name, _torch_folder()) as folder:
+                model = Model(_native.Model(folder, options, default_gpu))
     report = model.report
     if check_inputs and model.inputs and not report.checks_inputs:
         problem = "has no input checks, so a wrong type or shape gives wrong numbers or a crash"
@@ -125,6 +134,10 @@ def _own_torch() -> str | None:
     """A process can hold one libtorch, so it must be the one that `import torch` would load."""
     if "torch" in sys.modules or os.environ.get("AOTLOAD_LIBTORCH"):
         return None
+    return _torch_folder()
+
+
+def _torch_folder() -> str | None:
     spec = importlib.util.find_spec("torch")
     return next(iter(spec.submodule_search_locations or ()), None) if spec else None
 

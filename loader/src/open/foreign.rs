@@ -33,6 +33,9 @@ pub(super) fn describe_zip(members: &[String]) -> &'static str {
         () if has("models/model.json") || has("serialized_exported_program.json") => {
             "an exported program from torch.export.save, which has not been compiled"
         }
+        () if has("_compile_flags.json") => {
+            "a package_cpp_only export, whose source only the Python package compiles"
+        }
         () if has("constants.pkl") => "a TorchScript module, which has not been compiled",
         () if has("data.pkl") => CHECKPOINT,
         () => "a zip file with no compiled model in it",

@@ -148,13 +148,22 @@ operators! {
         aoti_torch_cpu_repeat_interleave_Tensor(
             repeats: &Tensor, len: Option<&i64>, out: NewTensor
         ) = out.set(indexing::repeat_indices(cx, repeats, len)?);
-        aoti_torch_cpu__embedding_bag | aoti_torch_cpu__embedding_bag_forward_only(
+        aoti_torch_cpu__embedding_bag(
             table: &Tensor, indices: &Tensor, starts: &Tensor, _scales_gradient: i32, mode: i64,
             _sparse: i32, factors: OptionalTensor, has_end: i32, padding: i64,
             out: NewTensor, bag_of: NewTensor, bag_sizes: NewTensor, largest: NewTensor
         ) = {
             let (factors, has_end) = (factors.copied().flatten(), has_end != 0);
-            let bags = Bags { indices, starts, has_end, factors, padding };
+            let bags = Bags { indices, starts, has_end, factors, padding, is_forward_only: false };
+            set_all([out, bag_of, bag_sizes, largest], embedding_bag::reduce(cx, table, &bags, mode)?)
+        };
+        aoti_torch_cpu__embedding_bag_forward_only(
+            table: &Tensor, indices: &Tensor, starts: &Tensor, _scales_gradient: i32, mode: i64,
+            _sparse: i32, factors: OptionalTensor, has_end: i32, padding: i64,
+            out: NewTensor, bag_of: NewTensor, bag_sizes: NewTensor, largest: NewTensor
+        ) = {
+            let (factors, has_end) = (factors.copied().flatten(), has_end != 0);
+            let bags = Bags { indices, starts, has_end, factors, padding, is_forward_only: true };
             set_all([out, bag_of, bag_sizes, largest], embedding_bag::reduce(cx, table, &bags, mode)?)
         };
 
