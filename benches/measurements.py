@@ -8,7 +8,7 @@ import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from commands import AOTLOAD, ROOT, generate
 from storage import evict, read_rate
@@ -19,6 +19,24 @@ LLAMA_3_PROMPT = "128000,9906,11,856,836,374"
 Rates = dict[str, float]
 
 
+class Row(NamedTuple):
+    """Of a table in which aotload stands beside `peer`. A unit with a slash is a rate."""
+
+    work: str
+    unit: str
+    peer: str
+
+
+#: With aotload's figure, and the peer's.
+Sample = tuple[Row, float, float]
+
+
+def make(file: Path, *command: object, after: tuple[str, ...] = ()) -> None:
+    if not file.exists():
+        parts = [str(part) for part in (*command, file, *after)]
+        subprocess.run(parts, stdout=sys.stderr, check=True)
+
+
 def json_of(*command: object) -> Any:
     done = subprocess.run([str(part) for part in command], capture_output=True, text=True)
     if done.returncode:
@@ -26,8 +44,14 @@ def json_of(*command: object) -> Any:
     return json.loads(done.stdout)
 
 
-def peaks() -> Any:
-    return json_of(ROOT / "target/release/peaks")
+def bandwidth() -> Any:
+    """In bytes a second."""
+    return json_of(ROOT / "target/release/peaks", "memory")
+
+
+def arithmetic_peaks() -> Any:
+    """Multiply-adds a second for each type, with the instruction that aotload uses for it."""
+    return json_of(ROOT / "target/release/peaks", "arithmetic")
 
 
 def rates(artifact: Path, prompt: int, new: int, *, with_torch: bool = False) -> list[Rates]:

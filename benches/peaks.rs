@@ -1,13 +1,16 @@
-//! Prints this machine's memory bandwidth and its peak of multiply-adds, on all CPUs, as JSON.
+//! `peaks memory` prints this machine's bandwidth in bytes a second. `peaks arithmetic` prints its
+//! multiply-adds a second, by type, with the instruction that the kernels use. Both use all CPUs.
 
 use std::arch::x86_64::*;
 use std::hint::black_box;
 use std::thread;
 use std::time::Instant;
 
+use aotload_kernels::Isa;
+
 /// Far more than any cache holds.
 const BYTES: usize = 1 << 30;
-const STEPS: usize = 20_000_000;
+const STEPS: usize = 3_000_000;
 /// Enough independent sums to hide the latency of a multiply-add.
 const CHAINS: usize = 12;
 
@@ -38,36 +41,81 @@ fn read(words: &[u64], streams: usize, lead: usize) -> usize {
     size_of_val(words)
 }
 
+/// The function for an instruction that does `$count` multiply-adds.
 macro_rules! multiply_adds {
-    ($name:ident, $features:literal, $lanes:literal, $splat:ident, $mul_add:ident) => {
+    ($features:literal, $count:literal, $start:expr, |$sum:ident, $factor:ident| $step:expr) => {{
         #[target_feature(enable = $features)]
-        fn $name() -> usize {
-            let (factor, mut sums) = black_box(($splat(0.5), [$splat(1.0); CHAINS]));
+        fn run() -> usize {
+            let ($factor, mut sums) = black_box(($start, [$start; CHAINS]));
             for _ in 0..STEPS {
                 for sum in &mut sums {
-                    *sum = $mul_add(*sum, factor, factor);
+                    let $sum = *sum;
+                    *sum = $step;
                 }
             }
             black_box(sums);
-            STEPS * CHAINS * $lanes
+            STEPS * CHAINS * $count
         }
-    };
+        run as unsafe fn() -> usize
+    }};
 }
 
-multiply_adds!(narrow, "avx2,fma", 8, _mm256_set1_ps, _mm256_fmadd_ps);
-multiply_adds!(wide, "avx512f", 16, _mm512_set1_ps, _mm512_fmadd_ps);
+fn arithmetic(threads: usize) -> String {
+    let isa = Isa::best().unwrap_or_else(|error| panic!("{error}"));
+    assert!(isa.lanes() >= 8, "it needs AVX2");
+    let is_wide = isa.lanes() == 16;
+    let floats = match is_wide {
+        true => {
+            multiply_adds!("avx512f", 16, _mm512_set1_ps(0.5), |sum, x| _mm512_fmadd_ps(sum, x, x))
+        }
+        false => {
+            multiply_adds!("avx2,fma", 8, _mm256_set1_ps(0.5), |sum, x| _mm256_fmadd_ps(sum, x, x))
+        }
+    };
+    let pairs = multiply_adds!("avx512f,avx512bf16", 32, _mm512_set1_ps(0.5), |sum, x| {
+        _mm512_dpbf16_ps(sum, _mm512_cvtne2ps_pbh(x, x), _mm512_cvtne2ps_pbh(x, x))
+    });
+    let integers = match (is_wide, isa.has_vnni()) {
+        (true, true) => multiply_adds!("avx512f,avx512vnni", 64, _mm512_set1_epi8(1), |sum, x| {
+            _mm512_dpbusd_epi32(sum, x, x)
+        }),
+        (false, true) => multiply_adds!("avx2,avxvnni", 32, _mm256_set1_epi8(1), |sum, x| {
+            _mm256_dpbusd_avx_epi32(sum, x, x)
+        }),
+        (true, false) => {
+            multiply_adds!("avx512f,avx512bw", 32, _mm512_set1_epi8(1), |sum, x| _mm512_add_epi32(
+                _mm512_madd_epi16(sum, x),
+                x
+            ))
+        }
+        (false, false) => {
+            multiply_adds!("avx2", 16, _mm256_set1_epi8(1), |sum, x| _mm256_add_epi32(
+                _mm256_madd_epi16(sum, x),
+                x
+            ))
+        }
+    };
+    // SAFETY: `isa` proves the features of each function that is called.
+    let peak = |run: unsafe fn() -> usize| rate(threads, &|_| unsafe { run() });
+    let single = peak(floats);
+    let (double, int8) = (single / 2.0, peak(integers));
+    let bf16 = if isa.has_bf16() { peak(pairs) } else { single };
+    format!(r#"{{"f32": {single:.0}, "f64": {double:.0}, "bf16": {bf16:.0}, "int8": {int8:.0}}}"#)
+}
 
-fn main() {
-    assert!(is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma"), "it needs AVX2");
-    let threads = thread::available_parallelism().map_or(1, usize::from);
+fn bandwidth(threads: usize) -> f64 {
     let memory = vec![1u64; BYTES / 8];
     let shares = Vec::from_iter(memory.chunks_exact(memory.len() / threads));
     let ways = [(1, 512), (4, 128), (8, 64)];
     let rates = ways.map(|(streams, lead)| rate(threads, &|at| read(shares[at], streams, lead)));
-    // SAFETY: the CPU has the features of whichever is called.
-    let peak = rate(threads, &|_| unsafe {
-        if is_x86_feature_detected!("avx512f") { wide() } else { narrow() }
-    });
-    let bandwidth = rates.into_iter().fold(0.0, f64::max);
-    println!(r#"{{"bytes_per_second": {bandwidth:.0}, "multiply_adds_per_second": {peak:.0}}}"#);
+    rates.into_iter().fold(0.0, f64::max)
+}
+
+fn main() {
+    let threads = thread::available_parallelism().map_or(1, usize::from);
+    match std::env::args().nth(1).as_deref() {
+        Some("memory") => println!("{:.0}", bandwidth(threads)),
+        Some("arithmetic") => println!("{}", arithmetic(threads)),
+        _ => panic!("usage: peaks memory|arithmetic"),
+    }
 }

@@ -5,7 +5,7 @@
 use bytemuck::cast_slice_mut;
 
 use crate::matrix::{Grid, Matrix};
-use crate::simd::{Simd, Support};
+use crate::simd::Simd;
 use crate::{Float, Isa};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -25,11 +25,11 @@ impl Word {
     /// The fastest one that holds both types exactly.
     pub fn for_floats(isa: Isa, floats: [Float; 2]) -> Self {
         let fit = floats.iter().all(|float| matches!(float, Float::Bf16 | Float::I8));
-        if fit && isa.bf16 != Support::Absent { Self::Bf16Pair } else { Self::F32 }
+        if fit && isa.has_bf16() { Self::Bf16Pair } else { Self::F32 }
     }
 
     pub fn for_integers(isa: Isa) -> Self {
-        if isa.vnni == Support::Absent { Self::I16Pair } else { Self::I8Quad }
+        if isa.has_vnni() { Self::I8Quad } else { Self::I16Pair }
     }
 
     /// The bytes of each of its elements.

@@ -96,8 +96,19 @@ impl Isa {
         Self { bf16: Support::Modelled, vnni: Support::Modelled, ..self }
     }
 
+    /// Whether bf16 is multiplied in pairs.
+    pub fn has_bf16(self) -> bool {
+        self.bf16 != Support::Absent
+    }
+
+    /// Whether bytes are multiplied in fours.
+    pub fn has_vnni(self) -> bool {
+        self.vnni != Support::Absent
+    }
+
+    /// The `f32`s in a vector.
     #[inline(always)]
-    pub(crate) fn lanes(self) -> usize {
+    pub fn lanes(self) -> usize {
         match self.level {
             Level::Portable => Portable::LANES,
             Level::Avx2(_) => Avx2::LANES,
