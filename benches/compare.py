@@ -18,7 +18,7 @@ from measurements import Sample
 
 CALLS = "calls"
 MODELS = [CALLS, *compare_generation.MODELS, compare_generation.LARGE]
-#: These hold aotload, and torch with its two libraries. ONNX Runtime and llama.cpp have no such switch.
+#: For aotload, and torch with its two libraries. The other peers have no such switch.
 HELD_TO_AVX2 = {
     "AOTLOAD_MAX_ISA": "avx2",
     "ATEN_CPU_CAPABILITY": "avx2",

@@ -17,6 +17,17 @@ fn a_token_out_of_range() {
 }
 
 #[test]
+fn an_instruction_set_that_is_unknown() {
+    let held_to = |isa| {
+        let mut command = generate(&fixtures::path(STATIC), "--prompt-ids 1,2 --temperature 0");
+        command.env("AOTLOAD_MAX_ISA", isa);
+        command
+    };
+    assert_refused(&mut held_to("avx3"), &["AOTLOAD_MAX_ISA is `avx3`", "avx2, avx512"]);
+    assert_eq!(succeed(&mut held_to("AVX2")).0, succeed(&mut held_to("")).0);
+}
+
+#[test]
 fn a_token_out_of_range_when_no_name_tells_the_vocabulary() {
     let mut bytes = read(STATIC);
     replace(&mut bytes, "embed_tokens.weight", "table_of_all.weight");
