@@ -16,6 +16,13 @@ use aotload_ops::math;
 
 /// The entry point for one vector type. `$body` works on its arguments as arrays.
 macro_rules! entry {
+    ($features:literal, $vector:ty, $function:path) => {{
+        #[target_feature(enable = $features)]
+        extern "C" fn entry(x: $vector) -> $vector {
+            $function(x)
+        }
+        entry as *const ()
+    }};
     ($features:literal, $vector:ty, $lanes:ty, |$($arg:ident),*| $body:expr) => {{
         #[target_feature(enable = $features)]
         extern "C" fn entry($($arg: $vector),*) -> $vector {
@@ -47,9 +54,15 @@ macro_rules! sincos {
 struct Pair<Lanes>(Lanes, Lanes);
 
 macro_rules! sleef_functions {
-    ($($name:ident($($arg:ident),*) = $double:path $(, $single:expr $(, $doubles:expr)?)?;)*) => {
+    ($($name:ident($($arg:ident),*) = $double:path $(, $single:expr)?;)*) => {
         fn find_entry(function: &str, vector: &str) -> Option<*const ()> {
             Some(match function {
+                "exp" => match vector {
+                    "f8" => entry!("avx2,fma", __m256, math::exp_f32x8),
+                    "f16" => entry!("avx512f", __m512, math::exp_f32x16),
+                    "d4" => entry!("avx2,fma", __m256d, math::exp_f64x4),
+                    _ => entry!("avx512f", __m512d, math::exp_f64x8),
+                },
                 "sincos" => match vector {
                     "f8" => sincos!("avx2,fma", __m256, f32, 8),
                     "f16" => sincos!("avx512f", __m512, f32, 16),
@@ -57,7 +70,7 @@ macro_rules! sleef_functions {
                     _ => sincos!("avx512f", __m512d, f64, 8),
                 },
                 $(stringify!($name) => sleef_functions!(
-                    @vectors vector, ($($arg),*), $double $(, $single $(, $doubles)?)?
+                    @vectors vector, ($($arg),*), $double $(, $single)?
                 ),)*
                 _ => return None,
             })
@@ -68,21 +81,16 @@ macro_rules! sleef_functions {
             array::from_fn(|lane| $double($($arg[lane].into()),*) as f32))
     };
     (@vectors $vector:ident, ($($arg:ident),*), $double:path, $single:expr) => {
-        sleef_functions!(@vectors $vector, ($($arg),*), $double, $single,
-            array::from_fn(|lane| $double($($arg[lane]),*)))
-    };
-    (@vectors $vector:ident, ($($arg:ident),*), $double:path, $single:expr, $doubles:expr) => {
         match $vector {
             "f8" => entry!("avx2,fma", __m256, [f32; 8], |$($arg),*| $single),
             "f16" => entry!("avx512f", __m512, [f32; 16], |$($arg),*| $single),
-            "d4" => entry!("avx2,fma", __m256d, [f64; 4], |$($arg),*| $doubles),
-            _ => entry!("avx512f", __m512d, [f64; 8], |$($arg),*| $doubles),
+            "d4" => entry!("avx2,fma", __m256d, [f64; 4], |$($arg),*| array::from_fn(|lane| $double($($arg[lane]),*))),
+            _ => entry!("avx512f", __m512d, [f64; 8], |$($arg),*| array::from_fn(|lane| $double($($arg[lane]),*))),
         }
     };
 }
 
 sleef_functions! {
-    exp(x) = libm::exp, math::exp(x), math::double_exp(x);
     log(x) = libm::log, math::log(x);
     tanh(x) = libm::tanh, math::tanh(x);
     erf(x) = libm::erf, math::erf(x);

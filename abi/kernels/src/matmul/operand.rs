@@ -56,6 +56,7 @@ pub(crate) struct Space<'a> {
 impl<'a> Space<'a> {
     /// The rows for a block. A word that the block does not fill ends in zeros.
     #[inline(always)]
+    #[expect(clippy::manual_inspect, reason = "`inspect` cannot write")]
     pub fn rows(&mut self, word: Word, block: &Block) -> impl Iterator<Item = &mut [f32]> {
         let len = word.count(block.depth.len());
         self.words.chunks_mut(self.pitch).take(block.lines.len()).map(move |row| {
@@ -112,6 +113,8 @@ impl Operand for Matrix<'_> {
         let converting = if word.view(*self).is_some() { 0 } else { 4 };
         match (self.grid.has_dense_rows(), self.is_step_major()) {
             (true, _) => [converting, converting + 12],
+            // Steps that lie far apart miss the caches and the TLB when they are read in place.
+            (_, true) if self.grid.col_stride >= 1024 => [64, 6],
             (_, true) => [8 + 12 * converting, 6],
             _ => [64, 76],
         }

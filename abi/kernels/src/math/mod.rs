@@ -2,9 +2,12 @@
 //!
 //! Each is inlined into its caller, which should enable FMA and pass a whole vector's lanes.
 
+mod exp;
+
 use std::f64::consts::{FRAC_2_PI, FRAC_PI_2, LN_2, LOG2_E};
 
-use crate::simd::Simd;
+pub(crate) use exp::exp_of_negative;
+pub use exp::{exp_f32x8, exp_f32x16, exp_f64x4, exp_f64x8};
 
 /// Adding this rounds an `f64` to an integer, which is then the low bits of the sum.
 const ROUNDER: f64 = 1.5 * (1u64 << 52) as f64;
@@ -49,99 +52,6 @@ const fn inverse_factorials<const N: usize>(first: usize, step: usize) -> [f64; 
         index += 1;
     }
     terms
-}
-
-/// The high part has so few bits that its products are exact.
-const LN_2_HIGH: f32 = 355.0 / 512.0;
-const LN_2_LOW: f32 = (LN_2 - LN_2_HIGH as f64) as f32;
-
-/// `eˣ` for `x ≤ 0`, within 3 ULP and in half the time of [`exp`]. Below -87.7 it is 0.
-#[inline(always)]
-pub(crate) fn exp_of_negative<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
-    /// Adding this leaves the biased exponent of the nearest power of two in the low bits.
-    const ROUNDER: f32 = 1.5 * (1u32 << 23) as f32 + 127.0;
-    /// Fitted to `eʳ` for `|r| ≤ ln(2)/2`, highest power first.
-    const SERIES: [f32; 6] = [0.008290315, 0.04189793, 0.16667636, 0.4999915, 0.9999997, 1.0];
-    let x = simd.max(simd.splat(-88.0), x);
-    let rounded = simd.mul_add(x, simd.splat(LOG2_E as f32), simd.splat(ROUNDER));
-    let n = simd.sub(rounded, simd.splat(ROUNDER));
-    let r = simd.mul_add(n, simd.splat(-LN_2_LOW), simd.mul_add(n, simd.splat(-LN_2_HIGH), x));
-    let mut series = simd.splat(SERIES[0]);
-    for coefficient in &SERIES[1..] {
-        series = simd.mul_add(series, r, simd.splat(*coefficient));
-    }
-    simd.mul(series, simd.low_bits_as_exponent(rounded))
-}
-
-/// `eˣ`. It stays in `f32` because softmax and SiLU spend their time here.
-#[inline(always)]
-fn exp_in_f32(x: f32) -> f32 {
-    const ROUNDER: f32 = 1.5 * (1u32 << 23) as f32;
-    const TAYLOR: [f64; 6] = inverse_factorials(2, 1);
-
-    // Masked scores are common, and underflowing to zero by multiplication is slow.
-    let vanishes = x < -104.0;
-    let x = if vanishes {
-        0.0
-    } else if x > 89.0 {
-        89.0
-    } else {
-        x
-    };
-    let rounded = f32::mul_add(x, LOG2_E as f32, ROUNDER);
-    let n = rounded - ROUNDER;
-    let high = f32::mul_add(n, -LN_2_HIGH, x);
-    let low = n * -LN_2_LOW;
-    let r = high + low;
-    let mut series = TAYLOR[5] as f32;
-    for power in (0..5).rev() {
-        series = f32::mul_add(series, r, TAYLOR[power] as f32);
-    }
-    let mantissa = 1.0 + (high + f32::mul_add(r * r, series, low));
-    // In two factors, because 2ⁿ alone may be out of range when the result is not.
-    let exponent = rounded.to_bits().wrapping_sub(ROUNDER.to_bits()) as i32;
-    let half = exponent >> 1;
-    let first = f32::from_bits((half.wrapping_add(127) << 23) as u32);
-    let second = f32::from_bits((exponent.wrapping_sub(half).wrapping_add(127) << 23) as u32);
-    if vanishes { 0.0 } else { mantissa * first * second }
-}
-
-/// The exponential.
-#[inline(always)]
-pub fn exp<const N: usize>(mut lanes: [f32; N]) -> [f32; N] {
-    for lane in &mut lanes {
-        *lane = exp_in_f32(*lane);
-    }
-    lanes
-}
-
-/// The exponential in `f64`, in the same steps as in `f32`.
-#[inline(always)]
-pub fn double_exp<const N: usize>(mut lanes: [f64; N]) -> [f64; N] {
-    /// What `LN_2` lacks of ln 2.
-    const LN_2_LOW: f64 = 2.3190468138462996e-17;
-    for lane in &mut lanes {
-        let vanishes = *lane < -746.0;
-        let x = if vanishes {
-            0.0
-        } else if *lane > 710.0 {
-            710.0
-        } else {
-            *lane
-        };
-        let rounded = x.mul_add(LOG2_E, ROUNDER);
-        let n = rounded - ROUNDER;
-        let (high, low) = (n.mul_add(-LN_2, x), n * -LN_2_LOW);
-        let r = high + low;
-        let series = polynomial(r, const { inverse_factorials::<12>(2, 1) });
-        let mantissa = 1.0 + (high + (r * r).mul_add(series, low));
-        let both_exponents = rounded.to_bits().wrapping_sub(ROUNDER.to_bits() - 2 * 1023);
-        let half = both_exponents >> 1;
-        let (first, second) =
-            (f64::from_bits(half << 52), f64::from_bits((both_exponents - half) << 52));
-        *lane = if vanishes { 0.0 } else { mantissa * first * second };
-    }
-    lanes
 }
 
 /// The hyperbolic tangent.
@@ -249,25 +159,4 @@ pub fn cos<const N: usize>(lanes: [f32; N]) -> [f32; N] {
         shifted_sine(x, 1)
     }
     lanewise(lanes, is_moderate, fast, libm::cos)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::simd::Portable;
-
-    #[test]
-    fn the_softmaxs_exponential_is_within_three_ulp() {
-        let exp = |x: f32| exp_of_negative(Portable, [x; 4])[0];
-        for x in (0..87f32.to_bits()).step_by(4099).map(|bits| -f32::from_bits(bits)) {
-            let (found, exact) = (exp(x), f64::from(x).exp());
-            let ulp = f64::from(found.next_up() - found);
-            assert!(
-                (f64::from(found) - exact).abs() <= 3.0 * ulp,
-                "at {x:e}: {found:e} is not {exact:e}"
-            );
-        }
-        assert_eq!([0.0, -87.7, f32::MIN, f32::NEG_INFINITY].map(exp), [1.0, 0.0, 0.0, 0.0]);
-        assert!(exp(f32::NAN).is_nan());
-    }
 }
