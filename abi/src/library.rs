@@ -4,6 +4,7 @@ use std::ffi::{c_char, c_void};
 use std::mem::ManuallyDrop;
 use std::ptr;
 
+use aotload_team::ForkDelay;
 use libloading::os::unix::{self, RTLD_LOCAL, RTLD_NOW};
 
 use crate::backend::Handle;
@@ -89,9 +90,11 @@ impl Library {
     /// this host. The weights in the host's settings must stay mapped and writable until the
     /// library is dropped.
     pub unsafe fn open(path: &str, host: Host) -> Result<Self, Error> {
-        // SAFETY: the caller vouches for the code.
-        let code =
-            host.enter(|| unsafe { unix::Library::open(Some(path), RTLD_NOW | RTLD_LOCAL) })?;
+        let code = host.enter(|| {
+            let _delay = ForkDelay::begin();
+            // SAFETY: the caller vouches for the code.
+            unsafe { unix::Library::open(Some(path), RTLD_NOW | RTLD_LOCAL) }
+        })?;
         let image = Image { code: ManuallyDrop::new(code), host };
         Ok(Self { api: Api::find(&image.code)?, image })
     }
@@ -170,6 +173,7 @@ impl Library {
 
 impl Drop for Image {
     fn drop(&mut self) {
+        let _delay = ForkDelay::begin();
         // Its destructors call host functions too.
         // SAFETY: the field is not used again.
         self.host.enter(|| unsafe { ManuallyDrop::drop(&mut self.code) });

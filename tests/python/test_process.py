@@ -5,6 +5,7 @@ import subprocess
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -24,6 +25,9 @@ def exit_status_of_fork(work: Callable[[], object]) -> int:
         try:
             work()
             os._exit(0)
+        except BaseException:
+            traceback.print_exc()
+            sys.stderr.flush()
         finally:
             os._exit(1)
     deadline = time.monotonic() + 60
@@ -70,7 +74,7 @@ def test_a_fork_during_another_threads_work_never_hangs(activity: str) -> None:
     with ThreadPoolExecutor(1) as pool:
         busy = pool.submit(keep_busy)
         try:
-            assert all(exit_status_of_fork(use) == 0 for _ in range(25))
+            assert [exit_status_of_fork(use) for _ in range(25)] == [0] * 25
         finally:
             is_over.set()
         busy.result()

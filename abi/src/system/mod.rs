@@ -9,6 +9,7 @@ use std::ffi::{CString, OsStr};
 use std::sync::OnceLock;
 
 pub(crate) use affinity::KeptAffinity;
+use aotload_team::ForkDelay;
 pub(crate) use cxx::{CapturedStream, Cxx};
 use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 pub use openmp::OpenMp;
@@ -31,6 +32,7 @@ impl System {
         if let Some(system) = Self::opened() {
             return Ok(system);
         }
+        let _delay = ForkDelay::begin();
         // SAFETY: the initializers of these two libraries ask nothing of the caller.
         let (libstdcxx, libgomp) = unsafe { (open("libstdc++.so.6")?, open("libgomp.so.1")?) };
         let (cxx, openmp) = (Cxx::find(&libstdcxx)?, OpenMp::find(&libgomp)?);

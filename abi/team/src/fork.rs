@@ -1,21 +1,75 @@
-//! Notices that the process has been forked. Only the thread that forks exists in the child.
+//! Forks. Only the thread that forks exists in the child, so the locks of the others stay taken.
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+const POLL: Duration = Duration::from_micros(100);
+/// A library's initializer may be waiting for the thread that forks, as for Python's GIL.
+const LONGEST_DELAY: Duration = Duration::from_secs(30);
 
 static FORKS: AtomicUsize = AtomicUsize::new(0);
+static FORKS_UNDER_WAY: AtomicUsize = AtomicUsize::new(0);
+static DELAYS: AtomicUsize = AtomicUsize::new(0);
 
 /// A number that differs in a child that is forked after this call. It costs no system call.
 pub fn fork_count() -> usize {
+    watch();
+    FORKS.load(SeqCst)
+}
+
+/// Makes a fork wait until it is dropped. A thread must hold only one at a time.
+///
+/// glibc frees only some of the dynamic linker's locks in a child. Forked during a `dlopen` or a
+/// `dlclose`, that child would hang in its own next one.
+pub struct ForkDelay(());
+
+impl ForkDelay {
+    /// Lets a fork that has begun go first.
+    pub fn begin() -> Self {
+        watch();
+        loop {
+            DELAYS.fetch_add(1, SeqCst);
+            let delay = Self(());
+            if FORKS_UNDER_WAY.load(SeqCst) == 0 {
+                return delay;
+            }
+            drop(delay);
+            sleep(POLL);
+        }
+    }
+}
+
+impl Drop for ForkDelay {
+    fn drop(&mut self) {
+        // It is 0 already in a child that this thread has forked meanwhile.
+        let _ = DELAYS.fetch_update(SeqCst, SeqCst, |count| count.checked_sub(1));
+    }
+}
+
+fn watch() {
+    extern "C" fn before() {
+        FORKS_UNDER_WAY.fetch_add(1, SeqCst);
+        let started = Instant::now();
+        while DELAYS.load(SeqCst) > 0 && started.elapsed() < LONGEST_DELAY {
+            sleep(POLL);
+        }
+    }
+    extern "C" fn in_parent() {
+        FORKS_UNDER_WAY.fetch_sub(1, SeqCst);
+    }
     extern "C" fn in_child() {
         FORKS.fetch_add(1, SeqCst);
+        FORKS_UNDER_WAY.store(0, SeqCst);
+        DELAYS.store(0, SeqCst);
     }
-    // Not a `Once`, which a fork could leave begun for ever. A second handler does no harm.
+    // Not a `Once`, which a fork could leave begun for ever. A second set of handlers does no harm.
     static IS_WATCHING: AtomicBool = AtomicBool::new(false);
     if !IS_WATCHING.load(SeqCst) {
-        // SAFETY: the handler only adds to an atomic, which is safe in a forked child.
-        let status = unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
+        // SAFETY: the child's handler only writes atomics, and the others also read the clock
+        // and sleep, all of which is safe around a fork.
+        let status = unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) };
         IS_WATCHING.store(status == 0, SeqCst);
     }
-    FORKS.load(SeqCst)
 }

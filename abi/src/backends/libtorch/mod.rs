@@ -10,6 +10,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 
+use aotload_team::ForkDelay;
 use libloading::os::unix::{Library, RTLD_LAZY};
 use proxy::Proxy;
 pub use proxy::ProxyNodes;
@@ -65,6 +66,7 @@ impl Libtorch {
         nodes: Option<&ProxyNodes>,
     ) -> Result<Self, Error> {
         static OPENING: Mutex<()> = Mutex::new(());
+        let _delay = ForkDelay::begin();
         let _alone = OPENING.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(other) = Self::loaded().filter(|loaded| loaded != folder) {
             return Err(Error::Link(format!(
