@@ -26,7 +26,7 @@ mod simd;
 
 pub use attention::{Attention, attention};
 pub use batch::{Batch, BatchMut, Layout};
-pub use convolution::{Axis, Convolution, convolution};
+pub use convolution::{Axis, Convolution, Filter, convolution};
 pub use double::{DoubleMatrix, double_matmul};
 pub use float::Float;
 pub use int4::{Int4Matmul, Int4Packing, int4_matmul};

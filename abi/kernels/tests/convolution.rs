@@ -2,15 +2,15 @@
 
 mod common;
 
-use aotload_kernels::{Axis, Convolution, Cpu, Isa, convolution};
+use aotload_kernels::{Axis, Convolution, Cpu, Filter, Isa, convolution};
 use common::{FLOATS, Operand, Threads, indices};
 use rand::prelude::*;
 
 on_each_isa!(any_geometry, dot_products);
 
-fn axis(rng: &mut StdRng, transposed: bool) -> Axis {
+fn axis(rng: &mut StdRng, transposed: bool, longest: usize) -> Axis {
     let [taps, stride, dilation] = [4usize, 4, 3].map(|end| rng.random_range(1..end));
-    let (reach, narrow) = (dilation * (taps - 1) + 1, rng.random_range(1..8));
+    let (reach, narrow) = (dilation * (taps - 1) + 1, rng.random_range(1..=longest));
     let padding = rng.random_range(0..reach.div_ceil(2));
     let wide = (narrow - 1) * stride + reach - 2 * padding;
     let (input, output) = if transposed { (narrow, wide) } else { (wide, narrow) };
@@ -19,10 +19,15 @@ fn axis(rng: &mut StdRng, transposed: bool) -> Axis {
 
 fn any_geometry(isa: Isa) {
     let rng = &mut StdRng::seed_from_u64(1);
-    for _ in 0..60 {
-        let (transposed, depthwise) = (rng.random_ratio(1, 4), rng.random_ratio(1, 3));
-        let rank = rng.random_range(1..4);
-        let axes = [2, 1, 0].map(|it| if it < rank { axis(rng, transposed) } else { Axis::ABSENT });
+    for _ in 0..80 {
+        let filter =
+            *[Filter::ChannelsLast, Filter::ChannelsFirst, Filter::Depthwise].choose(rng).unwrap();
+        let (depthwise, is_signal) = (filter == Filter::Depthwise, filter == Filter::ChannelsFirst);
+        let transposed = !is_signal && rng.random_ratio(1, 4);
+        let rank = if is_signal { 1 } else { rng.random_range(1..4) };
+        let longest = if rank == 1 { 70 } else { 7 };
+        let axes = [2, 1, 0]
+            .map(|it| if it < rank { axis(rng, transposed, longest) } else { Axis::ABSENT });
         let count = |of: fn(Axis) -> usize| axes.map(of).iter().product::<usize>();
         let (batches, channels) = (rng.random_range(0..3), *[1, 5, 19, 115].choose(rng).unwrap());
         let (groups, seen) = if depthwise {
@@ -45,7 +50,7 @@ fn any_geometry(isa: Isa) {
             bias: Some(bias.input()),
             axes,
             transposed,
-            depthwise,
+            filter,
         };
         let cpu = Cpu { isa, pool: &Threads(rng.random_range(1..4)) };
         convolution(cpu, operands, output.output()).unwrap();
@@ -70,8 +75,10 @@ fn any_geometry(isa: Isa) {
             let terms = sources[at].iter().flat_map(|&(from, tap)| {
                 let (input, weights) = (&input, &weights);
                 (0..seen).map(move |own| {
+                    let weight =
+                        if is_signal { own * axes[2].taps + tap } else { tap * seen + own };
                     input.get([batch, group, from, if depthwise { channel } else { own }])
-                        * weights.get([0, group, channel, tap * seen + own])
+                        * weights.get([0, group, channel, weight])
                 })
             });
             terms.sum::<f64>() + bias.get(index)

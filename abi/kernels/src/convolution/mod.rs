@@ -1,18 +1,21 @@
-//! Convolutions of up to three dimensions, on inputs whose channels are innermost.
+//! Convolutions of up to three dimensions.
 //!
 //! A convolution is a matmul whose rows are gathered a few at a time, so the working memory does not
 //! grow with the image.
 
 mod depthwise;
+mod signal;
 mod window;
 
+use signal::Signal;
 use window::Window;
 
-use crate::matmul::{Epilogue, Terms, Word, blocked, multiply};
+use crate::matmul::blocked::{self, Blocked};
+use crate::matmul::{Epilogue, Kernel, Terms, Word, multiply};
 use crate::{Batch, BatchMut, Cpu, Error, pool};
 
 /// One spatial dimension.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 #[expect(missing_docs, reason = "the names are torch's")]
 pub struct Axis {
     pub input: usize,
@@ -41,11 +44,23 @@ impl Axis {
     }
 }
 
+/// What a row of the weights holds.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Filter {
+    /// `tap × input channel`. It is fastest if the input's channels are innermost too.
+    ChannelsLast,
+    /// `input channel × tap`, for one axis that is not transposed. It is fastest if the positions of
+    /// the input and the output are innermost.
+    ChannelsFirst,
+    /// `tap`. There is one group, and each output channel sees the input channel of its own number.
+    Depthwise,
+}
+
 /// The operands. Positions and taps are counted over all axes, in row-major order.
 pub struct Convolution<'a> {
     /// `[batch, group, position, input channel]`
     pub input: Batch<'a>,
-    /// `[1, group, output channel, tap × input channel]`, or if `depthwise`, `[1, 1, channel, tap]`.
+    /// `[1, group, output channel, filter]`
     pub weights: Batch<'a>,
     /// `[1, group, 1, output channel]`
     pub bias: Option<Batch<'a>>,
@@ -53,13 +68,14 @@ pub struct Convolution<'a> {
     pub axes: [Axis; 3],
     /// Whether inputs are spread over the output, and not gathered into it.
     pub transposed: bool,
-    /// Whether each output channel sees only the input channel of its own number.
-    pub depthwise: bool,
+    /// The last dimension of the weights.
+    pub filter: Filter,
 }
 
 /// Computes into `output`, which is `[batch, group, position, output channel]`.
 pub fn convolution(cpu: Cpu, operands: Convolution, output: BatchMut) -> Result<(), Error> {
-    let Convolution { input, weights, bias, axes, transposed, depthwise } = operands;
+    let Convolution { input, weights, bias, axes, transposed, filter } = operands;
+    let depthwise = filter == Filter::Depthwise;
     let shape @ [batches, groups, positions, channels] = output.shape();
     let count = |of: fn(Axis) -> usize| axes.map(of).into_iter().fold(1, usize::saturating_mul);
     let (taps, seen) = (count(|axis| axis.taps), input.shape()[3]);
@@ -69,6 +85,7 @@ pub fn convolution(cpu: Cpu, operands: Convolution, output: BatchMut) -> Result<
         || positions != count(|axis| axis.output)
         || depth == 0
         || (depthwise && (groups, seen) != (1, channels))
+        || (filter == Filter::ChannelsFirst && (transposed || axes[..2] != [Axis::ABSENT; 2]))
     {
         return Err(Error::Shapes(vec![input.shape(), weights.shape(), shape]));
     }
@@ -86,6 +103,12 @@ pub fn convolution(cpu: Cpu, operands: Convolution, output: BatchMut) -> Result<
             depthwise::convolve(cpu, window, weights.transposed(), bias, output)
         } else if is_pointwise {
             multiply(cpu, Terms { left: input, right: weights.transposed(), epilogue }, output)
+        } else if filter == Filter::ChannelsFirst {
+            let kernel = Kernel { isa: cpu.isa, word: Word::F32 };
+            let columns = &Signal { input: input.transposed(), axis: axes[2] };
+            let epilogue = epilogue.transposed();
+            Blocked { kernel, rows: &weights, columns, depth, epilogue, is_transposed: false }
+                .run(cpu, output.transposed())
         } else {
             let word = Word::for_floats(cpu.isa, [input.grid.float, weights.grid.float]);
             blocked::multiply(cpu, word, ([&window, &weights], depth), epilogue, output)

@@ -94,8 +94,10 @@ impl Blocked<'_> {
         let output = if self.is_transposed { output.transposed() } else { output };
         let (threads, cols, lanes) = (cpu.pool.threads(), output.grid().cols, cpu.isa.lanes());
         let (words, padded) = (self.kernel.word.count(self.depth), cols.next_multiple_of(lanes));
+        // An `f64` is two columns, and narrower blocks would read the rows twice as often.
+        let narrowest = if self.kernel.word == Word::F64 { 4 * GRAIN } else { 2 * GRAIN };
         let fitting =
-            (BLOCK_WORDS * lanes / words.max(1) / GRAIN * GRAIN).clamp(2 * GRAIN, MOST_COLS);
+            (BLOCK_WORDS * lanes / words.max(1) / GRAIN * GRAIN).clamp(narrowest, MOST_COLS);
         let width = match cols {
             ..=NARROW => padded.max(1),
             _ => cols.div_ceil(cols.div_ceil(fitting)).next_multiple_of(GRAIN),

@@ -50,6 +50,9 @@ pub(crate) trait Simd: Copy {
     /// The low and the high four bits of the first `LANES` bytes of `source`.
     fn nibbles(self, source: &[u8]) -> [Self::Vector; 2];
 
+    /// The even lanes of `a`, and then the odd lanes of `b`.
+    fn evens_and_odds(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+
     /// Exchanges the rows and the columns of the first `LANES` vectors.
     fn transpose(self, square: &mut [Self::Vector; MAX_LANES]);
 

@@ -69,6 +69,11 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
+    fn evens_and_odds(self, a: [f32; 4], b: [f32; 4]) -> [f32; 4] {
+        [a[0], a[2], b[1], b[3]]
+    }
+
+    #[inline(always)]
     fn transpose_pairs(self, square: &mut [[f32; 4]; MAX_LANES / 2]) {
         let [[a, b, c, d], [e, f, g, h], ..] = *square;
         (square[0], square[1]) = ([a, b, e, f], [c, d, g, h]);

@@ -138,6 +138,15 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
+    fn evens_and_odds(self, a: __m256, b: __m256) -> __m256 {
+        // SAFETY: `self` proves the features.
+        unsafe {
+            let by_half = _mm256_castps_pd(_mm256_shuffle_ps::<0xd8>(a, b));
+            _mm256_castpd_ps(_mm256_permute4x64_pd::<0xd8>(by_half))
+        }
+    }
+
+    #[inline(always)]
     fn transpose_pairs(self, rows: &mut [__m256; MAX_LANES / 2]) {
         // SAFETY: `self` proves the features.
         unsafe {
@@ -251,6 +260,16 @@ impl Simd for Avx512 {
                     rows[2 * at + 1] = _mm512_permutex2var_ps(old[at], high, old[at + 8]);
                 }
             }
+        }
+    }
+
+    #[inline(always)]
+    fn evens_and_odds(self, a: __m512, b: __m512) -> __m512 {
+        // SAFETY: `self` proves the features.
+        unsafe {
+            let lanes =
+                _mm512_setr_epi32(0, 2, 4, 6, 8, 10, 12, 14, 17, 19, 21, 23, 25, 27, 29, 31);
+            _mm512_permutex2var_ps(a, lanes, b)
         }
     }
 

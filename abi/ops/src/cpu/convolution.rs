@@ -1,7 +1,7 @@
 //! Convolutions, plain and transposed.
 
-use aotload_kernels::{self as kernels, Axis, BatchMut, Convolution};
-use aotload_tensor::{Dims, Error, Tensor};
+use aotload_kernels::{self as kernels, Axis, BatchMut, Convolution, Filter};
+use aotload_tensor::{DType, Dims, Error, Tensor};
 
 use super::{
     Context, channels_last, float_of, input, kernel_error, layout, looks_channels_last, mismatch,
@@ -63,20 +63,34 @@ pub fn convolution(
             .ok_or_else(refusal)?;
         sizes.push(axis.output);
     }
-    let mut output = new_image(cx, image.dtype(), sizes, wants_channels_last(image, weights))?;
+    let is_channels_last = wants_channels_last(image, weights);
+    let mut output = new_image(cx, image.dtype(), sizes, is_channels_last)?;
     if output.numel() == 0 {
         return Ok(output);
     }
 
-    // A depthwise convolution is one group whose channels do not meet.
     let is_wide = float_of(image.dtype()).is_none();
-    let depthwise = !is_wide && groups > 1 && (seen, made) == (1, 1);
-    let parts = if depthwise { 1 } else { groups };
-    let packed = image.permute(channels_last(rank));
-    let packed = reshape(cx, &packed, packed.sizes())?;
-    let source = by_group(&packed.permute([0, rank - 1].into_iter().chain(1..rank - 1)), parts)?;
-    let rows = made * groups / parts;
-    let weights = rows_of_taps(weights, geometry)?;
+    let filter = if !is_wide && groups > 1 && (seen, made) == (1, 1) {
+        Filter::Depthwise
+    } else if (rank, image.dtype()) == (3, DType::F32) && !geometry.transposed && !is_channels_last
+    {
+        Filter::ChannelsFirst
+    } else {
+        Filter::ChannelsLast
+    };
+    // A depthwise convolution is one group whose channels do not meet.
+    let parts = if filter == Filter::Depthwise { 1 } else { groups };
+    let (packed, weights) = if filter == Filter::ChannelsFirst {
+        (reshape(cx, image, image.sizes())?, weights.clone())
+    } else {
+        let packed = image.permute(channels_last(rank));
+        let packed = reshape(cx, &packed, packed.sizes())?;
+        (
+            packed.permute([0, rank - 1].into_iter().chain(1..rank - 1)),
+            rows_of_taps(weights, geometry)?,
+        )
+    };
+    let (source, rows) = (by_group(&packed, parts)?, made * groups / parts);
     let weights = reshape(cx, &weights, &[parts, rows, weights.numel() / (parts * rows)])?;
     let bias = bias.map(|bias| reshape(cx, bias, &[parts, 1, rows])).transpose()?;
     if is_wide {
@@ -93,7 +107,7 @@ pub fn convolution(
         bias: bias.as_ref().map(input).transpose()?,
         axes,
         transposed: geometry.transposed,
-        depthwise,
+        filter,
     };
     let grouped = layout(&by_group(&output, parts)?)?;
     let target = BatchMut::new(output.bytes_mut()?, grouped).map_err(kernel_error)?;
