@@ -19,7 +19,7 @@ fn axis(rng: &mut StdRng, transposed: bool, longest: usize) -> Axis {
 
 fn any_geometry(isa: Isa) {
     let rng = &mut StdRng::seed_from_u64(1);
-    for _ in 0..80 {
+    for _ in 0..150 {
         let filter =
             *[Filter::ChannelsLast, Filter::ChannelsFirst, Filter::Depthwise].choose(rng).unwrap();
         let (depthwise, is_signal) = (filter == Filter::Depthwise, filter == Filter::ChannelsFirst);
