@@ -19,7 +19,7 @@ pub use aotload_cuda::{
     PinnedMemory, Uploader, device_bytes,
 };
 pub use aotload_ops::Int4Packing;
-pub use aotload_team::fork_count;
+pub use aotload_team::{ForkDelay, fork_count};
 pub use aotload_tensor::{
     Account, DType, Dims, Error as TensorError, ProcessMemory, Tensor, available_host_memory,
 };

@@ -80,6 +80,16 @@ def test_a_fork_during_another_threads_work_never_hangs(activity: str) -> None:
         busy.result()
 
 
+def test_a_fork_at_the_start_of_another_threads_load_never_hangs() -> None:
+    def load() -> None:
+        aotload.load(DEMO).close()
+
+    for _ in range(40):
+        (loading := threading.Thread(target=load)).start()
+        assert exit_status_of_fork(load) == 0
+        loading.join()
+
+
 @pytest.mark.parametrize("artifact", [OPERATORS, ONLY_CUBLAS])
 def test_runners_share_one_copy_of_the_weights(artifact: Path) -> None:
     one, several = aotload.load(artifact), aotload.load(artifact, num_runners=3)

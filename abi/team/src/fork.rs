@@ -1,5 +1,7 @@
 //! Forks. Only the thread that forks exists in the child, so the locks of the others stay taken.
 
+use std::cell::Cell;
+use std::marker::PhantomData;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::thread::sleep;
@@ -13,26 +15,31 @@ static FORKS: AtomicUsize = AtomicUsize::new(0);
 static FORKS_UNDER_WAY: AtomicUsize = AtomicUsize::new(0);
 static DELAYS: AtomicUsize = AtomicUsize::new(0);
 
+thread_local! {
+    static OWN_DELAYS: Cell<usize> = const { Cell::new(0) };
+}
+
 /// A number that differs in a child that is forked after this call. It costs no system call.
 pub fn fork_count() -> usize {
     watch();
     FORKS.load(SeqCst)
 }
 
-/// Makes a fork wait until it is dropped. A thread must hold only one at a time.
+/// Makes a fork wait until it is dropped. Whatever takes a lock of the whole process needs one.
 ///
-/// glibc frees only some of the dynamic linker's locks in a child. Forked during a `dlopen` or a
-/// `dlclose`, that child would hang in its own next one.
-pub struct ForkDelay(());
+/// That includes `dlopen` and `dlclose`, since glibc frees only some of the dynamic linker's locks
+/// in a child, and the first use of a value that is made once.
+pub struct ForkDelay(PhantomData<*const ()>);
 
 impl ForkDelay {
-    /// Lets a fork that has begun go first.
+    /// Lets a fork that has begun go first, unless that is waiting for this thread.
     pub fn begin() -> Self {
         watch();
         loop {
+            let is_nested = OWN_DELAYS.replace(OWN_DELAYS.get() + 1) > 0;
             DELAYS.fetch_add(1, SeqCst);
-            let delay = Self(());
-            if FORKS_UNDER_WAY.load(SeqCst) == 0 {
+            let delay = Self(PhantomData);
+            if is_nested || FORKS_UNDER_WAY.load(SeqCst) == 0 {
                 return delay;
             }
             drop(delay);
@@ -43,8 +50,8 @@ impl ForkDelay {
 
 impl Drop for ForkDelay {
     fn drop(&mut self) {
-        // It is 0 already in a child that this thread has forked meanwhile.
-        let _ = DELAYS.fetch_update(SeqCst, SeqCst, |count| count.checked_sub(1));
+        OWN_DELAYS.set(OWN_DELAYS.get() - 1);
+        DELAYS.fetch_sub(1, SeqCst);
     }
 }
 
@@ -52,7 +59,7 @@ fn watch() {
     extern "C" fn before() {
         FORKS_UNDER_WAY.fetch_add(1, SeqCst);
         let started = Instant::now();
-        while DELAYS.load(SeqCst) > 0 && started.elapsed() < LONGEST_DELAY {
+        while DELAYS.load(SeqCst) > OWN_DELAYS.get() && started.elapsed() < LONGEST_DELAY {
             sleep(POLL);
         }
     }
@@ -62,7 +69,7 @@ fn watch() {
     extern "C" fn in_child() {
         FORKS.fetch_add(1, SeqCst);
         FORKS_UNDER_WAY.store(0, SeqCst);
-        DELAYS.store(0, SeqCst);
+        DELAYS.store(OWN_DELAYS.get(), SeqCst);
     }
     // Not a `Once`, which a fork could leave begun for ever. A second set of handlers does no harm.
     static IS_WATCHING: AtomicBool = AtomicBool::new(false);

@@ -16,6 +16,8 @@ fn a_child_never_sees_the_middle_of_delaying_work() {
         let _delay = ForkDelay::begin();
         sender.send(()).unwrap();
         thread::sleep(Duration::from_millis(200));
+        // The fork is waiting by now, and must not hold this one up in turn.
+        let _nested = ForkDelay::begin();
         IS_DONE.store(true, SeqCst);
     });
     has_begun.recv().unwrap();

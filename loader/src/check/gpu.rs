@@ -2,7 +2,7 @@
 
 use std::os::unix::ffi::OsStrExt;
 
-use aotload_abi::Gpu;
+use aotload_abi::{ForkDelay, Gpu};
 
 use crate::open::{self, Artifact};
 use crate::{Backend, ErrorKind};
@@ -12,6 +12,8 @@ pub(crate) fn ready_gpu(
     backend: Backend,
     index: usize,
 ) -> Result<Gpu, ErrorKind> {
+    // The driver and the open devices belong to the whole process.
+    let _delay = ForkDelay::begin();
     let mut gpu = Gpu::open(index)?;
     // Only the driver knows which architectures and compilers it accepts.
     for cubin in open::cubins(artifact)? {

@@ -3,7 +3,7 @@
 
 use std::arch::x86_64::__cpuid_count;
 
-use aotload_abi::Int4Packing;
+use aotload_abi::{ForkDelay, Int4Packing};
 use iced_x86::{Code, CpuidFeature as Feature, Decoder, DecoderOptions, Instruction};
 
 use crate::ErrorKind;
@@ -63,6 +63,8 @@ pub(crate) struct Instructions(Vec<(&'static str, bool)>);
 
 impl Instructions {
     pub fn of(elf: &Elf) -> Self {
+        // The decoder makes its tables once, under a lock.
+        let _delay = ForkDelay::begin();
         let (mut is_used, mut instruction) =
             (vec![false; Code::values().len()], Instruction::new());
         for section in &elf.instructions {

@@ -7,31 +7,21 @@ use std::ffi::{c_int, c_void};
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::{iter, mem, ptr};
+use std::{mem, ptr};
 
-/// A node of a list that only grows, since a signal handler can take no lock. Nodes are reused.
+use aotload_abi::ForkDelay;
+
+#[derive(Default)]
 struct Slot {
     taken: AtomicBool,
     start: AtomicUsize,
     /// 0 while the slot covers nothing.
     len: AtomicUsize,
     tripped: AtomicBool,
-    next: OnceLock<&'static Slot>,
 }
 
-impl Slot {
-    const fn new() -> Self {
-        Self {
-            taken: AtomicBool::new(false),
-            start: AtomicUsize::new(0),
-            len: AtomicUsize::new(0),
-            tripped: AtomicBool::new(false),
-            next: OnceLock::new(),
-        }
-    }
-}
-
-static FIRST_SLOT: Slot = Slot::new();
+/// It only grows, since a signal handler can take no lock. Slots are reused.
+static SLOTS: boxcar::Vec<Slot> = boxcar::Vec::new();
 static EARLIER_HANDLER: OnceLock<libc::sigaction> = OnceLock::new();
 
 pub(super) struct Guard(&'static Slot);
@@ -40,11 +30,13 @@ impl Guard {
     /// # Safety
     /// The range must be a private mapping that outlives the guard and may turn into zeros.
     pub(super) unsafe fn new(start: *mut u8, len: usize) -> Self {
-        EARLIER_HANDLER.get_or_init(install_handler);
-        let mut slot = &FIRST_SLOT;
-        while slot.taken.swap(true, SeqCst) {
-            slot = slot.next.get_or_init(|| Box::leak(Box::new(Slot::new())));
+        if EARLIER_HANDLER.get().is_none() {
+            let _delay = ForkDelay::begin();
+            EARLIER_HANDLER.get_or_init(install_handler);
         }
+        let unused = SLOTS.iter().map(|(_, it)| it).find(|it| !it.taken.swap(true, SeqCst));
+        let new = || &SLOTS[SLOTS.push(Slot { taken: true.into(), ..Slot::default() })];
+        let slot = unused.unwrap_or_else(new);
         slot.tripped.store(false, SeqCst);
         slot.start.store(start.expose_provenance(), SeqCst);
         slot.len.store(len, SeqCst);
@@ -101,7 +93,7 @@ extern "C" fn on_bus_error(signal: c_int, info: *mut libc::siginfo_t, context: *
 }
 
 fn replace_mapping_at(address: usize) -> bool {
-    iter::successors(Some(&FIRST_SLOT), |slot| slot.next.get().copied()).any(|slot| {
+    SLOTS.iter().any(|(_, slot)| {
         // Reading `start` on both sides shows that the slot was not reused in between.
         let (start, len) = (slot.start.load(SeqCst), slot.len.load(SeqCst));
         if address.wrapping_sub(start) >= len || slot.start.load(SeqCst) != start {

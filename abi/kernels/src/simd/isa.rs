@@ -1,7 +1,8 @@
 //! The choice of instructions, which is made at run time.
 
 use std::env;
-use std::sync::LazyLock;
+
+use once_cell::race::OnceBox;
 
 use super::{Avx2, Avx512, Portable, Simd};
 use crate::Error;
@@ -44,7 +45,9 @@ impl Support {
 impl Isa {
     /// The fastest one that `AOTLOAD_MAX_ISA` allows.
     pub fn best() -> Result<Self, Error> {
-        static BEST: LazyLock<Result<Isa, String>> = LazyLock::new(|| {
+        // It has no lock, which a fork could leave taken.
+        static BEST: OnceBox<Result<Isa, String>> = OnceBox::new();
+        let detect = || {
             let limit = env::var_os(LIMIT).unwrap_or_default().to_string_lossy().to_lowercase();
             let widest = Isa::avx512().or_else(Isa::avx2);
             let allowed = match limit.as_str() {
@@ -54,8 +57,8 @@ impl Isa {
                 _ => return Err(limit),
             };
             Ok(allowed.unwrap_or(Isa::portable()))
-        });
-        BEST.clone().map_err(Error::UnknownIsa)
+        };
+        BEST.get_or_init(|| Box::new(detect())).clone().map_err(Error::UnknownIsa)
     }
 
     fn of(level: Level) -> Self {
