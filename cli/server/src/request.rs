@@ -115,7 +115,7 @@ impl Fields {
                     return Err(invalid("a message's content must be a string or a list of parts"));
                 }
             };
-            Ok(Message { role, content })
+            Ok(Message::new(role, content))
         };
         let given = self.0.get("messages").and_then(Value::as_array).filter(|it| !it.is_empty());
         let given = given.ok_or_else(|| invalid("messages must be a list that is not empty"))?;

@@ -16,6 +16,13 @@ pub struct Message {
     pub content: String,
 }
 
+impl Message {
+    /// One with no other field.
+    pub fn new(role: Role, content: impl Into<String>) -> Self {
+        Self { role, content: content.into() }
+    }
+}
+
 /// Who a message is from.
 #[derive(Clone, Copy, Deserialize, PartialEq, Serialize)]
 #[expect(missing_docs)]

@@ -84,7 +84,8 @@ impl Tokenizer {
         self.settings.chat_template()
     }
 
-    pub(crate) fn specials(&self) -> &BTreeMap<String, u32> {
+    /// The tokens that mark structure and are no text, by their spelling.
+    pub fn specials(&self) -> &BTreeMap<String, u32> {
         &self.specials
     }
 
