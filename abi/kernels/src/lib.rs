@@ -4,8 +4,8 @@
 //! is accumulated in `f32`, except those of `f64` and of integers. This crate is internal to aotload
 //! and promises no stable interface.
 //!
-//! The interface is safe. Inside, `unsafe` has three uses: `simd` and `matmul::tile` have the
-//! intrinsics, `matrix` and `batch` split one output among threads, and inner loops check their
+//! The interface is safe. Inside, `unsafe` has three uses: `simd` and the tiles have the
+//! intrinsics, `matrix`, `batch` and `rows` split one output among threads, and inner loops check their
 //! bounds once.
 
 #[cfg(not(all(target_arch = "x86_64", target_os = "linux")))]
@@ -20,7 +20,10 @@ mod int4;
 pub mod math;
 mod matmul;
 mod matrix;
+mod packed;
+mod paged;
 mod pool;
+mod rows;
 mod scratch;
 mod simd;
 
@@ -31,7 +34,10 @@ pub use double::{DoubleMatrix, double_matmul};
 pub use float::Float;
 pub use int4::{Int4Matmul, Int4Packing, int4_matmul};
 pub use matmul::{Matmul, integer_matmul, matmul};
+pub use packed::{PackedMatrix, Packing, expert_linear, linear};
+pub use paged::{PAGE_TOKENS, PagedAttention, PagedCache, paged_attention};
 pub use pool::{Serial, ThreadPool};
+pub use rows::Rows;
 pub use scratch::release_scratch;
 pub use simd::Isa;
 
@@ -61,10 +67,19 @@ pub enum Error {
     /// Two elements of an output may share an address.
     #[error("the elements of the output overlap: {0:?}")]
     OverlappingOutput(Layout),
+    /// An index is not below its limit.
+    #[error("{0} {1} is out of range: there are {2}")]
+    Index(&'static str, usize, usize),
     /// `AOTLOAD_MAX_ISA` has this value.
     #[error("AOTLOAD_MAX_ISA is `{0}`, but it can only be avx2, avx512 or empty")]
     UnknownIsa(String),
     /// Working memory could not be allocated.
     #[error("out of memory for {0} bytes of working space")]
     OutOfMemory(usize),
+}
+
+impl Error {
+    fn check_index(what: &'static str, index: usize, count: usize) -> Result<(), Self> {
+        if index < count { Ok(()) } else { Err(Self::Index(what, index, count)) }
+    }
 }

@@ -4,10 +4,12 @@
 //! it calls must be `#[inline(always)]` to share its target features, closures
 //! around vector operations included.
 
+mod integer;
 mod isa;
 mod portable;
 mod x86;
 
+pub(crate) use integer::Integers;
 pub use isa::Isa;
 pub(crate) use isa::{Level, Support};
 pub(crate) use portable::Portable;

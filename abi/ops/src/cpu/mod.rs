@@ -2,6 +2,7 @@
 
 pub mod attention;
 pub mod convolution;
+pub mod decoder;
 pub mod distances;
 pub mod elementwise;
 pub mod embedding_bag;

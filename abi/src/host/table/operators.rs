@@ -1,6 +1,7 @@
 //! The host functions that compute or allocate. A line gives the C entry point and binds its name.
 
 use aotload_ops::cpu::convolution::{Geometry, convolution};
+use aotload_ops::cpu::decoder::{self, Paging};
 use aotload_ops::cpu::embedding_bag::{self, Bags};
 use aotload_ops::cpu::fft::{self, Transform};
 use aotload_ops::cpu::lstm::{Layer, lstm};
@@ -62,6 +63,16 @@ macro_rules! operators {
 // does not read.
 operators! {
     computing with cx {
+        aoti_torch_cpu_aotload_linear(
+            input: &Tensor, weights: &Tensor, bias: OptionalTensor, outputs: i64, out: NewTensor
+        ) = out.set(decoder::linear(cx, input, weights, bias.copied().flatten(), non_negative(outputs)?)?);
+        aoti_torch_cpu_aotload_expert_linear(
+            input: &Tensor, weights: &Tensor, experts: &Tensor, outputs: i64, out: NewTensor
+        ) = out.set(decoder::expert_linear(cx, input, weights, experts, non_negative(outputs)?)?);
+        aoti_torch_cpu_aotload_embedding(
+            weights: &Tensor, indices: &Tensor, count: i64, width: i64, out: NewTensor
+        ) = out.set(decoder::embedding(cx, weights, indices, [non_negative(count)?, non_negative(width)?])?);
+
         aoti_torch_cpu__weight_int8pack_mm(
             left: &Tensor, weights: &Tensor, scales: &Tensor, out: NewTensor
         ) = out.set(matmul::int8_matmul(cx, left, weights, scales)?);
@@ -309,6 +320,22 @@ operators! {
     }
 
     computing in place {
+        aoti_torch_cpu_aotload_attention(
+            q: &Tensor, k: &Tensor, v: &Tensor, sinks: OptionalTensor, positions: &Tensor,
+            sequences: &Tensor, page_table: &Tensor, cache: &Tensor, offset: i64, scale: f64,
+            window: i64, soft_cap: f64, out: NewTensor
+        ) = out.set(decoder::attention(cx, [q, k, v], &Paging {
+            sinks: sinks.copied().flatten(),
+            positions,
+            sequences,
+            page_table,
+            cache,
+            offset: non_negative(offset)?,
+            scale,
+            window: non_negative(window)?,
+            soft_cap,
+        })?);
+
         aoti_torch_cpu_mm_out | aoti_torch_cpu_bmm_out(
             out: &Tensor, left: &Tensor, right: &Tensor
         ) = matmul::matmul(cx, out, left, right, 1.0, None);

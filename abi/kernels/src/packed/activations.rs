@@ -1,0 +1,116 @@
+//! The rows of a linear layer's input, in the form that its tiles multiply.
+
+use std::array;
+
+use bytemuck::{cast, cast_slice_mut};
+
+use super::{GROUP, Packing};
+use crate::pool::{for_each, sized_for};
+use crate::scratch::Scratch;
+use crate::simd::dispatch;
+use crate::{Cpu, Error, Rows};
+
+/// How one group of a row is stored. A rounded group ends in its scale, and in the sum that makes
+/// up for weights that are read as unsigned.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Form {
+    Floats,
+    /// For weights that are read as this much more than their value.
+    Bytes {
+        weight_offset: i32,
+    },
+    /// Each four values are two words: the even ones, and then the odd ones.
+    Halves,
+}
+
+impl Form {
+    #[inline(always)]
+    pub fn of(packing: Packing, has_vnni: bool) -> Self {
+        match packing {
+            Packing::F32 | Packing::F16 | Packing::Bf16 => Self::Floats,
+            Packing::Int4 => Self::Bytes { weight_offset: 8 },
+            Packing::Int8 if has_vnni => Self::Bytes { weight_offset: 128 },
+            // Without VNNI, the sum of two products of bytes could overflow.
+            Packing::Int8 => Self::Halves,
+        }
+    }
+
+    /// In a group.
+    #[inline(always)]
+    pub fn words(self) -> usize {
+        match self {
+            Self::Floats => GROUP,
+            Self::Bytes { .. } => GROUP / 4 + 2,
+            Self::Halves => GROUP / 2 + 2,
+        }
+    }
+}
+
+const ROWS_PER_TASK: usize = 16;
+
+/// The same rows in whole groups of `form`.
+pub(super) fn prepare<'a>(
+    cpu: Cpu,
+    input: Rows<'a>,
+    form: Form,
+    scratch: &'a mut Scratch,
+) -> Result<Rows<'a>, Error> {
+    if form == Form::Floats && input.width.is_multiple_of(GROUP) {
+        return Ok(input);
+    }
+    let width = input.width.div_ceil(GROUP) * form.words();
+    let words = scratch.take(input.count.saturating_mul(width))?;
+    let tasks = words.chunks_mut(ROWS_PER_TASK * width).enumerate();
+    for_each(sized_for(cpu.pool, input.count * input.width), tasks, |(), (task, words)| {
+        for (at, target) in words.chunks_exact_mut(width).enumerate() {
+            convert(cpu.isa, input.row(task * ROWS_PER_TASK + at), form, target);
+        }
+        Ok(())
+    })?;
+    Rows::new(words, [input.count, width], width)
+}
+
+dispatch! {
+    fn convert<S>(_simd, row: &[f32], form: Form, target: &mut [f32]) {
+        let (whole, rest) = row.as_chunks::<GROUP>();
+        let mut last = [0.0; GROUP];
+        last[..rest.len()].copy_from_slice(rest);
+        for (at, words) in target.chunks_exact_mut(form.words()).enumerate() {
+            convert_group(whole.get(at).unwrap_or(&last), form, words);
+        }
+    }
+}
+
+#[inline(always)]
+fn convert_group(values: &[f32; GROUP], form: Form, words: &mut [f32]) {
+    match form {
+        Form::Floats => words.copy_from_slice(values),
+        Form::Bytes { weight_offset } => {
+            let (rounded, scale) = round(values);
+            let bytes: [i8; GROUP] = array::from_fn(|at| rounded[at] as i8);
+            cast_slice_mut(&mut words[..GROUP / 4]).copy_from_slice(&bytes);
+            let sum: i32 = rounded.iter().fold(0, |sum, &it| sum.wrapping_add(it));
+            words[GROUP / 4..].copy_from_slice(&[scale, cast(sum.wrapping_mul(-weight_offset))]);
+        }
+        Form::Halves => {
+            let (rounded, scale) = round(values);
+            let halves: [i16; GROUP] =
+                array::from_fn(|at| rounded[at & !3 | (at & 1) << 1 | (at & 2) >> 1] as i16);
+            cast_slice_mut(&mut words[..GROUP / 2]).copy_from_slice(&halves);
+            // The tile reads each weight as the high byte of a half.
+            words[GROUP / 2..].copy_from_slice(&[scale / 256.0, 0.0]);
+        }
+    }
+}
+
+/// Integers from -127 to 127, and their scale. It is not finite if any value is not.
+#[inline(always)]
+fn round(values: &[f32; GROUP]) -> ([i32; GROUP], f32) {
+    /// Adding this leaves the nearest integer in the low bits.
+    const ROUNDER: f32 = 1.5 * (1u32 << 23) as f32;
+    // As integers, so that it is vectorized and a NaN wins.
+    let largest = f32::from_bits(values.iter().fold(0, |most, it| most.max(it.abs().to_bits())));
+    let factor = if largest > 1e-30 { 127.0 / largest } else { 0.0 };
+    let nearest = |at: usize| (values[at] * factor + ROUNDER).to_bits().wrapping_sub(cast(ROUNDER));
+    (array::from_fn(|at| nearest(at).cast_signed()), largest / 127.0)
+}

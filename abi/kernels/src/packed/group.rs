@@ -1,0 +1,232 @@
+//! The arithmetic of a tile, for one group of inputs in each packing.
+
+#![expect(clippy::needless_range_loop, reason = "the indices name registers")]
+
+use super::{GROUP, PANEL, SCALE_BYTES};
+use crate::Float;
+use crate::simd::{Integers, Simd};
+
+/// `vpdpbusd`, of a sum, unsigned bytes and signed bytes.
+pub(super) trait Vnni<S: Simd>:
+    Fn(S::Vector, S::Vector, S::Vector) -> S::Vector + Copy
+{
+}
+impl<S: Simd, F: Fn(S::Vector, S::Vector, S::Vector) -> S::Vector + Copy> Vnni<S> for F {}
+
+type Sums<S, const R: usize, const V: usize> = [[<S as Simd>::Vector; V]; R];
+
+/// One group of `R` rows, and of `V` vectors of outputs.
+///
+/// # Safety
+/// Each method needs every row to hold a group in the form that its packing takes, and every
+/// block to be a whole one of that packing.
+pub(super) struct Group<S, const R: usize, const V: usize> {
+    pub simd: S,
+    pub rows: [*const f32; R],
+    pub blocks: [*const u8; V],
+    /// Where the first vector lies in its panel. The vectors do not straddle panels.
+    pub first_lane: usize,
+}
+
+impl<S: Integers, const R: usize, const V: usize> Group<S, R, V> {
+    /// A vector's part of the 16 elements at `offset` in its block.
+    #[inline(always)]
+    unsafe fn weights(&self, vector: usize, float: Float, offset: usize) -> S::Vector {
+        let lane = self.first_lane + vector * S::LANES % PANEL;
+        // SAFETY: the caller keeps within the block.
+        unsafe {
+            self.simd.load_unchecked(float, self.blocks[vector].add(offset + lane * float.size()))
+        }
+    }
+
+    /// The words of a quantized block's step.
+    #[inline(always)]
+    unsafe fn quantized(&self, vector: usize, step: usize) -> S::Vector {
+        // SAFETY: the caller keeps within the block.
+        unsafe { self.weights(vector, Float::F32, SCALE_BYTES + 4 * PANEL * step) }
+    }
+
+    #[inline(always)]
+    unsafe fn broadcast(&self, row: usize, word: usize) -> S::Vector {
+        // SAFETY: the caller keeps within the group.
+        self.simd.splat(unsafe { self.rows[row].add(word).read() })
+    }
+
+    /// Combines one word of each row with each vector's weights.
+    #[inline(always)]
+    unsafe fn outer(
+        &self,
+        word: usize,
+        weights: [S::Vector; V],
+        sums: &mut Sums<S, R, V>,
+        combine: impl Vnni<S>,
+    ) {
+        for row in 0..R {
+            // SAFETY: the caller keeps within the group.
+            let input = unsafe { self.broadcast(row, word) };
+            for vector in 0..V {
+                sums[row][vector] = combine(sums[row][vector], weights[vector], input);
+            }
+        }
+    }
+
+    #[inline(always)]
+    pub unsafe fn add_floats(&self, float: Float, sums: &mut Sums<S, R, V>) {
+        let simd = self.simd;
+        let mut weights = [simd.splat(0.0); V];
+        for input in 0..GROUP {
+            // SAFETY: see the type.
+            unsafe {
+                for vector in 0..V {
+                    weights[vector] = self.weights(vector, float, input * PANEL * float.size());
+                }
+                self.outer(
+                    input,
+                    weights,
+                    sums,
+                    #[inline(always)]
+                    |sum, a, b| simd.mul_add(a, b, sum),
+                );
+            }
+        }
+    }
+
+    #[inline(always)]
+    pub unsafe fn add_pairs(&self, sums: &mut Sums<S, R, V>) {
+        let simd = self.simd;
+        let mut weights = [simd.splat(0.0); V];
+        for pair in 0..GROUP / 2 {
+            for half in 0..2 {
+                // SAFETY: see the type.
+                unsafe {
+                    for vector in 0..V {
+                        let both = self.weights(vector, Float::F32, 4 * PANEL * pair);
+                        weights[vector] = match half {
+                            0 => simd.words_left_16(both),
+                            _ => simd.and(both, simd.splat_word(0xffff_0000)),
+                        };
+                    }
+                    let word = 2 * pair + half;
+                    self.outer(
+                        word,
+                        weights,
+                        sums,
+                        #[inline(always)]
+                        |sum, a, b| simd.mul_add(a, b, sum),
+                    );
+                }
+            }
+        }
+    }
+
+    /// Each row's last word, which makes up for unsigned weights.
+    #[inline(always)]
+    unsafe fn corrections(&self) -> Sums<S, R, V> {
+        let mut dots = [[self.simd.splat(0.0); V]; R];
+        for row in 0..R {
+            // SAFETY: the caller's rows are bytes.
+            dots[row] = [unsafe { self.broadcast(row, GROUP / 4 + 1) }; V];
+        }
+        dots
+    }
+
+    #[inline(always)]
+    pub unsafe fn int8_dots(&self, vnni: Option<impl Vnni<S>>) -> Sums<S, R, V> {
+        let simd = self.simd;
+        let mut weights = [simd.splat(0.0); V];
+        // SAFETY: see the type.
+        unsafe {
+            if let Some(vnni) = vnni {
+                let mut dots = self.corrections();
+                for step in 0..GROUP / 4 {
+                    for vector in 0..V {
+                        let signed = self.quantized(vector, step);
+                        weights[vector] = simd.xor(signed, simd.splat_word(0x8080_8080));
+                    }
+                    self.outer(step, weights, &mut dots, vnni);
+                }
+                return dots;
+            }
+            let mut dots = [weights; R];
+            for step in 0..GROUP / 4 {
+                for parity in 0..2 {
+                    for vector in 0..V {
+                        let all = self.quantized(vector, step);
+                        weights[vector] = match parity {
+                            0 => simd.halves_left_8(all),
+                            _ => simd.and(all, simd.splat_word(0xff00_ff00)),
+                        };
+                    }
+                    self.outer(
+                        2 * step + parity,
+                        weights,
+                        &mut dots,
+                        #[inline(always)]
+                        |sum, a, b| simd.pinned(simd.add_words(sum, simd.dot_halves(a, b))),
+                    );
+                }
+            }
+            dots
+        }
+    }
+
+    #[inline(always)]
+    pub unsafe fn int4_dots(&self, vnni: Option<impl Vnni<S>>) -> Sums<S, R, V> {
+        let simd = self.simd;
+        let mut weights = [simd.splat(0.0); V];
+        // SAFETY: see the type.
+        unsafe {
+            let mut dots = if vnni.is_some() { self.corrections() } else { [weights; R] };
+            for step in 0..GROUP / 8 {
+                for nibble in 0..2 {
+                    for vector in 0..V {
+                        let both = self.quantized(vector, step);
+                        let moved = if nibble == 0 { both } else { simd.halves_right_4(both) };
+                        weights[vector] = simd.and(moved, simd.splat_word(0x0f0f_0f0f));
+                    }
+                    let word = 2 * step + nibble;
+                    match vnni {
+                        Some(vnni) => self.outer(word, weights, &mut dots, vnni),
+                        // A half holds the 16 products of its part of a group.
+                        None => self.outer(
+                            word,
+                            weights,
+                            &mut dots,
+                            #[inline(always)]
+                            |sum, a, b| simd.pinned(simd.add_halves(sum, simd.dot_bytes(a, b))),
+                        ),
+                    }
+                }
+            }
+            if vnni.is_none() {
+                let ones = [simd.splat_word(0x0001_0001); V];
+                self.outer(
+                    GROUP / 4 + 1,
+                    ones,
+                    &mut dots,
+                    #[inline(always)]
+                    |halves, ones, correction| {
+                        simd.add_words(simd.dot_halves(halves, ones), correction)
+                    },
+                );
+            }
+            dots
+        }
+    }
+
+    /// Adds a group's integer `dots`, times their weights' and their rows' scales.
+    #[inline(always)]
+    pub unsafe fn add_scaled(&self, dots: Sums<S, R, V>, words: usize, sums: &mut Sums<S, R, V>) {
+        let simd = self.simd;
+        for vector in 0..V {
+            // SAFETY: see the type.
+            let scales = unsafe { self.weights(vector, Float::F16, 0) };
+            for row in 0..R {
+                // SAFETY: as above.
+                let scale = simd.mul(scales, unsafe { self.broadcast(row, words - 2) });
+                let dot = simd.to_float(dots[row][vector]);
+                sums[row][vector] = simd.mul_add(dot, scale, sums[row][vector]);
+            }
+        }
+    }
+}

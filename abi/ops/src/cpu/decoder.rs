@@ -1,0 +1,225 @@
+//! The operators that a package of format 2 calls: packed linear layers and paged attention.
+
+use std::borrow::Cow;
+
+use aotload_kernels::{
+    self as kernels, PAGE_TOKENS, PackedMatrix, Packing, PagedAttention, PagedCache, Rows,
+};
+use aotload_tensor::{DType, Error, Tensor, row_major};
+use bytemuck::{Pod, cast_slice_mut, pod_collect_to_vec, try_cast_slice};
+
+use super::{Context, float_of, kernel_error, mismatch};
+
+/// `input × weightsᵀ + bias`
+pub fn linear(
+    cx: Context,
+    input: &Tensor,
+    weights: &Tensor,
+    bias: Option<&Tensor>,
+    outputs: usize,
+) -> Result<Tensor, Error> {
+    let input = FloatRows::of(cx, input, 2)?;
+    let matrix = matrices(weights, None, [outputs, input.shape[1]])?[0];
+    let bias = bias.map(|bias| elements(cx, bias, DType::F32)).transpose()?;
+    let rows = input.rows()?;
+    new_result(cx, &[input.shape[0], outputs], |output| {
+        cx.run(|cpu| kernels::linear(cpu, rows, matrix, bias.as_deref(), output))
+    })
+}
+
+/// Multiplies each row by the matrix of its own expert.
+pub fn expert_linear(
+    cx: Context,
+    input: &Tensor,
+    weights: &Tensor,
+    chosen: &Tensor,
+    outputs: usize,
+) -> Result<Tensor, Error> {
+    let input = FloatRows::of(cx, input, 2)?;
+    let count = weights.sizes().first().copied().unwrap_or(0);
+    let experts = matrices(weights, Some(count), [outputs, input.shape[1]])?;
+    let (rows, chosen) = (input.rows()?, indices(chosen)?);
+    new_result(cx, &[input.shape[0], outputs], |output| {
+        cx.run(|cpu| kernels::expert_linear(cpu, rows, &experts, &chosen, output))
+    })
+}
+
+/// Rows of a packed table of `[count, width]`.
+pub fn embedding(
+    cx: Context,
+    weights: &Tensor,
+    wanted: &Tensor,
+    shape: [usize; 2],
+) -> Result<Tensor, Error> {
+    let (table, wanted) = (matrices(weights, None, shape)?[0], indices(wanted)?);
+    new_result(cx, &[wanted.len(), shape[1]], |output| {
+        let mut rows = wanted.iter().zip(output.chunks_exact_mut(shape[1]));
+        rows.try_for_each(|(&row, target)| table.read_row(row, target)).map_err(kernel_error)
+    })
+}
+
+/// The arguments of [`attention`] beside the queries, keys and values.
+pub struct Paging<'a> {
+    pub sinks: Option<&'a Tensor>,
+    pub positions: &'a Tensor,
+    pub sequences: &'a Tensor,
+    pub page_table: &'a Tensor,
+    pub cache: &'a Tensor,
+    /// The elements of a token that earlier layers take.
+    pub offset: usize,
+    pub scale: f64,
+    /// 0 is none.
+    pub window: usize,
+    /// 0 is none.
+    pub soft_cap: f64,
+}
+
+/// Stores the keys and the values in the cache, and attends within each token's sequence.
+///
+/// # Safety
+/// No other thread may use the cache, and no slice of it may be alive.
+pub unsafe fn attention(
+    cx: Context,
+    [queries, keys, values]: [&Tensor; 3],
+    paging: &Paging,
+) -> Result<Tensor, Error> {
+    let &Paging { sinks, positions, sequences, page_table, cache, .. } = paging;
+    let read = [queries, keys, values, positions, sequences, page_table];
+    let wrong = || mismatch(&[&read[..], &[cache]].concat());
+    let (&[tokens, heads, _], &[_, kv_heads, _], &[_, value_heads, value_width]) =
+        (queries.sizes(), keys.sizes(), values.sizes())
+    else {
+        return Err(wrong());
+    };
+    let (&[_, table_width], &[_, PAGE_TOKENS, token_elements], Some(float)) =
+        (page_table.sizes(), cache.sizes(), float_of(cache.dtype()))
+    else {
+        return Err(wrong());
+    };
+    if value_heads != kv_heads || !cache.has_strides(&row_major(cache.sizes())?) {
+        return Err(wrong());
+    }
+    for tensor in read.into_iter().chain(sinks) {
+        if tensor.overlaps(cache)? {
+            return Err(Error::Invalid("the KV cache shares memory with another input".into()));
+        }
+    }
+    let [queries, keys, values] = [queries, keys, values].map(|it| FloatRows::of(cx, it, 3));
+    let (queries, keys, values) = (queries?, keys?, values?);
+    let sinks = sinks.map(|sinks| elements(cx, sinks, DType::F32)).transpose()?;
+    let attention = PagedAttention {
+        queries: queries.rows()?,
+        keys: keys.rows()?,
+        values: values.rows()?,
+        heads,
+        kv_heads,
+        sinks: sinks.as_deref(),
+        positions: &elements(cx, positions, DType::I32)?,
+        sequences: &elements(cx, sequences, DType::I32)?,
+        page_table: &elements(cx, page_table, DType::I32)?,
+        table_width,
+        scale: paging.scale as f32,
+        window: Some(paging.window).filter(|&it| it > 0),
+        soft_cap: Some(paging.soft_cap as f32).filter(|&it| it != 0.0),
+    };
+    // SAFETY: the caller's promise, and none of the slices above is a part of it.
+    let bytes = unsafe { cache.bytes_in_place() }?;
+    let cache = PagedCache { bytes, float, token_elements, offset: paging.offset };
+    new_result(cx, &[tokens, heads, value_width], |output| {
+        cx.run(|cpu| kernels::paged_attention(cpu, attention, cache, output))
+    })
+}
+
+fn new_result(
+    cx: Context,
+    sizes: &[usize],
+    fill: impl FnOnce(&mut [f32]) -> Result<(), Error>,
+) -> Result<Tensor, Error> {
+    let mut result = Tensor::allocate(DType::F32, sizes.into(), row_major(sizes)?, cx.account)?;
+    if result.numel() > 0 {
+        fill(cast_slice_mut(result.bytes_mut()?))?;
+    }
+    Ok(result)
+}
+
+/// The one matrix in `weights`, or that of each of so many experts.
+fn matrices(
+    weights: &Tensor,
+    experts: Option<usize>,
+    shape: [usize; 2],
+) -> Result<Vec<PackedMatrix<'_>>, Error> {
+    let sizes = weights.sizes().get(usize::from(experts.is_some())..).unwrap_or_default();
+    let packing = match (weights.dtype(), sizes) {
+        (DType::F32, [_, _, 16, 1]) => Some(Packing::F32),
+        (DType::F16, [_, _, 16, 1]) => Some(Packing::F16),
+        (DType::Bf16, [_, _, 16, 2]) => Some(Packing::Bf16),
+        (DType::U8, &[_, _, block]) => {
+            [Packing::Int8, Packing::Int4].into_iter().find(|it| it.block_bytes() == block)
+        }
+        _ => None,
+    };
+    let (bytes, dense) = (weights.bytes()?, row_major(weights.sizes())?);
+    let is_whole = !bytes.is_empty() && weights.has_strides(&dense);
+    let Some(packing) = packing.filter(|_| is_whole && sizes[0] == shape[0].div_ceil(16)) else {
+        let (dtype, sizes) = (weights.dtype(), weights.sizes());
+        return Err(Error::Invalid(format!("{dtype} {sizes:?} is no packed matrix of {shape:?}")));
+    };
+    let each = bytes.chunks_exact(bytes.len() / experts.unwrap_or(1));
+    each.map(|bytes| PackedMatrix::new(bytes, packing, shape).map_err(kernel_error)).collect()
+}
+
+/// The bytes as they lie, or a copy if they are not aligned.
+fn aligned<T: Pod>(bytes: &[u8]) -> Cow<'_, [T]> {
+    try_cast_slice(bytes).map_or_else(|_| pod_collect_to_vec(bytes).into(), Cow::from)
+}
+
+/// In row-major order. A negative index becomes one that is out of range.
+fn elements<'a, T: Pod>(
+    cx: Context,
+    tensor: &'a Tensor,
+    dtype: DType,
+) -> Result<Cow<'a, [T]>, Error> {
+    if tensor.dtype() == dtype && tensor.has_strides(&row_major(tensor.sizes())?) {
+        return Ok(aligned(tensor.bytes()?));
+    }
+    Ok(pod_collect_to_vec(&tensor.to_dtype(dtype, cx.account)?.to_bytes()?).into())
+}
+
+fn indices(tensor: &Tensor) -> Result<Vec<usize>, Error> {
+    if !matches!((tensor.dtype(), tensor.sizes()), (DType::I32 | DType::I64, [_])) {
+        return Err(Error::Invalid(format!(
+            "{} {:?} is no list of indices",
+            tensor.dtype(),
+            tensor.sizes()
+        )));
+    }
+    let index = |it: i64| it.try_into().map_err(|_| Error::Invalid(format!("an index is {it}")));
+    tensor.numbers()?.map(|number| index(number.int())).collect()
+}
+
+/// A tensor with a row for each index of its first dimension.
+struct FloatRows<'a> {
+    values: Cow<'a, [f32]>,
+    shape: [usize; 2],
+    pitch: usize,
+}
+
+impl<'a> FloatRows<'a> {
+    fn of(cx: Context, tensor: &'a Tensor, rank: usize) -> Result<Self, Error> {
+        let (dtype, sizes) = (tensor.dtype(), tensor.sizes());
+        if dtype != DType::F32 || sizes.len() != rank {
+            return Err(Error::Invalid(format!("{dtype} {sizes:?} is not float32 of rank {rank}")));
+        }
+        let mut strides = row_major(sizes)?;
+        let shape = [sizes[0], sizes[1..].iter().product()];
+        strides[0] = tensor.strides()[0];
+        Ok(match tensor.has_strides(&strides) {
+            true => Self { values: aligned(tensor.bytes()?), shape, pitch: strides[0] },
+            false => Self { values: elements(cx, tensor, dtype)?, shape, pitch: shape[1] },
+        })
+    }
+
+    fn rows(&self) -> Result<Rows<'_>, Error> {
+        Rows::new(&self.values, self.shape, self.pitch).map_err(kernel_error)
+    }
+}
