@@ -22,6 +22,7 @@ mod packages;
 mod prompts;
 mod run;
 mod serve;
+mod templates;
 mod terminal;
 mod torchchat;
 mod weights;

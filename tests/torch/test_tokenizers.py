@@ -118,6 +118,51 @@ def test_llama_3(aotload: Aotload) -> None:
     )
 
 
+def described(text: str, **flags: bool) -> dict[str, Any]:
+    plain = dict.fromkeys(["special", "lstrip", "rstrip", "normalized", "single_word"], False)
+    return {"content": text, **plain, **flags}
+
+
+@pytest.mark.parametrize("source", ["added_tokens.json", "tokenizer_config.json"])
+@pytest.mark.parametrize("kind", ["json", "sentencepiece", "sentencepiece, not legacy"])
+def test_tokens_that_only_the_settings_add(
+    aotload: Aotload, tmp_path: Path, kind: str, source: str
+) -> None:
+    config: dict[str, Any] = {"eos_token": "<|stop|>", "additional_special_tokens": ["<|go|>"]}
+    if kind == "json":
+        shutil.copy(smol_folder() / "tokenizer.json", tmp_path)
+        size, reader = 49152, transformers.TokenizersBackend
+    else:
+        model = packaged("mistral_common", "data/tokenizer.model.v1")
+        shutil.copy(model, tmp_path / "tokenizer.model")
+        config |= {"legacy": kind == "sentencepiece", "add_bos_token": True}
+        size, reader = 32000, transformers.LlamaTokenizer
+    if source == "added_tokens.json":
+        listed = {"<|go|>": size + 1, "<|stop|>": size, "<word>": size + 2}
+        (tmp_path / source).write_text(json.dumps(listed))
+    else:
+        config["added_tokens_decoder"] = {
+            size: described("<|stop|>", special=True, lstrip=True),
+            size + 1: described("<|go|>", special=True, rstrip=True),
+            size + 2: described("<word>"),
+        }
+    config["chat_template"] = "<|go|>\n{{ messages[0].content }}\n{{ eos_token }}So"
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    original = reader.from_pretrained(tmp_path)
+
+    text = "One<|go|>\ntwo<word>three\n<|stop|>"
+    ours = aotload("tokenize", tmp_path, "--prompt", text)
+    assert ours["tokens"] == original.encode(text)
+    assert {size, size + 1, size + 2} < set(ours["tokens"])
+    assert ours["text"] == original.decode(ours["tokens"], skip_special_tokens=True)
+
+    messages = [{"role": "user", "content": "a<word>b"}]
+    expected = original.apply_chat_template(messages, return_dict=False)
+    assert chat_tokens(aotload, tmp_path, messages) == expected
+    spelled = chat_tokens(aotload, tmp_path, [{"role": "user", "content": "<|stop|>"}])
+    assert spelled.count(size) == 1
+
+
 MESSAGES = [
     {"role": "system", "content": "Be brief."},
     {"role": "user", "content": ' 你好 "<b>"\n'},

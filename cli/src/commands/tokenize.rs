@@ -6,9 +6,10 @@ use anyhow::{Context, Result};
 use aotload::LoadOptions;
 use aotload_text::{Message, Tokenizer, TokenizerFiles, Variables, text_file};
 use clap::Args;
-use serde_json::json;
+use serde_json::{Map, Value, json};
 
 use super::{print, print_json};
+use crate::logging::log;
 use crate::prompt_arguments::PromptArguments;
 use crate::template_arguments::TemplateArguments;
 
@@ -23,9 +24,13 @@ pub struct Arguments {
     #[command(flatten)]
     prompt: PromptArguments,
 
-    /// A JSON list of messages, each with a role and a content, to put in the chat template
+    /// A JSON list of messages, each with a role and any other fields, to put in the chat template
     #[arg(long, value_name = "FILE", conflicts_with = "text")]
     messages: Option<PathBuf>,
+
+    /// A JSON list of tools, in OpenAI's form, to go with the messages
+    #[arg(long, value_name = "FILE", requires = "messages", conflicts_with = "text")]
+    tools: Option<PathBuf>,
 
     #[command(flatten)]
     template: TemplateArguments,
@@ -45,9 +50,24 @@ pub fn run(arguments: &Arguments) -> Result<()> {
             let messages: Vec<Message> = serde_json::from_str(&text_file::read(file)?)
                 .with_context(|| format!("{} is not a list of messages", file.display()))?;
             let template = arguments.template.require(&tokenizer)?;
-            template.encode(&tokenizer, &messages, &Variables::new(), usize::MAX)?
+            let mut extra = Variables::new();
+            if let Some(file) = &arguments.tools {
+                let tools: Vec<Map<String, Value>> = serde_json::from_str(&text_file::read(file)?)
+                    .with_context(|| format!("{} is not a list of tools", file.display()))?;
+                if !tools.is_empty() && !template.takes_tools() {
+                    log("note: the chat template has no place for tools, so the prompt lacks them");
+                }
+                extra.insert("tools".into(), tools.into());
+            }
+            template.encode(&tokenizer, &messages, &extra, usize::MAX)?
         }
-        None => tokenizer.encode(&arguments.prompt.text()?)?,
+        None => {
+            let tokens = tokenizer.encode(&arguments.prompt.text()?)?;
+            if let Some(warning) = tokenizer.doubled_beginning(&tokens) {
+                log(format_args!("note: {warning}"));
+            }
+            tokens
+        }
     };
     if arguments.json {
         print_json(&json!({"tokens": tokens, "text": tokenizer.decode(&tokens)?}))

@@ -13,6 +13,8 @@ pub enum Error {
     NotText { name: String },
     #[error("{name} is not a valid JSON object: {cause}")]
     BadJson { name: String, cause: serde_json::Error },
+    #[error("{name} has a wrong entry for the added token {entry}")]
+    BadAddedToken { name: String, entry: String },
     #[error("the prompt has more than the {context} tokens that the context holds")]
     FarTooLong { context: usize },
     #[error("the tokenizer {name} {problem}")]
@@ -27,6 +29,10 @@ pub enum Error {
     NoTemplate,
     #[error("the chat template is not valid: {0}")]
     BadTemplate(String),
+    #[error("the chat template failed: {0}")]
+    TemplateFailed(String),
+    #[error("the template argument {name} {problem}")]
+    BadTemplateArgument { name: String, problem: &'static str },
     #[error("the chat template refuses these messages: {0}")]
     MessagesRefused(String),
     #[error("that message takes {len} tokens, and the context holds {context}")]
@@ -46,6 +52,7 @@ impl Error {
             Self::FarTooLong { .. } => {
                 "shorten the prompt, or export the model with a larger --max-seq-length"
             }
+            Self::BadTemplate(_) | Self::TemplateFailed(_) => "give another with --chat-template",
             Self::NoTemplate => "give one with --chat-template",
             _ => return None,
         })

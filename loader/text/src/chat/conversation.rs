@@ -13,7 +13,7 @@ pub struct Conversation {
 impl Conversation {
     /// `context` is the most tokens that the model can hold.
     pub fn new(system: Option<String>, context: usize) -> Self {
-        let system = system.map(|content| Message { role: Role::System, content });
+        let system = system.map(|content| Message::new(Role::System, content));
         Self { system, turns: Vec::new(), context }
     }
 
@@ -29,7 +29,7 @@ impl Conversation {
         question: &str,
         encode: impl Fn(&[Message]) -> Result<Vec<u32>>,
     ) -> Result<(Vec<u32>, usize)> {
-        let question = Message { role: Role::User, content: question.into() };
+        let question = Message::new(Role::User, question);
         let without = |dropped: usize| {
             let kept = self.system.iter().chain(&self.turns[2 * dropped..]).chain([&question]);
             encode(&Vec::from_iter(kept.cloned()))
@@ -58,7 +58,7 @@ impl Conversation {
     /// Adds an exchange.
     pub fn record(&mut self, question: String, answer: String) {
         let pair = [(Role::User, question), (Role::Assistant, answer)];
-        self.turns.extend(pair.map(|(role, content)| Message { role, content }));
+        self.turns.extend(pair.map(|(role, content)| Message::new(role, content)));
     }
 }
 
@@ -68,7 +68,7 @@ mod tests {
 
     fn ask(conversation: &mut Conversation, question: &str) -> Result<(String, usize)> {
         let letters = |all: &[Message]| {
-            Ok(all.iter().flat_map(|it| it.content.chars().map(u32::from)).collect())
+            Ok(all.iter().flat_map(|it| it.content().unwrap().chars().map(u32::from)).collect())
         };
         let (prompt, dropped) = conversation.prompt_for(question, letters)?;
         conversation.record(question.into(), question.to_uppercase());

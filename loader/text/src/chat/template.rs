@@ -1,14 +1,12 @@
 //! Turns messages into the prompt for the next answer.
 
-use std::collections::BTreeMap;
 use std::path::Path;
 
-use aho_corasick::{AhoCorasick, MatchKind};
-use minijinja::value::Serde;
-use serde_json::{Value, json};
+use serde_json::Value;
 
-use super::Message;
+use super::guard::Guard;
 use super::jinja::Jinja;
+use super::{Message, Role, Variables};
 use crate::{Error, Result, Tokenizer, text_file};
 
 struct BuiltIn {
@@ -24,19 +22,15 @@ const BUILT_IN: [BuiltIn; 3] = [
     BuiltIn { name: "llama2", sign: "<s>", source: include_str!("llama2.jinja") },
 ];
 
-/// A character that Unicode leaves to programs. Two of them frame the number of a hidden text.
-const FRAME: &str = "\u{fdd0}";
-
-/// What a template is told, beside the messages.
-pub type Variables = BTreeMap<String, Value>;
-
 /// A Jinja template, with the special tokens of its tokenizer.
 pub struct ChatTemplate {
-    jinja: Jinja,
-    variables: Variables,
-    /// What a message must not be able to say: the special tokens, and last of all [`FRAME`].
-    reserved: Vec<String>,
-    finder: AhoCorasick,
+    usual: Jinja,
+    /// Some models have a second one for requests with tools. If that is broken, only those fail.
+    for_tools: Option<Result<Jinja, String>>,
+    /// `bos_token` and its kind.
+    tokens: Variables,
+    defaults: Variables,
+    guard: Guard,
 }
 
 impl ChatTemplate {
@@ -44,37 +38,50 @@ impl ChatTemplate {
     pub fn find(given: Option<&Path>, tokenizer: &Tokenizer) -> Result<Option<Self>> {
         let Some(given) = given else {
             let suitable = BUILT_IN.iter().find(|it| tokenizer.specials().contains_key(it.sign));
-            let source = tokenizer.chat_template().or(suitable.map(|it| it.source));
-            return source.map(|source| Self::new(source, tokenizer)).transpose();
+            let source = tokenizer.chat_template("default").or(suitable.map(|it| it.source));
+            let for_tools = tokenizer.chat_template("tool_use");
+            return source.map(|source| Self::new(source, for_tools, tokenizer)).transpose();
         };
         let source = match BUILT_IN.iter().find(|it| given.as_os_str() == it.name) {
             Some(built_in) => built_in.source.into(),
             None => text_file::read(given)?,
         };
-        Self::new(&source, tokenizer).map(Some)
+        Self::new(&source, None, tokenizer).map(Some)
     }
 
-    fn new(source: &str, tokenizer: &Tokenizer) -> Result<Self> {
-        let jinja = Jinja::compile(&source.replace("\r\n", "\n"))
-            .map_err(|error| Error::BadTemplate(error.to_string()))?;
-        let fixed = [
-            ("add_generation_prompt", json!(true)),
-            ("tools", json!(null)),
-            ("documents", json!(null)),
+    fn new(source: &str, for_tools: Option<&str>, tokenizer: &Tokenizer) -> Result<Self> {
+        let tokens = tokenizer.named_tokens().map(|(name, text)| (name.into(), text.into()));
+        let defaults = [
+            ("add_generation_prompt", Value::Bool(true)),
+            ("tools", Value::Null),
+            ("documents", Value::Null),
         ];
-        let tokens = ["bos_token", "eos_token", "unk_token", "pad_token"].into_iter();
-        let tokens = tokens.filter_map(|name| Some((name, tokenizer.named(name)?.into())));
-        let variables = tokens.chain(fixed).map(|(name, value)| (name.into(), value)).collect();
-        let reserved = Vec::from_iter(tokenizer.specials().keys().cloned().chain([FRAME.into()]));
-        let finder = AhoCorasick::builder()
-            .match_kind(MatchKind::LeftmostLongest)
-            .build(&reserved)
-            .map_err(|error| Error::BadTemplate(error.to_string()))?;
-        Ok(Self { jinja, variables, reserved, finder })
+        Ok(Self {
+            usual: Jinja::compile(source).map_err(Error::BadTemplate)?,
+            for_tools: for_tools.map(Jinja::compile),
+            tokens: tokens.collect(),
+            defaults: defaults.into_iter().map(|(name, value)| (name.into(), value)).collect(),
+            guard: Guard::new(tokenizer.specials().keys())?,
+        })
     }
 
-    /// Only the template makes special tokens. Their text in a message stays text. A prompt far
-    /// beyond `context` tokens is refused before it is encoded.
+    /// With arguments for every [`Self::encode`] that does not give its own of the same name.
+    pub fn with_arguments(mut self, arguments: Variables) -> Result<Self> {
+        self.check(&arguments)?;
+        self.defaults.extend(arguments);
+        Ok(self)
+    }
+
+    /// Whether tools make any difference to the prompt.
+    pub fn takes_tools(&self) -> bool {
+        self.for_tools.is_some() || self.usual.mentions("tools")
+    }
+
+    /// As transformers' `apply_chat_template`, whose `tools`, `documents`, `add_generation_prompt`
+    /// and other arguments go in `extra`.
+    ///
+    /// Only the template makes special tokens. Their text in a message or in `extra` stays text. A
+    /// prompt far beyond `context` tokens is refused before it is encoded.
     pub fn encode(
         &self,
         tokenizer: &Tokenizer,
@@ -82,49 +89,50 @@ impl ChatTemplate {
         extra: &Variables,
         context: usize,
     ) -> Result<Vec<u32>> {
-        let hide = |it: &Message| Message { role: it.role, content: self.hide(&it.content) };
-        let mut variables = extra.clone();
-        variables.extend(self.variables.clone());
-        variables.insert("messages".into(), json!(Vec::from_iter(messages.iter().map(hide))));
-        let text = self.jinja.render(Serde(variables).into()).map_err(|error| {
-            Error::MessagesRefused(error.detail().map_or_else(|| error.to_string(), String::from))
-        })?;
-        tokenizer.check_length(&self.reveal(&text), context)?;
-        if !text.contains(FRAME)
-            && let Some(tokens) = tokenizer.encode_marked(&text)?
-        {
-            return Ok(tokens);
-        }
-        let (mut tokens, mut done) = (Vec::new(), 0);
-        for found in self.finder.find_iter(&text) {
-            if let Some(&special) = tokenizer.specials().get(&text[found.range()]) {
-                tokens.extend(tokenizer.encode_plain(&self.reveal(&text[done..found.start()]))?);
-                tokens.push(special);
-                done = found.end();
+        self.check(extra)?;
+        let mut given = self.defaults.clone();
+        given.extend(extra.clone());
+        let template = match &self.for_tools {
+            Some(for_tools) if given.get("tools").is_some_and(Value::is_array) => {
+                for_tools.as_ref().map_err(|problem| Error::BadTemplate(problem.clone()))?
             }
-        }
-        tokens.extend(tokenizer.encode_plain(&self.reveal(&text[done..]))?);
-        Ok(tokens)
-    }
-
-    fn hide(&self, text: &str) -> String {
-        let mut hidden = String::new();
-        self.finder.replace_all_with(text, &mut hidden, |found, _, hidden| {
-            *hidden += &format!("{FRAME}{}{FRAME}", found.pattern().as_usize());
-            true
-        });
-        hidden
-    }
-
-    fn reveal<'a>(&'a self, text: &'a str) -> String {
-        let original = |(at, part): (usize, &'a str)| {
-            let hidden = part
-                .parse()
-                .ok()
-                .filter(|_| at % 2 == 1)
-                .and_then(|it: usize| self.reserved.get(it));
-            hidden.map_or(part, String::as_str)
+            _ => &self.usual,
         };
-        text.split(FRAME).enumerate().map(original).collect()
+        let messages = messages.iter().map(|message| fields_for(template, message));
+        given.insert("messages".into(), messages.collect::<Result<_>>()?);
+        let (prompt, stand_ins) = self.guard.render(template, &given, &self.tokens)?;
+        tokenizer.check_length(&stand_ins.reveal(&prompt), context)?;
+        tokenizer.encode_marked(&prompt, &|letter| stand_ins.original(letter))
     }
+
+    fn check(&self, arguments: &Variables) -> Result<()> {
+        for (name, value) in arguments {
+            let is_objects = value.as_array().is_some_and(|all| all.iter().all(Value::is_object));
+            let problem = match &**name {
+                "messages" => "cannot be set, since it holds the conversation",
+                _ if self.tokens.contains_key(name) => "cannot be set, since it is the tokenizer's",
+                "continue_final_message" if *value != false => "is not supported",
+                "add_generation_prompt" if !value.is_boolean() => "must be true or false",
+                "tools" | "documents" if !is_objects && !value.is_null() => {
+                    "must be a list of objects"
+                }
+                _ => continue,
+            };
+            return Err(Error::BadTemplateArgument { name: name.clone(), problem });
+        }
+        Ok(())
+    }
+}
+
+/// Many templates leave out a message whose role they do not know, and say nothing.
+fn fields_for(template: &Jinja, message: &Message) -> Result<Value> {
+    let (mut fields, role) = (message.fields(), message.role());
+    if !template.mentions(role) {
+        if role == "developer" {
+            fields.insert("role".into(), "system".into());
+        } else if !Role::is_known(role) {
+            return Err(Error::MessagesRefused(format!("it has no role {role:?}")));
+        }
+    }
+    Ok(fields.into())
 }

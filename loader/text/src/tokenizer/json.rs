@@ -1,46 +1,68 @@
 //! Hugging Face's `tokenizer.json`.
 
 use std::collections::BTreeMap;
-use std::sync::OnceLock;
 
 use serde::de::DeserializeOwned;
 use tokenizers::{
-    AddedVocabulary, DecoderWrapper, Model, ModelWrapper, NormalizerWrapper, OffsetType,
+    AddedToken, DecoderWrapper, Model, ModelWrapper, NormalizerWrapper, OffsetType,
     PostProcessorWrapper, PreTokenizer, PreTokenizerWrapper, TokenizerImpl,
 };
 
 use super::bpe::Bpe;
-use super::{Codec, Outcome};
+use super::{Codec, Outcome, Reveal, Settings};
 
 type Pipeline<M> =
     TokenizerImpl<M, NormalizerWrapper, PreTokenizerWrapper, PostProcessorWrapper, DecoderWrapper>;
 
 struct Json<M> {
     pipeline: Pipeline<M>,
-    /// Its added tokens again, set to leave special ones as text. The library has that only as a
-    /// setting, which threads could not share.
-    plain: OnceLock<AddedVocabulary>,
 }
 
-pub(super) fn parse(text: &str) -> Result<Box<dyn Codec>, String> {
-    let parsed = parse_with::<Bpe>(text).or_else(|_| parse_with::<ModelWrapper>(text));
+pub(super) fn parse(text: &str, settings: &Settings) -> Result<Box<dyn Codec>, String> {
+    let parsed =
+        parse_with::<Bpe>(text, settings).or_else(|_| parse_with::<ModelWrapper>(text, settings));
     parsed.map_err(|error| format!("is not a valid tokenizer.json: {error}"))
 }
 
-fn parse_with<M>(text: &str) -> Outcome<Box<dyn Codec>>
+fn parse_with<M>(text: &str, settings: &Settings) -> Outcome<Box<dyn Codec>>
 where
     M: Model + DeserializeOwned + Send + Sync + 'static,
 {
     let mut pipeline: Pipeline<M> = serde_json::from_str(text)?;
     // Left over from training, these would silently cut or pad the prompt.
     pipeline.with_padding(None).with_truncation(None)?;
-    Ok(Box::new(Json { pipeline, plain: OnceLock::new() }))
+    let missing = missing_tokens(&pipeline, settings);
+    if !missing.is_empty() {
+        pipeline.add_tokens(missing)?;
+    }
+    Ok(Box::new(Json { pipeline }))
+}
+
+/// What transformers adds to the file's tokens, in the order that gives them their ids.
+fn missing_tokens<M: Model>(pipeline: &Pipeline<M>, settings: &Settings) -> Vec<AddedToken> {
+    let vocabulary = pipeline.get_added_vocabulary();
+    let present = |token: &AddedToken| {
+        vocabulary.get_added_tokens_decoder().get(vocabulary.get_vocab().get(&token.content)?)
+    };
+    let differs = |token: &&AddedToken| {
+        present(token).is_none_or(|present| settings.has_described_tokens && present != *token)
+    };
+    let mut missing = Vec::from_iter(settings.added.values().filter(differs).cloned());
+    for special in settings.special_tokens() {
+        match missing.iter_mut().find(|token| token.content == special.content) {
+            Some(token) => token.special = true,
+            None if present(&special).is_none() => missing.push(special),
+            None => {}
+        }
+    }
+    missing
 }
 
 impl<M: Model + Send + Sync + 'static> Codec for Json<M> {
-    fn size(&self) -> usize {
+    fn sizes(&self) -> (usize, usize) {
         let added = self.pipeline.get_added_vocabulary().get_added_tokens_decoder().keys();
-        added.map(|&id| id as usize + 1).fold(self.pipeline.get_vocab_size(false), usize::max)
+        let own = self.pipeline.get_vocab_size(false);
+        (own, added.map(|&id| id as usize + 1).fold(own, usize::max))
     }
 
     fn specials(&self) -> BTreeMap<String, u32> {
@@ -49,14 +71,16 @@ impl<M: Model + Send + Sync + 'static> Codec for Json<M> {
         specials.map(|(id, token)| (token.content, id)).collect()
     }
 
-    fn encode_plain(&self, text: &str) -> Outcome<Vec<u32>> {
+    fn encode_marked(&self, text: &str, reveal: Reveal) -> Outcome<Vec<u32>> {
         let pipeline = &self.pipeline;
-        let added = self.plain.get_or_init(|| {
-            let mut added = pipeline.get_added_vocabulary().clone();
-            added.set_encode_special_tokens(true);
-            added
-        });
+        let added = pipeline.get_added_vocabulary();
         let mut words = added.extract_and_normalize(pipeline.get_normalizer(), text);
+        words.normalize(|between| {
+            if between.get().contains(|letter| reveal(letter) != letter) {
+                between.map(reveal);
+            }
+            Ok(())
+        })?;
         pipeline.get_pre_tokenizer().map_or(Ok(()), |it| it.pre_tokenize(&mut words))?;
         words.tokenize(|word| pipeline.get_model().tokenize(word.get()))?;
         Ok(words.into_encoding(None, 0, OffsetType::None)?.get_ids().into())
@@ -64,10 +88,6 @@ impl<M: Model + Send + Sync + 'static> Codec for Json<M> {
 
     fn encode_prompt(&self, text: &str) -> Outcome<Vec<u32>> {
         Ok(self.pipeline.encode_fast(text, true)?.get_ids().into())
-    }
-
-    fn encode_marked(&self, text: &str) -> Option<Outcome<Vec<u32>>> {
-        Some(self.pipeline.encode_fast(text, false).map(|it| it.get_ids().into()))
     }
 
     fn decode(&self, tokens: &[u32]) -> Outcome<String> {
@@ -83,8 +103,13 @@ mod tests {
 
     use super::*;
 
+    fn parsed(file: &Value) -> Box<dyn Codec> {
+        let nothing = Settings::parse(|_| Err(std::io::ErrorKind::NotFound.into()), str::to_owned);
+        parse(&file.to_string(), &nothing.unwrap()).unwrap()
+    }
+
     fn is_read_by_ours(file: &Value) -> bool {
-        (parse(&file.to_string()).unwrap() as Box<dyn Any>).is::<Json<Bpe>>()
+        (parsed(file) as Box<dyn Any>).is::<Json<Bpe>>()
     }
 
     fn demo() -> Value {
@@ -120,14 +145,17 @@ mod tests {
     }
 
     #[test]
-    fn plain_text_is_encoded_as_with_the_librarys_own_setting() {
-        let file = demo().to_string();
+    fn hidden_special_tokens_are_encoded_as_with_the_librarys_own_setting() {
         let (ours, mut theirs) =
-            (parse(&file).unwrap(), file.parse::<tokenizers::Tokenizer>().unwrap());
-        theirs.set_encode_special_tokens(true);
+            (parsed(&demo()), demo().to_string().parse::<tokenizers::Tokenizer>().unwrap());
         let text = format!("Once {} upon é", Vec::from_iter(ours.specials().into_keys()).concat());
-        let plain = ours.encode_plain(&text).unwrap();
+        let marked = ours.encode_marked(&text, &|it| it).unwrap();
+        assert_eq!(marked, theirs.encode(&*text, false).unwrap().get_ids());
+
+        theirs.set_encode_special_tokens(true);
+        let reveal = |it| if it == '\u{100000}' { '<' } else { it };
+        let plain = ours.encode_marked(&text.replace('<', "\u{100000}"), &reveal).unwrap();
         assert_eq!(plain, theirs.encode(&*text, false).unwrap().get_ids());
-        assert_ne!(plain, ours.encode_marked(&text).unwrap().unwrap());
+        assert_ne!(plain, marked);
     }
 }

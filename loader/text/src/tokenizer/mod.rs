@@ -1,5 +1,6 @@
 //! Text to tokens and back, by any of three kinds of file.
 
+mod added;
 mod bpe;
 mod files;
 mod json;
@@ -10,6 +11,7 @@ mod tiktoken;
 use std::any::Any;
 use std::collections::BTreeMap;
 
+use added::WithAdded;
 pub use files::TokenizerFiles;
 use settings::Settings;
 
@@ -32,20 +34,19 @@ const BEGIN_TOKENS: [&str; 3] = ["<|begin_of_text|>", "<s>", "<bos>"];
 /// With the error of whichever library reads that kind of file.
 type Outcome<T> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
-/// One kind of file.
+/// Gives the character that one in a text stands for.
+type Reveal<'a> = &'a dyn Fn(char) -> char;
+
+/// One kind of file, with the tokens that its settings add.
 trait Codec: Any + Send + Sync {
-    /// The number of ids.
-    fn size(&self) -> usize;
+    /// The number of ids without the added tokens that follow the file's own, and with them.
+    fn sizes(&self) -> (usize, usize);
     /// The tokens that mark structure and are no text.
     fn specials(&self) -> BTreeMap<String, u32>;
-    /// Nothing in `text` becomes a special token, and none is added.
-    fn encode_plain(&self, text: &str) -> Outcome<Vec<u32>>;
     /// As its Python original does for a prompt, with a beginning of sequence if it has one.
     fn encode_prompt(&self, text: &str) -> Outcome<Vec<u32>>;
-    /// With special tokens read from `text`, if it has a way of its own to do that.
-    fn encode_marked(&self, _text: &str) -> Option<Outcome<Vec<u32>>> {
-        None
-    }
+    /// Reads special tokens from `text`, and adds none. The text between them is revealed first.
+    fn encode_marked(&self, text: &str, reveal: Reveal) -> Outcome<Vec<u32>>;
     /// Without special tokens, and without ids that it does not have.
     fn decode(&self, tokens: &[u32]) -> Outcome<String>;
 }
@@ -65,12 +66,14 @@ impl Tokenizer {
     pub fn new(files: TokenizerFiles) -> Result<Self> {
         let TokenizerFiles { name, tokenizer: bytes, settings } = files;
         let codec: Result<Box<dyn Codec>, String> = match text_file::decode(&bytes) {
-            Some(text) if text.trim_start().starts_with('{') => json::parse(&text),
-            Some(text) if tiktoken::is_one(&text) => tiktoken::parse(&text),
+            Some(text) if text.trim_start().starts_with('{') => json::parse(&text, &settings),
+            Some(text) if tiktoken::is_one(&text) => {
+                tiktoken::parse(&text).and_then(|it| WithAdded::boxed(it, &settings))
+            }
             Some(text) if text.starts_with("version https://git-lfs") => {
                 Err("is a Git LFS pointer; fetch the file with `git lfs pull`".into())
             }
-            _ => sentencepiece::parse(&bytes),
+            _ => sentencepiece::parse(&bytes).and_then(|it| WithAdded::boxed(it, &settings)),
         };
         let codec = codec.map_err(|problem| Error::BadTokenizer { name: name.clone(), problem })?;
         let specials = codec.specials();
@@ -79,9 +82,9 @@ impl Tokenizer {
         Ok(tokenizer)
     }
 
-    /// The model's own.
-    pub(crate) fn chat_template(&self) -> Option<&str> {
-        self.settings.chat_template()
+    /// The model's own. `name` is `default` or `tool_use`.
+    pub(crate) fn chat_template(&self, name: &str) -> Option<&str> {
+        self.settings.chat_template(name)
     }
 
     /// The tokens that mark structure and are no text, by their spelling.
@@ -112,17 +115,23 @@ impl Tokenizer {
         Ok(())
     }
 
-    /// Nothing in `text` becomes a special token, and none is added.
-    pub(crate) fn encode_plain(&self, text: &str) -> Result<Vec<u32>> {
-        self.codec.encode_plain(text).map_err(|error| self.cannot("encode the messages", error))
+    /// A warning, if `tokens` from [`Self::encode`] start with a beginning of sequence twice: the
+    /// tokenizer's, and one that the text spelled out.
+    pub fn doubled_beginning(&self, tokens: &[u32]) -> Option<String> {
+        let [first, second, ..] = tokens else { return None };
+        if first != second || self.encode("").ok()?.first() != Some(first) {
+            return None;
+        }
+        let (text, _) = self.specials.iter().find(|(_, id)| *id == first)?;
+        Some(format!(
+            "the prompt starts with {text}, and the tokenizer adds another; leave it out of the prompt"
+        ))
     }
 
-    /// With special tokens read from `text` in transformers' way, if it is a `tokenizer.json`.
-    pub(crate) fn encode_marked(&self, text: &str) -> Result<Option<Vec<u32>>> {
-        self.codec
-            .encode_marked(text)
-            .transpose()
-            .map_err(|error| self.cannot("encode the messages", error))
+    /// Reads special tokens from `text`, and adds none. The text between them is revealed first.
+    pub(crate) fn encode_marked(&self, text: &str, reveal: Reveal) -> Result<Vec<u32>> {
+        let tokens = self.codec.encode_marked(text, reveal);
+        tokens.map_err(|error| self.cannot("encode the messages", error))
     }
 
     /// Without special tokens. Bytes that are no whole character become U+FFFD.
@@ -139,8 +148,13 @@ impl Tokenizer {
         &self.end_tokens
     }
 
-    /// The text of the token that transformers calls `name`, such as `bos_token`.
-    pub(crate) fn named(&self, name: &str) -> Option<&str> {
+    /// The names that transformers has for tokens, such as `bos_token`, with their texts.
+    pub(crate) fn named_tokens(&self) -> impl Iterator<Item = (&str, &str)> {
+        let names = self.settings.token_names().chain(["bos_token", "eos_token"]);
+        names.filter_map(|name| Some((name, self.named(name)?)))
+    }
+
+    fn named(&self, name: &str) -> Option<&str> {
         let usual: &[&str] = match name {
             "bos_token" => &BEGIN_TOKENS,
             "eos_token" => &END_TOKENS,
@@ -150,10 +164,11 @@ impl Tokenizer {
         self.settings.token(name).or(known)
     }
 
-    /// Models often pad their vocabulary a little, so a tokenizer may be slightly smaller.
+    /// Models often pad their vocabulary a little, so a tokenizer may be slightly smaller. It may
+    /// also add a few tokens that the model lacks, such as one for padding.
     pub fn check_fits(&self, vocabulary: usize) -> Result<()> {
-        let size = self.codec.size();
-        if size <= vocabulary && vocabulary - size <= (vocabulary / 16).max(63) {
+        let (own, size) = self.codec.sizes();
+        if own <= vocabulary && vocabulary.abs_diff(size) <= (vocabulary / 16).max(63) {
             return Ok(());
         }
         Err(Error::WrongTokenizer { name: self.name.clone(), size, vocabulary })
@@ -173,7 +188,7 @@ impl Tokenizer {
         if let Some(&special) = self.specials.get(text) {
             return Some(special);
         }
-        match self.codec.encode_marked(text)?.ok()?[..] {
+        match self.codec.encode_marked(text, &|it| it).ok()?[..] {
             [only] => Some(only),
             _ => None,
         }

@@ -4,16 +4,17 @@ use std::collections::BTreeMap;
 
 use sentencepiece_rust::{PieceType, SentencePieceProcessor};
 
-use super::{Codec, Outcome};
+use super::Outcome;
+use super::added::Vocabulary;
 
-pub(super) fn parse(bytes: &[u8]) -> Result<Box<dyn Codec>, String> {
+pub(super) fn parse(bytes: &[u8]) -> Result<SentencePieceProcessor, String> {
     match SentencePieceProcessor::from_bytes(bytes) {
-        Ok(processor) if processor.piece_size() > 0 => Ok(Box::new(processor)),
+        Ok(processor) if processor.piece_size() > 0 => Ok(processor),
         _ => Err("is no tokenizer.json, tiktoken file or SentencePiece model".into()),
     }
 }
 
-impl Codec for SentencePieceProcessor {
+impl Vocabulary for SentencePieceProcessor {
     fn size(&self) -> usize {
         self.piece_size()
     }
@@ -41,8 +42,13 @@ impl Codec for SentencePieceProcessor {
         Ok(ids.into_iter().map(i32::cast_unsigned).collect())
     }
 
-    fn encode_prompt(&self, text: &str) -> Outcome<Vec<u32>> {
-        Ok(u32::try_from(self.vocab().bos_id).into_iter().chain(self.encode_plain(text)?).collect())
+    fn id_of(&self, text: &str) -> Option<u32> {
+        let mut ids = 0..self.size() as u32;
+        ids.find(|id| self.id_to_piece(id.cast_signed()) == Some(text))
+    }
+
+    fn beginning(&self) -> Option<u32> {
+        self.vocab().bos_id.try_into().ok()
     }
 
     fn decode(&self, tokens: &[u32]) -> Outcome<String> {

@@ -1,8 +1,10 @@
 //! What the files that come with a tokenizer say. One that is absent says nothing.
 
+use std::collections::BTreeMap;
 use std::io;
 
 use serde_json::{Map, Value};
+use tokenizers::AddedToken;
 
 use crate::{Error, Result, text_file};
 
@@ -11,6 +13,11 @@ pub struct Settings {
     special_tokens_map: Value,
     generation_config: Value,
     template_file: Option<String>,
+    tool_template_file: Option<String>,
+    /// By their ids.
+    pub(super) added: BTreeMap<u32, AddedToken>,
+    /// They are from `tokenizer_config.json`, which overrules `tokenizer.json`.
+    pub(super) has_described_tokens: bool,
 }
 
 impl Settings {
@@ -32,18 +39,71 @@ impl Settings {
                 .map_err(|cause| Error::BadJson { name: shown(file), cause }),
             None => Ok(Value::Null),
         };
-        Ok(Self {
+        let mut settings = Self {
             tokenizer_config: json("tokenizer_config.json")?,
             special_tokens_map: json("special_tokens_map.json")?,
             generation_config: json("generation_config.json")?,
             template_file: text("chat_template.jinja")?,
-        })
+            tool_template_file: text("additional_chat_templates/tool_use.jinja")?,
+            added: BTreeMap::new(),
+            has_described_tokens: false,
+        };
+        // transformers reads the older file only in the absence of the newer entry.
+        let listed = json("added_tokens.json")?;
+        let (file, added) = match settings.tokenizer_config["added_tokens_decoder"].as_object() {
+            Some(described) => {
+                settings.has_described_tokens = true;
+                ("tokenizer_config.json", described_tokens(described))
+            }
+            None => ("added_tokens.json", settings.listed_tokens(&listed)),
+        };
+        settings.added =
+            added.map_err(|entry| Error::BadAddedToken { name: shown(file), entry })?;
+        Ok(settings)
+    }
+
+    /// `{"<a>": 7}`. The error is the key of a wrong entry.
+    fn listed_tokens(&self, listed: &Value) -> Result<BTreeMap<u32, AddedToken>, String> {
+        let specials = Vec::from_iter(self.special_tokens().map(|token| token.content));
+        let token = |(text, id): (&String, &Value)| {
+            let id = id.as_u64().and_then(|id| id.try_into().ok()).ok_or(text)?;
+            Ok((id, AddedToken::from(text, specials.contains(text))))
+        };
+        listed.as_object().into_iter().flatten().map(token).collect()
+    }
+
+    /// `bos_token` and its kind, and any that a model has of its own, such as `image_token`.
+    pub(super) fn token_names(&self) -> impl Iterator<Item = &str> {
+        let keys = self.token_tables().into_iter().filter_map(Value::as_object).flat_map(Map::keys);
+        keys.map(String::as_str).filter(|name| name.ends_with("_token"))
+    }
+
+    fn token_tables(&self) -> [&Value; 3] {
+        let config = &self.tokenizer_config;
+        [config, &self.special_tokens_map, &config["extra_special_tokens"]]
+    }
+
+    fn entry(&self, name: &str) -> Option<&Value> {
+        self.token_tables().into_iter().map(|table| &table[name]).find(|it| text_of(it).is_some())
+    }
+
+    /// Those that are called special, with no id given.
+    pub(super) fn special_tokens(&self) -> impl Iterator<Item = AddedToken> {
+        let lists = self.token_tables().into_iter().flat_map(|table| {
+            ["additional_special_tokens", "extra_special_tokens"].map(|name| table[name].as_array())
+        });
+        let named = self.token_names().filter_map(|name| self.entry(name));
+        named.chain(lists.flatten().flatten()).filter_map(|entry| added_token(entry, true))
+    }
+
+    /// Whether SentencePiece puts its space before the text that follows an added token.
+    pub(super) fn is_legacy(&self) -> bool {
+        self.tokenizer_config["legacy"] != false
     }
 
     /// The text of the token that transformers calls `name`, such as `bos_token`.
     pub(super) fn token(&self, name: &str) -> Option<&str> {
-        let tokens = [&self.tokenizer_config[name], &self.special_tokens_map[name]];
-        tokens.into_iter().find_map(|token| token.as_str().or(token["content"].as_str()))
+        text_of(self.entry(name)?)
     }
 
     pub(super) fn end_ids(&self) -> impl Iterator<Item = u32> {
@@ -54,15 +114,40 @@ impl Settings {
         ids.iter().filter_map(|id| id.as_u64()?.try_into().ok())
     }
 
-    pub(super) fn chat_template(&self) -> Option<&str> {
+    /// `name` is `default` or `tool_use`.
+    pub(super) fn chat_template(&self, name: &str) -> Option<&str> {
+        let is_default = name == "default";
         let configured = match &self.tokenizer_config["chat_template"] {
             Value::Array(named) => {
-                named.iter().find(|it| it["name"] == "default").map(|it| &it["template"])
+                named.iter().find(|it| it["name"] == name).map(|it| &it["template"])
             }
-            only => Some(only),
+            only => is_default.then_some(only),
         };
-        self.template_file.as_deref().or(configured.and_then(Value::as_str))
+        let file = if is_default { &self.template_file } else { &self.tool_template_file };
+        let configured = configured.filter(|_| self.template_file.is_none());
+        file.as_deref().or(configured.and_then(Value::as_str))
     }
+}
+
+fn text_of(token: &Value) -> Option<&str> {
+    token.as_str().or(token["content"].as_str())
+}
+
+/// From its text, or from an object with any of its properties.
+fn added_token(entry: &Value, is_special: bool) -> Option<AddedToken> {
+    let is_set = |flag: &str| entry[flag] == true;
+    let token = AddedToken::from(text_of(entry)?, is_special || is_set("special"));
+    let is_normalized = entry["normalized"].as_bool().unwrap_or(token.normalized);
+    let token = token.lstrip(is_set("lstrip")).rstrip(is_set("rstrip"));
+    Some(token.single_word(is_set("single_word")).normalized(is_normalized))
+}
+
+/// `{"7": {"content": "<a>"}}`. The error is the key of a wrong entry.
+fn described_tokens(described: &Map<String, Value>) -> Result<BTreeMap<u32, AddedToken>, String> {
+    let token = |(id, entry): (&String, &Value)| {
+        id.parse().ok().zip(added_token(entry, false)).ok_or_else(|| id.clone())
+    };
+    described.iter().map(token).collect()
 }
 
 #[cfg(test)]
@@ -87,6 +172,8 @@ mod tests {
             ("tokenizer_config.json", &b"{\"a\": 1,}"[..], "trailing comma at line 1"),
             ("generation_config.json", b"{\"eos_token_id\": [", "EOF"),
             ("special_tokens_map.json", b"[]", "expected a map"),
+            ("added_tokens.json", b"{\"<a>\": -1}", "the added token <a>"),
+            ("tokenizer_config.json", b"{\"added_tokens_decoder\": {\"7\": 1}}", "added token 7"),
             ("chat_template.jinja", b"caf\xe9", "save it as UTF-8"),
         ] {
             let error = parsed(&[(name, bytes)]).err().unwrap().to_string();
@@ -100,8 +187,11 @@ mod tests {
             "tokenizer_config.json",
             r#"{"chat_template": [{"name": "tools", "template": "a"}, {"name": "default", "template": "b"}]}"#,
         );
-        assert_eq!(settings(&[config]).chat_template(), Some("b"));
-        assert_eq!(settings(&[config, ("chat_template.jinja", "c")]).chat_template(), Some("c"));
+        assert_eq!(settings(&[config]).chat_template("default"), Some("b"));
+        assert_eq!(
+            settings(&[config, ("chat_template.jinja", "c")]).chat_template("default"),
+            Some("c")
+        );
     }
 
     #[test]

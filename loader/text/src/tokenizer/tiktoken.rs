@@ -7,7 +7,8 @@ use base64::Engine as _;
 use base64::prelude::BASE64_STANDARD;
 use tiktoken_rs::CoreBPE;
 
-use super::{Codec, Outcome};
+use super::Outcome;
+use super::added::Vocabulary;
 
 const PATTERN: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 /// These many ids follow the file's. Those that are not below are reserved.
@@ -23,7 +24,7 @@ const SPECIALS: [(&str, u32); 8] = [
     ("<|python_tag|>", 10),
 ];
 
-struct Tiktoken {
+pub(super) struct Tiktoken {
     encoder: CoreBPE,
     first_special: u32,
 }
@@ -37,7 +38,7 @@ pub(super) fn is_one(text: &str) -> bool {
     text.trim_start().lines().next().and_then(entry).is_some()
 }
 
-pub(super) fn parse(text: &str) -> Result<Box<dyn Codec>, String> {
+pub(super) fn parse(text: &str) -> Result<Tiktoken, String> {
     let invalid = |reason: &str| format!("is not a valid tiktoken file: {reason}");
     let mut ids = HashMap::default();
     for (number, line) in (1..).zip(text.lines()).filter(|(_, line)| !line.trim().is_empty()) {
@@ -52,14 +53,14 @@ pub(super) fn parse(text: &str) -> Result<Box<dyn Codec>, String> {
     let first_special = ids.len() as u32;
     let specials = specials_from(first_special).collect();
     let encoder = CoreBPE::new(ids, specials, PATTERN).map_err(|it| invalid(&it.to_string()))?;
-    Ok(Box::new(Tiktoken { encoder, first_special }))
+    Ok(Tiktoken { encoder, first_special })
 }
 
 fn specials_from(first: u32) -> impl Iterator<Item = (String, u32)> {
     SPECIALS.into_iter().map(move |(text, offset)| (text.into(), first + offset))
 }
 
-impl Codec for Tiktoken {
+impl Vocabulary for Tiktoken {
     fn size(&self) -> usize {
         self.first_special as usize + SPECIAL_IDS
     }
@@ -72,8 +73,12 @@ impl Codec for Tiktoken {
         Ok(self.encoder.encode(text, &HashSet::new())?.0)
     }
 
-    fn encode_prompt(&self, text: &str) -> Outcome<Vec<u32>> {
-        Ok([vec![self.first_special], self.encode_plain(text)?].concat())
+    fn id_of(&self, text: &str) -> Option<u32> {
+        self.specials().get(text).copied()
+    }
+
+    fn beginning(&self) -> Option<u32> {
+        Some(self.first_special)
     }
 
     fn decode(&self, tokens: &[u32]) -> Outcome<String> {

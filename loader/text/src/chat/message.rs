@@ -1,0 +1,80 @@
+//! One turn of a conversation, in the form that transformers takes.
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
+
+/// A JSON object with a `role`. Its other fields, such as `content`, `name` and `tool_calls`, are
+/// the template's business, and keep their order.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[serde(try_from = "Map<String, Value>")]
+pub struct Message(Map<String, Value>);
+
+/// The usual senders of a message.
+#[derive(Clone, Copy, Deserialize, PartialEq, Serialize)]
+#[expect(missing_docs)]
+#[serde(rename_all = "lowercase")]
+pub enum Role {
+    #[serde(alias = "developer")]
+    System,
+    User,
+    Assistant,
+    Tool,
+}
+
+impl Role {
+    pub(super) fn is_known(name: &str) -> bool {
+        ["system", "developer", "user", "assistant", "tool"].contains(&name)
+    }
+}
+
+impl Message {
+    /// One with no other field.
+    pub fn new(role: Role, content: impl Into<String>) -> Self {
+        Self(Map::from_iter([
+            ("role".into(), json!(role)),
+            ("content".into(), content.into().into()),
+        ]))
+    }
+
+    /// As it was given, such as `user`.
+    pub fn role(&self) -> &str {
+        self.0.get("role").and_then(Value::as_str).unwrap_or_default()
+    }
+
+    /// If it is a string.
+    pub fn content(&self) -> Option<&str> {
+        self.0.get("content")?.as_str()
+    }
+
+    /// What transformers hands to a template: no field that is null, and the reasoning under the
+    /// names that templates read.
+    pub(super) fn fields(&self) -> Map<String, Value> {
+        let given = self.0.iter().filter(|(_, value)| !value.is_null());
+        let reasoning = ["reasoning_content", "thinking", "reasoning"]
+            .into_iter()
+            .find_map(|name| self.0.get(name).filter(|value| !value.is_null()));
+        let named = |name: &str| reasoning.map(|value| (name.to_owned(), value.clone()));
+        let given = given.map(|(name, value)| (name.clone(), value.clone()));
+        named("thinking").into_iter().chain(given).chain(named("reasoning_content")).collect()
+    }
+}
+
+impl TryFrom<Map<String, Value>> for Message {
+    type Error = &'static str;
+
+    fn try_from(fields: Map<String, Value>) -> Result<Self, Self::Error> {
+        if !fields.get("role").is_some_and(Value::is_string) {
+            return Err("a message needs a role, which is a string");
+        }
+        match fields.get("content") {
+            Some(Value::Bool(_) | Value::Number(_)) => {
+                Err("a message's content must be a string or a list of parts")
+            }
+            // Most likely a mistyped "content", which a template would take for an empty message.
+            None if fields["role"] != "assistant" && fields["role"] != "system" => {
+                Err("a message needs a content")
+            }
+            _ => Ok(Self(fields)),
+        }
+    }
+}
