@@ -29,6 +29,8 @@ enum Command {
     Serve(commands::serve::Arguments),
     /// Stream text from a language model, then report time and memory.
     Generate(commands::generate::Arguments),
+    /// Score a text, and show what quantizing a model has lost.
+    Perplexity(commands::perplexity::Arguments),
     /// Print the ids of a prompt or of a conversation.
     Tokenize(commands::tokenize::Arguments),
     /// Call a model once, with safetensors in and out.
@@ -50,6 +52,7 @@ impl CommandLine {
             Command::Chat(arguments) => commands::chat::run(arguments),
             Command::Serve(arguments) => commands::serve::run(arguments),
             Command::Generate(arguments) => commands::generate::run(arguments),
+            Command::Perplexity(arguments) => commands::perplexity::run(arguments),
             Command::Tokenize(arguments) => commands::tokenize::run(arguments),
             Command::Run(arguments) => commands::run::run(arguments),
             Command::Inspect(arguments) => commands::inspect::run(arguments),

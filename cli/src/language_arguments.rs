@@ -1,16 +1,17 @@
 //! The arguments of every command that generates text.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::thread;
 
 use anyhow::{Result, anyhow};
 use aotload::LoadOptions;
-use aotload_engine::{LanguageModel, Sampling};
+use aotload_engine::{Engine, EngineOptions, Request, Sampling};
 use aotload_text::{Tokenizer, TokenizerFiles};
 use clap::Args;
 use clap::builder::NonEmptyStringValueParser;
 
-use crate::load_arguments::LoadArguments;
+use crate::load_arguments::{LoadArguments, size};
 use crate::sampling_arguments::SamplingArguments;
 use crate::torchchat;
 
@@ -29,6 +30,10 @@ pub struct LanguageArguments {
     /// The most tokens of the prompt in one call, which bounds the working memory
     #[arg(long, value_name = "N", default_value_t = aotload_engine::PREFILL_CHUNK, value_parser = clap::value_parser!(u32).range(1..))]
     prefill_chunk: u32,
+
+    /// The most memory for the KV cache of format 2 [default: a full context for each sequence, within a quarter of what is available]
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    kv_memory: Option<u64>,
 
     #[command(flatten)]
     sampling: SamplingArguments,
@@ -57,35 +62,43 @@ impl LanguageArguments {
         self.sampling.sampling()
     }
 
-    /// The model alone. If it `will_run`, its weights begin to be read.
-    pub fn load_model(&self, will_run: bool) -> Result<LanguageModel> {
+    /// With the sampling and the stop texts of the flags.
+    pub fn request(&self, prompt: Vec<u32>) -> Request {
+        let mut request = Request::new(prompt);
+        (request.sampling, request.stop_texts) = (self.sampling(), self.stop.clone());
+        request
+    }
+
+    /// The model alone, for so many sequences at once. If it `will_run`, its weights begin to be read.
+    pub fn load_model(&self, parallel: usize, will_run: bool) -> Result<Engine> {
         self.other_flags.answer()?;
-        // `LanguageModel` checks the inputs, and finds a static export by offering it several tokens.
+        // The engine checks the inputs, and finds a static export by offering it several tokens.
         let options = LoadOptions::new().check_inputs(false);
         let model =
             self.load.load(self.sampling().seed.into_iter().fold(options, LoadOptions::seed))?;
-        let chunk = if self.sequential_prefill { 1 } else { self.prefill_chunk };
-        let mut model = LanguageModel::new(model, self.load.artifact(), chunk)?;
+        let chunk = if self.sequential_prefill { 1 } else { self.prefill_chunk as usize };
+        let options = EngineOptions::new().load_options(self.load.options()?);
+        let options = self.kv_memory.into_iter().fold(options, EngineOptions::kv_memory);
+        let options = options.parallel(parallel).prefill_chunk(chunk);
+        let mut engine = options.around(model, self.load.artifact())?;
         if will_run {
-            model.prepare()?;
+            engine.prepare()?;
         }
-        Ok(model)
+        Ok(engine)
     }
 
-    /// The model and its tokenizer, which takes longer and so is read meanwhile.
-    pub fn load(&self, will_run: bool) -> Result<(LanguageModel, Tokenizer)> {
+    /// The model with its tokenizer, which takes longer and so is read meanwhile.
+    pub fn load(&self, parallel: usize, will_run: bool) -> Result<(Engine, Arc<Tokenizer>)> {
         thread::scope(|scope| {
             let read = || anyhow::Ok(Tokenizer::new(self.tokenizer_files()?)?);
             let reader = thread::Builder::new().spawn_scoped(scope, read);
-            let model = self.load_model(will_run)?;
-            let tokenizer = match reader {
+            let mut engine = self.load_model(parallel, will_run)?;
+            let tokenizer = Arc::new(match reader {
                 Ok(reader) => reader.join().map_err(|_| anyhow!("the tokenizer cannot be read"))?,
                 Err(_) => read(),
-            }?;
-            if let Some(vocabulary) = model.vocabulary() {
-                tokenizer.check_fits(vocabulary)?;
-            }
-            Ok((model, tokenizer))
+            }?);
+            engine.set_tokenizer(Arc::clone(&tokenizer))?;
+            Ok((engine, tokenizer))
         })
     }
 

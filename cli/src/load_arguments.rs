@@ -188,6 +188,16 @@ impl LoadArguments {
         self.loading.load(self.artifact(), self.load_mode, options)
     }
 
+    /// Loads another artifact in the same way, but with its own weights.
+    pub fn load_another(
+        &self,
+        artifact: &Path,
+        options: LoadOptions,
+    ) -> Result<Model, aotload::Error> {
+        let loading = Loading { model: None, weights: Vec::new(), ..self.loading.clone() };
+        loading.load(artifact, self.load_mode, options)
+    }
+
     /// Runs the artifact's code, though no kernel.
     pub fn survey(&self) -> Result<Survey, aotload::Error> {
         let options = self.options()?;

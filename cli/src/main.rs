@@ -21,6 +21,7 @@ mod spin_count;
 mod template_arguments;
 mod tensor_file;
 mod torchchat;
+mod writing;
 
 use std::process::ExitCode;
 

@@ -53,3 +53,15 @@ impl SampleBar {
         self.0.0.set_message(case);
     }
 }
+
+pub struct TokenBar(Bar);
+
+impl TokenBar {
+    pub fn new(tokens: usize) -> Self {
+        Self(Bar::new(ProgressBar::new(tokens as u64), "scoring {wide_bar} {pos}/{len} tokens"))
+    }
+
+    pub fn advance(&self) {
+        self.0.0.inc(1);
+    }
+}

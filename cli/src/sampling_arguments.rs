@@ -5,29 +5,30 @@ use std::ops::RangeBounds;
 use aotload_engine::Sampling;
 use clap::Args;
 
-/// The defaults are torchchat's.
 #[derive(Args)]
-#[command(next_help_heading = "Sampling")]
+#[command(
+    next_help_heading = "Sampling (format 2 has its defaults from the model's generation_config.json)"
+)]
 pub struct SamplingArguments {
-    /// Higher is more varied; 0 always takes the likeliest token
-    #[arg(long, value_name = "T", default_value_t = 0.8, value_parser = temperature, allow_negative_numbers = true)]
-    temperature: f64,
+    /// Higher is more varied; 0 always takes the likeliest token [default: 0.8]
+    #[arg(long, value_name = "T", value_parser = temperature, allow_negative_numbers = true)]
+    temperature: Option<f64>,
 
-    /// Sample among the K likeliest tokens; 0 keeps all
-    #[arg(long, value_name = "K", default_value_t = 200)]
-    top_k: usize,
+    /// Sample among the K likeliest tokens; 0 keeps all [default: 200]
+    #[arg(long, value_name = "K")]
+    top_k: Option<usize>,
 
-    /// Sample among the fewest likeliest tokens whose probabilities reach P
-    #[arg(long, value_name = "P", default_value_t = 1.0, value_parser = probability, allow_negative_numbers = true)]
-    top_p: f64,
+    /// Sample among the fewest likeliest tokens whose probabilities reach P [default: 1]
+    #[arg(long, value_name = "P", value_parser = probability, allow_negative_numbers = true)]
+    top_p: Option<f64>,
 
-    /// Leave out tokens that are less than P times as likely as the likeliest
-    #[arg(long, value_name = "P", default_value_t = 0.0, value_parser = probability, allow_negative_numbers = true)]
-    min_p: f64,
+    /// Leave out tokens that are less than P times as likely as the likeliest [default: 0]
+    #[arg(long, value_name = "P", value_parser = probability, allow_negative_numbers = true)]
+    min_p: Option<f64>,
 
-    /// Above 1, makes every token of the text so far less likely
-    #[arg(long, value_name = "R", default_value_t = 1.0, value_parser = penalty, allow_negative_numbers = true)]
-    repetition_penalty: f64,
+    /// Above 1, makes every token of the text so far less likely [default: 1]
+    #[arg(long, value_name = "R", value_parser = penalty, allow_negative_numbers = true)]
+    repetition_penalty: Option<f64>,
 
     /// Makes sampling repeatable [default: random, and reported]
     #[arg(long, value_name = "S")]
@@ -36,16 +37,11 @@ pub struct SamplingArguments {
 
 impl SamplingArguments {
     pub fn sampling(&self) -> Sampling {
-        let &Self { temperature, top_k, top_p, min_p, repetition_penalty, seed } = self;
-        Sampling {
-            temperature,
-            top_k,
-            top_p,
-            min_p,
-            repetition_penalty,
-            seed,
-            ..Sampling::default()
-        }
+        let mut sampling = Sampling::default();
+        (sampling.temperature, sampling.top_k) = (self.temperature, self.top_k);
+        (sampling.top_p, sampling.min_p) = (self.top_p, self.min_p);
+        (sampling.repetition_penalty, sampling.seed) = (self.repetition_penalty, self.seed);
+        sampling
     }
 }
 

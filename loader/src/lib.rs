@@ -53,6 +53,8 @@ mod tensor;
 mod threads;
 mod weights;
 
+#[doc(hidden)]
+pub use aotload_abi::available_host_memory;
 pub use aotload_abi::{DType, GpuProblem, WorkingMemory};
 pub use backend::Backend;
 pub use constant::Constant;

@@ -31,6 +31,11 @@ impl Tensor {
         aotload_abi::Tensor::from_bytes(dtype, shape, bytes).map(Self).map_err(Error::of_tensor)
     }
 
+    /// A tensor of zeros on the host. A large one takes its memory only as it is written.
+    pub fn zeros(dtype: DType, shape: &[usize]) -> Result<Self, Error> {
+        aotload_abi::Tensor::zeros(dtype, shape, Account::NONE).map(Self).map_err(Error::of_tensor)
+    }
+
     /// The type of the elements.
     pub fn dtype(&self) -> DType {
         self.0.dtype()

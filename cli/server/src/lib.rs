@@ -1,5 +1,5 @@
 //! An OpenAI-compatible server. One thread speaks HTTP, and another owns the model and answers the
-//! requests of a queue in turn. This crate is internal to aotload and promises no stable interface.
+//! requests of a queue. This crate is internal to aotload and promises no stable interface.
 
 #![forbid(unsafe_code)]
 #![allow(missing_docs, reason = "the settings are those of `aotload serve`")]
@@ -18,13 +18,13 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, SystemTime};
 use std::{io, thread};
 
-use aotload_engine::Sampling;
+use aotload_engine::{Engine, Sampling};
 use error::ApiError;
 use metrics::Metrics;
 use queue::Queue;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::oneshot;
-pub use worker::Worker;
+use worker::Worker;
 
 /// How long a shutdown waits for clients to take their last answers.
 const GRACE: Duration = Duration::from_secs(5);
@@ -69,21 +69,21 @@ fn now() -> u64 {
 
 /// Returns after a signal, once every request that was accepted has its answer, or with an
 /// error after a second signal.
-pub fn serve(listener: TcpListener, settings: Settings, mut worker: Worker) -> io::Result<()> {
+pub fn serve(listener: TcpListener, settings: Settings, engine: Engine) -> io::Result<()> {
     let server = Arc::new(Server {
-        model_name: worker.model.name(),
-        context: worker.model.context(),
+        model_name: engine.name(),
+        context: engine.context(),
         started: now(),
-        queue: Queue::new(settings.queue_size),
-        metrics: Metrics::new(&worker.model),
+        queue: Queue::new(settings.queue_size, engine.parallel()),
+        metrics: Metrics::new(engine.model()),
         failure: OnceLock::new(),
         settings,
     });
-    let description = worker.model.description();
+    let description = engine.description();
     let (idle, is_idle) = oneshot::channel::<()>();
     let shared = Arc::clone(&server);
     thread::Builder::new().name("aotload-model".into()).stack_size(8 << 20).spawn(move || {
-        worker.answer_all(&shared);
+        Worker::new(engine, &shared).answer_all();
         drop(idle);
     })?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use aotload::MemoryUse;
-use aotload_engine::{Generated, LanguageModel, StopReason};
+use aotload::{MemoryUse, Model};
+use aotload_engine::{Completion, StopReason};
 
 use super::Server;
 
@@ -30,8 +30,8 @@ struct Counts {
 }
 
 impl Metrics {
-    pub fn new(model: &LanguageModel) -> Self {
-        let report = model.load_report();
+    pub fn new(model: &Model) -> Self {
+        let report = model.report();
         let (mapped, device, offloaded) = match &report.gpu {
             Some(gpu) => (0, gpu.resident_bytes, gpu.offloaded_bytes),
             None => (report.weight_bytes, 0, 0),
@@ -50,7 +50,7 @@ impl Metrics {
         *self.counts().responses.entry(status).or_default() += 1;
     }
 
-    pub fn record(&self, model: &LanguageModel, generated: Option<&Generated>) {
+    pub fn record(&self, model: &Model, generated: Option<&Completion>) {
         let mut counts = self.counts();
         let working = model.working_memory();
         counts.working_held_bytes = working.held_bytes;

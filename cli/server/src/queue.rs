@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 
-use aotload_engine::Generated;
+use aotload_engine::Completion as Generated;
 use axum::http::StatusCode;
 use tokio::sync::mpsc::UnboundedSender;
 
@@ -23,6 +23,8 @@ pub enum Event {
 
 pub struct Queue {
     capacity: usize,
+    /// How many may run at once.
+    parallel: usize,
     state: Mutex<State>,
     changed: Condvar,
 }
@@ -30,13 +32,13 @@ pub struct Queue {
 #[derive(Default)]
 struct State {
     waiting: VecDeque<Job>,
-    is_running: bool,
+    running: usize,
     is_closed: bool,
 }
 
 impl Queue {
-    pub fn new(capacity: usize) -> Self {
-        Self { capacity, state: Mutex::default(), changed: Condvar::new() }
+    pub fn new(capacity: usize, parallel: usize) -> Self {
+        Self { capacity, parallel, state: Mutex::default(), changed: Condvar::new() }
     }
 
     fn lock(&self) -> MutexGuard<'_, State> {
@@ -49,7 +51,8 @@ impl Queue {
         let mut state = self.lock();
         if state.is_closed {
             return Err(ApiError::unavailable("shutting_down", "the server is shutting down"));
-        } else if state.waiting.len() + usize::from(state.is_running) > self.capacity {
+        } else if state.waiting.len() + state.running >= self.capacity.saturating_add(self.parallel)
+        {
             let message = format!("the model is busy, and its queue of {} is full", self.capacity);
             return Err(ApiError::new(StatusCode::TOO_MANY_REQUESTS, "queue_full", message));
         }
@@ -58,16 +61,19 @@ impl Queue {
         Ok(())
     }
 
-    /// Waits for the next job, which counts as running until [`Queue::finish`]. `None` is the end.
-    pub fn take(&self) -> Option<Job> {
-        let waited =
-            self.changed.wait_while(self.lock(), |it| it.waiting.is_empty() && !it.is_closed);
+    /// The jobs that can start, which count as running until [`Queue::finish`]. It waits if there
+    /// is nothing to do, and `None` is the end.
+    pub fn take(&self) -> Option<Vec<Job>> {
+        let is_idle = |it: &State| it.waiting.is_empty() && it.running == 0;
+        let waited = self.changed.wait_while(self.lock(), |it| is_idle(it) && !it.is_closed);
         let mut state = waited.unwrap_or_else(PoisonError::into_inner);
-        state.waiting.pop_front().inspect(|_| state.is_running = true)
+        let count = state.waiting.len().min(self.parallel - state.running);
+        state.running += count;
+        (state.running > 0).then(|| state.waiting.drain(..count).collect())
     }
 
     pub fn finish(&self) {
-        self.lock().is_running = false;
+        self.lock().running -= 1;
     }
 
     pub fn close(&self) {
@@ -78,6 +84,6 @@ impl Queue {
     /// How many are running, and how many waiting.
     pub fn counts(&self) -> (usize, usize) {
         let state = self.lock();
-        (state.is_running.into(), state.waiting.len())
+        (state.running, state.waiting.len())
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt::Debug;
 use std::ops::RangeInclusive;
 
-use aotload_engine::Sampling;
+use aotload_engine::{Prompt, Sampling};
 use aotload_text::{Message, Role, Variables};
 use axum::http::StatusCode;
 use serde::Deserialize;
@@ -23,12 +23,6 @@ const MOST_STOP_BYTES: usize = 1024;
 pub enum Endpoint {
     Chat,
     Text,
-}
-
-pub enum Prompt {
-    Messages(Vec<Message>, Variables),
-    Text(String),
-    Tokens(Vec<u32>),
 }
 
 pub struct Completion {
@@ -99,7 +93,7 @@ impl Fields {
             if ["tool_calls", "function_call"].iter().any(|it| !is_nothing(&given[it])) {
                 return Err(unsupported("messages", "calling tools"));
             }
-            let role = Role::deserialize(&given["role"]).map_err(|_| {
+            Role::deserialize(&given["role"]).map_err(|_| {
                 invalid("a role must be system, developer, user, assistant or tool")
             })?;
             let text_of = |part: &Value| match (part["type"].as_str(), part["text"].as_str()) {
@@ -115,15 +109,17 @@ impl Fields {
                     return Err(invalid("a message's content must be a string or a list of parts"));
                 }
             };
-            Ok(Message::new(role, content))
+            let mut fields = given.as_object().cloned().unwrap_or_default();
+            fields.insert("content".into(), content.into());
+            Message::try_from(fields).map_err(invalid)
         };
         let given = self.0.get("messages").and_then(Value::as_array).filter(|it| !it.is_empty());
         let given = given.ok_or_else(|| invalid("messages must be a list that is not empty"))?;
-        // Text would be a way to put special tokens into the prompt.
-        let switches: BTreeMap<String, bool> =
-            self.get("chat_template_kwargs")?.unwrap_or_default();
-        let switches = switches.into_iter().map(|(name, value)| (name, value.into())).collect();
-        Ok(Prompt::Messages(given.iter().map(message).collect::<Result<_, _>>()?, switches))
+        let variables: Variables = self.get("chat_template_kwargs")?.unwrap_or_default();
+        if variables.get("tools").is_some_and(|it| !is_nothing(it)) {
+            return Err(unsupported("chat_template_kwargs", "calling tools"));
+        }
+        Ok(Prompt::Chat(given.iter().map(message).collect::<Result<_, _>>()?, variables))
     }
 
     fn prompt(&self) -> Result<Prompt, ApiError> {
@@ -143,31 +139,23 @@ impl Fields {
     }
 
     fn sampling(&self, usual: &Sampling) -> Result<Sampling, ApiError> {
-        let number = |name, range, usual| self.within(name, range).map(|it| it.unwrap_or(usual));
         let biases: BTreeMap<u32, f32> = self.get("logit_bias")?.unwrap_or_default();
         if biases.values().any(|bias| bias.abs() > 100.0) {
             return Err(ApiError::invalid("logit_bias", "a bias must be from -100 to 100"));
         }
         let seed =
             self.get("seed").or_else(|_| self.get("seed").map(|it| it.map(i64::cast_unsigned)))?;
-        Ok(Sampling {
-            temperature: number("temperature", 0.0..=2.0, usual.temperature)?,
-            // Other servers take -1 for all.
-            top_k: self
-                .within("top_k", -1..=i32::MAX)?
-                .map_or(usual.top_k, |it| it.max(0) as usize),
-            top_p: number("top_p", 0.0..=1.0, usual.top_p)?,
-            min_p: number("min_p", 0.0..=1.0, usual.min_p)?,
-            repetition_penalty: number(
-                "repetition_penalty",
-                0.01..=100.0,
-                usual.repetition_penalty,
-            )?,
-            presence_penalty: number("presence_penalty", -2.0..=2.0, 0.0)?,
-            frequency_penalty: number("frequency_penalty", -2.0..=2.0, 0.0)?,
-            seed: seed.or(usual.seed),
-            biases,
-        })
+        let mut sampling = Sampling::default();
+        sampling.temperature = self.within("temperature", 0.0..=2.0)?;
+        // Other servers take -1 for all.
+        sampling.top_k = self.within("top_k", -1..=i32::MAX)?.map(|it| it.max(0) as usize);
+        sampling.top_p = self.within("top_p", 0.0..=1.0)?;
+        sampling.min_p = self.within("min_p", 0.0..=1.0)?;
+        sampling.repetition_penalty = self.within("repetition_penalty", 0.01..=100.0)?;
+        sampling.presence_penalty = self.within("presence_penalty", -2.0..=2.0)?.unwrap_or(0.0);
+        sampling.frequency_penalty = self.within("frequency_penalty", -2.0..=2.0)?.unwrap_or(0.0);
+        (sampling.seed, sampling.biases) = (seed, biases);
+        Ok(sampling.or(usual))
     }
 
     fn stop_texts(&self) -> Result<Option<Vec<String>>, ApiError> {

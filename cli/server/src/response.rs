@@ -2,7 +2,7 @@
 
 use std::hash::{BuildHasher, RandomState};
 
-use aotload_engine::{Generated, StopReason};
+use aotload_engine::{Completion as Generated, StopReason};
 use serde_json::{Value, json};
 
 use super::queue::Event;

@@ -22,6 +22,7 @@ pub struct Job {
     /// The most that are wanted. The model's context may allow fewer.
     pub prompt_tokens: usize,
     pub new_tokens: usize,
+    pub sequences: usize,
 }
 
 /// What aotload made of the job. torch gets the same.

@@ -89,8 +89,11 @@ fn markdown(lines: &[Vec<String>]) -> String {
 fn csv(results: &Results) -> Result<String> {
     let mut writer = csv::Writer::from_writer(Vec::new());
     let columns = "artifact,loader,mode,cache,device,metric,median,min,max,samples,error";
-    writer.write_record(columns.split(','))?;
+    // Scripts that never ask for several sequences keep their columns.
+    let has_sequences = results.results.iter().any(|row| row.case.sequences > 1);
+    writer.write_record(columns.split(',').chain(has_sequences.then_some("sequences")))?;
     for row in &results.results {
+        let last = has_sequences.then(|| row.case.sequences.to_string());
         let case = [
             as_path(&row.case.artifact),
             row.case.loader.name().into(),
@@ -102,12 +105,14 @@ fn csv(results: &Results) -> Result<String> {
             let Some(spread) = row.metrics.get(*name) else { continue };
             let numbers = [spread.median, spread.min, spread.max, spread.samples.len() as f64];
             let rest = [name.to_string()].into_iter().chain(numbers.map(|it| it.to_string()));
-            writer.write_record(case.iter().cloned().chain(rest).chain([String::new()]))?;
+            writer.write_record(
+                case.iter().cloned().chain(rest).chain([String::new()]).chain(last.clone()),
+            )?;
         }
         if let Some(error) = &row.error {
             let rest =
                 vec![String::new(); 5].into_iter().chain([format!("error: {}", printable(error))]);
-            writer.write_record(case.iter().cloned().chain(rest))?;
+            writer.write_record(case.iter().cloned().chain(rest).chain(last))?;
         }
     }
     Ok(String::from_utf8(writer.into_inner()?)?)

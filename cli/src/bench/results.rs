@@ -49,6 +49,13 @@ pub struct Case {
     /// torch has none.
     pub mode: Option<Mode>,
     pub cache: Cache,
+    /// How many run side by side. The rates are those of all together.
+    #[serde(default = "one")]
+    pub sequences: usize,
+}
+
+fn one() -> usize {
+    1
 }
 
 #[derive(Deserialize, Serialize)]
@@ -99,7 +106,13 @@ impl Case {
     /// Such as "aotload, read, cold".
     pub fn how(&self) -> String {
         let mode = self.mode.map(|mode| mode.name() + ", ").unwrap_or_default();
-        format!("{}, {mode}{}", self.loader.name(), self.cache.name())
+        let several = (self.sequences > 1).then(|| format!(", {} sequences", self.sequences));
+        format!(
+            "{}, {mode}{}{}",
+            self.loader.name(),
+            self.cache.name(),
+            several.unwrap_or_default()
+        )
     }
 
     /// Such as "model.so (aotload, read, cold)".

@@ -2,15 +2,17 @@
 
 use std::io::{self, Write};
 use std::path::PathBuf;
+use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use aotload::{LoadOptions, LoadReport, MemoryMonitor};
-use aotload_engine::{LanguageModel, Request, Sampler};
+use aotload_engine::{self as engine, Engine, EngineOptions, Request, Reuse};
 use clap::Args;
 
 use super::protocol::{Event, Figures, Job, PREFIX, Workload};
 use crate::load_arguments::mode_used;
 use crate::logging::log;
+use crate::writing::write_one;
 
 #[derive(Args)]
 pub struct Arguments {
@@ -23,7 +25,7 @@ pub fn run(Arguments { artifact, job }: &Arguments) -> Result<()> {
     send(&Event::Started)?;
     let model = job.loading.load(artifact, job.mode, LoadOptions::new().check_inputs(false))?;
     let report = model.report().clone();
-    if job.new_tokens == 0 || !LanguageModel::can_drive(&model) {
+    if job.new_tokens == 0 || !Engine::can_drive(&model) {
         if job.new_tokens > 0 {
             log("note: it is no language model that generate can drive, so it is only loaded");
         }
@@ -31,16 +33,25 @@ pub fn run(Arguments { artifact, job }: &Arguments) -> Result<()> {
         return send_and_wait(&Event::Finished { figures: Figures::new() });
     }
 
-    let mut model = LanguageModel::new(model, artifact, aotload_engine::PREFILL_CHUNK)?;
+    let options = job.loading.model.iter().fold(LoadOptions::new(), LoadOptions::model);
+    let options = EngineOptions::new().load_options(options).parallel(job.sequences);
+    let mut engine = options.around(model, artifact)?;
+    ensure!(
+        engine.parallel() == job.sequences,
+        "only a package of format 2 runs several sequences at once"
+    );
     // If the context is short, the prompt gets half of it.
-    let context = model.context();
+    let context = engine.context();
     let prompt_len =
         job.prompt_tokens.min(context.saturating_sub(job.new_tokens).max(context.div_ceil(2)));
-    let vocabulary = model.vocabulary().unwrap_or(1) as u32;
-    let prompt = Vec::from_iter((1..=prompt_len as u32).map(|token| token % vocabulary));
+    let vocabulary = engine.vocabulary().unwrap_or(1);
+    // They differ from the first token on, and so share no pages.
+    let prompt =
+        |first| Vec::from_iter((first..first + prompt_len).map(|it| (it % vocabulary) as u32));
+    let prompts = Vec::from_iter((1..=job.sequences).map(prompt));
     let new_tokens = job.new_tokens.min(context - prompt_len + 1);
-    send_and_wait(&loaded(&report, prompt.clone(), new_tokens, model.takes_int64()))?;
-    let figures = generate(&mut model, &prompt, new_tokens)?;
+    send_and_wait(&loaded(&report, prompts[0].clone(), new_tokens, engine.takes_int64()))?;
+    let figures = generate(&mut engine, &prompts, new_tokens)?;
     send_and_wait(&Event::Finished { figures })
 }
 
@@ -75,27 +86,60 @@ fn loaded(report: &LoadReport, prompt: Vec<u32>, new_tokens: usize, takes_int64:
     }
 }
 
-fn generate(model: &mut LanguageModel, prompt: &[u32], new_tokens: usize) -> Result<Figures> {
-    let on_gpu = model.load_report().gpu.is_some().then(MemoryMonitor::start);
-    let (mut sampler, mut is_first) = (Sampler::greedy(), true);
-    let generated =
-        aotload_engine::generate(model, &Request::new(prompt, new_tokens), &mut sampler, |_| {
+fn request(prompt: &[u32], new_tokens: usize, reuse: Reuse) -> Request {
+    let mut request = Request::new(prompt.to_vec());
+    (request.max_new_tokens, request.reuse) = (new_tokens, reuse);
+    (request.sampling.temperature, request.sampling.repetition_penalty) = (Some(0.0), Some(1.0));
+    request
+}
+
+/// The tokens a second from when every sequence has its first. The prompts are in the cache.
+fn joint_decode_rate(
+    engine: &mut Engine,
+    prompts: &[Vec<u32>],
+    new_tokens: usize,
+) -> Result<Option<f64>> {
+    let mut stream =
+        engine.stream(prompts.iter().map(|it| request(it, new_tokens, Reuse::Exact)))?;
+    let (mut started, mut tokens) = (None, 0);
+    while let Some(events) = stream.next_step() {
+        let count = events.iter().filter(|it| matches!(it, engine::Event::Piece { .. })).count();
+        match started {
+            Some(_) => tokens += count,
+            None => started = (count == prompts.len()).then(Instant::now),
+        }
+        for event in events {
+            if let engine::Event::Ended { outcome: Err(error), .. } = event {
+                return Err(error.into());
+            }
+        }
+    }
+    Ok(started.filter(|_| tokens > 0).map(|it| tokens as f64 / it.elapsed().as_secs_f64()))
+}
+
+fn generate(engine: &mut Engine, prompts: &[Vec<u32>], new_tokens: usize) -> Result<Figures> {
+    let on_gpu = engine.model().report().gpu.is_some().then(MemoryMonitor::start);
+    let (is_alone, mut is_first) = (prompts.len() == 1, true);
+    let first = request(&prompts[0], if is_alone { new_tokens } else { 1 }, Reuse::Nothing);
+    let generated = write_one(
+        engine,
+        first,
+        || false,
+        |_| {
             if std::mem::take(&mut is_first) { send(&Event::FirstToken) } else { Ok(()) }
-        })?;
+        },
+    )?;
     // The first prefill also paid for reading the weights, so its rate comes from a second.
-    let again =
-        aotload_engine::generate(
-            model,
-            &Request::new(prompt, 1),
-            &mut sampler,
-            |_| anyhow::Ok(()),
-        )?;
-    let prefill_rate = prompt.len() as f64 / again.prefill.as_secs_f64();
-    let decode_rate = (new_tokens - 1) as f64 / generated.decode.as_secs_f64();
+    let again = engine.generate(prompts.iter().map(|it| request(it, 1, Reuse::Nothing)))?;
+    let prefill: f64 = again.iter().map(|it| it.prefill.as_secs_f64()).sum();
+    let decode_rate = match is_alone {
+        true => (new_tokens > 1).then(|| (new_tokens - 1) as f64 / generated.decode.as_secs_f64()),
+        false => joint_decode_rate(engine, prompts, new_tokens)?,
+    };
     let named = [
         ("first_token_seconds", Some(generated.prefill.as_secs_f64())),
-        ("prefill_tokens_per_second", Some(prefill_rate)),
-        ("decode_tokens_per_second", (new_tokens > 1).then_some(decode_rate)),
+        ("prefill_tokens_per_second", Some((prompts.len() * prompts[0].len()) as f64 / prefill)),
+        ("decode_tokens_per_second", decode_rate),
         ("run_peak_device_bytes", on_gpu.map(|monitor| monitor.peaks().device_bytes as f64)),
     ];
     Ok(named.into_iter().filter_map(|(name, value)| Some((name.into(), value?))).collect())

@@ -57,6 +57,10 @@ pub struct Arguments {
     #[arg(long, value_name = "N", default_value_t = 32)]
     max_new_tokens: usize,
 
+    /// The numbers of sequences to run side by side, for a package of format 2
+    #[arg(long, value_name = "N,...", value_delimiter = ',', default_value = "1", value_parser = clap::value_parser!(u16).range(1..=1024))]
+    sequences: Vec<u16>,
+
     /// Also measure PyTorch's own loader, with this Python
     #[arg(long, value_name = "PYTHON")]
     against_torch: Option<PathBuf>,
@@ -158,14 +162,21 @@ impl Arguments {
 
     /// torch follows aotload on each file, since it needs to be told the device and the tokens.
     fn cases(&self) -> Vec<Series<'_>> {
-        let ours = self.load_mode.iter().map(|&mode| (Loader::Aotload, Some(mode)));
-        let loaders = ours.chain(self.against_torch.is_some().then_some((Loader::Torch, None)));
+        let ours = self.load_mode.iter().flat_map(|&mode| {
+            self.sequences.iter().map(move |&it| (Loader::Aotload, Some(mode), it.into()))
+        });
+        let loaders = ours.chain(self.against_torch.is_some().then_some((Loader::Torch, None, 1)));
         let mut all: Vec<Series> = Vec::new();
         for path in &self.artifacts {
             for &cache in &self.cache {
-                for (loader, mode) in loaders.clone() {
-                    let case =
-                        Case { artifact: path.to_string_lossy().into(), loader, mode, cache };
+                for (loader, mode, sequences) in loaders.clone() {
+                    let case = Case {
+                        artifact: path.to_string_lossy().into(),
+                        loader,
+                        mode,
+                        cache,
+                        sequences,
+                    };
                     if all.iter().all(|series| series.case != case) {
                         all.push(Series { case, path, samples: Vec::new(), error: None });
                     }
@@ -211,6 +222,7 @@ impl Arguments {
             loading: self.loading.clone(),
             prompt_tokens: self.prompt_tokens as usize,
             new_tokens: self.max_new_tokens,
+            sequences: case.sequences,
         };
         let cached = case.cache.prepare(path).context("the file cannot be read")?;
         let mut sample = match self.against_torch.as_ref().filter(|_| case.loader == Loader::Torch)

@@ -1,7 +1,7 @@
 //! `aotload chat`
 
 use anyhow::Result;
-use aotload_engine::{Generated, LanguageModel, Request, Reuse, Sampler, StopReason};
+use aotload_engine::{Completion, Engine, Request, Reuse, StopReason};
 use aotload_text::{Conversation, Message, Variables};
 use clap::Args;
 
@@ -11,6 +11,7 @@ use crate::language_arguments::LanguageArguments;
 use crate::logging::log;
 use crate::message_reader::Reader;
 use crate::template_arguments::TemplateArguments;
+use crate::writing::write_one;
 
 const HINT: &str =
     "/reset forgets the conversation, Ctrl-C ends an answer, and /exit or Ctrl-D leaves";
@@ -67,15 +68,15 @@ pub fn converse(language: &LanguageArguments, options: &Options) -> Result<()> {
     if options.num_samples.is_some() {
         log("note: --num-samples has no effect in a chat, and is ignored");
     }
-    let (mut model, tokenizer) = language.load(true)?;
+    let (mut engine, tokenizer) = language.load(1, true)?;
     let template = options.template.require(&tokenizer)?;
-    let context = model.context();
+    let context = engine.context();
     let encode =
         |messages: &[Message]| template.encode(&tokenizer, messages, &Variables::new(), context);
-    let mut conversation = Conversation::new(options.system.clone(), model.context());
-    let mut sampler = Sampler::new(&language.sampling());
+    let mut conversation = Conversation::new(options.system.clone(), context);
+    let mut sampling = language.sampling();
     let mut reader = Reader::new(options.prompt.clone())?;
-    log(format_args!("{}, with a context of {} tokens", model.description(), model.context()));
+    log(format_args!("{}, with a context of {context} tokens", engine.description()));
     if reader.is_interactive() {
         log(HINT);
     }
@@ -101,34 +102,33 @@ pub fn converse(language: &LanguageArguments, options: &Options) -> Result<()> {
             }
             outcome => outcome?,
         };
-        comment_on_forgetting(dropped, model.context());
-        let interruption = Interruption::await_one();
-        let request = Request {
-            tokenizer: Some(&tokenizer),
-            stop_texts: &language.stop,
-            reuse: Reuse::Everything,
-            is_cancelled: &|| interruption.has_come(),
-            ..Request::new(&prompt, options.max_new_tokens.unwrap_or(usize::MAX))
-        };
-        let generated = print_answer(&mut model, &request, &mut sampler)?;
+        comment_on_forgetting(dropped, context);
+        let mut request = language.request(prompt);
+        (request.sampling, request.reuse) = (sampling.clone(), Reuse::Everything);
+        request.max_new_tokens = options.max_new_tokens.unwrap_or(usize::MAX);
+        let generated = print_answer(&mut engine, request)?;
+        sampling.seed = Some(generated.seed);
+        sampling.earlier_draws += generated.tokens.len();
         comment_on(&generated, options.stats);
         conversation.record(question, generated.text.trim_start().into());
     }
     Ok(())
 }
 
-fn print_answer(
-    model: &mut LanguageModel,
-    request: &Request,
-    sampler: &mut Sampler,
-) -> Result<Generated> {
+fn print_answer(engine: &mut Engine, request: Request) -> Result<Completion> {
+    let interruption = Interruption::await_one();
     // SentencePiece starts an answer with a space.
     let mut has_begun = false;
-    let generated = aotload_engine::generate(model, request, sampler, |piece| {
-        let piece = if has_begun { piece } else { piece.trim_start() };
-        has_begun |= !piece.is_empty();
-        print(piece)
-    });
+    let generated = write_one(
+        engine,
+        request,
+        || interruption.has_come(),
+        |piece| {
+            let piece = if has_begun { piece } else { piece.trim_start() };
+            has_begun |= !piece.is_empty();
+            print(piece)
+        },
+    );
     print("\n")?;
     generated
 }
@@ -144,15 +144,15 @@ fn comment_on_forgetting(exchanges: usize, context: usize) {
     ));
 }
 
-fn comment_on(generated: &Generated, with_statistics: bool) {
+fn comment_on(generated: &Completion, with_statistics: bool) {
     match generated.stop_reason {
         StopReason::Context => log("note: the answer ends here, because the context is full"),
         StopReason::Length => log("note: the answer ends here, at --max-new-tokens"),
         StopReason::Cancelled => log("note: the answer was interrupted"),
-        StopReason::Eos | StopReason::Stop => {}
+        _ => {}
     }
     if with_statistics {
-        let Generated { prompt_len, reused_len, tokens, prefill, decode, .. } = generated;
+        let Completion { prompt_len, reused_len, tokens, prefill, decode, .. } = generated;
         let (read, written) = (prompt_len - reused_len, tokens.len());
         let (prefill, decode) = (prefill.as_secs_f64(), decode.as_secs_f64());
         log(format_args!(

@@ -4,7 +4,7 @@ use std::io::{self, IsTerminal};
 
 use anyhow::Result;
 use aotload::MemoryMonitor;
-use aotload_engine::{Generated, LanguageModel, Request, Sampler};
+use aotload_engine::{Completion, Engine, Prompt, Request, Reuse};
 use clap::Args;
 
 use super::{chat, print, print_json};
@@ -12,6 +12,7 @@ use crate::language_arguments::LanguageArguments;
 use crate::logging::log;
 use crate::prompt_arguments::PromptArguments;
 use crate::report::GenerateReport;
+use crate::writing::write_one;
 
 #[derive(Args)]
 #[command(after_help = "Example:\n  aotload generate model.pt2 --prompt \"Once upon a time\"")]
@@ -65,62 +66,58 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     let text = arguments.prompt_ids.is_none().then(|| arguments.prompt.text()).transpose()?;
     let needs_tokenizer =
         text.is_some() || language.tokenizer_path.is_some() || !language.stop.is_empty();
-    let (mut model, tokenizer) = if needs_tokenizer {
-        let (model, tokenizer) = language.load(will_run)?;
-        (model, Some(tokenizer))
-    } else {
-        (language.load_model(will_run)?, None)
-    };
-    let prompt = match (&text, &tokenizer) {
-        (Some(text), Some(tokenizer)) => {
-            tokenizer.check_length(text, model.context())?;
-            tokenizer.encode(text)?.into_iter().map(i64::from).collect()
+    let mut engine = match needs_tokenizer {
+        true => {
+            let (engine, tokenizer) = language.load(1, will_run)?;
+            // Freeing its many small strings would take longer than a few tokens.
+            std::mem::forget(tokenizer);
+            engine
         }
-        _ => arguments.prompt_ids.clone().unwrap_or_default(),
+        false => language.load_model(1, will_run)?,
     };
-    let prompt = model.check_prompt(&prompt)?;
-    let request = Request {
-        tokenizer: tokenizer.as_ref(),
-        ignores_eos: arguments.ignore_eos,
-        stop_texts: &language.stop,
-        ..Request::new(&prompt, max_new_tokens)
+    let ids = arguments.prompt_ids.iter().flatten().map(|&id| engine.check_token(id));
+    let prompt = match text.clone() {
+        Some(text) => Prompt::Text(text),
+        None => Prompt::Tokens(ids.collect::<Result<_, _>>()?),
     };
+    let mut request = language.request(engine.encode(&prompt)?);
+    (request.max_new_tokens, request.ignores_eos) = (max_new_tokens, arguments.ignore_eos);
+    // Each sample reports the speed of its own prefill.
+    request.reuse = Reuse::Nothing;
     // A person wants the whole sentence; a script wants only what is new.
     let shown_prompt = text.as_deref().filter(|_| will_run && io::stdout().is_terminal());
-    let mut sampling = language.sampling();
     for _ in 0..arguments.num_samples {
-        let mut sampler = Sampler::new(&sampling);
         let generated = if arguments.json {
-            aotload_engine::generate(&mut model, &request, &mut sampler, |_| anyhow::Ok(()))?
+            write_one(&mut engine, request.clone(), || false, |_| Ok(()))?
         } else {
-            print_continuation(&mut model, &request, &mut sampler, shown_prompt)?
+            print_continuation(&mut engine, request.clone(), shown_prompt)?
         };
-        let seed = sampler.seed();
-        let report =
-            GenerateReport::new(&model, generated, tokenizer.is_some(), seed, monitor.peaks());
+        request.sampling.seed = Some(generated.seed.wrapping_add(1));
+        let report = GenerateReport::new(&engine, generated, needs_tokenizer, monitor.peaks());
         if arguments.json {
             print_json(&report)?;
         }
         log(&report);
-        sampling.seed = Some(seed.wrapping_add(1));
     }
-    // Freeing its many small strings would take longer than a few tokens.
-    std::mem::forget(tokenizer);
     Ok(())
 }
 
 fn print_continuation(
-    model: &mut LanguageModel,
-    request: &Request,
-    sampler: &mut Sampler,
+    engine: &mut Engine,
+    request: Request,
     shown_prompt: Option<&str>,
-) -> Result<Generated> {
+) -> Result<Completion> {
     print(shown_prompt.unwrap_or_default())?;
     let mut has_printed = shown_prompt.is_some();
-    let generated = aotload_engine::generate(model, request, sampler, |piece| {
-        has_printed = true;
-        print(piece)
-    });
+    let generated = write_one(
+        engine,
+        request,
+        || false,
+        |piece| {
+            has_printed = true;
+            print(piece)
+        },
+    );
     // Also after an error, so that its message starts on a new line.
     let line_end = if has_printed { print("\n") } else { Ok(()) };
     let generated = generated?;

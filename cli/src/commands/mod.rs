@@ -6,6 +6,7 @@ pub mod completions;
 pub mod export;
 pub mod generate;
 pub mod inspect;
+pub mod perplexity;
 pub mod run;
 pub mod serve;
 pub mod tokenize;

@@ -4,7 +4,7 @@ use std::net::TcpListener;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use aotload_server::{Settings, Worker};
+use aotload_server::Settings;
 use clap::Args;
 use clap::builder::NonEmptyStringValueParser;
 
@@ -29,7 +29,11 @@ pub struct Arguments {
     #[arg(long, value_name = "KEY", env = "AOTLOAD_API_KEY", hide_env_values = true, value_parser = NonEmptyStringValueParser::new())]
     api_key: Option<String>,
 
-    /// How many requests may wait for the one that is running
+    /// How many requests run side by side, for a package of format 2
+    #[arg(long, value_name = "N", default_value_t = 8, value_parser = clap::value_parser!(u16).range(1..=1024))]
+    parallel: u16,
+
+    /// How many requests may wait for those that are running
     #[arg(long, value_name = "N", default_value_t = 64)]
     queue_size: usize,
 
@@ -64,8 +68,10 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     if arguments.api_key.is_none() && !listener.local_addr()?.ip().is_loopback() {
         log("warning: other machines can reach this server, and it has no --api-key");
     }
-    let (model, tokenizer) = language.load(true)?;
-    let template = arguments.template.find(&tokenizer)?;
+    let (mut engine, tokenizer) = language.load(arguments.parallel.into(), true)?;
+    if let Some(template) = arguments.template.find(&tokenizer)? {
+        engine.set_chat_template(template);
+    }
     let settings = Settings {
         api_key: arguments.api_key.clone(),
         queue_size: arguments.queue_size,
@@ -76,9 +82,9 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         sampling: language.sampling(),
         stop_texts: language.stop.clone(),
     };
-    // A panic then fails one request, and not the process.
+    // A panic then fails the running requests, and not the process.
     crash::let_panics_unwind();
     // tokio passes a signal on to the handler before its own, which would end the process.
     let _interruption = Interruption::await_one();
-    Ok(aotload_server::serve(listener, settings, Worker { model, tokenizer, template })?)
+    Ok(aotload_server::serve(listener, settings, engine)?)
 }

@@ -4,7 +4,7 @@ use std::fmt;
 use std::time::Duration;
 
 use aotload::{ByteSize, MemoryPeaks};
-use aotload_engine::{Generated, LanguageModel, StopReason};
+use aotload_engine::{Completion, Engine, StopReason};
 use serde::Serialize;
 
 use super::{Loaded, Peaks, counted};
@@ -35,28 +35,28 @@ struct Run {
 
 impl GenerateReport {
     pub fn new(
-        model: &LanguageModel,
-        generated: Generated,
+        engine: &Engine,
+        generated: Completion,
         has_tokenizer: bool,
-        seed: u64,
         peaks: MemoryPeaks,
     ) -> Self {
-        let Generated { prompt_len, tokens, text, stop_reason, prefill, decode, .. } = generated;
+        let Completion { seed, prompt_len, tokens, text, stop_reason, prefill, decode, .. } =
+            generated;
         let decode_rate = rate(tokens.len().saturating_sub(1), decode);
         Self {
             tokens,
             text: has_tokenizer.then_some(text),
             stop_reason,
             prompt_tokens: prompt_len,
-            context_length: model.context(),
+            context_length: engine.context(),
             seed,
-            loaded: Loaded::of(model.load_report()),
+            loaded: Loaded::of(engine.model().report()),
             run: Run {
                 first_token_seconds: prefill.as_secs_f64(),
                 prefill_tokens_per_second: rate(prompt_len, prefill),
                 decode_tokens_per_second: decode_rate,
-                decode_bytes_per_second: decode_rate * model.bytes_per_token() as f64,
-                peak_working_bytes: model.working_memory().peak_bytes,
+                decode_bytes_per_second: decode_rate * engine.bytes_per_token() as f64,
+                peak_working_bytes: engine.model().working_memory().peak_bytes,
                 peaks: peaks.into(),
             },
         }
@@ -95,12 +95,12 @@ impl fmt::Display for GenerateReport {
             self.seed
         )?;
         match self.stop_reason {
-            StopReason::Length | StopReason::Cancelled => Ok(()),
             StopReason::Stop => write!(out, ", up to a stop text"),
             StopReason::Eos => write!(out, ", up to the end-of-sequence token"),
             StopReason::Context => {
                 write!(out, "; stopped at the context limit of {} tokens", self.context_length)
             }
+            _ => Ok(()),
         }
     }
 }

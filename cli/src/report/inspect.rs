@@ -133,7 +133,7 @@ impl InspectReport {
         self.surveyed = Some(Surveyed {
             inputs: survey.input_names.into_iter().enumerate().map(input).collect(),
             outputs: survey.output_names,
-            context_length: context_of(&survey.constants),
+            context_length: context_of(&self.metadata, &survey.constants),
             plan: survey.plan.inspect_err(|problem| self.note(problem)).ok().map(Plan::from),
             constants: survey.constants.iter().map(constant).collect(),
         });

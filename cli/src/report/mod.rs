@@ -2,6 +2,7 @@
 
 mod generate;
 mod inspect;
+mod perplexity;
 mod run;
 
 use std::fmt;
@@ -9,6 +10,7 @@ use std::fmt;
 use aotload::{ByteSize, GpuReport, LoadReport, MemoryPeaks};
 pub use generate::GenerateReport;
 pub use inspect::InspectReport;
+pub use perplexity::Scores;
 pub use run::RunReport;
 use serde::Serialize;
 

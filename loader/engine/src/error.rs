@@ -1,34 +1,60 @@
 //! Why text cannot be generated.
 
-use aotload::ErrorKind;
+use std::sync::Arc;
+
+use aotload::{ByteSize, ErrorKind};
 
 /// `model` is what the reader knows the model by: its path, unless [`Error::with_name`] says otherwise.
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]
 #[expect(missing_docs, reason = "each message says what its variant is")]
 pub enum Error {
     #[error(transparent)]
-    Model(#[from] aotload::Error),
+    Model(Arc<aotload::Error>),
     #[error(transparent)]
-    Text(#[from] aotload_text::Error),
+    Text(Arc<aotload_text::Error>),
     #[error("{model} is not a language model that generate can drive: it {incompatibility}")]
     NotALanguageModel { model: String, incompatibility: String },
-    #[error("{model} has format {found}, and this aotload reads format {known}")]
-    UnknownFormat { model: String, found: String, known: &'static str },
+    #[error("{model} has format {found}, and this aotload reads formats 1 and 2")]
+    UnknownFormat { model: String, found: String },
+    #[error("the generation_config.json in {model} cannot be used: {problem}")]
+    BadGenerationConfig { model: String, problem: String },
+    #[error("the KV cache of {model} needs at least {}, for one page", ByteSize(*page_bytes))]
+    CacheTooSmall { model: String, page_bytes: u64 },
+    #[error("the model has no tokenizer, so it takes only token ids and no stop texts")]
+    NoTokenizer,
+    #[error("{0}")]
+    InvalidRequest(String),
     #[error("the prompt is empty, and the model needs at least one token to continue")]
     EmptyPrompt,
     #[error("the prompt has {len} tokens, and the context of {model} holds {context}")]
     PromptTooLong { model: String, len: usize, context: usize },
     #[error("token {token} is out of range: {model} has a vocabulary of {vocabulary}")]
     TokenOutOfRange { model: String, token: i64, vocabulary: usize },
-    #[error("position {position} is out of range: {model} has a context of {context}")]
-    PositionOutOfRange { model: String, position: usize, context: usize },
-    #[error("{model} gave {outputs}, not logits of shape [1, {len}, vocabulary]")]
-    NoLogits { model: String, outputs: String, len: usize },
+    #[error("the prompt has {len} tokens, and the KV cache of {model} has room for {capacity}")]
+    PromptExceedsCache { model: String, len: usize, capacity: usize },
+    #[error("{model} gave {outputs}, not logits of shape [{rows}, vocabulary]")]
+    NoLogits { model: String, outputs: String, rows: String },
     #[error(
         "the model's logits are not finite numbers; its weights may be damaged, or overflow their type"
     )]
     LogitsNotFinite,
+    #[error("the mask of the logits has failed: {0}")]
+    Mask(Arc<dyn std::error::Error + Send + Sync>),
+    #[error("the mask of the logits allows no token")]
+    NoTokenAllowed,
+}
+
+impl From<aotload::Error> for Error {
+    fn from(error: aotload::Error) -> Self {
+        Self::Model(error.into())
+    }
+}
+
+impl From<aotload_text::Error> for Error {
+    fn from(error: aotload_text::Error) -> Self {
+        Self::Text(error.into())
+    }
 }
 
 impl Error {
@@ -44,6 +70,7 @@ impl Error {
             Self::PromptTooLong { .. } => {
                 "shorten the prompt, or export the model with a larger --max-seq-length"
             }
+            Self::PromptExceedsCache { .. } => "shorten the prompt, or give a larger --kv-memory",
             _ => return None,
         };
         Some(help.into())
@@ -54,9 +81,16 @@ impl Error {
         if let Self::Model(error) = self { Some(error.kind()) } else { None }
     }
 
+    pub(crate) fn is_out_of_memory(&self) -> bool {
+        matches!(self.model_failure(), Some(ErrorKind::OutOfMemory { .. }))
+    }
+
     /// A refusal of a prompt for a reader who knows the model by this name, and not by its path.
     pub fn with_name(mut self, name: String) -> Self {
-        if let Self::PromptTooLong { model, .. } | Self::TokenOutOfRange { model, .. } = &mut self {
+        if let Self::PromptTooLong { model, .. }
+        | Self::PromptExceedsCache { model, .. }
+        | Self::TokenOutOfRange { model, .. } = &mut self
+        {
             *model = name;
         }
         self

@@ -1,40 +1,49 @@
-//! Generates text from a language model that [`aotload`] has loaded.
-//!
-//! The interface is not stable yet. Remarks go to the [`log`] crate, and nothing is printed.
+//! Generates text from a language model that [`aotload`] loads: many sequences at once from a
+//! package of format 2, and one at a time from any other file.
 //!
 //! ```
-//! use aotload_engine::{Error, LanguageModel, PREFILL_CHUNK, Request, Sampler, generate};
-//! use aotload_text::{Tokenizer, TokenizerFiles};
+//! use aotload_engine::{EngineOptions, Request};
 //!
 //! # std::env::set_current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../.."))?;
-//! let path = "fixtures/demo/stories.pt2".as_ref();
-//! // SAFETY: we trust this artifact, and `LanguageModel` checks its inputs.
-//! let model = unsafe { aotload::LoadOptions::new().check_inputs(false).load(path) }?;
-//! let mut model = LanguageModel::new(model, path, PREFILL_CHUNK)?;
-//! let tokenizer = Tokenizer::new(TokenizerFiles::read("fixtures/demo".as_ref())?)?;
-//!
-//! let prompt = tokenizer.encode("Once upon a")?;
-//! let request = Request { tokenizer: Some(&tokenizer), ..Request::new(&prompt, 1) };
-//! let generated = generate::<Error>(&mut model, &request, &mut Sampler::greedy(), |_| Ok(()))?;
-//! assert_eq!(generated.text, " time");
+//! // SAFETY: we trust this artifact, which is native code.
+//! let mut engine = unsafe { EngineOptions::new().load("fixtures/demo/stories.pt2") }?;
+//! let mut request = Request::new("Once upon a");
+//! request.max_new_tokens = 1;
+//! request.sampling.temperature = Some(0.0);
+//! assert_eq!(engine.generate([request])?[0].text, " time");
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
+//!
+//! [`Engine::generate`] and [`Engine::stream`] serve most programs. A server drives the engine
+//! itself, with [`Engine::add`], [`Engine::step`] and [`Engine::cancel`]. Remarks go to the [`log`]
+//! crate, and nothing is printed.
 
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 
-mod convention;
+mod completion;
+mod engine;
 mod error;
-mod generate;
-mod kv_cache;
+mod generation_config;
 mod language_model;
+mod logprobs;
+mod options;
+mod paged;
+mod request;
 mod sampler;
+mod sequence;
+mod single;
 mod stop_filter;
+mod stream;
 
-pub use convention::context_of;
+pub use aotload_text::{Message, Role, Variables};
+pub use completion::{Completion, Event, Piece, RequestId, StopReason};
+pub use engine::Engine;
 pub use error::Error;
-pub use generate::{Generated, Request, StopReason, generate};
-pub use kv_cache::Reuse;
-pub use language_model::{LanguageModel, PREFILL_CHUNK};
-pub use sampler::{Sampler, Sampling};
+pub use language_model::context_of;
+pub use logprobs::Logprob;
+pub use options::{EngineOptions, PREFILL_CHUNK};
+pub use request::{LogitsMask, Prompt, Request, Reuse};
+pub use sampler::Sampling;
+pub use stream::Stream;
 
 type Result<T, E = Error> = std::result::Result<T, E>;

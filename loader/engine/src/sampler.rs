@@ -8,19 +8,21 @@ use rand::{RngExt, SeedableRng};
 
 use crate::{Error, Result};
 
-/// How tokens are to be picked. The default takes the likeliest.
-#[derive(Clone, Debug)]
+/// How tokens are to be picked. What is `None` comes from the model's `generation_config.json` in
+/// format 2. Other files have a temperature of 0.8 and a top-k of 200.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
 pub struct Sampling {
     /// 0 takes the likeliest token.
-    pub temperature: f64,
-    /// 0 keeps all.
-    pub top_k: usize,
+    pub temperature: Option<f64>,
+    /// Keeps so many of the likeliest tokens. 0 keeps all.
+    pub top_k: Option<usize>,
     /// Keeps the fewest likeliest tokens whose probabilities reach this.
-    pub top_p: f64,
+    pub top_p: Option<f64>,
     /// Keeps the tokens that are at least this many times as likely as the likeliest.
-    pub min_p: f64,
+    pub min_p: Option<f64>,
     /// Above 1, makes every token of the text so far less likely.
-    pub repetition_penalty: f64,
+    pub repetition_penalty: Option<f64>,
     /// Taken from a logit if its token has been generated.
     pub presence_penalty: f64,
     /// Taken from a logit for each time that its token has been generated.
@@ -29,28 +31,59 @@ pub struct Sampling {
     pub biases: BTreeMap<u32, f32>,
     /// `None` draws one.
     pub seed: Option<u64>,
+    /// For a chat with one seed: the tokens that earlier answers have drawn with it.
+    #[doc(hidden)]
+    pub earlier_draws: usize,
 }
 
-impl Default for Sampling {
-    fn default() -> Self {
+impl Sampling {
+    /// With the settings of `other` for those that are `None`.
+    pub fn or(self, other: &Self) -> Self {
         Self {
-            temperature: 0.0,
-            top_k: 0,
-            top_p: 1.0,
-            min_p: 0.0,
-            repetition_penalty: 1.0,
-            presence_penalty: 0.0,
-            frequency_penalty: 0.0,
-            biases: BTreeMap::new(),
-            seed: None,
+            temperature: self.temperature.or(other.temperature),
+            top_k: self.top_k.or(other.top_k),
+            top_p: self.top_p.or(other.top_p),
+            min_p: self.min_p.or(other.min_p),
+            repetition_penalty: self.repetition_penalty.or(other.repetition_penalty),
+            seed: self.seed.or(other.seed),
+            ..self
+        }
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        let bounded = [
+            ("temperature", self.temperature, 0.0..=f64::MAX),
+            ("top_p", self.top_p, 0.0..=1.0),
+            ("min_p", self.min_p, 0.0..=1.0),
+            ("repetition_penalty", self.repetition_penalty, 0.01..=100.0),
+            ("presence_penalty", Some(self.presence_penalty), -100.0..=100.0),
+            ("frequency_penalty", Some(self.frequency_penalty), -100.0..=100.0),
+        ];
+        let biases = self
+            .biases
+            .values()
+            .map(|&it| ("a bias", Some(it.into()), f64::NEG_INFINITY..=f64::MAX));
+        match bounded
+            .into_iter()
+            .chain(biases)
+            .find(|(_, it, range)| it.is_some_and(|it| !range.contains(&it)))
+        {
+            Some((name, Some(value), _)) => {
+                Err(Error::InvalidRequest(format!("{name} cannot be {value}")))
+            }
+            _ => Ok(()),
         }
     }
 }
 
-/// A [`Sampling`] with its random numbers.
-pub struct Sampler {
+/// 32 bits are short to type, and survive any JSON reader.
+pub(crate) fn random_seed() -> u64 {
+    RandomState::new().hash_one(()) >> 32
+}
+
+/// A [`Sampling`] with its random numbers. A setting that is `None` changes nothing.
+pub(crate) struct Sampler {
     sampling: Sampling,
-    seed: u64,
     /// A named algorithm, so that a seed means the same in later releases.
     random: Xoshiro256PlusPlus,
     /// Tokens with their logits. Kept between steps for its allocation.
@@ -58,36 +91,14 @@ pub struct Sampler {
 }
 
 impl Sampler {
-    /// At the start of its seed's numbers.
-    pub fn new(sampling: &Sampling) -> Self {
-        // 32 bits are short to type, and survive any JSON reader.
-        let seed = sampling.seed.unwrap_or_else(|| RandomState::new().hash_one(()) >> 32);
-        let random = Xoshiro256PlusPlus::seed_from_u64(seed);
-        Self { sampling: sampling.clone(), seed, random, candidates: Vec::new() }
-    }
-
-    /// It always takes the likeliest token.
-    pub fn greedy() -> Self {
-        Self::new(&Sampling { seed: Some(0), ..Sampling::default() })
-    }
-
-    /// The one that was given or drawn.
-    pub fn seed(&self) -> u64 {
-        self.seed
+    pub fn new(sampling: &Sampling, seed: u64) -> Self {
+        let mut random = Xoshiro256PlusPlus::seed_from_u64(seed);
+        (0..sampling.earlier_draws).for_each(|_| _ = random.random::<f64>());
+        Self { sampling: sampling.clone(), random, candidates: Vec::new() }
     }
 
     /// `tokens` is the text so far, which starts with the prompt.
-    pub(crate) fn sample(
-        &mut self,
-        logits: &mut [f32],
-        tokens: &[u32],
-        prompt_len: usize,
-    ) -> Result<u32> {
-        self.penalize(logits, tokens, prompt_len);
-        self.draw(logits)
-    }
-
-    fn penalize(&self, logits: &mut [f32], tokens: &[u32], prompt_len: usize) {
+    pub fn penalize(&self, logits: &mut [f32], tokens: &[u32], prompt_len: usize) {
         let mut change = |token: u32, how: &dyn Fn(f32) -> f32| {
             if let Some(logit) = logits.get_mut(token as usize) {
                 *logit = how(*logit);
@@ -95,8 +106,7 @@ impl Sampler {
         };
         let Sampling { repetition_penalty, presence_penalty, frequency_penalty, .. } =
             self.sampling;
-        if repetition_penalty != 1.0 {
-            let factor = repetition_penalty as f32;
+        if let Some(factor) = repetition_penalty.filter(|&it| it != 1.0).map(|it| it as f32) {
             for &token in BTreeSet::from_iter(tokens) {
                 change(token, &|logit| if logit < 0.0 { logit * factor } else { logit / factor });
             }
@@ -113,8 +123,9 @@ impl Sampler {
         }
     }
 
-    fn draw(&mut self, logits: &[f32]) -> Result<u32> {
+    pub fn draw(&mut self, logits: &[f32]) -> Result<u32> {
         let Sampling { temperature, top_k, top_p, min_p, .. } = self.sampling;
+        let (temperature, top_p) = (temperature.unwrap_or(1.0), top_p.unwrap_or(1.0));
         let best = largest(logits);
         if !best.is_finite() {
             return Err(Error::LogitsNotFinite);
@@ -123,7 +134,7 @@ impl Sampler {
             // The first of equals, like `torch.argmax`.
             return Ok(logits.iter().take_while(|&&logit| logit != best).count() as u32);
         }
-        self.keep_likeliest(logits, top_k);
+        keep_likeliest(logits, top_k.unwrap_or(0), &mut self.candidates);
         let weight = |&(_, logit): &(u32, f32)| (f64::from(logit - best) / temperature).exp();
         let running_totals: Vec<f64> = (self.candidates.iter().map(weight))
             .scan(0.0, |total, weight| {
@@ -132,32 +143,33 @@ impl Sampler {
             })
             .collect();
         let needed = top_p * running_totals[running_totals.len() - 1];
-        let likely = self.candidates.partition_point(|it| weight(it) >= min_p);
+        let likely = self.candidates.partition_point(|it| weight(it) >= min_p.unwrap_or(0.0));
         let last = running_totals.partition_point(|&total| total < needed).min(likely - 1);
         let drawn = self.random.random::<f64>() * running_totals[last];
         Ok(self.candidates[running_totals[..last].partition_point(|&total| total <= drawn)].0)
     }
+}
 
-    /// Leaves the `top_k` likeliest in `candidates`, in order. Of equals, the lower id comes first.
-    fn keep_likeliest(&mut self, logits: &[f32], top_k: usize) {
-        let likelier = |a: &(u32, f32), b: &(u32, f32)| b.1.total_cmp(&a.1).then(a.0.cmp(&b.0));
-        self.candidates.clear();
-        // Each of `top_k` stretches has a logit this large, so no smaller one can be among them.
-        let floor = logits.len().checked_div(top_k).filter(|&len| len > 0).map(|len| {
+/// Leaves the `top_k` likeliest in `candidates`, in order. Of equals, the lower id comes first.
+pub(crate) fn keep_likeliest(logits: &[f32], top_k: usize, candidates: &mut Vec<(u32, f32)>) {
+    let likelier = |a: &(u32, f32), b: &(u32, f32)| b.1.total_cmp(&a.1).then(a.0.cmp(&b.0));
+    candidates.clear();
+    // Each of `top_k` stretches has a logit this large, so no smaller one can be among them.
+    let floor =
+        logits.len().checked_div(top_k).filter(|&len| len > 0).map(|len| {
             logits.chunks_exact(len).take(top_k).map(largest).fold(f32::INFINITY, f32::min)
         });
-        let floor = floor.unwrap_or(f32::NEG_INFINITY);
-        self.candidates.extend((0..).zip(logits.iter().copied()).filter(|it| it.1 >= floor));
-        if (1..self.candidates.len()).contains(&top_k) {
-            self.candidates.select_nth_unstable_by(top_k, likelier);
-            self.candidates.truncate(top_k);
-        }
-        self.candidates.sort_unstable_by(likelier);
+    let floor = floor.unwrap_or(f32::NEG_INFINITY);
+    candidates.extend((0..).zip(logits.iter().copied()).filter(|it| it.1 >= floor));
+    if (1..candidates.len()).contains(&top_k) {
+        candidates.select_nth_unstable_by(top_k, likelier);
+        candidates.truncate(top_k);
     }
+    candidates.sort_unstable_by(likelier);
 }
 
 /// NaN if one of them is. It works in lanes, which the compiler can vectorize.
-fn largest(values: &[f32]) -> f32 {
+pub(crate) fn largest(values: &[f32]) -> f32 {
     let larger = |a: f32, b: f32| if b > a || b.is_nan() { b } else { a };
     let (vectors, tail) = values.as_chunks::<16>();
     let mut lanes = [f32::NEG_INFINITY; 16];
@@ -172,7 +184,8 @@ mod tests {
     use super::*;
 
     fn sampler(temperature: f64, top_k: usize, top_p: f64) -> Sampler {
-        Sampler::new(&Sampling { temperature, top_k, top_p, seed: Some(7), ..Sampling::default() })
+        let (temperature, top_k, top_p) = (Some(temperature), Some(top_k), Some(top_p));
+        Sampler::new(&Sampling { temperature, top_k, top_p, ..Sampling::default() }, 7)
     }
 
     #[track_caller]
@@ -219,20 +232,23 @@ mod tests {
     fn min_p_is_a_share_of_the_likeliest_after_the_temperature() {
         for (temperature, weights) in [(1.0, [0.0, 4.0, 2.0, 3.0]), (0.5, [0.0, 16.0, 0.0, 9.0])] {
             let mut sampler = sampler(temperature, 0, 1.0);
-            sampler.sampling.min_p = 0.3;
+            sampler.sampling.min_p = Some(0.3);
             assert_draws(sampler, weights);
         }
     }
 
     #[test]
     fn repetition_counts_the_prompt_once_and_the_others_only_what_is_new() {
-        let sampler = Sampler::new(&Sampling {
-            repetition_penalty: 2.0,
-            presence_penalty: 0.5,
-            frequency_penalty: 0.25,
-            biases: [(3, 9.0), (99, 1.0)].into(),
-            ..Sampling::default()
-        });
+        let sampler = Sampler::new(
+            &Sampling {
+                repetition_penalty: Some(2.0),
+                presence_penalty: 0.5,
+                frequency_penalty: 0.25,
+                biases: [(3, 9.0), (99, 1.0)].into(),
+                ..Sampling::default()
+            },
+            0,
+        );
         let mut logits = [4.0, -4.0, 4.0, 4.0];
         sampler.penalize(&mut logits, &[0, 0, 1, 2, 2], 3);
         assert_eq!(logits, [2.0, -8.0, 1.0, 13.0]);

@@ -1,38 +1,78 @@
 //! Ends a text before the first stop text, holding back whatever may turn out to start one.
 
-pub struct StopFilter<'a> {
-    stops: &'a [String],
+use std::collections::BTreeMap;
+
+use aotload_text::Tokenizer;
+
+pub(crate) struct StopFilter {
+    stops: Vec<String>,
+    /// The special tokens that a stop text spells. They can match, but they are no text.
+    specials: BTreeMap<u32, String>,
     held: String,
+    /// For each byte of `held`.
+    is_special: Vec<bool>,
     has_stopped: bool,
 }
 
-impl<'a> StopFilter<'a> {
-    pub fn new(stops: &'a [String]) -> Self {
-        Self { stops, held: String::new(), has_stopped: false }
+impl StopFilter {
+    pub fn new(stops: &[String], tokenizer: Option<&Tokenizer>) -> Self {
+        let all = tokenizer.filter(|_| !stops.is_empty()).into_iter().flat_map(Tokenizer::specials);
+        let spelled = all.filter(|(spelling, _)| stops.iter().any(|it| it.contains(*spelling)));
+        let specials = spelled.map(|(spelling, &token)| (token, spelling.clone())).collect();
+        Self {
+            stops: stops.into(),
+            specials,
+            held: String::new(),
+            is_special: Vec::new(),
+            has_stopped: false,
+        }
+    }
+
+    /// As [`StopFilter::push`], for a token with this text.
+    pub fn push_token(&mut self, token: u32, text: &str) -> String {
+        let passed = self.push(text);
+        match self.specials.get(&token).cloned() {
+            Some(spelling) => passed + &self.filter(&spelling, true),
+            None => passed,
+        }
     }
 
     /// The text that is now known to come before any stop.
     pub fn push(&mut self, piece: &str) -> String {
+        self.filter(piece, false)
+    }
+
+    fn filter(&mut self, piece: &str, is_special: bool) -> String {
         if self.has_stopped {
             return String::new();
         }
         self.held += piece;
+        self.is_special.resize(self.held.len(), is_special);
         if let Some(start) = self.stops.iter().filter_map(|stop| self.held.find(stop)).min() {
             self.held.truncate(start);
             self.has_stopped = true;
-            return std::mem::take(&mut self.held);
+            return self.finish();
         }
         let may_start = |&at: &usize| self.stops.iter().any(|it| it.starts_with(&self.held[at..]));
         let sure = self.held.char_indices().map(|(at, _)| at).find(may_start);
-        self.held.drain(..sure.unwrap_or(self.held.len())).collect()
+        self.release(sure.unwrap_or(self.held.len()))
+    }
+
+    fn release(&mut self, len: usize) -> String {
+        let characters = self.held[..len].char_indices().filter(|&(at, _)| !self.is_special[at]);
+        let text = characters.map(|(_, character)| character).collect();
+        self.held.drain(..len);
+        self.is_special.drain(..len);
+        text
     }
 
     pub fn has_stopped(&self) -> bool {
         self.has_stopped
     }
 
-    pub fn finish(self) -> String {
-        self.held
+    /// All that is held back.
+    pub fn finish(&mut self) -> String {
+        self.release(self.held.len())
     }
 }
 
@@ -42,7 +82,7 @@ mod tests {
 
     fn filtered(stops: &[&str], pieces: &[&str]) -> Vec<String> {
         let stops = Vec::from_iter(stops.iter().map(|it| it.to_string()));
-        let mut filter = StopFilter::new(&stops);
+        let mut filter = StopFilter::new(&stops, None);
         let mut passed = Vec::from_iter(pieces.iter().map(|piece| filter.push(piece)));
         passed.push(filter.finish());
         passed
@@ -52,6 +92,18 @@ mod tests {
     fn a_stop_is_found_across_pieces_and_never_shown() {
         assert_eq!(filtered(&["é你"], &["aé", "é", "你b", "c"]), ["a", "é", "", "", ""]);
         assert_eq!(filtered(&["cd", "bcde"], &["abcdef"]), ["a", ""]);
+    }
+
+    #[test]
+    fn a_special_token_can_stop_and_is_never_shown() {
+        let mut filter = StopFilter::new(&["<s>user".into()], None);
+        filter.specials.insert(0, "<s>".into());
+        let tokens = [(1, "a"), (0, ""), (2, "us"), (3, "!"), (0, ""), (4, "user")];
+        assert_eq!(
+            tokens.map(|(token, text)| filter.push_token(token, text)),
+            ["a", "", "", "us!", "", ""]
+        );
+        assert!(filter.has_stopped());
     }
 
     #[test]

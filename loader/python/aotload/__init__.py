@@ -1,6 +1,7 @@
 """Runs the .so and .pt2 files that PyTorch's AOTInductor compiles, with one copy of the weights.
 
 `load` takes the place of `torch._inductor.aoti_load_package` and `torch._export.aot_load`.
+`Engine` generates text.
 
 >>> import aotload, numpy
 >>> tokens, positions = numpy.int32([[0, 48, 79]]), numpy.int32([0, 1, 2])
@@ -10,6 +11,8 @@
 (1, 3, 768)
 """
 
+from aotload._completion import Completion, Logprob, Piece
+from aotload._engine import Engine, Stream
 from aotload._errors import Error, InputError, OutOfMemoryError
 from aotload._load import load
 from aotload._loader import Loader
@@ -21,14 +24,19 @@ __version__ = VERSION
 del VERSION
 
 __all__ = [
+    "Completion",
+    "Engine",
     "Error",
     "GpuReport",
     "Input",
     "InputError",
     "LoadReport",
     "Loader",
+    "Logprob",
     "Model",
     "OutOfMemoryError",
+    "Piece",
+    "Stream",
     "Tensor",
     "WorkingMemory",
     "load",

@@ -10,7 +10,7 @@ import sys
 import tempfile
 import warnings
 from collections.abc import Iterable, Iterator
-from typing import IO, Literal
+from typing import IO, Any, Literal
 
 from aotload import _native, _sources
 from aotload._errors import Error
@@ -95,11 +95,11 @@ def load(
         "backend": backend,
         "libtorch": libtorch or _own_torch(),
         "op_libraries": paths_in(op_libraries),
-        "device_memory": _size(device_memory),
-        "reserve": _size(reserve),
+        "device_memory": size_text(device_memory),
+        "reserve": size_text(reserve),
         "offload": offload,
         "load_mode": load_mode,
-        "chunk_size": _size(chunk_size),
+        "chunk_size": size_text(chunk_size),
         "readers": readers,
     }
     with _on_disk(path) as file:
@@ -121,7 +121,20 @@ def load(
     return model
 
 
-def _size(size: int | str | None) -> str | None:
+def usual_options() -> dict[str, Any]:
+    """The native module's options for a load with no arguments."""
+    unset = "device model_name threads exporter_cores seed backend device_memory reserve load_mode"
+    return dict.fromkeys([*unset.split(), "chunk_size", "readers"]) | {
+        "weights": [],
+        "op_libraries": [],
+        "num_runners": 1,
+        "check_inputs": True,
+        "libtorch": _own_torch(),
+        "offload": False,
+    }
+
+
+def size_text(size: int | str | None) -> str | None:
     return None if size is None else str(size)
 
 

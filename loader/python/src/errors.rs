@@ -2,18 +2,19 @@
 
 use aotload::ErrorKind;
 use pyo3::exceptions::PyOSError;
-use pyo3::{PyErr, import_exception};
+use pyo3::{PyErr, Python, import_exception};
 
 import_exception!(aotload, Error);
 import_exception!(aotload, InputError);
 import_exception!(aotload, OutOfMemoryError);
 
 /// The library's advice names the command's flags.
-const FLAGS_AS_ARGUMENTS: [(&str, &str); 12] = [
+const FLAGS_AS_ARGUMENTS: [(&str, &str); 13] = [
     ("--backend auto", "backend=None"),
     ("--backend libtorch", "backend=\"libtorch\""),
     ("--device auto", "device=None"),
     ("--device-memory", "device_memory"),
+    ("--kv-memory", "kv_memory"),
     ("--libtorch", "libtorch="),
     ("--load-mode read", "load_mode=\"read\""),
     ("--model", "model_name="),
@@ -24,13 +25,37 @@ const FLAGS_AS_ARGUMENTS: [(&str, &str); 12] = [
     ("--weights FILE.safetensors", "weights= or load_constants()"),
 ];
 
-pub fn exception(error: aotload::Error) -> PyErr {
-    let help = error.help().map(|help| format!("\nhelp: {help}")).unwrap_or_default();
+fn explained(error: impl std::fmt::Display, help: Option<String>) -> String {
+    let help = help.map(|help| format!("\nhelp: {help}")).unwrap_or_default();
     // The space spares paths, such as `models--org--model` in Hugging Face's cache.
-    let text =
-        FLAGS_AS_ARGUMENTS.iter().fold(format!("{error}{help}"), |text, (flag, argument)| {
-            text.replace(&format!(" {flag}"), &format!(" {argument}"))
-        });
+    FLAGS_AS_ARGUMENTS.iter().fold(format!("{error}{help}"), |text, (flag, argument)| {
+        text.replace(&format!(" {flag}"), &format!(" {argument}"))
+    })
+}
+
+pub fn engine_exception(py: Python, error: &aotload_engine::Error) -> PyErr {
+    use aotload_engine::Error::*;
+    let text = explained(error, error.help());
+    match error {
+        Model(error) => exception_for(error),
+        Mask(cause) => {
+            cause.downcast_ref().map_or(Error::new_err(text), |it: &PyErr| it.clone_ref(py))
+        }
+        NotALanguageModel { .. }
+        | UnknownFormat { .. }
+        | BadGenerationConfig { .. }
+        | NoLogits { .. }
+        | LogitsNotFinite => Error::new_err(text),
+        _ => InputError::new_err(text),
+    }
+}
+
+pub fn exception(error: aotload::Error) -> PyErr {
+    exception_for(&error)
+}
+
+fn exception_for(error: &aotload::Error) -> PyErr {
+    let text = explained(error, error.help());
     match error.kind() {
         // Python picks the subclass, such as `FileNotFoundError`, by the number.
         ErrorKind::Io(cause) if cause.raw_os_error().is_some() => {

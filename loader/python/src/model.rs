@@ -13,7 +13,7 @@ use crate::report::LoadReport;
 use crate::shared::Shared;
 
 #[pyclass(frozen, module = "aotload._native")]
-pub struct Model(Shared);
+pub struct Model(Shared<aotload::Model>);
 
 /// A key, and if the artifact tells them, a type and the least and the most of each size.
 type InputKind = (String, Option<(String, Vec<(usize, usize)>)>);

@@ -74,7 +74,7 @@ impl Options {
     }
 }
 
-fn bytes(size: &str) -> PyResult<u64> {
+pub fn bytes(size: &str) -> PyResult<u64> {
     size.parse().map(|ByteSize(bytes)| bytes).map_err(exception)
 }
 

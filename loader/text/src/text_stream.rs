@@ -4,46 +4,46 @@ use crate::{Result, Tokenizer};
 
 /// A token's text depends on the one before it: a leading space may be dropped at the start, and
 /// a character may span several tokens. So new tokens are decoded behind some that are done.
-pub struct TextStream<'a> {
-    tokenizer: &'a Tokenizer,
+/// Every call must get the same tokenizer.
+pub struct TextStream {
     /// The tokens that are done, then the new ones.
     window: Vec<u32>,
     done: usize,
     done_text: String,
 }
 
-impl<'a> TextStream<'a> {
+impl TextStream {
     /// A stream of the text that follows `prompt`.
-    pub fn after(tokenizer: &'a Tokenizer, prompt: &[u32]) -> Result<Self> {
+    pub fn after(tokenizer: &Tokenizer, prompt: &[u32]) -> Result<Self> {
         let done_text = tokenizer.decode(prompt)?;
-        Ok(Self { tokenizer, window: prompt.to_vec(), done: prompt.len(), done_text })
+        Ok(Self { window: prompt.to_vec(), done: prompt.len(), done_text })
     }
 
     /// The text that `token` completes, which may be none.
-    pub fn push(&mut self, token: u32) -> Result<String> {
+    pub fn push(&mut self, tokenizer: &Tokenizer, token: u32) -> Result<String> {
         self.window.push(token);
-        let text = self.new_text()?;
+        let text = self.new_text(tokenizer)?;
         if text.is_empty() || text.ends_with(char::REPLACEMENT_CHARACTER) {
             return Ok(String::new());
         }
         self.window.drain(..self.done);
         self.done = self.window.len();
-        self.done_text = self.tokenizer.decode(&self.window)?;
+        self.done_text = tokenizer.decode(&self.window)?;
         Ok(text)
     }
 
     /// What was held back. A character that was never completed is U+FFFD.
-    pub fn finish(self) -> Result<String> {
-        self.new_text()
+    pub fn finish(self, tokenizer: &Tokenizer) -> Result<String> {
+        self.new_text(tokenizer)
     }
 
-    fn new_text(&self) -> Result<String> {
-        let text = self.tokenizer.decode(&self.window)?;
+    fn new_text(&self, tokenizer: &Tokenizer) -> Result<String> {
+        let text = tokenizer.decode(&self.window)?;
         if let Some(new) = text.strip_prefix(&self.done_text) {
             return Ok(new.into());
         }
         // With byte fallback, one bad byte spoils the whole run of bytes before it.
-        self.tokenizer.decode(&self.window[self.done..])
+        tokenizer.decode(&self.window[self.done..])
     }
 }
 
@@ -63,8 +63,8 @@ mod tests {
     fn pieces(tokenizer: &Tokenizer, prompt: &[u32], tokens: &[u32]) -> Vec<String> {
         let mut stream = TextStream::after(tokenizer, prompt).unwrap();
         let mut pieces: Vec<String> =
-            tokens.iter().map(|&token| stream.push(token).unwrap()).collect();
-        pieces.push(stream.finish().unwrap());
+            tokens.iter().map(|&token| stream.push(tokenizer, token).unwrap()).collect();
+        pieces.push(stream.finish(tokenizer).unwrap());
         pieces
     }
 

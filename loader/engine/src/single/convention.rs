@@ -14,7 +14,7 @@ pub fn context_of(constants: &[Constant]) -> Option<usize> {
 }
 
 /// What keeps a model from being driven, as far as it tells.
-pub(super) fn incompatibility(model: &Model) -> Option<String> {
+pub fn incompatibility(model: &Model) -> Option<String> {
     let is_index = |input: &Input, rank| {
         let (dtype, shape) = (input.dtype(), input.shape());
         matches!(dtype, DType::I32 | DType::I64)

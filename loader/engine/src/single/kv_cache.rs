@@ -1,15 +1,6 @@
 //! Which tokens a model's KV cache holds, and which to feed it next.
 
-/// How much of what the KV cache holds may serve for a new prompt that starts alike.
-#[derive(Clone, Copy)]
-pub enum Reuse {
-    /// The prompt is read from its start.
-    Nothing,
-    /// Only what the same calls would compute again. Calls of other lengths round differently.
-    Exact,
-    /// All of the common start.
-    Everything,
-}
+use crate::Reuse;
 
 /// A prompt is fed in chunks, each of which starts at a multiple of the chunk's length.
 pub(crate) struct KvCache {
@@ -30,14 +21,14 @@ impl KvCache {
         self.tokens.len()
     }
 
-    /// Forgets the tokens that cannot serve for `prompt`.
-    pub fn rewind_for(&mut self, prompt: &[u32], reuse: Reuse) {
-        // The last token is always fed, for its logits.
-        let pairs = self.tokens.iter().zip(&prompt[..prompt.len().saturating_sub(1)]);
+    /// Forgets the tokens that cannot serve for a prompt that starts with `reusable`.
+    pub fn rewind_for(&mut self, reusable: &[u32], reuse: Reuse) {
+        let pairs = self.tokens.iter().zip(reusable);
         let common = pairs.take_while(|(cached, wanted)| cached == wanted).count();
         let kept = match reuse {
             Reuse::Nothing => 0,
             Reuse::Everything => common,
+            // Calls of other lengths round differently.
             Reuse::Exact => {
                 // How this prompt is cut must not depend on what an earlier one ran into.
                 self.call_len = self.chunk_len;
@@ -79,7 +70,7 @@ mod tests {
 
     /// The length of each call that `prompt` takes.
     fn calls(cache: &mut KvCache, prompt: &[u32], reuse: Reuse) -> Vec<usize> {
-        cache.rewind_for(prompt, reuse);
+        cache.rewind_for(&prompt[..prompt.len() - 1], reuse);
         let call = || {
             let read = cache.next_call(prompt);
             cache.push(read);

@@ -1,0 +1,245 @@
+//! The engine: requests are added, and each step takes them a little further.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use aotload::Model;
+use aotload_text::{ChatTemplate, Tokenizer};
+
+use crate::generation_config::UsualSampling;
+use crate::language_model::{Format, LanguageModel};
+use crate::paged::Paged;
+use crate::sampler::random_seed;
+use crate::sequence::{Job, Outbox, Sequence};
+use crate::single::Single;
+use crate::{EngineOptions, Error, Event, Prompt, Request, RequestId, Result};
+
+/// A language model with its KV cache, and the texts that it is writing.
+///
+/// On the CPU, a request with a seed gets the same answer whatever else is running or cached.
+pub struct Engine {
+    model: LanguageModel,
+    runner: Runner,
+    parallel: usize,
+    usual_sampling: UsualSampling,
+    tokenizer: Option<Arc<Tokenizer>>,
+    /// Or why a chat is refused.
+    pub(crate) template: Result<ChatTemplate>,
+    waiting: VecDeque<Sequence>,
+    pub(crate) outbox: Outbox,
+    requests_added: u64,
+}
+
+enum Runner {
+    Single(Box<Single>),
+    Paged(Box<Paged>),
+}
+
+impl Engine {
+    pub(crate) fn new(
+        model: LanguageModel,
+        usual_sampling: UsualSampling,
+        options: &EngineOptions,
+    ) -> Result<Self> {
+        let (runner, parallel) = match model.format {
+            Format::Two => (Runner::Paged(Paged::new(&model, options)?.into()), options.parallel),
+            _ => (Runner::Single(Single::new(&model, options.prefill_chunk).into()), 1),
+        };
+        Ok(Self {
+            model,
+            runner,
+            parallel,
+            usual_sampling,
+            tokenizer: None,
+            template: Err(Error::NoTokenizer),
+            waiting: VecDeque::new(),
+            outbox: Outbox::default(),
+            requests_added: 0,
+        })
+    }
+
+    /// Queues a request, or refuses one that could never run. Each of its samples will have an
+    /// [`Event::Ended`].
+    pub fn add(&mut self, request: Request) -> Result<RequestId> {
+        self.add_job(request, false)
+    }
+
+    pub(crate) fn add_job(
+        &mut self,
+        mut request: Request,
+        keeps_distributions: bool,
+    ) -> Result<RequestId> {
+        request.check()?;
+        let prompt =
+            self.encode(&std::mem::replace(&mut request.prompt, Prompt::Tokens(Vec::new())))?;
+        for &token in request.stop_tokens.iter().chain(request.sampling.biases.keys()) {
+            self.check_token(token.into())?;
+        }
+        if !request.stop_texts.is_empty() && self.tokenizer.is_none() {
+            return Err(Error::NoTokenizer);
+        }
+        request.sampling = self.usual_sampling.complete(&request.sampling);
+        self.requests_added += 1;
+        let (id, seed) =
+            (RequestId(self.requests_added), request.sampling.seed.unwrap_or_else(random_seed));
+        let (tokenizer, context) = (self.tokenizer.clone(), self.context());
+        let job = Arc::new(Job { id, request, prompt, tokenizer, context, keeps_distributions });
+        for sample in 0..job.request.samples {
+            match Sequence::new(Arc::clone(&job), sample, seed.wrapping_add(sample as u64)) {
+                done if done.has_ended() => self.outbox.events.push_back(done.into_last_event()),
+                sequence => self.waiting.push_back(sequence),
+            }
+        }
+        Ok(id)
+    }
+
+    /// Calls the model once, for a token of each text that is being written and a chunk of prompts.
+    /// If that call fails, so do the texts in it, and the others go on.
+    pub fn step(&mut self) -> Vec<Event> {
+        self.advance();
+        self.outbox.events.drain(..).collect()
+    }
+
+    pub(crate) fn advance(&mut self) {
+        let Self { model, waiting, outbox, .. } = self;
+        match &mut self.runner {
+            Runner::Single(single) => single.step(model, waiting, outbox),
+            Runner::Paged(paged) => paged.step(model, waiting, outbox),
+        }
+        self.end_running(Sequence::has_ended);
+    }
+
+    /// Ends a request's texts where they are, and the next step reports them. One that has ended
+    /// already is left alone.
+    pub fn cancel(&mut self, request: RequestId) {
+        self.end_running(|it| it.job.id == request);
+        // The queue is in the order of the requests.
+        let [start, end] =
+            [0, 1].map(|past| self.waiting.partition_point(|it| it.job.id.0 < request.0 + past));
+        self.outbox.events.extend(self.waiting.drain(start..end).map(Sequence::into_last_event));
+    }
+
+    fn end_running(&mut self, is_chosen: impl Fn(&Sequence) -> bool) {
+        let ended = match &mut self.runner {
+            Runner::Single(single) => single.remove(is_chosen),
+            Runner::Paged(paged) => paged.remove(is_chosen),
+        };
+        self.outbox.events.extend(ended.into_iter().map(Sequence::into_last_event));
+    }
+
+    /// Whether a step would have nothing to do or to report.
+    pub fn is_idle(&self) -> bool {
+        let is_resting = match &self.runner {
+            Runner::Single(single) => single.is_idle(),
+            Runner::Paged(paged) => paged.is_idle(),
+        };
+        is_resting && self.waiting.is_empty() && self.outbox.events.is_empty()
+    }
+
+    /// The prompt's tokens, if the model can take them.
+    pub fn encode(&self, prompt: &Prompt) -> Result<Vec<u32>> {
+        let (tokenizer, context) =
+            (|| self.tokenizer.as_ref().ok_or(Error::NoTokenizer), self.model.context);
+        let tokens = match prompt {
+            Prompt::Tokens(tokens) => tokens.clone(),
+            Prompt::Text(text) => {
+                tokenizer()?.check_length(text, context)?;
+                let tokens = tokenizer()?.encode(text)?;
+                tokenizer()?.doubled_beginning(&tokens).inspect(|note| log::warn!("{note}"));
+                tokens
+            }
+            Prompt::Chat(messages, variables) => {
+                let template = self.template.as_ref().map_err(Error::clone)?;
+                template.encode(tokenizer()?, messages, variables, context)?
+            }
+        };
+        let (len, model) = (tokens.len(), self.model.shown_path());
+        if len == 0 {
+            return Err(Error::EmptyPrompt);
+        } else if len > context {
+            return Err(Error::PromptTooLong { model, len, context });
+        } else if len > self.context() {
+            return Err(Error::PromptExceedsCache { model, len, capacity: self.context() });
+        }
+        tokens.into_iter().map(|token| self.check_token(token.into())).collect()
+    }
+
+    /// The text of tokens, without the special ones.
+    pub fn decode(&self, tokens: &[u32]) -> Result<String> {
+        Ok(self.tokenizer.as_ref().ok_or(Error::NoTokenizer)?.decode(tokens)?)
+    }
+
+    /// The most tokens in a text: the model's own limit, or what the KV cache has room for.
+    pub fn context(&self) -> usize {
+        match &self.runner {
+            Runner::Single(_) => self.model.context,
+            Runner::Paged(paged) => self.model.context.min(paged.capacity()),
+        }
+    }
+
+    /// How many sequences run side by side at most.
+    pub fn parallel(&self) -> usize {
+        self.parallel
+    }
+
+    /// What the exporter called the model, or else the name of its file.
+    pub fn name(&self) -> String {
+        self.model.name()
+    }
+
+    /// For its report and its working memory.
+    pub fn model(&self) -> &Model {
+        &self.model.model
+    }
+}
+
+/// What the `aotload` command needs beyond the public interface. It may change in any release.
+#[doc(hidden)]
+impl Engine {
+    pub fn can_drive(model: &Model) -> bool {
+        LanguageModel::format_of(model, "".as_ref()).is_ok()
+    }
+
+    /// For a model that is about to run: starts reading its weights, and finds its vocabulary.
+    pub fn prepare(&mut self) -> Result<()> {
+        self.model.model.read_ahead();
+        if let (None, Runner::Single(single)) = (self.model.vocabulary, &mut self.runner) {
+            self.model.vocabulary = Some(single.find_vocabulary(&mut self.model)?);
+        }
+        Ok(())
+    }
+
+    pub fn set_tokenizer(&mut self, tokenizer: Arc<Tokenizer>) -> Result<()> {
+        self.model.vocabulary.map(|vocabulary| tokenizer.check_fits(vocabulary)).transpose()?;
+        self.tokenizer = Some(tokenizer);
+        self.template = Err(aotload_text::Error::NoTemplate.into());
+        Ok(())
+    }
+
+    pub fn set_chat_template(&mut self, template: ChatTemplate) {
+        self.template = Ok(template);
+    }
+
+    pub fn vocabulary(&self) -> Option<usize> {
+        self.model.vocabulary
+    }
+
+    pub fn check_token(&self, token: i64) -> Result<u32> {
+        self.model.check_token(token)
+    }
+
+    /// Such as "stories, native on cpu".
+    pub fn description(&self) -> String {
+        let report = self.model().report();
+        format!("{}, {} on {}", self.name(), report.backend, report.device)
+    }
+
+    /// The weights that a decoding step of one sequence reads.
+    pub fn bytes_per_token(&self) -> u64 {
+        self.model.bytes_per_token()
+    }
+
+    pub fn takes_int64(&self) -> bool {
+        matches!(&self.runner, Runner::Single(single) if single.takes_int64())
+    }
+}
