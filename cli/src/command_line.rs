@@ -7,8 +7,8 @@ use crate::{bench, commands};
 
 const EXAMPLES: &str = "\
 Examples:
-  aotload export HuggingFaceTB/SmolLM2-135M-Instruct -o smol.pt2
-  aotload chat smol.pt2";
+  aotload chat HuggingFaceTB/SmolLM2-135M-Instruct
+  aotload export HuggingFaceTB/SmolLM2-135M-Instruct -o smol.pt2";
 
 /// Run PyTorch AOTInductor artifacts (.so and .pt2) with no Python and no copy of the weights.
 #[derive(Parser)]
@@ -39,6 +39,8 @@ enum Command {
     Inspect(commands::inspect::Arguments),
     /// Measure the time and memory of loads, each in a fresh process.
     Bench(commands::bench::Arguments),
+    /// List or delete the models that were exported on demand.
+    Cache(commands::cache::Arguments),
     /// Print the script that makes a shell complete these commands.
     Completions(commands::completions::Arguments),
     #[command(hide = true)]
@@ -57,6 +59,7 @@ impl CommandLine {
             Command::Run(arguments) => commands::run::run(arguments),
             Command::Inspect(arguments) => commands::inspect::run(arguments),
             Command::Bench(arguments) => commands::bench::run(arguments),
+            Command::Cache(arguments) => commands::cache::run(arguments),
             Command::Completions(arguments) => {
                 commands::completions::run(arguments, &Self::command())
             }
@@ -113,7 +116,7 @@ mod tests {
         let examples = examples(&CommandLine::command());
         assert_eq!(
             Vec::from_iter(examples.iter().map(|it| command_run_by(it))),
-            ["export", "chat"]
+            ["chat", "export"]
         );
     }
 }

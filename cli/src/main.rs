@@ -4,14 +4,19 @@
 #![deny(unsafe_code)]
 
 mod bench;
+mod cache_folder;
 mod command_line;
 mod commands;
 mod crash;
+mod exporter;
 mod failure;
+mod hub;
 mod language_arguments;
 mod load_arguments;
 mod logging;
 mod message_reader;
+mod model_cache;
+mod model_source;
 mod progress;
 mod prompt_arguments;
 mod python;

@@ -1,36 +1,18 @@
 //! `aotload export`
 
-use std::io::Write;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
-use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use aotload::Device;
 use clap::{Args, ValueHint};
-use zip::write::SimpleFileOptions;
-use zip::{CompressionMethod, ZipWriter};
 
 use super::check_output;
+use crate::exporter::{self, Job, Options};
 use crate::failure::with_help;
-use crate::python::Python;
-
-macro_rules! modules {
-    ($($name:literal)*) => {
-        [$((concat!("aotload_export/", $name, ".py"), include_str!(concat!("../../export/aotload_export/", $name, ".py")))),*]
-    };
-}
-
-const EXPORTER: [(&str, &str); 14] = modules!(
-    "__init__" "__main__" "artifact" "checkpoint" "config" "decoder" "description" "errors" "export"
-    "output" "progress" "quantization" "rotary" "weights"
-);
-
-/// The exporter is a zip on stdin, so it leaves no file behind. A supplement comes last in the path.
-const START: &str = "\
-import runpy, sys
-sys.path[:] = ['/proc/self/fd/0', *filter(None, sys.path), *sys.argv[2:]]
-runpy.run_module('aotload_export', run_name='__main__')";
+use crate::hub::{self, Failure};
+use crate::model_source::Source;
+use crate::python::Search;
 
 #[derive(Args)]
 #[command(
@@ -45,20 +27,28 @@ pub struct Arguments {
     #[arg(short, long, value_name = "OUT.pt2", alias = "output-aoti-package-path")]
     output: PathBuf,
 
+    /// 1 holds one sequence, and PyTorch loads it too; 2 serves many, and needs aotload and the CPU
+    #[arg(long, default_value_t = 1, value_name = "1|2", value_parser = clap::value_parser!(u8).range(1..=2))]
+    format: u8,
+
+    /// A branch, tag or commit on Hugging Face [default: main]
+    #[arg(long, value_name = "R", value_parser = hub::revision)]
+    revision: Option<String>,
+
     /// What it will run on: cpu, cuda or cuda:N. The export needs that device too
     #[arg(long, default_value = "cpu")]
     device: Device,
 
     /// The type of the weights and the KV cache
-    #[arg(long, default_value = "bf16", value_parser = dtype, value_name = "bf16|fp16|fp32")]
+    #[arg(long, default_value = "bf16", value_parser = exporter::dtype, value_name = "bf16|fp16|fp32")]
     dtype: &'static str,
 
-    /// The context, in tokens [default: 4096, or the model's own if that is less]
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(4..=1 << 24))]
+    /// The context, in tokens [default: the model's own; in format 1 at most 4096]
+    #[arg(long, value_name = "N", value_parser = exporter::context)]
     max_seq_length: Option<u32>,
 
     /// Keep the weights in fewer bits, on the CPU
-    #[arg(long, value_parser = ["int8", "int4"])]
+    #[arg(long, value_parser = exporter::QUANTIZATIONS)]
     quantize: Option<String>,
 
     /// A Python that has PyTorch [default: the active one, or else one that is set up with uv]
@@ -66,46 +56,59 @@ pub struct Arguments {
     python: Option<PathBuf>,
 }
 
-fn dtype(text: &str) -> Result<&'static str, &'static str> {
-    match text {
-        "bf16" | "bfloat16" => Ok("bf16"),
-        "fp16" | "f16" | "float16" | "half" => Ok("fp16"),
-        "fp32" | "f32" | "float32" | "float" => Ok("fp32"),
-        _ => Err("expected bf16, fp16 or fp32"),
-    }
-}
-
 /// The process becomes the exporter, so signals reach that, and its status is ours.
 pub fn run(arguments: &Arguments) -> Result<()> {
-    let Arguments { model, output, device, dtype, max_seq_length, quantize, python } = arguments;
+    let Arguments {
+        model,
+        output,
+        format,
+        revision,
+        device,
+        dtype,
+        max_seq_length,
+        quantize,
+        python,
+    } = arguments;
     ensure!(
         output.extension().is_some_and(|it| it == "pt2"),
         "{} must end in .pt2",
         output.display()
     );
     check_output(output, [])?;
-    if quantize.is_some() && *device != Device::Cpu {
-        return Err(with_help("--quantize is for the CPU", "leave it out, or use --device cpu"));
+    if *device != Device::Cpu && (quantize.is_some() || *format == 2) {
+        let flag = if *format == 2 { "--format 2" } else { "--quantize" };
+        return Err(with_help(
+            format!("{flag} is for the CPU"),
+            "leave it out, or use --device cpu",
+        ));
     }
-    let job = serde_json::json!({
-        "model": model,
-        "output": output.to_str().context("the output's path is not UTF-8")?,
-        "device": device.to_string(),
-        "dtype": dtype,
-        "context": max_seq_length,
-        "quantize": quantize,
-    });
-    let python = Python::find(python.as_deref())?;
-    let mut zip =
-        ZipWriter::new(tempfile::tempfile().context("the temporary folder cannot be written")?);
-    for (name, source) in EXPORTER {
-        zip.start_file(
-            name,
-            SimpleFileOptions::default().compression_method(CompressionMethod::Stored),
-        )?;
-        zip.write_all(source.as_bytes())?;
+    let source = Source::to_export(model)?;
+    source.check(revision.as_deref())?;
+    let python = Search::start(python.as_deref())?;
+    if let Source::Hub(name) = &source {
+        let revision = revision.as_deref().unwrap_or(hub::MAIN);
+        match hub::commit_of(name, revision) {
+            Err(_) if hub::downloaded(name, revision).is_some() => {}
+            // Python has its own certificates and settings, so it may get through.
+            Err(Failure::Unreachable(_)) if !python.would_install_torch() => {}
+            outcome => drop(outcome?),
+        }
     }
-    let mut command = Command::new(&python.program);
-    command.args(["-c", START, &job.to_string()]).args(python.supplement).stdin(zip.finish()?);
-    Err(command.exec()).with_context(|| format!("{} cannot be started", python.program.display()))
+    let options = Options {
+        format: *format,
+        dtype: dtype.to_string(),
+        quantize: quantize.clone(),
+        context: *max_seq_length,
+    };
+    let job = Job {
+        model: source.text(),
+        revision: revision.as_deref(),
+        output,
+        device: device.to_string(),
+        options: &options,
+        quiet_output: false,
+    };
+    let mut command = job.command(&python.finish()?)?;
+    Err(command.exec())
+        .with_context(|| format!("{} cannot be started", command.get_program().display()))
 }

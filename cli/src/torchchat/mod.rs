@@ -4,4 +4,4 @@ mod flags;
 mod models;
 
 pub use flags::OtherFlags;
-pub use models::folder_of;
+pub use models::{folder_of, name_of};

@@ -39,11 +39,20 @@ ibm-granite/granite-3.0-8b-instruct granite3-8b
 ibm-granite/granite-3.1-2b-instruct granite3.1-2b granite3.1
 ibm-granite/granite-3.1-8b-instruct granite3.1-8b";
 
+fn known(model: &Path) -> Option<&'static str> {
+    let is_it =
+        |line: &&str| line.split(' ').any(|name| model.as_os_str().eq_ignore_ascii_case(name));
+    MODELS.lines().find(is_it)?.split(' ').next()
+}
+
 /// Where torchchat keeps the model with this name.
 pub fn folder_of(model: &Path, directory: Option<&Path>) -> PathBuf {
     let usual = || env::home_dir().unwrap_or_default().join(".torchchat/model-cache");
-    let is_it =
-        |line: &&str| line.split(' ').any(|name| model.as_os_str().eq_ignore_ascii_case(name));
-    let known = MODELS.lines().find(is_it).and_then(|line| line.split(' ').next());
-    directory.map_or_else(usual, Path::to_owned).join(known.map_or(model, Path::new))
+    directory.map_or_else(usual, Path::to_owned).join(known(model).map_or(model, Path::new))
+}
+
+/// What Hugging Face calls one of torchchat's models. One that is not there has no `/`.
+pub fn name_of(model: &Path) -> Option<String> {
+    // The "-Tune" ones are the same weights, in another of torchchat's implementations.
+    Some(known(model)?.trim_end_matches("-Tune").replace("Meta-Llama-3.2", "Llama-3.2"))
 }
