@@ -12,12 +12,16 @@ use clap::Args;
 use clap::builder::NonEmptyStringValueParser;
 
 use crate::load_arguments::{LoadArguments, size};
+use crate::model_cache::ExportArguments;
 use crate::sampling_arguments::SamplingArguments;
 use crate::torchchat;
+
+const MODEL_HELP: &str = "A .so or .pt2 file or an unzipped .pt2; or a name on Hugging Face or a checkpoint's folder, which is exported once";
 
 #[derive(Args)]
 // torchchat's command lines name the model, and give the artifact too.
 #[command(mut_group("Source", |group| group.multiple(true)))]
+#[command(mut_arg("artifact", |it| it.value_name("MODEL").help(MODEL_HELP)))]
 pub struct LanguageArguments {
     /// A tokenizer.json or tokenizer.model, or its folder [default: the package's own, or the one beside it]
     #[arg(long, value_name = "PATH")]
@@ -40,6 +44,9 @@ pub struct LanguageArguments {
 
     #[command(flatten)]
     load: LoadArguments,
+
+    #[command(flatten)]
+    export: ExportArguments,
 
     /// Where torchchat keeps its models [default: ~/.torchchat/model-cache]
     #[arg(long, value_name = "DIR", env = "TORCHCHAT_MODELDIR", help_heading = "From torchchat")]
@@ -71,7 +78,16 @@ impl LanguageArguments {
 
     /// The model alone, for so many sequences at once. If it `will_run`, its weights begin to be read.
     pub fn load_model(&self, parallel: usize, will_run: bool) -> Result<Engine> {
+        self.find_artifact()?;
+        self.load_found(parallel, will_run)
+    }
+
+    fn find_artifact(&self) -> Result<()> {
         self.other_flags.answer()?;
+        self.load.export_on_demand(&self.export)
+    }
+
+    fn load_found(&self, parallel: usize, will_run: bool) -> Result<Engine> {
         // The engine checks the inputs, and finds a static export by offering it several tokens.
         let options = LoadOptions::new().check_inputs(false);
         let model =
@@ -89,10 +105,11 @@ impl LanguageArguments {
 
     /// The model with its tokenizer, which takes longer and so is read meanwhile.
     pub fn load(&self, parallel: usize, will_run: bool) -> Result<(Engine, Arc<Tokenizer>)> {
+        self.find_artifact()?;
         thread::scope(|scope| {
             let read = || anyhow::Ok(Tokenizer::new(self.tokenizer_files()?)?);
             let reader = thread::Builder::new().spawn_scoped(scope, read);
-            let mut engine = self.load_model(parallel, will_run)?;
+            let mut engine = self.load_found(parallel, will_run)?;
             let tokenizer = Arc::new(match reader {
                 Ok(reader) => reader.join().map_err(|_| anyhow!("the tokenizer cannot be read"))?,
                 Err(_) => read(),

@@ -3,12 +3,14 @@
 #![expect(unsafe_code, reason = "here the command line becomes consent to run an artifact's code")]
 
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
 use aotload::{Backend, ByteSize, Device, LoadMode, LoadOptions, LoadReport, Model, Survey};
 use clap::{Args, ValueEnum};
 use serde::{Deserialize, Serialize};
 
 use crate::logging::log;
+use crate::model_cache::ExportArguments;
 use crate::progress::LoadBar;
 
 /// For a command that loads one artifact once.
@@ -23,6 +25,10 @@ pub struct LoadArguments {
 
     #[command(flatten)]
     loading: Loading,
+
+    /// The cache's package, if a name or a checkpoint was given in the artifact's place.
+    #[arg(skip)]
+    exported: OnceLock<Option<PathBuf>>,
 }
 
 #[derive(Args)]
@@ -164,9 +170,20 @@ enum BackendChoice {
 }
 
 impl LoadArguments {
+    /// From now on, a name or a checkpoint stands for its package in the cache.
+    pub fn export_on_demand(&self, export: &ExportArguments) -> anyhow::Result<()> {
+        if self.exported.get().is_none() {
+            let model = self.source.artifact.as_deref().filter(|_| self.source.dso_path.is_none());
+            let package = export.package_for(model, &self.loading.device)?;
+            self.exported.get_or_init(|| package);
+        }
+        Ok(())
+    }
+
     pub fn artifact(&self) -> &Path {
         let Source { artifact, dso_path } = &self.source;
-        dso_path.as_deref().or(artifact.as_deref()).unwrap_or(Path::new(""))
+        let exported = self.exported.get().and_then(Option::as_deref);
+        exported.or(dso_path.as_deref()).or(artifact.as_deref()).unwrap_or(Path::new(""))
     }
 
     /// What torchchat's command lines have in the artifact's place.

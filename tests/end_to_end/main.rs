@@ -17,6 +17,7 @@ mod inputs;
 mod inspect;
 mod library;
 mod libtorch;
+mod model_cache;
 mod mutations;
 mod packages;
 mod prompts;

@@ -30,7 +30,7 @@ const GROUPS: &[Group] = &[
         answer: AT_EXPORT,
     },
     Group {
-        names: "dtype quantize attention-backend max-seq-length params-table params-path gguf-path chpt-from",
+        names: "attention-backend params-table params-path gguf-path chpt-from",
         take_values: true,
         answer: AT_EXPORT,
     },
