@@ -98,9 +98,10 @@ pub fn run(mut command: Command) -> Result<()> {
         if let Some(status) = child.try_wait()? {
             break status;
         }
+        // Again and again, since Python makes an exception of a signal, and that can be swallowed.
         if interruption.has_come() && since.get_or_insert_with(Instant::now).elapsed() > PATIENCE {
             kill_process(Pid::from_child(&child), Signal::TERM)?;
-            break child.wait()?;
+            since = None;
         }
         thread::sleep(Duration::from_millis(20));
     };

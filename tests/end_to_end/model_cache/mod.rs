@@ -5,6 +5,7 @@ mod machine;
 use std::fs;
 use std::io::{BufRead, BufReader, Read};
 use std::net::TcpListener;
+use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Child, Stdio};
 use std::time::{Duration, Instant};
@@ -33,7 +34,16 @@ fn wait_until(is_so: impl Fn() -> bool) {
 fn paused_export(machine: &Machine) -> Child {
     machine.write("pause", "");
     let before = machine.lines("jobs").len();
-    let child = machine.generate("us/tiny").stdout(Stdio::piped()).stderr(Stdio::null()).spawn();
+    let mut command = machine.generate("us/tiny");
+    // Tests that run as a background job would hand down an ignored SIGINT.
+    let heed = || {
+        // SAFETY: the default action needs no handler.
+        unsafe { libc::signal(libc::SIGINT, libc::SIG_DFL) };
+        Ok(())
+    };
+    // SAFETY: `signal` may be called between fork and exec.
+    let child =
+        unsafe { command.pre_exec(heed) }.stdout(Stdio::piped()).stderr(Stdio::null()).spawn();
     wait_until(|| machine.lines("jobs").len() > before);
     child.unwrap()
 }
@@ -238,6 +248,16 @@ fn an_export_that_fails_or_is_stopped_leaves_no_package_and_no_process() {
     fs::write(cached(&machine)[0]["path"].as_str().unwrap(), "cut short").unwrap();
     assert!(succeed(&mut machine.generate("us/tiny")).1.contains("size has changed"));
     assert_eq!(machine.jobs().len(), 4);
+}
+
+#[test]
+fn an_interruption_ends_an_exporter_that_swallows_a_signal() {
+    let machine = Machine::new();
+    machine.write("stubborn", "");
+    let mut child = paused_export(&machine);
+    kill_process(Pid::from_child(&child), Signal::INT).unwrap();
+    assert_eq!(child.wait().unwrap().code(), Some(1));
+    assert!(cached(&machine).is_empty());
 }
 
 #[test]
