@@ -6,7 +6,7 @@ from pathlib import Path
 
 import measurements as measure
 from aotload_export.checkpoint import locate, read_json
-from aotload_export.config import parse_config
+from llama_config import plain_llama
 from commands import AOTLOAD, SENTENCE, generate
 from measurements import HERE, Row, Sample, make
 
@@ -59,7 +59,7 @@ def stock_files(folder: Path, size: str) -> Iterator[Sample]:
 
 def own_export(folder: Path, size: str) -> Iterator[Sample]:
     artifact, weights = folder / f"{size}-own.pt2", folder / f"{size}.gguf"
-    config = parse_config(read_json(locate(MODELS[size], ["config.json"]) / "config.json"))
+    config = plain_llama(read_json(locate(MODELS[size], ["config.json"]) / "config.json"))
     widths = 2 * (config.heads + config.kv_heads) * config.head_dim + 3 * config.hidden_dim
     weight_bytes = 2 * config.dim * (config.layers * widths + config.vocab_size)
     for prompt in (128, 1000):

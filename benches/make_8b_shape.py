@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from aotload_export.artifact import weights_left_out, write_library, write_package
-from aotload_export.config import LlamaConfig, RopeScaling
+from llama_config import LlamaConfig, RopeScaling
 from aotload_export.output import replacing
 from checksums import Checksums
 from stock_llama import Llama, compile_llama, with_weights

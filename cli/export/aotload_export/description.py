@@ -1,35 +1,49 @@
-"""What a package says about itself. docs/export.md gives the format."""
+"""What a package says about itself. docs/export.md gives the formats."""
 
 import json
 from pathlib import Path
 from typing import Any
 
-from .checkpoint import Checkpoint, locate, read_json
+from .checkpoint import Checkpoint, read_json
+from .graph import Graph
 
-FORMAT_VERSION = 1
 TOKENIZERS = ["tokenizer.json", "tokenizer.model"]
-SETTINGS = ["tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"]
+SETTINGS = [
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+]
 GENERATION = "generation_config.json"
 
 
-def metadata(model: str, context: int, quantize: str | None) -> dict[str, str]:
-    return {
-        "aotload.format_version": str(FORMAT_VERSION),
-        "aotload.model": Path(model).resolve().name if Path(model).is_dir() else model,
-        "aotload.context_length": str(context),
-        "aotload.quantization": quantize or "none",
+def metadata(
+    model: str, version: int, graph: Graph, context: int, dtype: str, quantize: str | None
+) -> dict[str, str]:
+    fields = {
+        "format_version": version,
+        "model": Path(model).resolve().name if Path(model).is_dir() else model,
+        "context_length": context,
+        "quantization": quantize or "none",
     }
+    if version == 2:
+        fields["vocabulary_size"] = graph.vocabulary
+        fields["kv_elements"] = sum(it.kv_elements for it in graph.attentions)
+        fields["kv_dtype"] = dtype
+    return {f"aotload.{name}": str(value) for name, value in fields.items()}
 
 
-def attachments(model: str, checkpoint: Checkpoint) -> dict[str, bytes]:
+def attachments(checkpoint: Checkpoint) -> dict[str, bytes]:
     """The model's own files for its tokenizer, its chat template and its stop tokens."""
-    folder = locate(model, [*TOKENIZERS, *SETTINGS, GENERATION])
-    tokenizers, settings = (
-        [name for name in names if (folder / name).is_file()] for names in (TOKENIZERS, SETTINGS)
+    folder = checkpoint.fetch([*TOKENIZERS, *SETTINGS, GENERATION])
+    tokenizers, settings, generations = (
+        [it for it in names if (folder / it).exists() or (folder / it).is_symlink()]
+        for names in (TOKENIZERS, SETTINGS, [GENERATION])
     )
     files = {name: (folder / name).read_bytes() for name in tokenizers[:1] + settings}
-    generation = read_json(folder / GENERATION) if (folder / GENERATION).is_file() else {}
-    stops = {*_ids(generation.get("eos_token_id")), *_ids(checkpoint.fields.get("eos_token_id"))}
+    generation = read_json(folder / GENERATION) if generations else {}
+    sources = (generation, checkpoint.fields, checkpoint.fields.get("text_config") or {})
+    stops = {token for it in sources for token in _ids(it.get("eos_token_id"))}
     return files | {GENERATION: json.dumps(generation | {"eos_token_id": sorted(stops)}).encode()}
 
 

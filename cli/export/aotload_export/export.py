@@ -11,73 +11,111 @@ from unittest import mock
 from zipfile import ZipFile
 
 import torch
-import torch._inductor
+import torch._inductor.config
 from torch import Tensor
 
 from . import description
 from .artifact import Constants, weights_left_out, write_package
 from .checkpoint import Checkpoint
-from .decoder import Decoder, example_inputs
-from .errors import ExportError
+from .errors import ExportError, warn
+from .format1 import Format1
+from .format2 import Format2
+from .graph import Graph
 from .output import replacing
 from .progress import step
-from .weights import Source, deferred_pieces
+from .weights import Exportable
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+#: Format 1's, whose cache is in the file, and that of a model which names none.
 USUAL_CONTEXT = 4096
 
 
 def export(
-    model: str, output: Path, device: str, dtype: str, context: int | None, quantize: str | None
+    model: str,
+    output: Path,
+    device: str,
+    dtype: str,
+    context: int | None,
+    quantize: str | None,
+    format: int = 1,
+    revision: str | None = None,
+    quiet_output: bool = False,
 ) -> None:
-    _check_machine(torch.device(device))
+    _check_machine(torch.device(device), format)
     with replacing(output) as target, tempfile.TemporaryDirectory(prefix="aotload-") as scratch:
         print(f"1/3 reading {model}", file=sys.stderr)
-        checkpoint = Checkpoint(model)
-        files = description.attachments(model, checkpoint)
+        checkpoint = Checkpoint(model, revision)
+        files = description.attachments(checkpoint)
         if not files.keys() & description.TOKENIZERS:
-            print(f"warning: {model} has no tokenizer to put in the package", file=sys.stderr)
-        trained = checkpoint.fields.get("max_position_embeddings") or USUAL_CONTEXT
-        context = context or min(trained, USUAL_CONTEXT)
-        if context > trained:
-            print(f"warning: {model} was trained for only {trained} tokens", file=sys.stderr)
-        source = Source(checkpoint, DTYPES[dtype], torch.device(device), quantize)
-        decoder, code = Decoder(source, context), Path(scratch) / "model.pt2"
+            warn(f"{model} has no tokenizer to put in the package")
+        graph, context = _read(checkpoint, context, format)
+        module: Exportable
+        if format == 1:
+            module = Format1(graph, DTYPES[dtype], quantize, torch.device(device), context)
+        else:
+            module = Format2(graph, DTYPES[dtype], quantize)
+        metadata = description.metadata(model, format, graph, context, dtype, quantize)
+        code = Path(scratch) / "model.pt2"
         with step(f"2/3 compiling with torch {torch.__version__}, which takes minutes"):
-            constants = _compile(decoder, code, description.metadata(model, context, quantize))
-        _write(decoder, code, constants, files, target)
-    print(f"wrote {output}, with a context of {context} tokens", file=sys.stderr)
+            constants = _compile(module, code, metadata)
+        _write(module, code, constants, files, target)
+    written = "exported" if quiet_output else f"wrote {output}"
+    print(f"{written}, with a context of {context} tokens", file=sys.stderr)
 
 
-def _check_machine(device: torch.device) -> None:
+def _check_machine(device: torch.device, format: int) -> None:
+    if format == 2 and device.type != "cpu":
+        raise ExportError(f"format 2 runs only on the CPU; use --format 1 for {device}")
     if not shutil.which(compiler := os.environ.get("CXX", "g++")):
         raise ExportError(f"AOTInductor compiles with {compiler}, which is not installed")
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         raise ExportError(f"torch {torch.__version__} sees no {device}, and compiles only on one")
 
 
-def _compile(decoder: Decoder, code: Path, metadata: dict[str, str]) -> Constants:
-    inputs, shapes = example_inputs(decoder.context, decoder.rotary.device)
+def _read(checkpoint: Checkpoint, asked: int | None, format: int) -> tuple[Graph, int]:
+    """The model's graph, and the package's context."""
+    # These need transformers 5, which the checkpoint has looked for.
+    from .conversion import convert
+    from .tracing import trained_context
+
+    model = checkpoint.load()
+    graph, trained = convert(model), trained_context(model) or USUAL_CONTEXT
+    context = asked or (min(trained, USUAL_CONTEXT) if format == 1 else trained)
+    for cause, limit in sorted(graph.limits.items(), key=lambda it: it[1]):
+        if context > limit:
+            problem = f"{checkpoint.name} can have a context of only {limit} tokens: {cause}"
+            if asked:
+                raise ExportError(problem)
+            warn(problem)
+            context = limit
+    if context > trained:
+        warn(f"{checkpoint.name} was trained for only {trained} tokens")
+    return graph, context
+
+
+def _compile(module: Exportable, code: Path, metadata: dict[str, str]) -> Constants:
+    inputs, shapes = module.example()
     choices: dict[str, Any] = {
         "aot_inductor.metadata": metadata,
         # The package then runs on any number of threads.
         "cpp.dynamic_threads": True,
-        # It would fuse attention into an operator that needs libtorch.
-        "pattern_matcher": not decoder.rotary.is_cuda,
     }
+    if hasattr(torch._inductor.config.cpp, "extra_ldflags"):
+        # Symbols and line tables take megabytes.
+        choices |= {"cpp.extra_ldflags": ["-s"], "aot_inductor.enable_line_tables": False}
     cache = mock.patch.dict(os.environ, TORCHINDUCTOR_CACHE_DIR=str(code.parent))
     with torch.no_grad(), cache, weights_left_out() as (options, constants):
-        program = torch.export.export(decoder, inputs, dynamic_shapes=shapes, strict=False)
+        program = torch.export.export(module, inputs, dynamic_shapes=shapes, strict=False)
         torch._inductor.aoti_compile_and_package(
-            program, package_path=str(code), inductor_configs=options | choices
+            program, package_path=str(code), inductor_configs=options | choices | module.options()
         )
     return constants
 
 
 def _write(
-    decoder: Decoder, code: Path, constants: Constants, files: dict[str, bytes], target: IO[bytes]
+    module: Exportable, code: Path, constants: Constants, files: dict[str, bytes], target: IO[bytes]
 ) -> None:
-    deferred, total, done = deferred_pieces(decoder), sum(it.nbytes for _, it in constants), 0
+    deferred, total, done = module.deferred, sum(it.nbytes for _, it in constants), 0
     # A blank one under another name would be written as it is.
     if lost := deferred.keys() - dict(constants):
         raise ExportError(f"torch {torch.__version__} has renamed or dropped {min(lost)}")
@@ -90,4 +128,4 @@ def _write(
 
     title = f"3/3 writing {total / 2**20:,.0f} MiB"
     with step(title, lambda: f"{done / total:.0%}, "), ZipFile(code) as weightless:
-        write_package(weightless, constants, fill, target, files)
+        write_package(weightless, constants, fill, target, files, isinstance(module, Format1))

@@ -1,0 +1,135 @@
+"""Format 2: a flat batch of any sequences. The runtime multiplies, attends, and owns the cache."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .graph import Graph, Matrix
+from .packing import pack_floats, pack_integers, packed_shape, padded, round_to_nearest
+from .weights import Exportable, narrowed
+
+PAGE_TOKENS = 16
+
+#: Each becomes an import of the artifact, `aoti_torch_cpu_aotload_NAME`. Attention does write to
+#: the cache. If its schema said so, Inductor would copy the cache.
+_SIGNATURES = {
+    "linear": "Tensor x, Tensor weight, Tensor? bias, int outputs",
+    "expert_linear": "Tensor x, Tensor weight, Tensor experts, int outputs",
+    "embedding": "Tensor weight, Tensor indices, int count, int width",
+    "attention": "Tensor q, Tensor k, Tensor v, Tensor? sinks, Tensor positions, Tensor sequences, "
+    "Tensor page_table, Tensor cache, int offset, float scale, int window, float soft_cap",
+}
+_RESULT_SHAPES: dict[str, Any] = {
+    "linear": lambda x, weight, bias, outputs: (x.shape[0], outputs),
+    "expert_linear": lambda x, weight, experts, outputs: (x.shape[0], outputs),
+    "embedding": lambda weight, indices, count, width: (indices.shape[0], width),
+    "attention": lambda q, k, v, *_: (*q.shape[:2], v.shape[2]),
+}
+_C_TYPES = {
+    "Tensor": "AtenTensorHandle",
+    "Tensor?": "AtenTensorHandle*",
+    "int": "int64_t",
+    "float": "double",
+}
+
+
+def _blank_result(name: str, *arguments: Any) -> Tensor:
+    result: Tensor = arguments[0].new_empty(_RESULT_SHAPES[name](*arguments), dtype=torch.float32)
+    return result
+
+
+def _declaration(name: str) -> str:
+    types = [_C_TYPES[it.split()[0]] for it in _SIGNATURES[name].split(",")]
+    return f"AOTITorchError aoti_torch_cpu_aotload_{name}({', '.join(types)}, AtenTensorHandle*)"
+
+
+_library = torch.library.Library("aotload", "DEF")
+for _name, _signature in _SIGNATURES.items():
+    _library.define(f"aotload_{_name}({_signature}) -> Tensor", tags=[torch.Tag.flexible_layout])
+    _library.impl(f"aotload_{_name}", partial(_blank_result, _name), "Meta")
+_runtime = torch.ops.aotload
+
+
+class Format2(Exportable):
+    def __init__(self, graph: Graph, dtype: torch.dtype, quantize: str | None) -> None:
+        super().__init__(graph, torch.device("cpu"))
+        self.dtype, self.kv_elements = dtype, sum(it.kv_elements for it in graph.attentions)
+        for name, matrix in graph.matrices.items():
+            kind = matrix.quantization(quantize)
+            shape = packed_shape(matrix.outputs, matrix.inputs, kind or dtype)
+            shape = shape if matrix.experts is None else (matrix.experts, *shape)
+            if kind:
+                self.defer(f"{name}.weight", shape, torch.uint8, partial(_integers, matrix, kind))
+            else:
+                self.defer(f"{name}.weight", shape, dtype, partial(_floats, matrix, dtype))
+
+    def forward(
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        rows: Tensor,
+        sequences: Tensor,
+        page_table: Tensor,
+        cache: Tensor,
+    ) -> Tensor:
+        call = _Call(self, (positions, sequences, page_table, cache))
+        return self.graph.run(call, tokens.long(), positions.long(), rows.long()).contiguous()
+
+    def example(self) -> tuple[tuple[Tensor, ...], Any]:
+        indices = [torch.zeros(it, dtype=torch.int32) for it in (32, 32, 3, 32, (5, 7))]
+        cache = torch.empty(2, PAGE_TOKENS, self.kv_elements, dtype=self.dtype)
+        tokens, rows, sequences, width, pages = (
+            torch.export.Dim(it, min=1) for it in ("tokens", "rows", "sequences", "width", "pages")
+        )
+        sizes = [[tokens], [tokens], [rows], [tokens], [sequences, width], [pages]]
+        return (*indices, cache), [dict(enumerate(it)) for it in sizes]
+
+    def options(self) -> dict[str, Any]:
+        shims = {
+            getattr(_runtime, f"aotload_{it}").default: [_declaration(it)] for it in _SIGNATURES
+        }
+        return {"aot_inductor.custom_ops_to_c_shims": shims}
+
+
+def _floats(matrix: Matrix, dtype: torch.dtype) -> Iterator[Tensor]:
+    return (pack_floats(padded(narrowed(rows, dtype))) for rows in matrix.rows())
+
+
+def _integers(matrix: Matrix, kind: str) -> Iterator[Tensor]:
+    return (pack_integers(*round_to_nearest(padded(rows), kind), kind) for rows in matrix.rows())
+
+
+@dataclass
+class _Call:
+    model: Format2
+    #: The positions, the sequences, the page table and the cache.
+    paging: tuple[Tensor, ...]
+
+    def constant(self, name: str) -> Tensor:
+        return self.model.get_buffer(name)
+
+    def embedding(self, name: str, indices: Tensor) -> Any:
+        matrix, weight = self._matrix(name)
+        return _runtime.aotload_embedding(weight, indices, matrix.outputs, matrix.inputs)
+
+    def linear(self, name: str, x: Tensor, bias: Tensor | None) -> Any:
+        matrix, weight = self._matrix(name)
+        return _runtime.aotload_linear(x, weight, bias, matrix.outputs)
+
+    def expert_linear(self, name: str, x: Tensor, experts: Tensor) -> Any:
+        matrix, weight = self._matrix(name)
+        return _runtime.aotload_expert_linear(x, weight, experts, matrix.outputs)
+
+    def attention(self, layer: int, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Any:
+        *earlier, own = self.model.graph.attentions[: layer + 1]
+        offset = sum(it.kv_elements for it in earlier)
+        return _runtime.aotload_attention(
+            q, k, v, sinks, *self.paging, offset, own.scale, own.window, own.soft_cap
+        )
+
+    def _matrix(self, name: str) -> tuple[Matrix, Tensor]:
+        return self.model.graph.matrices[name], self.constant(f"{name}.weight")
