@@ -87,12 +87,11 @@ def write_package(
     fill: Filler,
     target: IO[bytes],
     attachments: dict[str, bytes],
-    keep_source: bool = True,
 ) -> None:
     with ZipFile(target, "w") as package:
         (library,) = (name for name in weightless.namelist() if name.endswith(".so"))
         for name in weightless.namelist():
-            if name != library and (keep_source or not name.endswith(".cpp")):
+            if name != library:
                 package.writestr(name, weightless.read(name))
         for name, content in attachments.items():
             package.writestr(f"{library.rpartition('/')[0]}/aotload_{name}", content)

@@ -128,4 +128,4 @@ def _write(
 
     title = f"3/3 writing {total / 2**20:,.0f} MiB"
     with step(title, lambda: f"{done / total:.0%}, "), ZipFile(code) as weightless:
-        write_package(weightless, constants, fill, target, files, isinstance(module, Format1))
+        write_package(weightless, constants, fill, target, files)
