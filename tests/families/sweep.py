@@ -63,15 +63,31 @@ def outcome(family: str, folder: Path, *, is_eager: bool = False) -> tuple[str, 
         save_tiny_model(folder, family)
         model = reference_model(folder)
     except Exception as error:  # its sizes need more than `tiny` knows
-        return "unbuilt", summary(error)
+        return _by_usual_config(family, folder) or ("unbuilt", summary(error))
     sequences = [torch.randint(3, VOCABULARY, (it,)) for it in LENGTHS]
     try:
         found = (eager_logits if is_eager else compiled_logits)(folder, sequences)
     except ExportError as error:
-        return "refused", str(error).rpartition("is not supported: ")[2]
+        return _refusal(error)
     expected = torch.cat([model(it[None], use_cache=False).logits[0] for it in sequences])
     error_size = difference(found, expected)
     return "matches" if error_size < TOLERANCE else "wrong", f"{error_size:.0e}"
+
+
+def _refusal(error: ExportError) -> tuple[str, str]:
+    return "refused", str(error).rpartition("is not supported: ")[2]
+
+
+def _by_usual_config(family: str, folder: Path) -> tuple[str, str] | None:
+    """The refusal of its default configuration, which needs no weights."""
+    try:
+        library.CONFIG_MAPPING[family]().save_pretrained(folder)
+        Checkpoint(str(folder))
+    except ExportError as error:
+        return _refusal(error)
+    except Exception:  # it has no defaults
+        return None
+    return None
 
 
 def report(family: str, is_eager: bool) -> bool:

@@ -15,8 +15,8 @@ MOST_PARAMETERS = 30_000_000
 #: Each value, with the names that configurations have for it. Few widths fill a vector register
 #: or a panel exactly, and the window and the chunks are shorter than the sequences.
 _SIZES: list[tuple[Any, str]] = [
-    (VOCABULARY, "vocab_size vocab_size_per_layer_input"),
-    (48, "hidden_size d_model n_embd embed_dim dim embedding_size word_embed_proj_dim"),
+    (VOCABULARY, "vocab_size vocab_size_per_layer_input unpadded_vocab_size"),
+    (48, "hidden_size d_model n_embd embed_dim emb_dim dim embedding_size word_embed_proj_dim"),
     (56, "intermediate_size ffn_dim n_inner d_ff dff decoder_ffn_dim encoder_ffn_dim"),
     (56, "ffn_hidden_size intermediate_size_mlp dense_intermediate_size mlp_intermediate_size"),
     (20, "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size"),
@@ -33,6 +33,7 @@ _SIZES: list[tuple[Any, str]] = [
     (2, "num_experts_per_tok moe_k moe_topk top_k_experts n_group zero_expert_num"),
     (1, "topk_group first_k_dense_replace num_dense_layers max_window_layers pad_token_id"),
     (2, "bos_token_id eos_token_id decoder_start_token_id"),
+    (4, "mamba_n_heads"),
     (0, "num_kv_shared_layers"),
     (WINDOW, "sliding_window window_size"),
     (24, "attention_chunk_size"),
@@ -42,8 +43,33 @@ _SIZES: list[tuple[Any, str]] = [
 ]
 SIZES = {name: value for value, names in _SIZES for name in names.split()}
 
+_BOTH = ["sliding_attention", "full_attention"]
 #: What the rule above gets wrong.
-SPECIAL: dict[str, dict[str, Any]] = {}
+SPECIAL: dict[str, dict[str, Any]] = {
+    "blt": {"encoder_hash_byte_group_vocab": 50},
+    "cohere_compass_text": {
+        "rope_parameters": {
+            "full_attention": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2] * 3}
+        }
+    },
+    "dbrx": {
+        "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0},
+        "ffn_config": {"ffn_hidden_size": 48, "moe_num_experts": 4},
+    },
+    "dots1": {"n_shared_experts": 1},
+    "emu3": {"vocabulary_map": {"<image>": 1}, "vq_config": {"base_channels": 32}},
+    "gemma3n_text": {"num_hidden_layers": 4, "num_kv_shared_layers": 2}
+    | {"layer_types": _BOTH * 2, "activation_sparsity_pattern": [0.9, 0.0, 0.0, 0.0]},
+    "gemma4_text": {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "layer_types": _BOTH * 2},
+    "gpt_neo": {"attention_types": [[["global", "local", "global"], 1]]},
+    "lfm2": {"layer_types": ["conv", "full_attention", "conv"]},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention", "conv"]},
+    "longcat_flash": {"head_dim": 8, "num_layers": 1},
+    "reformer": {"axial_pos_embds": False},
+    "stablelm": {"partial_rotary_factor": 0.5, "rope_parameters": None},
+    "xmod": {"default_language": "en_XX"},
+    "youtu": {"pad_token_id": None},
+}
 
 
 def families() -> list[str]:
@@ -60,27 +86,30 @@ def _tiny_fields(usual: Any) -> dict[str, Any]:
             fields[name] = _tiny_fields(value) | {"model_type": value.model_type}
         elif isinstance(value, list) and len(value) == layers and name not in fields:
             kinds = [it for at, it in enumerate(value) if it not in value[:at]]
-            fields[name] = (kinds[:1] * LAYERS + kinds)[-LAYERS:]
+            is_numbering = value == list(range(len(value)))
+            fields[name] = value[:LAYERS] if is_numbering else (kinds * LAYERS)[:LAYERS]
     if "kv_lora_rank" in fields:  # latent attention has a key for each head
         fields = fields | {"num_key_value_heads": 4}
         fields.pop("head_dim", None)
     return fields | SPECIAL.get(usual.model_type, {})
 
 
-def tiny_config(family: str) -> Any:
+def tiny_config(family: str, **fields: Any) -> Any:
     kind = library.CONFIG_MAPPING[family]
-    return kind(**_tiny_fields(kind()))
+    return kind(**_tiny_fields(kind()) | fields)
 
 
-def save_tiny_model(folder: Path, family: str) -> None:
+def save_tiny_model(folder: Path, family: str, **fields: Any) -> None:
     """No norm is left at one and no bias at zero."""
     torch.manual_seed(0)
-    config = tiny_config(family)
+    config = tiny_config(family, **fields)
+    is_multimodal = type(config) in library.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    kind = library.AutoModelForImageTextToText if is_multimodal else library.AutoModelForCausalLM
     with torch.device("meta"):
-        count = library.AutoModelForCausalLM.from_config(config).num_parameters()
+        count = kind.from_config(config).num_parameters()
     if count > MOST_PARAMETERS:
         raise ValueError(f"it has {count:,} parameters")
-    model = library.AutoModelForCausalLM.from_config(config).float().requires_grad_(False)
+    model = kind.from_config(config).float().requires_grad_(False)
     for parameter in model.parameters():
         if parameter.dim() > 1:
             parameter.normal_(std=0.2)

@@ -9,10 +9,12 @@ from huggingface_hub import snapshot_download
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from .errors import ExportError, summary, warn
+from .errors import ExportError, summary, unsupported, warn
 from .stored import stored
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+#: The types of layer whose only memory of earlier tokens is a KV cache.
+ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "attention"}
 
 
 def locate(model: str, patterns: list[str], revision: str | None = None) -> Path:
@@ -116,6 +118,9 @@ class Checkpoint:
         text = config.get_text_config()
         if any(getattr(it, "quantization_config", None) for it in (config, text)):
             raise ExportError("the checkpoint is quantized; export the original one")
+        # Most of what `convert` would refuse is known here, before the weights are downloaded.
+        if others := set(getattr(text, "layer_types", None) or ()) - ATTENTION_LAYERS:
+            raise unsupported(family, f"it has layers of the type {', '.join(sorted(others))}")
         if self.fields.get("rope_scaling") and self.fields.get("rope_parameters"):
             used = getattr(text, "rope_parameters", None)
             warn(f"{path} has both rope_scaling and rope_parameters; transformers uses {used}")

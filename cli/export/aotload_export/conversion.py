@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from .eager import Eager
-from .errors import ExportError, UnsupportedError, summary
+from .errors import ExportError, UnsupportedError, summary, unsupported
 from .graph import Graph
 from .rewriting import rewrite
-from .tracing import check_layers, trace, trained_context
+from .tracing import trace, trained_context
 
 #: Sums in another order differ by about a thousandth of this.
 TOLERANCE = 1e-3
@@ -20,12 +20,10 @@ LENGTH = 8
 
 def convert(model: Any) -> Graph:
     try:
-        check_layers(model)
         graph = rewrite(trace(model), trained_context(model))
         _verify(model, graph)
     except UnsupportedError as cause:
-        family = model.config.model_type
-        raise ExportError(f"the architecture {family!r} is not supported: {cause}") from cause
+        raise unsupported(model.config.model_type, cause) from cause
     return graph
 
 
@@ -47,7 +45,7 @@ def _verify(model: Any, graph: Graph) -> None:
         spread = (expected - expected.median(1, keepdim=True).values).abs().median()
         if (found - expected).square().mean(1).sqrt().max() <= TOLERANCE * spread:
             return
-    raise UnsupportedError("a token's logits depend on more than its position and its attention")
+    raise UnsupportedError("its logits on a flat batch differ from transformers' own")
 
 
 def _reference(model: Any, tokens: Tensor) -> Tensor:

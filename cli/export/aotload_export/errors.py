@@ -11,6 +11,10 @@ class UnsupportedError(Exception):
     """Something that a model does and a package cannot, as a clause: "it has ..."."""
 
 
+def unsupported(family: str, cause: object) -> ExportError:
+    return ExportError(f"the architecture {family!r} is not supported: {cause}")
+
+
 def warn(text: str) -> None:
     print(f"warning: {text}", file=sys.stderr)
 

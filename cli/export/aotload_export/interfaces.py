@@ -8,7 +8,7 @@ from unittest import mock
 
 import torch
 from torch import Tensor
-from transformers import AttentionInterface, AttentionMaskInterface
+from transformers import AttentionInterface, AttentionMaskInterface, masking_utils
 from transformers.integrations.moe import ExpertsInterface
 
 from .errors import UnsupportedError, summary
@@ -58,7 +58,10 @@ class Recorder:
             for config in configs.values():
                 for field in ("_attn_implementation_internal", "_experts_implementation_internal"):
                     stack.enter_context(mock.patch.object(config, field, NAME, create=True))
-            yield
+            # Only the tokens of one image see ahead, and the input is text.
+            no_images = mock.patch.object(masking_utils, "blockwise_overlay", _no_blocks, create=True)
+            with no_images:
+                yield
 
     def check_masks(self, context: int) -> None:
         """After the trace, when they can be computed: each must be causal, with its window."""
@@ -85,12 +88,13 @@ class Recorder:
         return token
 
     def _window(self, owner: str, token: Tensor | None) -> int:
-        for at, mask in enumerate(self._masks):
-            if mask.token is token:
-                self._used_masks[at] = mask
-                return mask.window
         if token is None:
             raise UnsupportedError(f"{owner} attends without a causal mask")
+        whole = token if token._base is None else token._base
+        for at, mask in enumerate(self._masks):
+            if mask.token is whole and not whole._version:  # nothing was written to it
+                self._used_masks[at] = mask
+                return mask.window
         raise UnsupportedError(f"{owner} has a mask or a position bias of its own")
 
     def _attention(
@@ -126,6 +130,10 @@ class Recorder:
         )
         self.attentions.append(attention)
         return ATTENTION(q, k, v, s_aux, len(self.attentions) - 1)[None], None
+
+
+def _no_blocks(_: Tensor) -> Callable[..., Tensor]:
+    return lambda batch, head, query, key: key < 0
 
 
 def _experts(module: Any, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:

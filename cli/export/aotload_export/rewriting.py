@@ -24,6 +24,7 @@ _LOOKUPS = {aten.embedding, aten.index, aten.index_select, aten.gather}
 _LARGEST_CONSTANT = 1 << 25
 #: A matrix with fewer outputs is a gate.
 _FEW_OUTPUTS = 16
+_FEW_TERMS = 8
 
 
 def rewrite(trace: Trace, trained_context: int | None) -> Graph:
@@ -174,8 +175,8 @@ class _Rewriter:
             self.matrices[name].is_looked_up = True
             arguments = (self.operators, name, args[1])
             self._replace(node, self.graph.call_function(_embedding, arguments))
-        elif kind in (aten.matmul, aten.bmm) and _is_outer_product(node):
-            node.target = aten.mul.Tensor
+        elif kind in (aten.matmul, aten.bmm) and _is_short_sum(node):
+            node.target = _short_matmul
         elif kind in _MATMULS or node.target is EXPERT_LINEAR:
             problem = "has a matmul that is neither a linear layer nor attention"
             raise UnsupportedError(f"{owner_of(node)} {problem}")
@@ -244,9 +245,16 @@ def _flipped(name: str) -> str:
     return name.removesuffix("_t") if name.endswith("_t") else f"{name}_t"
 
 
-def _is_outer_product(node: Any) -> bool:
+def _is_short_sum(node: Any) -> bool:
+    """Such as the outer product of positions and frequencies."""
     left, right = (it.meta["val"] for it in node.args)
-    return min(left.dim(), right.dim()) > 1 and str(left.shape[-1]) == "1"
+    terms = left.shape[-1]
+    return min(left.dim(), right.dim()) > 1 and isinstance(terms, int) and terms <= _FEW_TERMS
+
+
+def _short_matmul(left: Tensor, right: Tensor) -> Tensor:
+    """Unlike a library's matmul, it adds in one order for every batch."""
+    return (left[..., None] * right[..., None, :, :]).sum(-2)
 
 
 def _linear(operators: Operators, name: str, x: Tensor, bias: Tensor | None) -> Tensor:

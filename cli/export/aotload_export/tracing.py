@@ -18,8 +18,6 @@ from .graph import Attention
 from .interfaces import Recorder
 from .stored import Stored
 
-#: The kinds of layer, in a configuration, whose only memory of earlier tokens is a KV cache.
-_ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "attention"}
 #: How far masks are checked in a model that names no context.
 _LONG_CONTEXT = 1 << 17
 
@@ -43,11 +41,8 @@ def trained_context(model: Any) -> int | None:
     return next((it for it in found if isinstance(it, int) and it > 0), None)
 
 
-def check_layers(model: Any) -> None:
-    """The quick refusals. The rest need a trace."""
-    config = model.config.get_text_config(decoder=True)
-    if others := set(getattr(config, "layer_types", None) or ()) - _ATTENTION_LAYERS:
-        raise UnsupportedError(f"it has layers of the type {', '.join(sorted(others))}")
+def _check_interface(model: Any) -> None:
+    """A clearer reason than the one for which its trace would fail."""
     sources = {inspect.getmodule(type(it)) for it in model.modules()}
     if not any(hasattr(it, "ALL_ATTENTION_FUNCTIONS") for it in sources if _is_family(it)):
         raise UnsupportedError("its attention does not use transformers' AttentionInterface")
@@ -82,6 +77,7 @@ class _FlatCall(nn.Module):
 
 
 def trace(model: Any) -> Trace:
+    _check_interface(model)
     recorder, dynamic = Recorder(), torch.export.Dim.DYNAMIC
     inputs = (torch.zeros(3, dtype=torch.int64), torch.arange(3), torch.arange(2))
     with (
