@@ -6,8 +6,8 @@ from pathlib import Path
 
 import measurements as measure
 from aotload_export.checkpoint import locate, read_json
-from llama_config import plain_llama
 from commands import AOTLOAD, SENTENCE, generate
+from llama_config import plain_llama
 from measurements import HERE, Row, Sample, make
 
 MODELS = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M")}

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from aotload_export.artifact import weights_left_out, write_library, write_package
-from llama_config import LlamaConfig, RopeScaling
 from aotload_export.output import replacing
 from checksums import Checksums
+from llama_config import LlamaConfig, RopeScaling
 from stock_llama import Llama, compile_llama, with_weights
 
 LLAMA_8B = LlamaConfig(

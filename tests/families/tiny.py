@@ -10,7 +10,7 @@ import transformers
 library: Any = transformers
 
 LAYERS, WINDOW, CONTEXT, VOCABULARY = 3, 5, 64, 123
-MOST_PARAMETERS = 30_000_000
+MOST_PARAMETERS = 50_000_000
 
 #: Each value, with the names that configurations have for it. Few widths fill a vector register
 #: or a panel exactly, and the window and the chunks are shorter than the sequences.

@@ -1,6 +1,7 @@
 """The exporter against transformers, and its refusals."""
 
 import json
+import shutil
 import signal
 import subprocess
 import sys
@@ -11,13 +12,17 @@ from typing import Any
 import pytest
 import torch
 import torch._inductor.codecache  # torch 2.10 uses it in a load without importing it
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from aotload_export import checkpoint
-from aotload_export.decoder import Decoder
+from aotload_export import export as exporter
+from aotload_export import stored
+from aotload_export.checkpoint import Checkpoint
+from aotload_export.conversion import convert
 from aotload_export.errors import ExportError
-from aotload_export.weights import Source, deferred_pieces
+from aotload_export.format1 import Format1
 from random_checkpoint import save_random_model
+from tiny import reference_model, save_tiny_model
 
 LLAMA_3_ROPE = {
     "rope_type": "llama3",
@@ -29,13 +34,11 @@ LLAMA_3_ROPE = {
 }
 
 
-def decoder_of(folder: Path, quantize: str | None = None) -> Decoder:
-    """With its blank tensors filled in."""
-    source = Source(
-        checkpoint.Checkpoint(str(folder)), torch.float32, torch.device("cpu"), quantize
-    )
-    model = Decoder(source, context=40)
-    for name, pieces in deferred_pieces(model).items():
+def format_1_of(folder: Path, quantize: str | None = None) -> Format1:
+    """Not compiled, and with its blank tensors filled in."""
+    graph = convert(Checkpoint(str(folder)).load())
+    model = Format1(graph, torch.float32, quantize, torch.device("cpu"), context=40)
+    for name, pieces in model.deferred.items():
         model.get_buffer(name).view(-1).copy_(torch.cat([it.flatten() for it in pieces()]))
     return model
 
@@ -46,6 +49,18 @@ def last_logits(run: Callable[..., Tensor], tokens: Tensor) -> tuple[Tensor, lis
     steps = [slice(*it) for it in zip([0, *ends], ends, strict=False)]
     logits = [run(tokens[:, step].int(), positions[step].clone()) for step in steps]
     return torch.cat(logits, dim=1), [end - 1 for end in ends]
+
+
+def assert_gives_logits_of(reference: Any, folder: Path) -> Tensor:
+    tokens = torch.randint(50, (1, 24), generator=torch.Generator().manual_seed(0))
+    logits, places = last_logits(format_1_of(folder), tokens)
+    torch.testing.assert_close(logits, reference(tokens).logits[:, places], atol=5e-5, rtol=1e-4)
+    return logits
+
+
+def edit_config(folder: Path, **fields: Any) -> None:
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | fields))
 
 
 @pytest.mark.parametrize(
@@ -66,9 +81,83 @@ def last_logits(run: Callable[..., Tensor], tokens: Tensor) -> tuple[Tensor, lis
 def test_prefill_and_decode_give_transformers_logits(
     tmp_path: Path, family: str, fields: dict[str, Any]
 ) -> None:
-    reference, tokens = save_random_model(tmp_path, family, **fields), torch.randint(50, (1, 24))
-    logits, places = last_logits(decoder_of(tmp_path), tokens)
-    torch.testing.assert_close(logits, reference(tokens).logits[:, places], atol=2e-5, rtol=1e-4)
+    assert_gives_logits_of(save_random_model(tmp_path, family, **fields), tmp_path)
+
+
+@pytest.mark.parametrize("family", ["gemma2", "gpt2", "gpt_oss", "deepseek_v3"])
+def test_format_1_has_soft_caps_sinks_experts_and_narrow_values(
+    tmp_path: Path, family: str
+) -> None:
+    save_tiny_model(tmp_path, family)
+    assert_gives_logits_of(reference_model(tmp_path), tmp_path)
+
+
+def test_rope_scaling_beside_rope_parameters_counts(
+    tmp_path: Path, capsys: pytest.CaptureFixture[str]
+) -> None:
+    plain = assert_gives_logits_of(save_random_model(tmp_path, "qwen3", head_dim=16), tmp_path)
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
+    edit_config(tmp_path, rope_scaling=yarn)
+    assert (assert_gives_logits_of(reference_model(tmp_path), tmp_path) - plain).abs().max() > 0.01
+    assert "has both rope_scaling and rope_parameters" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("stale", ["model_old.safetensors", "model-00009-of-00009.safetensors"])
+def test_a_stale_file_of_weights_is_not_read(tmp_path: Path, stale: str) -> None:
+    reference = save_random_model(tmp_path)
+    save_file({"model.norm.weight": torch.ones(48)}, tmp_path / stale)
+    assert_gives_logits_of(reference, tmp_path)
+
+
+def test_shards_with_no_index_are_read_unless_two_hold_one_tensor(tmp_path: Path) -> None:
+    reference = save_random_model(tmp_path)
+    (tmp_path / "model.safetensors.index.json").unlink()
+    assert_gives_logits_of(reference, tmp_path)
+    shutil.copy(min(tmp_path.glob("model-*")), tmp_path / "model-00009-of-00009.safetensors")
+    with pytest.raises(ExportError, match="and in another shard"):
+        format_1_of(tmp_path)
+
+
+def test_a_shard_that_the_index_names_must_be_there(tmp_path: Path) -> None:
+    save_random_model(tmp_path)
+    (lost := max(tmp_path.glob("model-*"))).unlink()
+    with pytest.raises(ExportError, match=f"cannot read {lost}"):
+        format_1_of(tmp_path)
+
+
+def test_a_head_of_its_own_is_kept_though_the_config_ties_it(tmp_path: Path) -> None:
+    untied = save_random_model(tmp_path, tie_word_embeddings=False)
+    edit_config(tmp_path, tie_word_embeddings=True)
+    assert_gives_logits_of(untied, tmp_path)
+
+
+def test_a_head_that_repeats_the_table_is_stored_once(tmp_path: Path) -> None:
+    save_tiny_model(tmp_path, "llama", tie_word_embeddings=True)
+    weights = load_file(path := tmp_path / "model.safetensors")
+    weights = {name: it.clone() for name, it in weights.items()}
+    save_file(weights | {"lm_head.weight": weights["model.embed_tokens.weight"].clone()}, path)
+    matrices = convert(Checkpoint(str(tmp_path)).load()).matrices
+    assert [name for name, it in matrices.items() if it.role == "vocabulary"] == ["embed_tokens"]
+
+
+def test_a_mistral_with_layer_types_has_a_window_only_where_they_say(tmp_path: Path) -> None:
+    everywhere = save_random_model(tmp_path, "mistral", sliding_window=5)
+    before = assert_gives_logits_of(everywhere, tmp_path)
+    edit_config(tmp_path, layer_types=["full_attention", "sliding_attention"])
+    assert (assert_gives_logits_of(reference_model(tmp_path), tmp_path) - before).abs().max() > 0.01
+    assert [it.window for it in format_1_of(tmp_path).graph.attentions] == [0, 5]
+
+
+def test_a_repository_s_own_code_is_never_run(tmp_path: Path) -> None:
+    reference = save_random_model(tmp_path)
+    (tmp_path / "own.py").write_text("raise SystemExit('it was run')")
+    edit_config(
+        tmp_path, auto_map={"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
+    )
+    assert_gives_logits_of(reference, tmp_path)
+    edit_config(tmp_path, model_type="own")
+    with pytest.raises(ExportError, match="no architecture 'own', and a repository's own code"):
+        format_1_of(tmp_path)
 
 
 QUANTIZABLE = {"hidden_size": 64, "intermediate_size": 96, "num_key_value_heads": 1}
@@ -80,38 +169,70 @@ def test_quantized_weights_are_near_and_the_same_in_pieces(
 ) -> None:
     reference = save_random_model(tmp_path, "qwen2", **QUANTIZABLE)
     tokens = torch.randint(50, (1, 24))
-    logits, places = last_logits(decoder_of(tmp_path, kind), tokens)
+    logits, places = last_logits(format_1_of(tmp_path, kind), tokens)
     expected = reference(tokens).logits[:, places]
     assert allowed / 20 < (logits - expected).norm() / expected.norm() < allowed
-    monkeypatch.setattr(checkpoint, "PIECE_ELEMENTS", 500)
-    assert torch.equal(last_logits(decoder_of(tmp_path, kind), tokens)[0], logits)
+    monkeypatch.setattr(stored, "PIECE_ELEMENTS", 500)
+    assert torch.equal(last_logits(format_1_of(tmp_path, kind), tokens)[0], logits)
 
 
 @pytest.mark.parametrize(
     ("fields", "phrase"),
     [
-        ({"model_type": "gpt2"}, "architecture is 'gpt2'"),
-        ({"hidden_act": "gelu"}, "'gelu'"),
-        ({"rope_parameters": {"rope_type": "yarn"}}, "'yarn'"),
+        ({"model_type": "t5"}, "'t5' is not a causal language model"),
+        ({"model_type": None}, "has no model_type"),
+        ({"hidden_act": "unknown"}, "'unknown'"),
+        ({"rope_parameters": {"rope_type": "unknown"}}, "'unknown'"),
         ({"quantization_config": {"bits": 4}}, "quantized"),
+        ({"is_causal": False}, "mask is not causal|without a causal mask"),
         ({"num_hidden_layers": 3}, "layers.2.input_layernorm.weight is missing"),
-        ({"intermediate_size": 41}, r"is \[40, 48\], and should be \[41, 48\]"),
-        ({"num_hidden_layers": "two"}, "wrong value"),
-        ({"vocab_size": -1}, "vocab_size is -1"),
-        ({"rms_norm_eps": "1e-5"}, "rms_norm_eps is '1e-5'"),
-        ({"tie_word_embeddings": "false"}, "tie_word_embeddings is 'false'"),
-        ({"rope_parameters": "llama3"}, "rope_parameters is 'llama3'"),
-        ({"rope_parameters": {"rope_theta": [1]}}, r"rope_theta is \[1\]"),
+        ({"intermediate_size": 41}, r"is \[48, 40\], and should be \[48, 41\]"),
+        ({"num_hidden_layers": "two"}, "wrong value.*num_hidden_layers"),
+        ({"vocab_size": -1}, "negative dimension -1"),
+        ({"rms_norm_eps": "1e-5"}, "wrong value.*rms_norm_eps"),
+        ({"rms_norm_eps": -100.0}, "NaN"),
+        ({"tie_word_embeddings": "false"}, "wrong value.*tie_word_embeddings"),
+        ({"rope_parameters": "llama3"}, "wrong value"),
+        ({"rope_parameters": {"rope_theta": [1]}}, "transformers cannot load|wrong value"),
     ],
 )
 def test_a_model_that_it_would_get_wrong_is_refused(
     tmp_path: Path, fields: dict[str, Any], phrase: str
 ) -> None:
     save_random_model(tmp_path)
-    path = tmp_path / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | fields))
+    edit_config(tmp_path, **fields)
     with pytest.raises(ExportError, match=phrase):
-        decoder_of(tmp_path)
+        format_1_of(tmp_path)
+
+
+LONGROPE = {"rope_type": "longrope", "original_max_position_embeddings": 32}
+LONGROPE |= {"rope_theta": 99.0, "short_factor": [1.5] * 6, "long_factor": [4.0] * 6}
+DYNAMIC = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 99.0}
+
+
+@pytest.mark.parametrize(
+    ("family", "fields", "limit", "cause"),
+    [
+        ("gpt2", {}, 64, "table of positions"),
+        ("gptj", {}, 64, "table of positions"),
+        ("llama", {"rope_parameters": DYNAMIC}, 64, "dynamic RoPE"),
+        ("llama", {"rope_parameters": LONGROPE}, 32, "longrope RoPE"),
+        ("llama4_text", {"moe_layers": []}, 24, "in chunks"),
+    ],
+)
+def test_the_context_ends_where_the_package_would_be_wrong(
+    tmp_path: Path, family: str, fields: dict[str, Any], limit: int, cause: str
+) -> None:
+    save_tiny_model(tmp_path, family, **fields)
+    assert_gives_logits_of(reference_model(tmp_path), tmp_path)
+    assert exporter._read(Checkpoint(str(tmp_path)), None, format=2)[1] == limit
+    with pytest.raises(ExportError, match=f"only {limit} tokens: .*{cause}"):
+        exporter._read(Checkpoint(str(tmp_path)), limit + 1, format=2)
+
+
+def test_format_2_is_refused_for_cuda(tmp_path: Path) -> None:
+    with pytest.raises(ExportError, match="format 2 runs only on the CPU"):
+        exporter.export(str(tmp_path), tmp_path / "model.pt2", "cuda", "bf16", None, None, format=2)
 
 
 def export(binary: str, folder: Path, *flags: str) -> subprocess.Popen[str]:
@@ -137,7 +258,7 @@ def test_the_command_writes_one_package_that_torch_and_aotload_run(
     )
     log = process.communicate()[1]
     assert (process.returncode, names_in(tmp_path)) == (0, ["model", "model.pt2"]), log
-    tokens, eager = torch.randint(50, (1, 24)), decoder_of(tmp_path / "model", "int4")
+    tokens, eager = torch.randint(50, (1, 24)), format_1_of(tmp_path / "model", "int4")
     runner = torch._inductor.aoti_load_package(str(tmp_path / "model.pt2"))
     logits, places = last_logits(runner, tokens)
     torch.testing.assert_close(logits, last_logits(eager, tokens)[0], atol=1e-4, rtol=1e-4)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from huggingface_hub import snapshot_download
+from huggingface_hub.utils.tqdm import disable_progress_bars, enable_progress_bars
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -17,10 +18,13 @@ WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "attention"}
 
 
-def locate(model: str, patterns: list[str], revision: str | None = None) -> Path:
+def locate(
+    model: str, patterns: list[str], revision: str | None = None, is_large: bool = False
+) -> Path:
     """The folder of `model`. Of a name on the hub, the files that match are downloaded."""
     if Path(model).is_dir():
         return Path(model)
+    (enable_progress_bars if is_large else disable_progress_bars)()
     try:
         return Path(snapshot_download(model, allow_patterns=patterns, revision=revision))
     except Exception as error:  # the hub's client has no common base for its errors
@@ -55,11 +59,14 @@ class Checkpoint:
         self.folder = locate(model, ["config.json"], revision)
         if not Path(model).is_dir():
             self.revision = self.folder.name  # the commit, since a branch can move meanwhile
+        elif revision:
+            raise ExportError(f"{model} is a folder, which has no revision {revision}")
         self.fields = read_json(self.folder / "config.json")
         self.config = self._config()
 
     def fetch(self, patterns: list[str]) -> Path:
-        return locate(self.name, patterns, self.revision)
+        is_large = any(it.endswith(".safetensors") for it in patterns)
+        return locate(self.name, patterns, self.revision, is_large)
 
     def load(self) -> Any:
         """The model in f32, with eager attention. Its matrices are `Stored`."""

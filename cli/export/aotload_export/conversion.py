@@ -31,8 +31,9 @@ def convert(model: Any) -> Graph:
 def _verify(model: Any, graph: Graph) -> None:
     """transformers gets two sequences side by side, and the graph their tokens shuffled."""
     length, generator = min([LENGTH, *graph.limits.values()]), torch.Generator().manual_seed(0)
+    known = min(graph.vocabulary, len(model.get_input_embeddings().weight))
     for _ in range(ATTEMPTS):
-        tokens = torch.randint(graph.vocabulary, (2, length), generator=generator)
+        tokens = torch.randint(known, (2, length), generator=generator)
         order = torch.randperm(2 * length, generator=generator)
         expected = _reference(model, tokens).flatten(0, 1)
         operators = Eager(graph, order % length, order // length)

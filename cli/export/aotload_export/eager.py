@@ -31,7 +31,9 @@ class Eager:
             y[experts == expert] = _matmul(x[experts == expert], each[expert])
         return y
 
-    def attention(self, layer: int, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
+    def attention(
+        self, layer: int, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None
+    ) -> Tensor:
         attention = self.graph.attentions[layer]
         mixed = q.new_empty(*q.shape[:2], v.shape[2])
         k, v = (it.repeat_interleave(attention.heads // attention.kv_heads, 1) for it in (k, v))

@@ -17,7 +17,7 @@ from torch import Tensor
 from . import description
 from .artifact import Constants, weights_left_out, write_package
 from .checkpoint import Checkpoint
-from .errors import ExportError, warn
+from .errors import ExportError, summary, warn
 from .format1 import Format1
 from .format2 import Format2
 from .graph import Graph
@@ -79,7 +79,8 @@ def _read(checkpoint: Checkpoint, asked: int | None, format: int) -> tuple[Graph
     from .tracing import trained_context
 
     model = checkpoint.load()
-    graph, trained = convert(model), trained_context(model) or USUAL_CONTEXT
+    with step("1/3 tracing the model, and checking it against transformers"):
+        graph, trained = convert(model), trained_context(model) or USUAL_CONTEXT
     context = asked or (min(trained, USUAL_CONTEXT) if format == 1 else trained)
     for cause, limit in sorted(graph.limits.items(), key=lambda it: it[1]):
         if context > limit:
@@ -105,10 +106,15 @@ def _compile(module: Exportable, code: Path, metadata: dict[str, str]) -> Consta
         choices |= {"cpp.extra_ldflags": ["-s"], "aot_inductor.enable_line_tables": False}
     cache = mock.patch.dict(os.environ, TORCHINDUCTOR_CACHE_DIR=str(code.parent))
     with torch.no_grad(), cache, weights_left_out() as (options, constants):
-        program = torch.export.export(module, inputs, dynamic_shapes=shapes, strict=False)
-        torch._inductor.aoti_compile_and_package(
-            program, package_path=str(code), inductor_configs=options | choices | module.options()
-        )
+        choices |= options | module.options()
+        try:
+            program = torch.export.export(module, inputs, dynamic_shapes=shapes, strict=False)
+            torch._inductor.aoti_compile_and_package(
+                program, package_path=str(code), inductor_configs=choices
+            )
+        except RuntimeError as error:
+            problem = f"torch {torch.__version__} cannot compile the model: {summary(error)}"
+            raise ExportError(problem) from error
     return constants
 
 

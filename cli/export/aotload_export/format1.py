@@ -135,7 +135,9 @@ class _Call:
         """Inductor makes this one loop, which reads the chosen matrices where they lie."""
         return (self._plain(name)[experts].float() * x[:, None]).sum(2)
 
-    def attention(self, layer: int, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
+    def attention(
+        self, layer: int, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None
+    ) -> Tensor:
         attention, tokens = self.model.graph.attentions[layer], q.shape[0]
         group, mask = attention.heads // attention.kv_heads, self._mask(attention)
         keys, values = self._remember(layer, "k_cache", k), self._remember(layer, "v_cache", v)

@@ -106,7 +106,9 @@ class Operators(Protocol):
     def expert_linear(self, name: str, x: Tensor, experts: Tensor) -> Tensor:
         """Row m of x meets the matrix `experts[m]`."""
 
-    def attention(self, layer: int, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
+    def attention(
+        self, layer: int, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None
+    ) -> Tensor:
         """q, k, v and the result are [T, heads, width]. `layer` counts the graph's `attentions`."""
 
 

@@ -59,7 +59,9 @@ class Recorder:
                 for field in ("_attn_implementation_internal", "_experts_implementation_internal"):
                     stack.enter_context(mock.patch.object(config, field, NAME, create=True))
             # Only the tokens of one image see ahead, and the input is text.
-            no_images = mock.patch.object(masking_utils, "blockwise_overlay", _no_blocks, create=True)
+            no_images = mock.patch.object(
+                masking_utils, "blockwise_overlay", _no_blocks, create=True
+            )
             with no_images:
                 yield
 

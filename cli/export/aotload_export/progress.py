@@ -11,10 +11,11 @@ from collections.abc import Callable, Iterator
 def step(title: str, detail: Callable[[], str] = str) -> Iterator[None]:
     """A terminal gets one line that is kept up to date, and a log a line each half minute."""
     started, ended, is_terminal = time.monotonic(), threading.Event(), sys.stderr.isatty()
+    stream = sys.stderr  # the step may redirect it
 
     def show(end: str) -> None:
         line = f"{title}: {detail()}{time.monotonic() - started:.0f} s"
-        print(f"\r{line}\x1b[K" if is_terminal else line, end=end, file=sys.stderr, flush=True)
+        print(f"\r{line}\x1b[K" if is_terminal else line, end=end, file=stream, flush=True)
 
     def keep_showing() -> None:
         show("" if is_terminal else "\n")

@@ -54,7 +54,9 @@ def _of_positions_alone(trace: Trace) -> set[fx.Node]:
     def reached(start: fx.Node) -> set[fx.Node]:
         found = {start}
         for node in trace.graph.nodes:
-            if isinstance(node.meta.get("val"), Tensor) and found.intersection(node.all_input_nodes):
+            if isinstance(node.meta.get("val"), Tensor) and found.intersection(
+                node.all_input_nodes
+            ):
                 found.add(node)
         return found
 
