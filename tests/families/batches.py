@@ -19,7 +19,7 @@ def logits_in_chunks(
 ) -> Tensor:
     """Of every token, in order. A call mixes chunks of some sequences, on shuffled pages."""
     model: Any = aotload.load(package)
-    generator, metadata = random.Random(seed), model.metadata
+    generator, metadata = random.Random(seed), model.get_metadata()
     width = -(-max(map(len, sequences)) // PAGE_TOKENS)
     pages = generator.sample(range(width * len(sequences)), width * len(sequences))
     page_table = torch.tensor(pages, dtype=torch.int32).view(-1, width)

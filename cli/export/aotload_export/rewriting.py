@@ -9,7 +9,13 @@ from .errors import UnsupportedError
 from .graph import Graph, Matrix, Operators
 from .independence import check_independence, kind_of, owner_of
 from .interfaces import ATTENTION, EXPERT_LINEAR
-from .simplification import compute_once, count_by_positions, drop_no_ops, streamline_rotations
+from .simplification import (
+    avoid_complex_numbers,
+    compute_once,
+    count_by_positions,
+    drop_no_ops,
+    streamline_rotations,
+)
 from .stored import Stored, loaded
 from .tracing import Trace
 
@@ -37,6 +43,7 @@ def rewrite(trace: Trace, trained_context: int | None) -> Graph:
     vocabulary = trace.graph.output_node().all_input_nodes[0].meta["val"].shape[1]
     rewriter = _Rewriter(trace, vocabulary)
     rewriter.run()
+    avoid_complex_numbers(trace.graph)
     streamline_rotations(trace.graph)
     compute_once(trace.graph)
     module = fx.GraphModule(torch.nn.Module(), trace.graph)

@@ -53,6 +53,37 @@ def _shifted(positions: Tensor, start: int, dtype: torch.dtype) -> Tensor:
     return (positions + start).to(dtype)
 
 
+def avoid_complex_numbers(graph: fx.Graph) -> None:
+    """Inductor leaves them to libtorch. Each becomes a last dimension of two."""
+    for node in list(graph.nodes):
+        kind, operands = kind_of(node), [it for it in node.all_input_nodes if _is_complex(it)]
+        if not operands and not _is_complex(node):
+            continue
+        if kind in (aten.view_as_complex, aten.view_as_real):
+            node.target = aten.alias.default
+        elif kind is aten.polar:
+            node.target = _polar
+        elif kind is aten.mul and len(operands) == 2:
+            node.target = _complex_product
+        elif kind is aten.unsqueeze and isinstance(dim := node.args[1], int):
+            node.args = (node.args[0], dim % node.meta["val"].dim())
+        elif kind is not aten.mul or not isinstance(node.args[1], int | float):
+            raise UnsupportedError(f"{owner_of(node)} computes with complex numbers ({node.name})")
+
+
+def _is_complex(node: fx.Node) -> bool:
+    return isinstance(value := node.meta.get("val"), Tensor) and value.is_complex()
+
+
+def _polar(length: Tensor, angle: Tensor) -> Tensor:
+    return torch.stack([length * angle.cos(), length * angle.sin()], dim=-1)
+
+
+def _complex_product(left: Tensor, right: Tensor) -> Tensor:
+    (a, b), (c, d) = left.unbind(-1), right.unbind(-1)
+    return torch.stack([a * c - b * d, a * d + b * c], dim=-1)
+
+
 def streamline_rotations(graph: fx.Graph) -> None:
     """Inductor would copy both halves of every head."""
     for node in list(graph.nodes):
