@@ -6,6 +6,7 @@ from itertools import product
 import pytest
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from aotload_export import packing, stored
 from aotload_export.errors import ExportError
@@ -42,6 +43,22 @@ def test_one_expert_s_rows_are_read_from_its_own_tensor_alone() -> None:
     gates, ups = (torch.stack([expert(it) for it in numbers]) for numbers in ((0, 1), (2, 3)))
     stored.loaded(torch.cat([gates, ups], dim=1)[1][7:9])
     assert reads == [(3, [slice(1, 3), slice(0, 10)])]
+
+
+def test_a_linear_layer_and_a_table_are_never_read_whole(monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setattr(stored, "PIECE_ELEMENTS", 20)
+    plain, x, sizes = torch.arange(60.0).view(6, 10), torch.ones(1, 3, 10), []
+
+    def read(block: stored.Block) -> Tensor:
+        sizes.append(plain[tuple(block)].numel())
+        return plain[tuple(block)]
+
+    matrix = stored.Stored(plain.shape, read)
+    for bias in (None, torch.ones(6)):
+        assert torch.equal(functional.linear(x, matrix, bias), functional.linear(x, plain, bias))
+    assert torch.equal(functional.embedding(torch.tensor([4, 1]), matrix), plain[[4, 1]])
+    assert torch.equal(matrix, stored.stored(plain))
+    assert max(sizes) == 20
 
 
 @pytest.mark.parametrize(("dtype", "run"), [(torch.bfloat16, 2), (torch.float16, 1)])

@@ -161,7 +161,8 @@ def _view(tensor: Stored, shape: list[int]) -> Stored:
 
 
 def _matmul(x: Tensor, matrix: Tensor) -> Tensor:
-    return torch.cat([loaded(x) @ rows.T for rows in pieces(matrix.T)], dim=1)
+    by_output = _transpose(matrix) if isinstance(matrix, Stored) else matrix.T
+    return torch.cat([loaded(x) @ rows.T for rows in pieces(by_output)], dim=1)
 
 
 def _embedding(table: Stored, indices: Tensor, *_: Any) -> Tensor:
