@@ -41,6 +41,8 @@ impl Scratch {
         let padded = len.saturating_add(CACHE_LINE / 4);
         if self.0.len() < padded {
             self.0.clear();
+            // Growing in few steps, since a context grows by a token at a time.
+            let padded = if padded < MOST_KEPT { padded.next_power_of_two() } else { padded };
             let refused = |_| Error::OutOfMemory(padded.saturating_mul(4));
             self.0.try_reserve_exact(padded).map_err(refused)?;
             self.0.resize(padded, 0.0);

@@ -94,6 +94,9 @@ pub struct Host {
     failure: Cell<Option<Error>>,
     /// Whether a parallel region has failed in this call.
     is_stopped: Cell<bool>,
+    /// Whether the last operator of format 2 had a result so small that the artifact's kernels,
+    /// which work on it next, are quicker on one thread.
+    has_small_result: Cell<bool>,
     /// Set while a container is being created.
     loading: RefCell<Option<Loading>>,
     /// The address ranges that stand in for the container's copies of the weights.
@@ -116,6 +119,7 @@ impl Host {
             system,
             stderr: CapturedStream::new(&system.cxx),
             failure: Cell::new(None),
+            has_small_result: false.into(),
             is_stopped: Cell::new(false),
             loading: RefCell::new(None),
             reservations: RefCell::default(),
@@ -264,6 +268,12 @@ fn with_context<T>(work: impl FnOnce(Context) -> T) -> T {
         Some(host) => work(Context { threads: &host.team, account: &host.account }),
         None => work(Context { threads: &Serial, account: Account::NONE }),
     })
+}
+
+/// Passes on the result of an operator of format 2, noting its size.
+fn sized(result: Tensor) -> Tensor {
+    with_current(|host| host.has_small_result.set(result.numel() <= 16 << 10));
+    result
 }
 
 /// For what only the thread that called into the artifact can do.

@@ -35,6 +35,7 @@ unsafe extern "C" fn parallel(
     // SAFETY: the artifact's own call, whose body is made to run on several threads.
     let body = || unsafe { body(data.load(Ordering::Relaxed)) };
     let outcome = with_host(|host| match host {
+        Some(host) if size == 0 && host.has_small_result.get() => host.team.run_region(1, &body),
         Some(host) if size == 0 => host.team.run_region(host.settings.kernel_threads, &body),
         Some(host) => host.team.run_region(size as usize, &body),
         None => team::Team::new(1).run_region(size.max(1) as usize, &body),

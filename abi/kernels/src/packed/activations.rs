@@ -1,7 +1,5 @@
 //! The rows of a linear layer's input, in the form that its tiles multiply.
 
-use std::array;
-
 use bytemuck::{cast, cast_slice_mut};
 
 use super::{GROUP, Packing};
@@ -81,22 +79,25 @@ dispatch! {
     }
 }
 
+/// The loops are plain, so that they are vectorized.
 #[inline(always)]
 fn convert_group(values: &[f32; GROUP], form: Form, words: &mut [f32]) {
     match form {
         Form::Floats => words.copy_from_slice(values),
         Form::Bytes { weight_offset } => {
-            let (rounded, scale) = round(values);
-            let bytes: [i8; GROUP] = array::from_fn(|at| rounded[at] as i8);
-            cast_slice_mut(&mut words[..GROUP / 4]).copy_from_slice(&bytes);
-            let sum: i32 = rounded.iter().fold(0, |sum, &it| sum.wrapping_add(it));
+            let ((rounded, scale), mut sum) = (round(values), 0i32);
+            let bytes: &mut [i8] = cast_slice_mut(&mut words[..GROUP / 4]);
+            for (byte, value) in bytes.iter_mut().zip(rounded) {
+                (*byte, sum) = (value as i8, sum.wrapping_add(value));
+            }
             words[GROUP / 4..].copy_from_slice(&[scale, cast(sum.wrapping_mul(-weight_offset))]);
         }
         Form::Halves => {
             let (rounded, scale) = round(values);
-            let halves: [i16; GROUP] =
-                array::from_fn(|at| rounded[at & !3 | (at & 1) << 1 | (at & 2) >> 1] as i16);
-            cast_slice_mut(&mut words[..GROUP / 2]).copy_from_slice(&halves);
+            let halves: &mut [[i16; 4]] = cast_slice_mut(&mut words[..GROUP / 2]);
+            for (four, &[a, b, c, d]) in halves.iter_mut().zip(rounded.as_chunks().0) {
+                *four = [a as i16, c as i16, b as i16, d as i16];
+            }
             // The tile reads each weight as the high byte of a half.
             words[GROUP / 2..].copy_from_slice(&[scale / 256.0, 0.0]);
         }
@@ -108,9 +109,15 @@ fn convert_group(values: &[f32; GROUP], form: Form, words: &mut [f32]) {
 fn round(values: &[f32; GROUP]) -> ([i32; GROUP], f32) {
     /// Adding this leaves the nearest integer in the low bits.
     const ROUNDER: f32 = 1.5 * (1u32 << 23) as f32;
-    // As integers, so that it is vectorized and a NaN wins.
-    let largest = f32::from_bits(values.iter().fold(0, |most, it| most.max(it.abs().to_bits())));
+    let (mut largest, mut rounded) = (0, [0; GROUP]);
+    for value in values {
+        // As integers, so that a NaN wins.
+        largest = value.abs().to_bits().max(largest);
+    }
+    let largest = f32::from_bits(largest);
     let factor = if largest > 1e-30 { 127.0 / largest } else { 0.0 };
-    let nearest = |at: usize| (values[at] * factor + ROUNDER).to_bits().wrapping_sub(cast(ROUNDER));
-    (array::from_fn(|at| nearest(at).cast_signed()), largest / 127.0)
+    for (nearest, value) in rounded.iter_mut().zip(values) {
+        *nearest = cast::<f32, i32>(value * factor + ROUNDER).wrapping_sub(cast(ROUNDER));
+    }
+    (rounded, largest / 127.0)
 }

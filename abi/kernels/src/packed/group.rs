@@ -2,9 +2,12 @@
 
 #![expect(clippy::needless_range_loop, reason = "the indices name registers")]
 
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::compiler_fence;
+
 use super::{GROUP, PANEL, SCALE_BYTES};
 use crate::Float;
-use crate::simd::{Integers, Simd};
+use crate::simd::{CACHE_LINE, Integers, Simd, prefetch};
 
 /// `vpdpbusd`, of a sum, unsigned bytes and signed bytes.
 pub(super) trait Vnni<S: Simd>:
@@ -24,19 +27,45 @@ pub(super) struct Group<S, const R: usize, const V: usize> {
     pub simd: S,
     pub rows: [*const f32; R],
     pub blocks: [*const u8; V],
-    /// Where the first vector lies in its panel. The vectors do not straddle panels.
-    pub first_lane: usize,
 }
 
 impl<S: Integers, const R: usize, const V: usize> Group<S, R, V> {
+    #[inline(always)]
+    pub fn advance(&mut self, row_words: usize, block_bytes: usize) {
+        for row in &mut self.rows {
+            *row = row.wrapping_add(row_words);
+        }
+        for block in &mut self.blocks {
+            *block = block.wrapping_add(block_bytes);
+        }
+    }
+
+    /// For a tile that is quicker than memory. Some CPUs do not foresee a new page of it.
+    #[inline(always)]
+    pub fn fetch_soon(&self, block_bytes: usize) {
+        for vector in (0..V).step_by(PANEL / S::LANES) {
+            for line in 0..block_bytes.div_ceil(CACHE_LINE) {
+                prefetch(self.blocks[vector].wrapping_add((12 + line) * CACHE_LINE));
+            }
+        }
+    }
+
     /// A vector's part of the 16 elements at `offset` in its block.
     #[inline(always)]
     unsafe fn weights(&self, vector: usize, float: Float, offset: usize) -> S::Vector {
-        let lane = self.first_lane + vector * S::LANES % PANEL;
+        let lane = vector * S::LANES % PANEL;
+        // Vectors of one panel share a pointer, which saves registers.
+        let block = self.blocks[vector - lane / S::LANES];
         // SAFETY: the caller keeps within the block.
-        unsafe {
-            self.simd.load_unchecked(float, self.blocks[vector].add(offset + lane * float.size()))
-        }
+        unsafe { self.simd.load_unchecked(float, block.add(offset + lane * float.size())) }
+    }
+
+    /// The same for words, in a read that the compiler does not merge with an earlier one.
+    #[inline(always)]
+    unsafe fn weights_again(&self, vector: usize, offset: usize) -> S::Vector {
+        compiler_fence(SeqCst);
+        // SAFETY: the caller keeps within the block.
+        unsafe { self.weights(vector, Float::F32, offset) }
     }
 
     /// The words of a quantized block's step.
@@ -100,7 +129,8 @@ impl<S: Integers, const R: usize, const V: usize> Group<S, R, V> {
                 // SAFETY: see the type.
                 unsafe {
                     for vector in 0..V {
-                        let both = self.weights(vector, Float::F32, 4 * PANEL * pair);
+                        // Read twice, since there is no register to keep it in.
+                        let both = self.weights_again(vector, 4 * PANEL * pair);
                         weights[vector] = match half {
                             0 => simd.words_left_16(both),
                             _ => simd.and(both, simd.splat_word(0xffff_0000)),

@@ -3,17 +3,20 @@
 use std::ops::Range;
 
 use super::activations::{Form, prepare};
-use super::tile::{self, Ahead, Shape, Tile};
+use super::tile::{self, Ahead, Shape, Strip};
 use super::{PANEL, PackedMatrix};
 use crate::pool::{for_each, sized_for};
 use crate::rows::SharedOutput;
 use crate::scratch::Scratch;
+use crate::simd::CACHE_LINE;
 use crate::{Cpu, Error, Isa, Rows};
 
 /// Of one task, so that their inputs stay in the second-level cache.
 const MOST_ROWS: usize = 144;
 /// The weights that all of a task's rows use in turn stay in the first-level cache.
 const CHUNK_BYTES: usize = 20 << 10;
+/// Of one task, so that a thread that is held up delays little.
+const TASK_BYTES: usize = 4 << 20;
 /// A task's columns are a multiple of every tile's.
 const LEAST_COLUMNS: usize = 64;
 
@@ -81,108 +84,111 @@ fn multiply(
         let parts = rows.chunks(rows.len().div_ceil(rows.len().div_ceil(MOST_ROWS)));
         parts.flat_map(move |rows| {
             let threads = pool.threads().div_ceil(products.len());
-            column_ranges(outputs, rows.len(), threads)
-                .map(move |it| (Product { matrix, rows }, it))
+            column_ranges(matrix, rows.len(), threads).map(move |it| (Product { matrix, rows }, it))
         })
     });
-    for_each(pool, tasks, |scratch: &mut Scratch, (product, columns)| {
-        let shape = Shape::for_rows(cpu.isa, packing, product.rows.len());
-        let sums =
-            scratch.take(product.rows.len() * columns.len().next_multiple_of(shape.columns))?;
-        sum(cpu.isa, input, product, (columns.clone(), shape), sums);
-        for (at, &row) in product.rows.iter().enumerate() {
-            let start = row * outputs + columns.start;
-            // SAFETY: tasks differ in their rows or in their columns.
-            let target = unsafe { output.part(start..start + columns.len()) };
-            let strips = sums.chunks_exact(product.rows.len() * shape.columns);
-            for (part, strip) in target.chunks_mut(shape.columns).zip(strips) {
-                copy_short(&strip[at * shape.columns..][..part.len()], part);
-            }
-            if let Some(bias) = bias {
-                target.iter_mut().zip(&bias[columns.clone()]).for_each(|(sum, bias)| *sum += bias);
-            }
+    for_each(pool, tasks, |(), (product, columns)| {
+        // SAFETY: tasks differ in their rows or in their columns.
+        unsafe { sum(cpu.isa, input, product, columns.clone(), &output) };
+        for (&row, bias) in product.rows.iter().zip(bias.iter().cycle()) {
+            // SAFETY: as above.
+            let sums =
+                unsafe { output.part(row * outputs + columns.start..row * outputs + columns.end) };
+            sums.iter_mut().zip(&bias[columns.clone()]).for_each(|(sum, bias)| *sum += bias);
         }
         Ok(())
     })
 }
 
-/// Without a call of `memcpy` for whole panels.
-#[inline(always)]
-fn copy_short(source: &[f32], target: &mut [f32]) {
-    let ((panels, rest), (targets, target_rest)) =
-        (source.as_chunks::<PANEL>(), target.as_chunks_mut::<PANEL>());
-    targets.iter_mut().zip(panels).for_each(|(to, from)| *to = std::hint::black_box(*from));
-    if !rest.is_empty() {
-        target_rest.copy_from_slice(rest);
-    }
-}
-
-/// Long ranges first, which read memory in long runs, and short ones last, so that the threads
-/// end together.
+/// A few rows wait for memory, which is fastest in long runs. Many rows get short ranges last, so
+/// that the threads end together.
 fn column_ranges(
-    outputs: usize,
+    matrix: PackedMatrix,
     rows: usize,
     threads: usize,
 ) -> impl Iterator<Item = Range<usize>> {
-    let longest = ((16 << 10) / rows).max(LEAST_COLUMNS);
-    let mut start = 0;
+    let (outputs, mut start) = (matrix.outputs, 0);
+    let longest = ((16 << 10) / rows).min(TASK_BYTES / matrix.panel_bytes() * PANEL);
     std::iter::from_fn(move || {
-        let share = ((outputs - start) / (threads + threads / 2)).clamp(1, longest);
-        let range = start..outputs.min(start + share.next_multiple_of(LEAST_COLUMNS));
+        let share = if rows <= 4 {
+            outputs.div_ceil(threads)
+        } else {
+            (outputs - start) / (threads + threads / 2)
+        };
+        let range =
+            start..outputs.min(start + share.min(longest).max(1).next_multiple_of(LEAST_COLUMNS));
         start = range.end;
         Some(range).filter(|range| !range.is_empty())
     })
 }
 
-/// Fills `sums` with one strip of all rows after another, each as wide as a tile.
-fn sum(
+/// # Safety
+/// No other thread may use these columns of the product's rows in `output`.
+unsafe fn sum(
     isa: Isa,
-    input: Rows,
+    inputs: Rows,
     Product { matrix, rows }: Product,
-    (columns, shape): (Range<usize>, Shape),
-    sums: &mut [f32],
+    columns: Range<usize>,
+    output: &SharedOutput,
 ) {
-    let mut inputs = [&[][..]; MOST_ROWS];
-    inputs.iter_mut().zip(rows).for_each(|(slot, &row)| *slot = input.row(row));
-    let tile_count = rows.len().div_ceil(shape.rows);
-    let tile_rows = rows.len().div_ceil(tile_count);
-    let (block, panels) = (matrix.packing.block_bytes(), shape.columns.div_ceil(PANEL));
+    let shape = Shape::for_rows(isa, matrix.packing, rows.len());
+    let (tiles, panels) = (rows.len().div_ceil(shape.rows), shape.columns / PANEL);
+    if tiles == 1 && panels > 1 {
+        // Each of a tile's panels goes on with its neighbour. The CPU foresees such long runs.
+        let panel_step = columns.len().div_ceil(shape.columns);
+        for start in (columns.start..).step_by(PANEL).take(panel_step) {
+            let (columns, groups, ahead) =
+                (start..columns.end, 0..matrix.groups(), &mut { Ahead::NOTHING });
+            let strip =
+                Strip { matrix, shape, inputs, rows, columns, panel_step, groups, output, ahead };
+            // SAFETY: the caller's promise.
+            unsafe { tile::multiply(isa, strip) };
+        }
+        return;
+    }
+    let (whole, rest) = rows.split_at(rows.len() / shape.rows * shape.rows);
+    let (block, pitch) = (matrix.packing.block_bytes(), matrix.panel_bytes());
     // A few rows stay cached whole, so the weights are read in their own order.
-    let chunks =
-        if tile_count <= 2 { 1 } else { (panels * matrix.panel_bytes()).div_ceil(CHUNK_BYTES) };
+    let chunks = if tiles <= 2 { 1 } else { (panels * pitch).div_ceil(CHUNK_BYTES) };
     let chunk_len = matrix.groups().div_ceil(chunks);
-    let weights_at = |column: usize, group: usize| {
-        matrix.bytes.as_ptr().wrapping_add(column / PANEL * matrix.panel_bytes() + group * block)
-    };
+    let lines_per_group = (panels * block).div_ceil(tiles * CACHE_LINE);
     for first_group in (0..matrix.groups()).step_by(chunk_len) {
         let groups = first_group..matrix.groups().min(first_group + chunk_len);
-        let strips = sums.chunks_exact_mut(rows.len() * shape.columns);
-        for (column, strip) in columns.clone().step_by(shape.columns).zip(strips) {
-            let next = column + shape.columns;
-            let is_wrapping = next >= columns.end && groups.end < matrix.groups();
-            let next = if is_wrapping {
-                weights_at(columns.start, groups.end)
-            } else {
-                weights_at(next, groups.start)
+        for first_column in columns.clone().step_by(shape.columns) {
+            let (column, group) = match first_column + shape.columns {
+                next if next >= columns.end && groups.end < matrix.groups() => {
+                    (columns.start, groups.end)
+                }
+                next => (next, groups.start),
             };
-            let tiles = inputs[..rows.len()]
-                .chunks(tile_rows)
-                .zip(strip.chunks_mut(tile_rows * shape.columns));
-            for (at, (rows, sums)) in tiles.enumerate() {
-                // Each tile fetches its share of the next strip.
-                let (tiles_per_panel, run) = match chunks {
-                    1 => (tile_count, panels * block),
-                    _ => ((tile_count / panels).max(1), block),
+            let next = matrix.bytes.as_ptr().wrapping_add(column / PANEL * pitch + group * block);
+            let (run_bytes, runs) =
+                if chunks == 1 { (panels * pitch, 0) } else { (chunk_len * block, panels - 1) };
+            let mut ahead = Ahead {
+                next,
+                lines_per_group,
+                end: next.wrapping_add(run_bytes),
+                runs,
+                pitch,
+                run_bytes,
+            };
+            for rows in [whole, rest].into_iter().filter(|it| !it.is_empty()) {
+                let (shape, groups) =
+                    (Shape { rows: shape.rows.min(rows.len()), ..shape }, groups.clone());
+                let columns = first_column..columns.end;
+                let strip = Strip {
+                    matrix,
+                    shape,
+                    inputs,
+                    rows,
+                    columns,
+                    panel_step: 1,
+                    groups,
+                    output,
+                    ahead: &mut ahead,
                 };
-                let bytes_per_group = run.div_ceil(tiles_per_panel);
-                let offset = at / tiles_per_panel * matrix.panel_bytes()
-                    + at % tiles_per_panel * bytes_per_group * groups.len();
-                let ahead = Ahead { start: next.wrapping_add(offset), bytes_per_group };
-                let columns = column..column + shape.columns;
-                tile::multiply(
-                    isa,
-                    Tile { matrix, rows, columns, groups: groups.clone(), sums, ahead },
-                );
+                // SAFETY: the caller's promise.
+                unsafe { tile::multiply(isa, strip) };
             }
         }
     }

@@ -1,20 +1,20 @@
 //! A few rows times a few vectors of outputs, with the sums in registers.
 
+#![expect(clippy::needless_range_loop, reason = "the indices name registers")]
+
 use std::arch::x86_64::*;
-use std::array;
-use std::mem::transmute;
 use std::ops::Range;
+use std::{array, ptr, slice};
 
 use super::activations::Form;
 use super::group::{Group, Vnni};
 use super::{PANEL, PackedMatrix, Packing};
 use crate::matmul::Word;
+use crate::rows::SharedOutput;
 use crate::simd::{
-    Avx2, Avx512, CACHE_LINE, Integers, Level, MAX_LANES, Portable, Support, prefetch_far,
+    Avx2, Avx512, CACHE_LINE, Integers, Level, Portable, Simd, Support, prefetch_far,
 };
-use crate::{Float, Isa};
-
-pub(super) const MOST_ROWS: usize = 6;
+use crate::{Float, Isa, Rows};
 
 /// As many sums as the registers hold.
 #[derive(Clone, Copy)]
@@ -24,185 +24,321 @@ pub(super) struct Shape {
 }
 
 impl Shape {
-    pub fn for_rows(isa: Isa, packing: Packing, rows: usize) -> Self {
-        let most = if packing.is_quantized() { 4 } else { MOST_ROWS };
-        let is_wide = isa.lanes() == MAX_LANES || (rows <= 2 && !packing.is_quantized());
-        Self { rows: most, columns: isa.lanes() * if is_wide { 4 } else { 2 } }
+    /// [`multiply`] has a kernel for each.
+    pub fn for_rows(isa: Isa, packing: Packing, count: usize) -> Self {
+        let most = if packing.is_quantized() { 4 } else { 6 };
+        let (rows, columns) = match isa.level {
+            _ if isa.vnni == Support::Modelled => (2, 16),
+            Level::Portable => (2, 16),
+            // Memory is fastest when several panels are read at once.
+            Level::Avx2(_) if count <= 2 => (2, 64 / count),
+            Level::Avx2(_) => (most, 16),
+            Level::Avx512(_) => (most, 64),
+        };
+        Self { rows: count.div_ceil(count.div_ceil(rows)), columns }
     }
 }
 
-pub(super) struct Tile<'a> {
+/// Tiles of one shape, one below the other.
+pub(super) struct Strip<'a> {
     pub matrix: PackedMatrix<'a>,
-    /// Whole rows, in the packing's [`Form`].
-    pub rows: &'a [&'a [f32]],
-    /// They start on a multiple of their count, and may reach past the matrix.
+    /// Its rows divide those of the strip.
+    pub shape: Shape,
+    /// Whole rows in the packing's [`Form`].
+    pub inputs: Rows<'a>,
+    /// Those of the inputs that are multiplied, which are also those of the output.
+    pub rows: &'a [usize],
+    /// The strip has the first panel of these, and then one in every `panel_step`. It has fewer
+    /// than its shape if they end too soon.
     pub columns: Range<usize>,
+    pub panel_step: usize,
     pub groups: Range<usize>,
-    /// Row after row. Unless the groups are the first, they hold the sums of the earlier ones.
-    pub sums: &'a mut [f32],
+    /// Unless the groups are the first, it holds the sums of the earlier ones.
+    pub output: &'a SharedOutput<'a>,
     /// Weights to fetch from memory meanwhile.
-    pub ahead: Ahead,
+    pub ahead: &'a mut Ahead,
 }
 
-/// Some cache lines for each group. They need not be readable.
-#[derive(Clone, Copy)]
+/// Runs of weights to fetch, a few cache lines with each group. They need not be readable.
 pub(super) struct Ahead {
-    pub start: *const u8,
-    pub bytes_per_group: usize,
+    pub next: *const u8,
+    pub lines_per_group: usize,
+    /// Where this run ends.
+    pub end: *const u8,
+    /// How many more runs there are, and the distance between their ends.
+    pub runs: usize,
+    pub pitch: usize,
+    pub run_bytes: usize,
 }
 
 impl Ahead {
+    pub const NOTHING: Self = Self {
+        next: ptr::null(),
+        lines_per_group: 0,
+        end: ptr::null(),
+        runs: 0,
+        pitch: 0,
+        run_bytes: 0,
+    };
+
     #[inline(always)]
     fn fetch(&mut self) {
-        let end = self.start.wrapping_add(self.bytes_per_group);
-        while self.start < end {
-            prefetch_far(self.start);
-            self.start = self.start.wrapping_add(CACHE_LINE);
-        }
-        self.start = end;
-    }
-}
-
-pub(super) fn multiply(isa: Isa, tile: Tile) {
-    macro_rules! shapes {
-        ($($rows:literal)*) => {
-            match (tile.rows.len(), tile.columns.len() / isa.lanes()) {
-                $(($rows, 2) => on_isa::<$rows, 2>(isa, tile), ($rows, 4) => on_isa::<$rows, 4>(isa, tile),)*
-                _ => unreachable!("`Shape` has no other"),
+        if self.next < self.end {
+            for line in 0..self.lines_per_group {
+                prefetch_far(self.next.wrapping_add(line * CACHE_LINE));
             }
-        };
+            self.next = self.next.wrapping_add(self.lines_per_group * CACHE_LINE);
+        } else if self.runs > 0 {
+            (self.runs, self.end) = (self.runs - 1, self.end.wrapping_add(self.pitch));
+            self.next = self.end.wrapping_sub(self.run_bytes);
+        }
     }
-    shapes!(1 2 3 4 5 6)
 }
 
-fn on_isa<const R: usize, const V: usize>(isa: Isa, tile: Tile) {
-    #[inline(always)]
-    fn without_vnni<S: Integers, const R: usize, const V: usize>(simd: S, tile: Tile) {
-        run::<S, R, V>(simd, tile, None::<fn(S::Vector, S::Vector, S::Vector) -> S::Vector>);
-    }
+/// Calls `$kernel::<R, V>` for the strip's shape.
+macro_rules! for_shape {
+    ($kernel:ident($simd:expr, $strip:expr), $lanes:literal: $($rows:literal $vectors:literal),*) => {
+        match ($strip.shape.rows, $strip.shape.columns / $lanes) {
+            $(($rows, $vectors) => $kernel::<$rows, $vectors>($simd, $strip),)*
+            _ => unreachable!("`Shape` has no other"),
+        }
+    };
+}
 
-    #[target_feature(enable = "avx2,fma,f16c")]
-    fn avx2<const R: usize, const V: usize>(simd: Avx2, tile: Tile) {
-        without_vnni::<_, R, V>(simd, tile);
-    }
-
-    #[target_feature(enable = "avx512f,avx512bw")]
-    fn avx512<const R: usize, const V: usize>(simd: Avx512, tile: Tile) {
-        without_vnni::<_, R, V>(simd, tile);
-    }
-
-    #[target_feature(enable = "avx2,fma,f16c,avxvnni")]
-    fn avx2_vnni<const R: usize, const V: usize>(simd: Avx2, tile: Tile) {
-        let vnni = |sum, unsigned, signed| {
-            // SAFETY: any bits are valid as either type.
-            let [sum, a, b] =
-                unsafe { transmute::<[__m256; 3], [__m256i; 3]>([sum, unsigned, signed]) };
-            _mm256_castsi256_ps(_mm256_dpbusd_avx_epi32(sum, a, b))
-        };
-        run::<_, R, V>(simd, tile, Some(vnni));
-    }
-
-    #[target_feature(enable = "avx512f,avx512bw,avx512vnni")]
-    fn avx512_vnni<const R: usize, const V: usize>(simd: Avx512, tile: Tile) {
-        let vnni = |sum, unsigned, signed| {
-            // SAFETY: any bits are valid as either type.
-            let [sum, a, b] =
-                unsafe { transmute::<[__m512; 3], [__m512i; 3]>([sum, unsigned, signed]) };
-            _mm512_castsi512_ps(_mm512_dpbusd_epi32(sum, a, b))
-        };
-        run::<_, R, V>(simd, tile, Some(vnni));
-    }
-
-    let vnni = if tile.matrix.packing.is_quantized() { isa.vnni } else { Support::Absent };
+/// # Safety
+/// No other thread may use the strip's part of the output.
+pub(super) unsafe fn multiply(isa: Isa, strip: Strip) {
+    let vnni = if strip.matrix.packing.is_quantized() { isa.vnni } else { Support::Absent };
     // SAFETY: a token exists only if the CPU has its features, and so does `Support::Present`.
+    // The caller vouches for the output.
     unsafe {
         match (isa.level, vnni) {
-            (Level::Portable, Support::Absent) => without_vnni::<_, R, V>(Portable, tile),
-            (Level::Portable, _) | (_, Support::Modelled) => modelled::<R>(tile),
-            (Level::Avx2(simd), Support::Absent) => avx2::<R, V>(simd, tile),
-            (Level::Avx2(simd), Support::Present) => avx2_vnni::<R, V>(simd, tile),
-            (Level::Avx512(simd), Support::Absent) => avx512::<R, V>(simd, tile),
-            (Level::Avx512(simd), Support::Present) => avx512_vnni::<R, V>(simd, tile),
+            _ if isa.vnni == Support::Modelled => for_shape!(portable(true, strip), 4: 1 4, 2 4),
+            (Level::Portable, _) => for_shape!(portable(false, strip), 4: 1 4, 2 4),
+            (Level::Avx2(simd), Support::Present) => {
+                for_shape!(avx2_vnni(simd, strip), 8: 1 8, 2 4, 3 2, 4 2, 1 2, 2 2)
+            }
+            (Level::Avx2(simd), _) => {
+                for_shape!(avx2(simd, strip), 8: 1 2, 2 2, 3 2, 4 2, 5 2, 6 2, 1 8, 2 4)
+            }
+            (Level::Avx512(simd), Support::Present) => {
+                for_shape!(avx512_vnni(simd, strip), 16: 1 4, 2 4, 3 4, 4 4)
+            }
+            (Level::Avx512(simd), _) => {
+                for_shape!(avx512(simd, strip), 16: 1 4, 2 4, 3 4, 4 4, 5 4, 6 4)
+            }
         }
     }
 }
 
-/// The path of VNNI in plain Rust, for tests.
-fn modelled<const R: usize>(tile: Tile) {
+/// For tests, plain Rust can stand in for VNNI.
+unsafe fn portable<const R: usize, const V: usize>(models_vnni: bool, strip: Strip) {
     let vnni = |sums: [f32; 4], unsigned: [f32; 4], signed: [f32; 4]| {
         array::from_fn(|lane| Word::I8Quad.model(signed[lane], unsigned[lane], sums[lane]))
     };
-    match tile.columns.len() {
-        8 => run::<_, R, 2>(Portable, tile, Some(vnni)),
-        16 => run::<_, R, 4>(Portable, tile, Some(vnni)),
-        _ => run::<_, R, 16>(Portable, tile, Some(vnni)),
-    }
+    // SAFETY: as for `multiply`.
+    unsafe { any_packing::<_, R, V>(Portable, strip, models_vnni.then_some(vnni)) }
+}
+
+type NoVnni<Vector> = fn(Vector, Vector, Vector) -> Vector;
+
+#[target_feature(enable = "avx2,fma,f16c")]
+unsafe fn avx2<const R: usize, const V: usize>(simd: Avx2, strip: Strip) {
+    // SAFETY: as for `multiply`.
+    unsafe { any_packing::<_, R, V>(simd, strip, None::<NoVnni<__m256>>) }
+}
+
+#[target_feature(enable = "avx512f,avx512bw")]
+unsafe fn avx512<const R: usize, const V: usize>(simd: Avx512, strip: Strip) {
+    // SAFETY: as for `multiply`.
+    unsafe { any_packing::<_, R, V>(simd, strip, None::<NoVnni<__m512>>) }
+}
+
+#[target_feature(enable = "avx2,fma,f16c,avxvnni")]
+unsafe fn avx2_vnni<const R: usize, const V: usize>(simd: Avx2, strip: Strip) {
+    let vnni = |sum, unsigned, signed| {
+        let (unsigned, signed) = (_mm256_castps_si256(unsigned), _mm256_castps_si256(signed));
+        _mm256_castsi256_ps(_mm256_dpbusd_avx_epi32(_mm256_castps_si256(sum), unsigned, signed))
+    };
+    // SAFETY: as for `multiply`.
+    unsafe { quantized::<_, R, V>(simd, strip, Some(vnni)) }
+}
+
+#[target_feature(enable = "avx512f,avx512bw,avx512vnni")]
+unsafe fn avx512_vnni<const R: usize, const V: usize>(simd: Avx512, strip: Strip) {
+    let vnni = |sum, unsigned, signed| {
+        let (unsigned, signed) = (_mm512_castps_si512(unsigned), _mm512_castps_si512(signed));
+        _mm512_castsi512_ps(_mm512_dpbusd_epi32(_mm512_castps_si512(sum), unsigned, signed))
+    };
+    // SAFETY: as for `multiply`.
+    unsafe { quantized::<_, R, V>(simd, strip, Some(vnni)) }
 }
 
 #[inline(always)]
-fn run<S: Integers, const R: usize, const V: usize>(
+unsafe fn any_packing<S: Integers, const R: usize, const V: usize>(
     simd: S,
-    tile: Tile,
+    strip: Strip,
     vnni: Option<impl Vnni<S>>,
 ) {
-    match tile.matrix.packing {
-        Packing::Int8 => run_as::<S, R, V>(simd, Packing::Int8, tile, vnni),
-        Packing::Int4 => run_as::<S, R, V>(simd, Packing::Int4, tile, vnni),
-        _ if vnni.is_some() => unreachable!("floats take the other entry"),
-        Packing::F32 => run_as::<S, R, V>(simd, Packing::F32, tile, vnni),
-        Packing::F16 => run_as::<S, R, V>(simd, Packing::F16, tile, vnni),
-        Packing::Bf16 => run_as::<S, R, V>(simd, Packing::Bf16, tile, vnni),
+    // SAFETY: as for `multiply`.
+    unsafe {
+        match strip.matrix.packing {
+            Packing::F32 => run::<S, R, V>(simd, Packing::F32, strip, vnni),
+            Packing::F16 => run::<S, R, V>(simd, Packing::F16, strip, vnni),
+            Packing::Bf16 => run::<S, R, V>(simd, Packing::Bf16, strip, vnni),
+            _ if const { R <= 4 } => quantized::<S, R, V>(simd, strip, vnni),
+            _ => unreachable!("`Shape` has no other"),
+        }
     }
 }
 
 #[inline(always)]
-fn run_as<S: Integers, const R: usize, const V: usize>(
+unsafe fn quantized<S: Integers, const R: usize, const V: usize>(
+    simd: S,
+    strip: Strip,
+    vnni: Option<impl Vnni<S>>,
+) {
+    // SAFETY: as for `multiply`.
+    unsafe {
+        match strip.matrix.packing {
+            Packing::Int8 => run::<S, R, V>(simd, Packing::Int8, strip, vnni),
+            Packing::Int4 => run::<S, R, V>(simd, Packing::Int4, strip, vnni),
+            _ => unreachable!("floats take another kernel"),
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn run<S: Integers, const R: usize, const V: usize>(
     simd: S,
     packing: Packing,
-    Tile { matrix, rows, columns, groups, sums: stored, mut ahead }: Tile,
+    Strip { matrix, inputs, rows, columns, panel_step, groups, output, ahead, .. }: Strip,
     vnni: Option<impl Vnni<S>>,
 ) {
     let words = Form::of(packing, vnni.is_some()).words();
-    let last_panel = (matrix.outputs - 1) / PANEL;
-    assert!(groups.end <= matrix.groups() && columns.len() == V * S::LANES);
-    assert!(columns.start.is_multiple_of(V * S::LANES) && stored.len() == R * V * S::LANES);
-    let mut group = Group::<S, R, V> {
-        simd,
-        rows: array::from_fn(|row| rows[row][groups.start * words..groups.end * words].as_ptr()),
-        blocks: array::from_fn(|vector| {
-            // Columns past the matrix repeat its last panel, and their sums are not used.
-            let panel = (columns.start / PANEL + vector * S::LANES / PANEL).min(last_panel);
-            let start = panel * matrix.panel_bytes() + groups.start * packing.block_bytes();
-            matrix.bytes[start..].as_ptr()
-        }),
-        first_lane: if V * S::LANES < PANEL { columns.start % PANEL } else { 0 },
-    };
-    let mut sums = [[simd.splat(0.0); V]; R];
-    if groups.start > 0 {
-        for (at, sum) in sums.as_flattened_mut().iter_mut().enumerate() {
-            *sum = simd.load(&stored[at * S::LANES..]);
-        }
+    assert!(
+        groups.end <= matrix.groups()
+            && columns.start < columns.end
+            && columns.end <= matrix.outputs
+    );
+    let (mut blocks, mut offsets) = ([matrix.bytes.as_ptr(); V], [0; V]);
+    for vector in 0..V {
+        let lane = vector * S::LANES;
+        offsets[vector] = lane / PANEL * panel_step * PANEL + lane % PANEL;
+        // Vectors past the end repeat the first panel, and their sums are dropped.
+        let panel = (columns.start
+            + if offsets[vector] < columns.len() { offsets[vector] } else { 0 })
+            / PANEL;
+        blocks[vector] = matrix.bytes
+            [panel * matrix.panel_bytes() + groups.start * packing.block_bytes()..]
+            .as_ptr();
     }
-    for _ in groups {
-        ahead.fetch();
-        // SAFETY: the rows and the panels have this group, as checked above.
-        unsafe {
-            match packing {
-                Packing::F32 => group.add_floats(Float::F32, &mut sums),
-                Packing::F16 => group.add_floats(Float::F16, &mut sums),
-                Packing::Bf16 => group.add_pairs(&mut sums),
-                Packing::Int8 => group.add_scaled(group.int8_dots(vnni), words, &mut sums),
-                Packing::Int4 => group.add_scaled(group.int4_dots(vnni), words, &mut sums),
+    let is_whole = offsets[V - 1] + S::LANES <= columns.len();
+    let mut room = [[simd.splat(0.0); V]; R];
+    let padded = Padded(room.as_mut_ptr().cast());
+    for rows in rows.as_chunks::<R>().0 {
+        let mut group = Group::<S, R, V> { simd, rows: [ptr::null(); R], blocks };
+        let (mut sums, mut stored) = ([[simd.splat(0.0); V]; R], [ptr::null_mut(); R]);
+        for at in 0..R {
+            group.rows[at] =
+                inputs.row(rows[at])[groups.start * words..groups.end * words].as_ptr();
+            let start = rows[at] * matrix.outputs + columns.start;
+            // SAFETY: the caller's promise.
+            stored[at] = unsafe { output.part(start..start + columns.len()) }.as_mut_ptr();
+        }
+        // A tile at the end of the columns works on a copy that has room for all its vectors.
+        let (places, place_offsets) =
+            if is_whole { (stored, offsets) } else { padded.places::<S, R, V>() };
+        if groups.start > 0 {
+            if !is_whole {
+                // SAFETY: each row has the columns.
+                unsafe {
+                    padded.exchange(S::LANES, &stored, &offsets, columns.len(), |stored, own| {
+                        *own = *stored
+                    })
+                };
+            }
+            for at in 0..R {
+                for vector in 0..V {
+                    // SAFETY: each place has a whole vector.
+                    sums[at][vector] = unsafe {
+                        simd.load_unchecked(
+                            Float::F32,
+                            places[at].add(place_offsets[vector]).cast(),
+                        )
+                    };
+                }
             }
         }
-        for row in &mut group.rows {
-            *row = row.wrapping_add(words);
+        for _ in groups.clone() {
+            ahead.fetch();
+            if R <= 2 {
+                group.fetch_soon(packing.block_bytes());
+            }
+            // SAFETY: the rows and the panels have this group, as checked above.
+            unsafe {
+                match packing {
+                    Packing::F32 => group.add_floats(Float::F32, &mut sums),
+                    Packing::F16 => group.add_floats(Float::F16, &mut sums),
+                    Packing::Bf16 => group.add_pairs(&mut sums),
+                    Packing::Int8 => group.add_scaled(group.int8_dots(vnni), words, &mut sums),
+                    Packing::Int4 => group.add_scaled(group.int4_dots(vnni), words, &mut sums),
+                }
+            }
+            group.advance(words, packing.block_bytes());
         }
-        for block in &mut group.blocks {
-            *block = block.wrapping_add(packing.block_bytes());
+        for at in 0..R {
+            for vector in 0..V {
+                // SAFETY: each place has a whole vector, which is ours.
+                let place = unsafe {
+                    slice::from_raw_parts_mut(places[at].add(place_offsets[vector]), S::LANES)
+                };
+                simd.store(sums[at][vector], place);
+            }
+        }
+        if !is_whole {
+            // SAFETY: each row has the columns.
+            unsafe {
+                padded.exchange(S::LANES, &stored, &offsets, columns.len(), |stored, own| {
+                    *stored = *own
+                })
+            };
         }
     }
-    for (at, sum) in sums.as_flattened().iter().enumerate() {
-        simd.store(*sum, &mut stored[at * S::LANES..]);
+}
+
+/// The sums of a tile, row after row.
+struct Padded(*mut f32);
+
+impl Padded {
+    #[inline(always)]
+    fn places<S: Simd, const R: usize, const V: usize>(&self) -> ([*mut f32; R], [usize; V]) {
+        (
+            array::from_fn(|row| self.0.wrapping_add(row * V * S::LANES)),
+            array::from_fn(|it| it * S::LANES),
+        )
+    }
+
+    /// Pairs each sum with its place in the output, if it has one.
+    ///
+    /// # Safety
+    /// Each of `rows` must have `len` elements that no other thread uses.
+    #[cold]
+    #[inline(never)]
+    unsafe fn exchange(
+        &self,
+        lanes: usize,
+        rows: &[*mut f32],
+        offsets: &[usize],
+        len: usize,
+        copy: impl Fn(&mut f32, &mut f32),
+    ) {
+        let vectors = rows.iter().flat_map(|row| offsets.iter().map(move |&offset| (row, offset)));
+        for (at, (row, offset)) in vectors.enumerate() {
+            for lane in 0..lanes.min(len.saturating_sub(offset)) {
+                // SAFETY: the caller's promise, and we have room for a whole tile.
+                unsafe { copy(&mut *row.add(offset + lane), &mut *self.0.add(at * lanes + lane)) };
+            }
+        }
     }
 }

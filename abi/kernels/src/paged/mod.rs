@@ -154,11 +154,11 @@ pub fn paged_attention(
     let job = Job { attention: &attention, output: &output };
     if blocks.len() >= 4 * pool.threads() {
         // The last see the most keys, so they start first.
-        return for_each(pool, blocks.iter().rev(), |scratch: &mut Scratch, block| {
-            let [merged, partials] = scratch.take_parts([attention.partials_len(block); 2])?;
+        return for_each(pool, blocks.iter().rev(), |[sums, scratch]: &mut [Scratch; 2], block| {
+            let [merged, partials] = sums.take_parts([attention.partials_len(block); 2])?;
             job.start(block, merged);
             for segment in block.segments.clone() {
-                attend(cpu.isa, &attention, pages, block, segment, partials);
+                attend(cpu.isa, &attention, pages, (block, segment), partials, scratch)?;
                 job.merge(partials, merged);
             }
             job.finish(block, merged);
@@ -171,14 +171,9 @@ pub fn paged_attention(
         || blocks.iter().flat_map(|block| block.segments.clone().map(move |it| (block, it)));
     let mut scratch = Scratch::default();
     let [merged, all] = scratch.take_parts([len, segments().count().saturating_mul(len)])?;
-    for_each(
-        pool,
-        segments().zip(all.chunks_exact_mut(len)),
-        |(), ((block, segment), partials)| {
-            attend(cpu.isa, &attention, pages, block, segment, partials);
-            Ok(())
-        },
-    )?;
+    for_each(pool, segments().zip(all.chunks_exact_mut(len)), |scratch, (segment, partials)| {
+        attend(cpu.isa, &attention, pages, segment, partials, scratch)
+    })?;
     let mut each = all.chunks_exact(len);
     for block in &blocks {
         let merged = &mut merged[..attention.partials_len(block)];

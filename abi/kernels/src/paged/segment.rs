@@ -2,155 +2,165 @@
 
 #![expect(clippy::needless_range_loop, reason = "the indices name registers")]
 
-use std::array;
 use std::ops::Range;
+use std::ptr;
+
+use bytemuck::cast_slice_mut;
 
 use super::{Block, PAGE_TOKENS, PagedAttention, Pages};
 use crate::math::{exp_of_negative, tanh};
+use crate::scratch::Scratch;
 use crate::simd::{CACHE_LINE, MAX_LANES, Simd, dispatch, prefetch_far};
-use crate::{Float, Isa};
+use crate::{Error, Float, Isa};
 
 /// In keys. Changing it changes the last bits of results.
 pub(super) const SEGMENT: usize = 256;
 
 const MOST_ROWS: usize = 6;
 
+type Scores = [[f32; SEGMENT]; MOST_ROWS];
+
 /// Writes a partial result for each query.
 pub(super) fn attend(
     isa: Isa,
     attention: &PagedAttention,
     pages: Pages,
-    block: &Block,
-    segment: usize,
+    (block, segment): (&Block, usize),
     partials: &mut [f32],
-) {
-    let (count, pitch) = (block.tokens.len() * attention.group(), attention.value_width() + 2);
+    scratch: &mut Scratch,
+) -> Result<(), Error> {
+    let (group, key_width, value_width) =
+        (attention.group(), attention.key_width(), attention.value_width());
+    let (count, start) = (block.tokens.len() * group, segment * SEGMENT);
     let tile_rows = count.div_ceil(count.div_ceil(MOST_ROWS));
-    let mut scores = [[0.0; SEGMENT]; MOST_ROWS];
-    for (at, partials) in partials[..count * pitch].chunks_mut(tile_rows * pitch).enumerate() {
+    let [scores, queries] = scratch.take_parts([MOST_ROWS * SEGMENT, tile_rows * key_width])?;
+    let scores: &mut Scores = &mut cast_slice_mut(scores)[0];
+    let table = &attention.pages_of(block.tokens.start)[start / PAGE_TOKENS..];
+    let mut each = block.tokens.clone().flat_map(|token| {
+        let heads = attention.queries.row(token)[block.kv_head * group * key_width..]
+            .chunks_exact(key_width);
+        let within = |position: usize| position.saturating_sub(start).min(SEGMENT);
+        let Range { start, end } = attention.seen_by(token);
+        heads.take(group).map(move |query| (query, within(start)..within(end)))
+    });
+    for (at, partials) in
+        partials[..count * (value_width + 2)].chunks_mut(tile_rows * (value_width + 2)).enumerate()
+    {
+        let (mut seen, rows) = ([const { 0..0 }; MOST_ROWS], tile_rows.min(count - at * tile_rows));
+        for ((target, range), (query, own)) in
+            queries.chunks_exact_mut(key_width).zip(&mut seen).zip(&mut each)
+        {
+            target.iter_mut().zip(query).for_each(|(scaled, it)| *scaled = it * attention.scale);
+            *range = own;
+        }
+        let positions = seen[0].start..seen[rows - 1].end;
+        if positions.is_empty() {
+            partials.fill(0.0);
+            continue;
+        }
+        let table = &table[..positions.end.div_ceil(PAGE_TOKENS)];
         let tile =
-            Tile { attention, pages, block, first_query: at * tile_rows, start: segment * SEGMENT };
-        attend_tile(isa, tile, &mut scores, partials);
+            Tile { pages, table, head: block.kv_head, rows, key_width, value_width, positions };
+        score(isa, &tile, queries, at == 0, scores);
+        softmax(isa, &tile, &seen[..rows], attention.soft_cap, scores, partials);
+        mix(isa, &tile, scores, partials);
     }
+    Ok(())
 }
 
 /// A few queries of a block, whose sums fit in registers.
-#[derive(Clone, Copy)]
 struct Tile<'a> {
-    attention: &'a PagedAttention<'a>,
     pages: Pages<'a>,
-    block: &'a Block,
-    first_query: usize,
-    /// The segment's first position. All other positions here count from it.
-    start: usize,
+    /// The segment's pages, as far as they are seen.
+    table: &'a [u32],
+    head: usize,
+    rows: usize,
+    key_width: usize,
+    value_width: usize,
+    /// Those that any of the queries sees, counted from the segment's start.
+    positions: Range<usize>,
 }
 
-type Scores = [[f32; SEGMENT]; MOST_ROWS];
+/// Calls a method of the tile with constants for its rows, its vectors and the cache's type.
+macro_rules! shaped {
+    ($tile:ident.$method:ident::<$S:ident>($($argument:expr),*)) => {
+        match $tile.rows {
+            1 => shaped!(@typed $tile.$method::<$S, 1, 4>($($argument),*)),
+            2 => shaped!(@typed $tile.$method::<$S, 2, 4>($($argument),*)),
+            3 => shaped!(@typed $tile.$method::<$S, 3, 4>($($argument),*)),
+            4 if const { $S::LANES == MAX_LANES } => shaped!(@typed $tile.$method::<$S, 4, 4>($($argument),*)),
+            5 if const { $S::LANES == MAX_LANES } => shaped!(@typed $tile.$method::<$S, 5, 4>($($argument),*)),
+            _ if const { $S::LANES == MAX_LANES } => shaped!(@typed $tile.$method::<$S, 6, 4>($($argument),*)),
+            4 => shaped!(@typed $tile.$method::<$S, 4, 2>($($argument),*)),
+            5 => shaped!(@typed $tile.$method::<$S, 5, 2>($($argument),*)),
+            _ => shaped!(@typed $tile.$method::<$S, 6, 2>($($argument),*)),
+        }
+    };
+    (@typed $tile:ident.$method:ident::<$S:ident, $rows:literal, $vectors:literal>($($argument:expr),*)) => {
+        match $tile.pages.float {
+            Float::Bf16 => $tile.$method::<$S, $rows, $vectors>(Float::Bf16, $($argument),*),
+            Float::F16 => $tile.$method::<$S, $rows, $vectors>(Float::F16, $($argument),*),
+            Float::F32 => $tile.$method::<$S, $rows, $vectors>(Float::F32, $($argument),*),
+            Float::I8 => unreachable!("a cache holds floats"),
+        }
+    };
+}
 
 dispatch! {
-    fn attend_tile<S>(simd, tile: Tile, scores: &mut Scores, partials: &mut [f32]) {
-        macro_rules! shapes {
-            ($($rows:literal $vectors:literal),*) => {
-                match (partials.len() / (tile.attention.value_width() + 2), tile.pages.float) {
-                    $(($rows, Float::Bf16) => tile.attend::<S, $rows, $vectors>(simd, Float::Bf16, scores, partials),
-                    ($rows, Float::F16) => tile.attend::<S, $rows, $vectors>(simd, Float::F16, scores, partials),
-                    ($rows, Float::F32) => tile.attend::<S, $rows, $vectors>(simd, Float::F32, scores, partials),)*
-                    _ => unreachable!("a cache holds floats, and `MOST_ROWS` bounds the rows"),
-                }
-            };
-        }
-        if S::LANES == MAX_LANES {
-            shapes!(1 4, 2 4, 3 4, 4 4, 5 4, 6 4)
-        } else {
-            shapes!(1 4, 2 4, 3 4, 4 2, 5 2, 6 2)
-        }
+    fn score<S>(simd, tile: &Tile, queries: &[f32], is_first: bool, scores: &mut Scores) {
+        shaped!(tile.score::<S>(simd, queries, is_first, scores))
     }
 }
 
-impl<'a> Tile<'a> {
+dispatch! {
+    fn mix<S>(simd, tile: &Tile, weights: &Scores, partials: &mut [f32]) {
+        shaped!(tile.mix::<S>(simd, weights, partials))
+    }
+}
+
+impl Tile<'_> {
     #[inline(always)]
-    fn token(self, row: usize) -> usize {
-        self.block.tokens.start + (self.first_query + row) / self.attention.group()
+    fn whole_pages(&self) -> Range<usize> {
+        self.positions.start / PAGE_TOKENS * PAGE_TOKENS..self.table.len() * PAGE_TOKENS
     }
 
-    #[inline(always)]
-    fn query(self, row: usize) -> &'a [f32] {
-        let (group, width) = (self.attention.group(), self.attention.key_width());
-        let head = self.block.kv_head * group + (self.first_query + row) % group;
-        &self.attention.queries.row(self.token(row))[head * width..][..width]
-    }
-
-    #[inline(always)]
-    fn seen_by(self, row: usize) -> Range<usize> {
-        let Range { start, end } = self.attention.seen_by(self.token(row));
-        let within = |position: usize| position.saturating_sub(self.start).min(SEGMENT);
-        within(start)..within(end)
-    }
-
-    #[inline(always)]
-    fn attend<S: Simd, const R: usize, const V: usize>(
-        self,
-        simd: S,
-        float: Float,
-        scores: &mut Scores,
-        partials: &mut [f32],
-    ) {
-        let width = self.attention.value_width();
-        let seen = self.seen_by(0).start..self.seen_by(R - 1).end;
-        if seen.is_empty() {
-            return partials.fill(0.0);
-        }
-        let table = &self.attention.pages_of(self.token(0))[self.start / PAGE_TOKENS..];
-        let table = &table[..seen.end.div_ceil(PAGE_TOKENS)];
-        let whole_pages = seen.start / PAGE_TOKENS * PAGE_TOKENS..table.len() * PAGE_TOKENS;
-        self.score::<S, R, V>(simd, float, table, whole_pages.clone(), scores);
-        for (row, partial) in partials.chunks_exact_mut(width + 2).enumerate() {
-            let totals = softmax(
-                simd,
-                self.attention,
-                &mut scores[row],
-                whole_pages.clone(),
-                self.seen_by(row),
-            );
-            partial[width..].copy_from_slice(&totals);
-        }
-        self.mix::<S, R, V>(simd, float, table, seen, scores, partials);
-    }
-
-    /// Multiplies the queries by the keys at `positions`, which are whole pages.
+    /// Multiplies the queries by the keys of whole pages.
     #[inline(always)]
     fn score<S: Simd, const R: usize, const V: usize>(
-        self,
-        simd: S,
+        &self,
         float: Float,
-        table: &[u32],
-        positions: Range<usize>,
+        simd: S,
+        queries: &[f32],
+        is_first: bool,
         scores: &mut Scores,
     ) {
-        let (head, line) = (self.block.kv_head, PAGE_TOKENS * float.size());
-        let (queries, width) =
-            (array::from_fn(|row| self.query(row).as_ptr()), self.attention.key_width());
+        let &Self { pages, table, head, key_width, .. } = self;
+        let (positions, mut rows) = (self.whole_pages(), [queries.as_ptr(); R]);
+        for row in 0..R {
+            rows[row] = queries[row * key_width..][..key_width].as_ptr();
+        }
         let tile_pages = (V * S::LANES).div_ceil(PAGE_TOKENS);
         for first in positions.clone().step_by(V * S::LANES) {
-            // Vectors past the last page repeat its end.
-            let places: [usize; V] =
-                array::from_fn(|it| (first + it * S::LANES).min(positions.end - S::LANES));
-            let keys = places.map(|at| {
-                self.pages.keys(table[at / PAGE_TOKENS], head)[at % PAGE_TOKENS * float.size()..]
-                    .as_ptr()
-            });
-            if self.first_query == 0 {
-                // Pages lie apart, so the CPU does not foresee them.
-                let pages = table[first / PAGE_TOKENS..].iter();
-                pages.clone().take(tile_pages).for_each(|&it| fetch(self.pages.values(it, head)));
-                pages
-                    .skip(tile_pages)
-                    .take(tile_pages)
-                    .for_each(|&it| fetch(self.pages.keys(it, head)));
+            let (mut places, mut keys) = ([0; V], [ptr::null(); V]);
+            for vector in 0..V {
+                // Vectors past the last page repeat its end.
+                let at = (first + vector * S::LANES).min(positions.end - S::LANES);
+                let page = pages.keys(table[at / PAGE_TOKENS], head);
+                (places[vector], keys[vector]) =
+                    (at, page[at % PAGE_TOKENS * float.size()..].as_ptr());
             }
-            let mut sums = [[simd.splat(0.0); V]; R];
-            // SAFETY: a query has `width` elements, and the keys of a page as many lines.
-            unsafe { accumulate(simd, float, queries, keys, (width, line), &mut sums) };
+            if is_first {
+                // Pages lie apart, so the CPU does not foresee them.
+                for &page in table[first / PAGE_TOKENS..].iter().take(tile_pages) {
+                    fetch(pages.values(page, head));
+                }
+                for &page in table[first / PAGE_TOKENS..].iter().skip(tile_pages).take(tile_pages) {
+                    fetch(pages.keys(page, head));
+                }
+            }
+            let (mut sums, line) = ([[simd.splat(0.0); V]; R], PAGE_TOKENS * float.size());
+            // SAFETY: a query has `key_width` elements, and the keys of a page as many lines.
+            unsafe { accumulate(simd, float, rows, keys, (key_width, line), &mut sums) };
             for row in 0..R {
                 for vector in 0..V {
                     simd.store(sums[row][vector], &mut scores[row][places[vector]..]);
@@ -159,33 +169,41 @@ impl<'a> Tile<'a> {
         }
     }
 
-    /// Sums the values at `positions` by their weights. Later slots of a page are not read,
-    /// since they may hold anything.
+    /// The values of a page, from a position on.
+    #[inline(always)]
+    fn values_from(&self, at: usize, float: Float) -> &[u8] {
+        let page = self.pages.values(self.table[at / PAGE_TOKENS], self.head);
+        &page[at % PAGE_TOKENS * self.value_width * float.size()..]
+    }
+
+    /// Sums the values by their weights. Later slots of a page are not read, since they may hold anything.
     #[inline(always)]
     fn mix<S: Simd, const R: usize, const V: usize>(
-        self,
-        simd: S,
+        &self,
         float: Float,
-        table: &[u32],
-        positions: Range<usize>,
+        simd: S,
         weights: &Scores,
         partials: &mut [f32],
     ) {
-        let (width, size) = (self.attention.value_width(), float.size());
-        let values_from = |at: usize| {
-            &self.pages.values(table[at / PAGE_TOKENS], self.block.kv_head)
-                [at % PAGE_TOKENS * width * size..]
-        };
+        let (width, size, positions) = (self.value_width, float.size(), self.positions.clone());
         let whole = width - width % S::LANES;
+        assert!(positions.end <= SEGMENT);
         for first in (0..whole).step_by(V * S::LANES) {
-            let places: [usize; V] =
-                array::from_fn(|it| (first + it * S::LANES).min(whole - S::LANES));
-            let (mut sums, mut at) = ([[simd.splat(0.0); V]; R], positions.start);
+            let (mut sums, mut places, mut at) =
+                ([[simd.splat(0.0); V]; R], [0; V], positions.start);
+            for vector in 0..V {
+                places[vector] = (first + vector * S::LANES).min(whole - S::LANES);
+            }
             while at < positions.end {
                 let end = positions.end.min((at / PAGE_TOKENS + 1) * PAGE_TOKENS);
-                let rows = array::from_fn(|row| weights[row][at..end].as_ptr());
-                let values = values_from(at).as_ptr();
-                let columns = places.map(|place| values.wrapping_add(place * size));
+                let (mut rows, mut columns) =
+                    ([ptr::null(); R], [self.values_from(at, float).as_ptr(); V]);
+                for row in 0..R {
+                    rows[row] = weights[row].as_ptr().wrapping_add(at);
+                }
+                for vector in 0..V {
+                    columns[vector] = columns[vector].wrapping_add(places[vector] * size);
+                }
                 // SAFETY: the weights and the page have these tokens, and a value has these lanes.
                 unsafe {
                     accumulate(simd, float, rows, columns, (end - at, width * size), &mut sums)
@@ -201,12 +219,20 @@ impl<'a> Tile<'a> {
                 }
             }
         }
-        for element in whole..width {
-            for row in 0..R {
-                let terms = positions
-                    .clone()
-                    .map(|at| weights[row][at] * float.read(&values_from(at)[element * size..]));
-                partials[row * (width + 2) + element] = terms.fold(0.0, |sum, term| sum + term);
+        self.mix_singly(whole..width, weights, partials);
+    }
+
+    /// For the elements that fill no vector.
+    #[inline(never)]
+    fn mix_singly(&self, elements: Range<usize>, weights: &Scores, partials: &mut [f32]) {
+        let float = self.pages.float;
+        for element in elements {
+            for (weights, partial) in
+                weights.iter().zip(partials.chunks_exact_mut(self.value_width + 2))
+            {
+                let value = |at| float.read(&self.values_from(at, float)[element * float.size()..]);
+                partial[element] =
+                    self.positions.clone().fold(0.0, |sum, at| sum + weights[at] * value(at));
             }
         }
     }
@@ -214,7 +240,9 @@ impl<'a> Tile<'a> {
 
 #[inline(always)]
 fn fetch(bytes: &[u8]) {
-    bytes.chunks(CACHE_LINE).for_each(|line| prefetch_far(line.as_ptr()));
+    for line in 0..bytes.len().div_ceil(CACHE_LINE) {
+        prefetch_far(bytes.as_ptr().wrapping_add(line * CACHE_LINE));
+    }
 }
 
 /// # Safety
@@ -228,50 +256,69 @@ unsafe fn accumulate<S: Simd, const R: usize, const V: usize>(
     (steps, pitch): (usize, usize),
     sums: &mut [[S::Vector; V]; R],
 ) {
+    let mut vectors = [simd.splat(0.0); V];
     for step in 0..steps {
-        for vector in 0..V {
-            // SAFETY: the caller's promise.
-            unsafe {
-                let column = simd.load_unchecked(float, columns[vector].add(step * pitch));
-                for row in 0..R {
-                    let factor = simd.splat(rows[row].add(step).read());
-                    sums[row][vector] = simd.mul_add(factor, column, sums[row][vector]);
+        // SAFETY: the caller's promise.
+        unsafe {
+            if R <= V {
+                for vector in 0..V {
+                    let column = simd.load_unchecked(float, columns[vector].add(step * pitch));
+                    for row in 0..R {
+                        let factor = simd.splat(rows[row].add(step).read());
+                        sums[row][vector] = simd.mul_add(factor, column, sums[row][vector]);
+                    }
+                }
+                continue;
+            }
+            // The other way round, so that the shorter side is the one held in registers.
+            for vector in 0..V {
+                vectors[vector] = simd.load_unchecked(float, columns[vector].add(step * pitch));
+            }
+            for row in 0..R {
+                let factor = simd.splat(rows[row].add(step).read());
+                for vector in 0..V {
+                    sums[row][vector] = simd.mul_add(factor, vectors[vector], sums[row][vector]);
                 }
             }
         }
     }
 }
 
-/// Turns the `computed` products into weights, which are 0 outside `seen`. Gives the largest
-/// score and the sum of the weights.
-#[inline(always)]
-fn softmax<S: Simd>(
-    simd: S,
-    attention: &PagedAttention,
-    scores: &mut [f32; SEGMENT],
-    computed: Range<usize>,
-    seen: Range<usize>,
-) -> [f32; 2] {
-    let (scale, mut lanes) = (attention.scale, [0.0; MAX_LANES]);
-    for page in scores[computed.clone()].as_chunks_mut::<PAGE_TOKENS>().0 {
-        *page = match attention.soft_cap {
-            Some(cap) => tanh(page.map(|it| it * (scale / cap))).map(|it| it * cap),
-            None => page.map(|it| it * scale),
-        };
+dispatch! {
+    /// Turns each row's scores into weights, which are 0 where it has not `seen`. Its partial
+    /// result gets the largest score and the sum of the weights.
+    fn softmax<S>(
+        simd,
+        tile: &Tile,
+        seen: &[Range<usize>],
+        soft_cap: Option<f32>,
+        scores: &mut Scores,
+        partials: &mut [f32],
+    ) {
+        let (computed, width, mut lanes) = (tile.whole_pages(), tile.value_width, [0.0; MAX_LANES]);
+        for ((scores, seen), partial) in scores.iter_mut().zip(seen).zip(partials.chunks_exact_mut(width + 2)) {
+            if let Some(cap) = soft_cap {
+                for page in scores[computed.clone()].as_chunks_mut::<PAGE_TOKENS>().0 {
+                    page.iter_mut().for_each(|score| *score /= cap);
+                    *page = tanh(*page);
+                    page.iter_mut().for_each(|score| *score *= cap);
+                }
+            }
+            scores[computed.start..seen.start.min(computed.end)].fill(f32::NEG_INFINITY);
+            scores[seen.end.max(computed.start)..computed.end].fill(f32::NEG_INFINITY);
+            let (scores, mut tops) = (&mut scores[computed.clone()], simd.splat(f32::MIN));
+            for scores in scores.chunks_exact(S::LANES) {
+                tops = simd.max(simd.load(scores), tops);
+            }
+            simd.store(tops, &mut lanes);
+            let top = lanes[..S::LANES].iter().fold(f32::MIN, |top, &it| if it > top { it } else { top });
+            let mut sums = simd.splat(0.0);
+            for scores in scores.chunks_exact_mut(S::LANES) {
+                let weights = exp_of_negative(simd, simd.sub(simd.load(scores), simd.splat(top)));
+                simd.store(weights, scores);
+                sums = simd.add(sums, weights);
+            }
+            partial[width..].copy_from_slice(&[top, simd.sums([sums; 4])[0]]);
+        }
     }
-    scores[computed.start..seen.start.min(computed.end)].fill(f32::NEG_INFINITY);
-    scores[seen.end.max(computed.start)..computed.end].fill(f32::NEG_INFINITY);
-    let (scores, mut tops) = (&mut scores[computed], simd.splat(f32::MIN));
-    for scores in scores.chunks_exact(S::LANES) {
-        tops = simd.max(simd.load(scores), tops);
-    }
-    simd.store(tops, &mut lanes);
-    let top = lanes[..S::LANES].iter().fold(f32::MIN, |top, &it| if it > top { it } else { top });
-    let mut sums = simd.splat(0.0);
-    for scores in scores.chunks_exact_mut(S::LANES) {
-        let weights = exp_of_negative(simd, simd.sub(simd.load(scores), simd.splat(top)));
-        simd.store(weights, scores);
-        sums = simd.add(sums, weights);
-    }
-    [top, simd.sums([sums; 4])[0]]
 }

@@ -20,7 +20,7 @@ use num_complex::{Complex32, Complex64, c64};
 use crate::host::arguments::{
     DimsPointer, List, NewTensor, OptionalTensor, Text, non_negative, set_all,
 };
-use crate::host::{cuda, failure, on_callers_thread, tensors, with_context};
+use crate::host::{cuda, failure, on_callers_thread, sized, tensors, with_context};
 use crate::{DType, Error, Tensor, TensorError};
 
 /// An optional one of torch's codes, such as a type's.
@@ -65,13 +65,13 @@ operators! {
     computing with cx {
         aoti_torch_cpu_aotload_linear(
             input: &Tensor, weights: &Tensor, bias: OptionalTensor, outputs: i64, out: NewTensor
-        ) = out.set(decoder::linear(cx, input, weights, bias.copied().flatten(), non_negative(outputs)?)?);
+        ) = out.set(sized(decoder::linear(cx, input, weights, bias.copied().flatten(), non_negative(outputs)?)?));
         aoti_torch_cpu_aotload_expert_linear(
             input: &Tensor, weights: &Tensor, experts: &Tensor, outputs: i64, out: NewTensor
-        ) = out.set(decoder::expert_linear(cx, input, weights, experts, non_negative(outputs)?)?);
+        ) = out.set(sized(decoder::expert_linear(cx, input, weights, experts, non_negative(outputs)?)?));
         aoti_torch_cpu_aotload_embedding(
             weights: &Tensor, indices: &Tensor, count: i64, width: i64, out: NewTensor
-        ) = out.set(decoder::embedding(cx, weights, indices, [non_negative(count)?, non_negative(width)?])?);
+        ) = out.set(sized(decoder::embedding(cx, weights, indices, [non_negative(count)?, non_negative(width)?])?));
 
         aoti_torch_cpu__weight_int8pack_mm(
             left: &Tensor, weights: &Tensor, scales: &Tensor, out: NewTensor
