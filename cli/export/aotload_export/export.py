@@ -115,6 +115,10 @@ def _compile(module: Exportable, code: Path, metadata: dict[str, str]) -> Consta
         except RuntimeError as error:
             problem = f"torch {torch.__version__} cannot compile the model: {summary(error)}"
             raise ExportError(problem) from error
+    with ZipFile(code) as package:
+        sources = [package.read(it) for it in package.namelist() if it.endswith(".cpp")]
+    if any(b"aoti_torch_proxy_executor_call_function(" in it for it in sources):
+        raise ExportError("the model has an operator that AOTInductor leaves to libtorch")
     return constants
 
 

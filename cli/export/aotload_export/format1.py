@@ -133,7 +133,7 @@ class _Call:
 
     def expert_linear(self, name: str, x: Tensor, experts: Tensor) -> Tensor:
         """Inductor makes this one loop, which reads the chosen matrices where they lie."""
-        return (self._plain(name)[experts].float() * x[:, None]).sum(2)
+        return torch.sum(self._plain(name)[experts].float() * x[:, None], 2)
 
     def attention(
         self, layer: int, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None

@@ -84,7 +84,7 @@ class Recorder:
                 raise UnsupportedError("its attention mask is not causal, with or without a window")
 
     def _mask(self, mask_function: Any, config: Any, local_size: int = 0, **_: Any) -> Tensor:
-        is_chunked = local_size == getattr(config, "attention_chunk_size", None)
+        is_chunked = bool(local_size) and local_size == getattr(config, "attention_chunk_size", None)
         token = torch.zeros(1, 1, 1, 1)
         self._masks.append(_Mask(token, mask_function, local_size or 0, is_chunked))
         return token
@@ -156,4 +156,4 @@ def _experts(module: Any, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
     y = project("down_proj", hidden)
     if getattr(module, "has_post_expert_norm", False):
         y = module._apply_post_expert_norm(y, experts)
-    return (y.unflatten(0, (-1, chosen.shape[1])) * shares[..., None]).sum(1)
+    return torch.sum(y.unflatten(0, (-1, chosen.shape[1])) * shares[..., None], 1)

@@ -82,15 +82,14 @@ class _Rewriter:
 
     def run(self) -> None:
         self._fold_views()
-        routers, done = self._routers(), set()
+        routers = self._routers()
         for node in list(self.graph.nodes):
-            if node in done:
+            if node._erased:  # it has joined an earlier projection
                 continue
             with self.graph.inserting_before(node):
                 if self._as_linear(node):
                     group = [node] if node in routers else self._siblings(node, routers)
                     self._linear(group, is_exact=node in routers)
-                    done.update(group)
                 else:
                     self._other(node)
         self.graph.eliminate_dead_code()
@@ -113,13 +112,11 @@ class _Rewriter:
 
     def _as_linear(self, node: Any) -> tuple[fx.Node, str, Tensor, Any] | None:
         """Its input, its matrix's name and [outputs, inputs], and its bias."""
-        kind = kind_of(node)
-        if kind is aten.linear:
-            x, weight, bias = (*node.args, None)[:3]
+        kind, padded = kind_of(node), [*node.args, node.kwargs.get("bias")]
+        if kind in (aten.linear, aten.matmul, aten.mm):
+            x, weight, bias = padded[:3]
         elif kind is aten.addmm and not node.kwargs:
             bias, x, weight = node.args
-        elif kind in (aten.matmul, aten.mm):
-            x, weight, bias = (*node.args, None)
         else:
             return None
         if weight not in self.known or (bias is not None and bias not in self.known):
@@ -208,6 +205,7 @@ class _Rewriter:
         joined = "_".join([first, *(it.rpartition(".")[2] for it in others)])
         name = self._name(("matrix", *sources), joined)
         matrix = self.matrices.setdefault(name, Matrix(parts))
+        self._name(("packed", name), f"{name}.weight")  # so that no constant takes it
         if is_exact:
             matrix.role = "exact"
         elif matrix.outputs >= self.vocabulary and not others and self._is_outermost(sources[0]):
