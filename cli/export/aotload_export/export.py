@@ -16,6 +16,7 @@ from torch import Tensor
 
 from . import description
 from .artifact import Constants, weights_left_out, write_package
+from .calibration import calibrate
 from .checkpoint import Checkpoint
 from .errors import ExportError, summary, warn
 from .format1 import Format1
@@ -42,7 +43,12 @@ def export(
     quiet_output: bool = False,
 ) -> None:
     _check_machine(torch.device(device), format)
-    with replacing(output) as target, tempfile.TemporaryDirectory(prefix="aotload-") as scratch:
+    with (
+        replacing(output) as target,
+        tempfile.TemporaryDirectory(prefix="aotload-") as scratch,
+        # It can take gigabytes, and the temporary folder may be in memory.
+        tempfile.TemporaryFile(dir=output.resolve().parent) as spool,
+    ):
         print(f"1/3 reading {model}", file=sys.stderr)
         checkpoint = Checkpoint(model, revision)
         files = description.attachments(checkpoint)
@@ -54,6 +60,10 @@ def export(
             module = Format1(graph, DTYPES[dtype], quantize, torch.device(device), context)
         else:
             module = Format2(graph, DTYPES[dtype], quantize)
+            if quantize == "int4":
+                tokenizer = checkpoint.folder if files.keys() & description.TOKENIZERS else None
+                rounded = calibrate(graph, tokenizer, spool, "1/3 rounding to int4")
+                module.deferred |= {f"{name}.weight": it for name, it in rounded.items()}
         metadata = description.metadata(model, format, graph, context, dtype, quantize)
         code = Path(scratch) / "model.pt2"
         with step(f"2/3 compiling with torch {torch.__version__}, which takes minutes"):
