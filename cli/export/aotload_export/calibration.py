@@ -39,23 +39,23 @@ def calibrate(
     """Packed matrices by name, which lie in `spool`. Those left out have no one input to fit."""
     survey = _Survey(graph)
     count = min(TOKENS, ACTIVATION_ELEMENTS // survey.widest)
-    tokens = _sequences(graph, tokenizer, count)
+    length = min([SEQUENCE_TOKENS, *graph.limits.values()])
+    tokens = _sequences(tokenizer, survey.vocabulary, max(count // length, 1), length)
     rounding = _Rounding(graph, tokens, survey, spool)
     with step(title, lambda: f"{rounding.done / max(rounding.total, 1):.0%}, "):
         rounding.run()
     return {name: partial(_read, spool, span) for name, span in rounding.spans.items()}
 
 
-def _sequences(graph: Graph, tokenizer: Path | None, count: int) -> Tensor:
-    """[sequences, length], of at most `count` tokens if that makes one sequence."""
-    length = min([SEQUENCE_TOKENS, *graph.limits.values()])
+def _sequences(tokenizer: Path | None, vocabulary: int, most: int, length: int) -> Tensor:
+    """[at most `most`, `length`]."""
     start, text = _tokenize(tokenizer) if tokenizer else ([], [])
-    start, text = ([it for it in ids if it < graph.vocabulary] for ids in (start, text))
-    own, most = length - len(start), max(count // length, 1)
+    start, text = ([it for it in ids if it < vocabulary] for ids in (start, text))
+    own = length - len(start)
     if not 0 < own <= len(text):
         warn("with no tokenizer that fits the model, int4 is fitted to random tokens and loses more")
         generator = torch.Generator().manual_seed(0)
-        return torch.randint(graph.vocabulary, (most, length), generator=generator)
+        return torch.randint(vocabulary, (most, length), generator=generator)
     ends = range(own, len(text) + 1, own)[:most]
     return torch.tensor([start + text[end - own : end] for end in ends])
 
@@ -101,13 +101,20 @@ class _Survey(_Twice):
 
     def __init__(self, graph: Graph) -> None:
         length = min([3, *graph.limits.values()])
-        super().__init__(graph, torch.arange(length)[None] * (graph.vocabulary // length))
+        super().__init__(graph, torch.arange(length).flip(0)[None])
+        #: The tokens that have an embedding.
+        self.vocabulary = graph.vocabulary
         self.uses: Counter[str] = Counter()
         #: Matrices that are used once, on the first copy's rows and then the second's.
         self.paired: set[str] = set()
         #: The most elements that a token has in an input or an output.
         self.widest = 1
         self.run()
+
+    def embedding(self, name: str, indices: Tensor) -> Tensor:
+        if indices.equal(self.tokens):
+            self.vocabulary = min(self.vocabulary, self.graph.matrices[name].outputs)
+        return super().embedding(name, indices)
 
     def linear(self, name: str, x: Tensor, bias: Tensor | None) -> Tensor:
         matrix, half = self.graph.matrices[name], len(x) // 2
