@@ -53,7 +53,9 @@ def _sequences(tokenizer: Path | None, vocabulary: int, most: int, length: int) 
     start, text = ([it for it in ids if it < vocabulary] for ids in (start, text))
     own = length - len(start)
     if not 0 < own <= len(text):
-        warn("with no tokenizer that fits the model, int4 is fitted to random tokens and loses more")
+        warn(
+            "with no tokenizer that fits the model, int4 is fitted to random tokens and loses more"
+        )
         generator = torch.Generator().manual_seed(0)
         return torch.randint(vocabulary, (most, length), generator=generator)
     ends = range(own, len(text) + 1, own)[:most]
@@ -168,7 +170,9 @@ class _Rounding(_Twice):
     def _round(self, name: str, matrix: Matrix, x: Tensor) -> Tensor:
         """Adds it to the spool, and gives the outputs of both copies."""
         if not x.norm().isfinite():
-            raise ExportError(f"the inputs of {name} overflow or are NaN; check the model's weights")
+            raise ExportError(
+                f"the inputs of {name} overflow or are NaN; check the model's weights"
+            )
         half, y = len(x) // 2, x.new_empty(len(x), matrix.outputs)
         exact, drifted = x[:half], x[half:]
         rounder, drift = Rounder(_in_whole_groups(drifted)), exact - drifted

@@ -62,12 +62,12 @@ class Rounder:
         integers = torch.empty(weights.shape, dtype=torch.int8)
         scales = torch.empty(weights.shape[:2], dtype=torch.float16)
         for group in self._groups:
-            original = weights[:, group.index, group.order].T.contiguous()
+            original = weights[:, group.index].contiguous().T.contiguous()[group.order]
             wanted = original.addmm(group.gain, errors)
             scale = _best_scales(wanted, group.importance)
             rounded = _round_columns(wanted / scale.where(scale != 0, torch.inf), group.feedback)
             errors.addmm_(group.inputs, original.sub_(rounded * scale))
-            integers[:, group.index, group.order] = rounded.T.char()
+            integers[:, group.index] = rounded[group.order.argsort()].T.contiguous().char()
             scales[:, group.index] = scale
         return integers.flatten(1), scales, errors.mul_(self._sizes)
 
