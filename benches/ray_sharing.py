@@ -54,13 +54,14 @@ def main() -> int:
     if example.returncode or not fullest:
         sys.exit("the example failed, or ended before it was measured")
 
-    model, agreed = aotload.load(artifact, threads=1), 0
-    for row in rows:
-        tokens = numpy.array([row["prompt"]], numpy.int32)
-        logits = model(tokens, numpy.arange(tokens.size, dtype=numpy.int32))
-        agreed += logits[0, -1].argmax() == row["next"]
+    engine = aotload.Engine(artifact, threads=1)
+    alone = {
+        prompt: engine.generate(prompt, max_new_tokens=8, temperature=0).text
+        for prompt in {row["prompt"] for row in rows}
+    }
+    agreed = sum(row["text"] == alone[row["prompt"]] for row in rows)
     resident, physical, private = numpy.sum(fullest, axis=0) / MIB
-    weights = model.report.weight_bytes / MIB
+    weights = aotload.load(artifact).report.weight_bytes / MIB
     print(f"{len(fullest)} workers, and {weights:.0f} MiB of weights")
     print(f"MiB in all: {resident:.0f} resident, {physical:.0f} physical, {private:.0f} private")
     print(f"{agreed} of {len(rows)} results are those of a single process")

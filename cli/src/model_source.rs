@@ -35,7 +35,7 @@ impl Source {
     }
 
     /// Of `aotload export`, which takes no artifact. So it can take an old name with no owner, such
-    /// as `gpt2`, and one whose owner is a folder here, unless that folder holds checkpoints.
+    /// as `gpt2`, and one whose owner is a folder here.
     pub fn to_export(model: &str) -> Result<Self> {
         let path = Path::new(model);
         if path.is_dir() {
@@ -43,8 +43,7 @@ impl Source {
             return Ok(Self::Folder(model.into()));
         }
         ensure!(!path.exists(), "{model} is a file; give the folder with the model's config.json");
-        let siblings = path.parent().into_iter().flat_map(children);
-        Self::named(path, !has_file_kind(path) && !siblings.into_iter().any(|it| has_config(&it)))
+        Self::named(path, !has_file_kind(path))
     }
 
     fn folder(path: &Path) -> Result<Self> {

@@ -221,3 +221,14 @@ fn torchs_own_loader_is_measured_beside_ours() {
         assert!(median(torchs, "decode_tokens_per_second") > 0.0);
     }
 }
+
+#[test]
+fn only_format_2_runs_several_sequences() {
+    let bench =
+        |name| command::aotload("bench", &fixtures::path(name), "--sequences 1,3 --samples 1");
+    let results = &command::json(&mut bench(PAGED))["results"];
+    assert_eq!([&results[0]["sequences"], &results[1]["sequences"]], [1, 3]);
+    assert!(results[1]["metrics"]["decode_tokens_per_second"]["median"].as_f64() > Some(0.0));
+    let refused = bench(EXPORTED).output().unwrap();
+    assert!(String::from_utf8_lossy(&refused.stderr).contains("only a package of format 2"));
+}

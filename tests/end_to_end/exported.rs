@@ -37,10 +37,10 @@ fn it_brings_its_tokenizer_also_when_zipped_again_or_unzipped() {
 #[test]
 fn a_later_format_is_refused() {
     let mut bytes = read(EXPORTED);
-    replace(&mut bytes, r#""aotload.format_version": "1""#, r#""aotload.format_version": "2""#);
+    replace(&mut bytes, r#""aotload.format_version": "1""#, r#""aotload.format_version": "3""#);
     assert_refused(
         &mut generate(&scratch("m.pt2", bytes).path, ""),
-        &["format 2", "install a later aotload"],
+        &["format 3", "install a later aotload"],
     );
 }
 

@@ -24,6 +24,7 @@ pub const WEIGHTLESS: &str = "artifacts/2.6-weightless.so";
 pub const WEIGHTLESS_FOLDED: &str = "artifacts/2.8-weightless-folded.so";
 /// What `aotload export` writes, with the demo's tokenizer.
 pub const EXPORTED: &str = "artifacts/2.16-format-1.pt2";
+pub const PAGED: &str = "artifacts/2.16-format-2.pt2";
 pub const LANGUAGE_MODELS: [&str; 6] = [DEMO, STATIC, MISALIGNED, APPENDED, DYNAMIC, BIASED];
 
 /// Of every language model but the demo.

@@ -355,3 +355,21 @@ fn each_of_32_clients_gets_the_answer_that_it_would_get_alone_and_memory_stays_f
     assert!(private[7] - private[1] < 1e6);
     assert!(server.metric(r#"tokens_total{kind="cached"}"#) > 0.0);
 }
+
+#[test]
+fn format_2_answers_side_by_side_as_it_does_alone_and_keeps_each_clients_pages() {
+    let server = Server::of(&fixtures::path(PAGED), "--parallel 3");
+    let body = |client: u32| {
+        let prompt = Vec::from_iter(100 * client..100 * client + 40);
+        json!({"prompt": prompt, "seed": client, "temperature": 1, "max_tokens": 150})
+    };
+    let sent =
+        Vec::from_iter((0..5).map(|client| server.send(TEXT, "", &body(client).to_string())));
+    let together = Vec::from_iter(sent.into_iter().map(response));
+    for (client, (status, text)) in (0..).zip(together) {
+        let (crowded, alone) =
+            (serde_json::from_str::<Value>(&text).unwrap(), server.post(TEXT, &body(client)).1);
+        assert_eq!((status, &crowded["choices"]), (200, &alone["choices"]));
+        assert_eq!(alone["usage"]["prompt_tokens_details"]["cached_tokens"], 32);
+    }
+}

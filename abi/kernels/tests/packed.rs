@@ -11,7 +11,7 @@ use rand::prelude::*;
 const PACKINGS: [Packing; 5] =
     [Packing::F32, Packing::F16, Packing::Bf16, Packing::Int8, Packing::Int4];
 
-/// Random weights, packed by the words of docs/package-format.md, and their values.
+/// Random weights, packed by the words of docs/export.md, and their values.
 fn random_matrix(
     rng: &mut StdRng,
     packing: Packing,

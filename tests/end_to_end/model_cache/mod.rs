@@ -138,8 +138,7 @@ fn an_artifact_is_never_exported() {
 fn a_mistyped_path_is_not_taken_for_a_name() {
     let machine = Machine::new();
     machine.write("us/other/config.json", "{}");
-    for path in ["us/tiny", "./a/b", "../a", "/absent/a", "a/b/c", "a/b/", "a/b.pt2", "b.so", "~/a"]
-    {
+    for path in ["./a/b", "../a", "/absent/a", "a/b/c", "a/b/", "a/b.pt2", "b.so", "~/a"] {
         assert_refused(&mut machine.generate(path), &[path, "No such file"]);
         assert_refused(&mut machine.aotload(&format!("export {path} -o m.pt2")), &["No such file"]);
     }
@@ -147,6 +146,8 @@ fn a_mistyped_path_is_not_taken_for_a_name() {
     assert_refused(&mut machine.generate("us/tiny"), &["write hf://us/tiny"]);
     assert!(machine.hub.requests().is_empty());
     succeed(&mut machine.generate("hf://us/tiny"));
+    // As it was released, `export` takes it for a name.
+    succeed(&mut machine.aotload("export us/tiny -o m.pt2"));
 }
 
 #[test]

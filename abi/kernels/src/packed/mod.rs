@@ -19,7 +19,7 @@ const GROUP: usize = 32;
 /// A quantized block starts with an `f16` scale for each output.
 const SCALE_BYTES: usize = 2 * PANEL;
 
-/// How the weights of one panel and one group are stored. `docs/package-format.md` has each layout.
+/// How the weights of one panel and one group are stored. `docs/export.md` has each layout.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[expect(missing_docs)]
 pub enum Packing {
