@@ -37,7 +37,7 @@ pub use matmul::{Matmul, integer_matmul, matmul};
 pub use packed::{PackedMatrix, Packing, expert_linear, linear};
 pub use paged::{PAGE_TOKENS, PagedAttention, PagedCache, paged_attention};
 pub use pool::{Serial, ThreadPool};
-pub use rows::Rows;
+pub use rows::{Heads, Rows};
 pub use scratch::release_scratch;
 pub use simd::Isa;
 

@@ -31,6 +31,35 @@ impl<'a> Rows<'a> {
     }
 }
 
+/// The heads of some tokens, each of which is dense.
+#[derive(Clone, Copy)]
+pub struct Heads<'a> {
+    values: &'a [f32],
+    pub(crate) tokens: usize,
+    pub(crate) heads: usize,
+    pub(crate) width: usize,
+    pitches: [usize; 2],
+}
+
+impl<'a> Heads<'a> {
+    /// Checks that `[tokens, heads, width]` lie in `values`. The pitches are those of the first two.
+    pub fn new(values: &'a [f32], shape: [usize; 3], pitches: [usize; 2]) -> Result<Self, Error> {
+        let [tokens, heads, width] = shape;
+        let last = |at: usize| shape[at].saturating_sub(1).saturating_mul(pitches[at]);
+        if shape.contains(&0)
+            || last(0).saturating_add(last(1)).saturating_add(width) > values.len()
+        {
+            return Err(Error::Shapes(vec![[tokens, heads, width, values.len()]]));
+        }
+        Ok(Self { values, tokens, heads, width, pitches })
+    }
+
+    #[inline(always)]
+    pub(crate) fn head(self, token: usize, head: usize) -> &'a [f32] {
+        &self.values[token * self.pitches[0] + head * self.pitches[1]..][..self.width]
+    }
+}
+
 /// An output whose parts are written by different threads.
 pub(crate) struct SharedOutput<'a> {
     start: *mut f32,

@@ -4,7 +4,7 @@
 mod common;
 
 use aotload_kernels::paged_attention;
-use aotload_kernels::{Cpu, Error, Float, Isa, PAGE_TOKENS, PagedAttention, PagedCache, Rows};
+use aotload_kernels::{Cpu, Error, Float, Heads, Isa, PAGE_TOKENS, PagedAttention, PagedCache};
 use common::{FLOATS, Threads};
 use rand::prelude::*;
 
@@ -66,14 +66,13 @@ impl Layer {
         bytes: &mut [u8],
     ) -> Result<Vec<f32>, Error> {
         let ([positions, sequences, page_table], [q, k, v]) = (places, self.lens());
-        let rows =
-            |start: usize, width| Rows::new(&tokens[start..], [positions.len(), width], q + k + v);
+        let heads = |start: usize, heads, width| {
+            Heads::new(&tokens[start..], [positions.len(), heads, width], [q + k + v, width])
+        };
         let attention = PagedAttention {
-            queries: rows(0, q)?,
-            keys: rows(q, k)?,
-            values: rows(q + k, v)?,
-            heads: self.heads,
-            kv_heads: self.kv_heads,
+            queries: heads(0, self.heads, self.widths[0])?,
+            keys: heads(q, self.kv_heads, self.widths[0])?,
+            values: heads(q + k, self.kv_heads, self.widths[1])?,
             sinks: self.sinks.as_deref(),
             positions,
             sequences,

@@ -17,8 +17,7 @@ const MOST_ROWS: usize = 144;
 const CHUNK_BYTES: usize = 20 << 10;
 /// Of one task, so that a thread that is held up delays little.
 const TASK_BYTES: usize = 4 << 20;
-/// A task's columns are a multiple of every tile's.
-const LEAST_COLUMNS: usize = 64;
+const LEAST_COLUMNS: usize = 2 * PANEL;
 
 /// `output = input × matrixᵀ + bias`, row-major.
 pub fn linear(
@@ -84,7 +83,12 @@ fn multiply(
         let parts = rows.chunks(rows.len().div_ceil(rows.len().div_ceil(MOST_ROWS)));
         parts.flat_map(move |rows| {
             let threads = pool.threads().div_ceil(products.len());
-            column_ranges(matrix, rows.len(), threads).map(move |it| (Product { matrix, rows }, it))
+            column_ranges(
+                matrix,
+                (rows.len(), Shape::for_rows(cpu.isa, packing, rows.len()).columns),
+                threads,
+            )
+            .map(move |it| (Product { matrix, rows }, it))
         })
     });
     for_each(pool, tasks, |(), (product, columns)| {
@@ -104,19 +108,18 @@ fn multiply(
 /// that the threads end together.
 fn column_ranges(
     matrix: PackedMatrix,
-    rows: usize,
+    (rows, tile_columns): (usize, usize),
     threads: usize,
 ) -> impl Iterator<Item = Range<usize>> {
     let (outputs, mut start) = (matrix.outputs, 0);
     let longest = ((16 << 10) / rows).min(TASK_BYTES / matrix.panel_bytes() * PANEL);
     std::iter::from_fn(move || {
-        let share = if rows <= 4 {
-            outputs.div_ceil(threads)
-        } else {
-            (outputs - start) / (threads + threads / 2)
+        let (share, unit) = match rows {
+            ..=4 => (outputs.div_ceil(threads), PANEL),
+            _ => ((outputs - start) / (threads + threads / 2), tile_columns),
         };
-        let range =
-            start..outputs.min(start + share.min(longest).max(1).next_multiple_of(LEAST_COLUMNS));
+        let range = start
+            ..outputs.min(start + share.min(longest).max(LEAST_COLUMNS).next_multiple_of(unit));
         start = range.end;
         Some(range).filter(|range| !range.is_empty())
     })

@@ -49,6 +49,11 @@ pub(super) struct Pages<'a> {
 }
 
 impl<'a> Pages<'a> {
+    #[inline(always)]
+    pub fn distance(self, from: u32, to: u32) -> isize {
+        (to as isize - from as isize) * self.layout.page_bytes as isize
+    }
+
     /// `[width, token]`
     #[inline(always)]
     pub fn keys(self, page: u32, head: usize) -> &'a [u8] {
@@ -74,16 +79,18 @@ impl<'a> PagedCache<'a> {
 
     /// `attention` has been checked.
     pub(super) fn store(self, isa: Isa, attention: &PagedAttention) -> Result<Pages<'a>, Error> {
-        let (elements, step) =
-            (attention.keys.width + attention.values.width, PAGE_TOKENS * self.float.size());
+        let (elements, step) = (
+            attention.keys.heads.saturating_mul(attention.keys.width + attention.values.width),
+            PAGE_TOKENS * self.float.size(),
+        );
         if self.offset.saturating_add(elements) > self.token_elements {
             return Err(Error::Shapes(vec![[self.offset, elements, self.token_elements, 1]]));
         }
         let layout = Layout {
             page_bytes: self.page_bytes(),
             layer_start: self.offset.saturating_mul(step),
-            key_bytes: attention.key_width() * step,
-            value_bytes: attention.value_width() * step,
+            key_bytes: attention.keys.width * step,
+            value_bytes: attention.values.width * step,
         };
         store(isa, attention, self.float, layout, self.bytes);
         Ok(Pages { bytes: self.bytes, float: self.float, layout })
@@ -92,13 +99,12 @@ impl<'a> PagedCache<'a> {
 
 dispatch! {
     fn store<S>(simd, attention: &PagedAttention, float: Float, layout: Layout, bytes: &mut [u8]) {
-        let (key_width, value_width) = (attention.key_width(), attention.value_width());
+        let value_width = attention.values.width;
         specialize!(float = float => for (token, &position) in attention.positions.iter().enumerate() {
             let (size, slot) = (float.size(), position as usize % PAGE_TOKENS);
             let page = attention.pages_of(token)[position as usize / PAGE_TOKENS];
-            let keys = attention.keys.row(token).chunks_exact(key_width);
-            let values = attention.values.row(token).chunks_exact(value_width);
-            for (head, (key, value)) in keys.zip(values).enumerate() {
+            for head in 0..attention.keys.heads {
+                let (key, value) = (attention.keys.head(token, head), attention.values.head(token, head));
                 let (all_keys, all_values) = bytes[layout.keys(page, head)..].split_at_mut(layout.key_bytes);
                 for (&element, line) in key.iter().zip(all_keys.chunks_exact_mut(PAGE_TOKENS * size)) {
                     float.write(element, &mut line[slot * size..]);

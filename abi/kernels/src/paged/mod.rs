@@ -16,7 +16,7 @@ use segment::{SEGMENT, attend};
 use crate::pool::{for_each, sized_for};
 use crate::rows::SharedOutput;
 use crate::scratch::Scratch;
-use crate::{Cpu, Error, Rows};
+use crate::{Cpu, Error, Heads};
 
 /// The queries of one task, which share each segment of keys while it is cached.
 const MOST_QUERIES: usize = 96;
@@ -24,16 +24,12 @@ const MOST_QUERIES: usize = 96;
 /// One layer's attention for a flat batch of tokens.
 #[derive(Clone, Copy)]
 pub struct PagedAttention<'a> {
-    /// A row has all heads of one token, as in `keys` and `values`.
-    pub queries: Rows<'a>,
+    /// Neighbouring heads share a head of keys and values.
+    pub queries: Heads<'a>,
     /// The new ones, which are stored first.
-    pub keys: Rows<'a>,
+    pub keys: Heads<'a>,
     /// Likewise.
-    pub values: Rows<'a>,
-    /// The heads of the queries. Neighbours share a head of keys and values.
-    pub heads: usize,
-    /// The heads of the keys and of the values.
-    pub kv_heads: usize,
+    pub values: Heads<'a>,
     /// For each head, one more logit in the softmax, which has no value.
     pub sinks: Option<&'a [f32]>,
     /// Of each token, in its sequence.
@@ -53,17 +49,9 @@ pub struct PagedAttention<'a> {
 }
 
 impl<'a> PagedAttention<'a> {
-    fn key_width(&self) -> usize {
-        self.keys.width / self.kv_heads
-    }
-
-    fn value_width(&self) -> usize {
-        self.values.width / self.kv_heads
-    }
-
     /// The heads of queries for each head of keys.
     fn group(&self) -> usize {
-        self.heads / self.kv_heads
+        self.queries.heads / self.keys.heads
     }
 
     fn pages_of(&self, token: usize) -> &'a [u32] {
@@ -76,20 +64,19 @@ impl<'a> PagedAttention<'a> {
     }
 
     fn check(&self, pages: usize, output: &[f32]) -> Result<(), Error> {
-        let Self { queries, keys, values, heads, kv_heads, .. } = *self;
-        let divides = |whole: usize| whole > 0 && kv_heads > 0 && whole.is_multiple_of(kv_heads);
-        let counts = [keys.count, values.count, self.positions.len(), self.sequences.len()];
-        let fit = [heads, keys.width, values.width].into_iter().all(divides)
-            && counts == [queries.count; 4]
-            && Some(queries.width) == heads.checked_mul(self.key_width())
+        let Self { queries, keys, values, .. } = *self;
+        let counts = [keys.tokens, values.tokens, self.positions.len(), self.sequences.len()];
+        let fit = counts == [queries.tokens; 4]
+            && (keys.heads, keys.width) == (values.heads, queries.width)
+            && queries.heads.is_multiple_of(keys.heads)
             && output.len()
-                == queries.count.saturating_mul(heads).saturating_mul(self.value_width())
-            && self.sinks.is_none_or(|sinks| sinks.len() == heads)
+                == queries.tokens.saturating_mul(queries.heads).saturating_mul(values.width)
+            && self.sinks.is_none_or(|sinks| sinks.len() == queries.heads)
             && self.table_width > 0
             && self.window != Some(0);
         if !fit {
-            let widths = [queries.width, keys.width, values.width, self.table_width];
-            return Err(Error::Shapes(vec![counts, widths, [queries.count, heads, kv_heads, 1]]));
+            let shapes = [queries, keys, values].map(|it| [1, it.tokens, it.heads, it.width]);
+            return Err(Error::Shapes([&shapes[..], &[counts]].concat()));
         }
         for (&sequence, &position) in self.sequences.iter().zip(self.positions) {
             Error::check_index(
@@ -106,8 +93,8 @@ impl<'a> PagedAttention<'a> {
     /// Runs of tokens that follow each other in one sequence, for each head of keys.
     fn blocks(&self) -> Vec<Block> {
         let (most, mut blocks, mut start) = ((MOST_QUERIES / self.group()).max(1), Vec::new(), 0);
-        for end in 1..=self.queries.count {
-            let goes_on = end < self.queries.count
+        for end in 1..=self.queries.tokens {
+            let goes_on = end < self.queries.tokens
                 && self.sequences[end] == self.sequences[start]
                 && self.positions[end].checked_sub(1) == Some(self.positions[end - 1]);
             if !goes_on || end - start == most {
@@ -115,7 +102,7 @@ impl<'a> PagedAttention<'a> {
                 let segments = seen.start / SEGMENT..seen.end.div_ceil(SEGMENT);
                 let block =
                     |kv_head| Block { tokens: start..end, kv_head, segments: segments.clone() };
-                blocks.extend((0..self.kv_heads).map(block));
+                blocks.extend((0..self.keys.heads).map(block));
                 start = end;
             }
         }
@@ -124,7 +111,7 @@ impl<'a> PagedAttention<'a> {
 
     /// The elements of a block's [`Partial`]s.
     fn partials_len(&self, block: &Block) -> usize {
-        block.tokens.len() * self.group() * (self.value_width() + 2)
+        block.tokens.len() * self.group() * (self.values.width + 2)
     }
 }
 
@@ -149,8 +136,12 @@ pub fn paged_attention(
     attention.check(cache.page_count(), output)?;
     let pages = cache.store(cpu.isa, &attention)?;
     let (blocks, output) = (attention.blocks(), SharedOutput::new(output));
-    let keys_seen: usize = (0..attention.queries.count).map(|it| attention.seen_by(it).len()).sum();
-    let pool = sized_for(cpu.pool, keys_seen.saturating_mul(attention.queries.width));
+    let keys_seen: usize =
+        (0..attention.queries.tokens).map(|it| attention.seen_by(it).len()).sum();
+    let pool = sized_for(
+        cpu.pool,
+        keys_seen.saturating_mul(attention.queries.heads * attention.queries.width),
+    );
     let job = Job { attention: &attention, output: &output };
     if blocks.len() >= 4 * pool.threads() {
         // The last see the most keys, so they start first.
@@ -192,7 +183,7 @@ struct Job<'a> {
 
 impl Job<'_> {
     fn start(&self, block: &Block, merged: &mut [f32]) {
-        let (width, group) = (self.attention.value_width(), self.attention.group());
+        let (width, group) = (self.attention.values.width, self.attention.group());
         merged.fill(0.0);
         for (query, partial) in merged.chunks_exact_mut(width + 2).enumerate() {
             let sink =
@@ -202,18 +193,19 @@ impl Job<'_> {
     }
 
     fn merge(&self, partials: &[f32], merged: &mut [f32]) {
-        let width = self.attention.value_width();
+        let width = self.attention.values.width;
         for (old, new) in merged.chunks_exact_mut(width + 2).zip(partials.chunks_exact(width + 2)) {
             merge(old, new, width);
         }
     }
 
     fn finish(&self, block: &Block, merged: &[f32]) {
-        let (width, group) = (self.attention.value_width(), self.attention.group());
+        let (width, group) = (self.attention.values.width, self.attention.group());
         for (query, partial) in merged.chunks_exact(width + 2).enumerate() {
             let token = block.tokens.start + query / group;
             let start =
-                (token * self.attention.heads + block.kv_head * group + query % group) * width;
+                (token * self.attention.queries.heads + block.kv_head * group + query % group)
+                    * width;
             // SAFETY: blocks differ in their tokens or in their heads.
             let target = unsafe { self.output.part(start..start + width) };
             let factor = 1.0 / partial[width + 1];

@@ -10,7 +10,7 @@ use bytemuck::cast_slice_mut;
 use super::{Block, PAGE_TOKENS, PagedAttention, Pages};
 use crate::math::{exp_of_negative, tanh};
 use crate::scratch::Scratch;
-use crate::simd::{CACHE_LINE, MAX_LANES, Simd, dispatch, prefetch_far};
+use crate::simd::{MAX_LANES, Simd, dispatch, prefetch};
 use crate::{Error, Float, Isa};
 
 /// In keys. Changing it changes the last bits of results.
@@ -30,18 +30,18 @@ pub(super) fn attend(
     scratch: &mut Scratch,
 ) -> Result<(), Error> {
     let (group, key_width, value_width) =
-        (attention.group(), attention.key_width(), attention.value_width());
+        (attention.group(), attention.keys.width, attention.values.width);
     let (count, start) = (block.tokens.len() * group, segment * SEGMENT);
     let tile_rows = count.div_ceil(count.div_ceil(MOST_ROWS));
     let [scores, queries] = scratch.take_parts([MOST_ROWS * SEGMENT, tile_rows * key_width])?;
     let scores: &mut Scores = &mut cast_slice_mut(scores)[0];
     let table = &attention.pages_of(block.tokens.start)[start / PAGE_TOKENS..];
     let mut each = block.tokens.clone().flat_map(|token| {
-        let heads = attention.queries.row(token)[block.kv_head * group * key_width..]
-            .chunks_exact(key_width);
+        let heads =
+            (0..group).map(move |it| attention.queries.head(token, block.kv_head * group + it));
         let within = |position: usize| position.saturating_sub(start).min(SEGMENT);
         let Range { start, end } = attention.seen_by(token);
-        heads.take(group).map(move |query| (query, within(start)..within(end)))
+        heads.map(move |query| (query, within(start)..within(end)))
     });
     for (at, partials) in
         partials[..count * (value_width + 2)].chunks_mut(tile_rows * (value_width + 2)).enumerate()
@@ -61,7 +61,7 @@ pub(super) fn attend(
         let table = &table[..positions.end.div_ceil(PAGE_TOKENS)];
         let tile =
             Tile { pages, table, head: block.kv_head, rows, key_width, value_width, positions };
-        score(isa, &tile, queries, at == 0, scores);
+        score(isa, &tile, queries, scores);
         softmax(isa, &tile, &seen[..rows], attention.soft_cap, scores, partials);
         mix(isa, &tile, scores, partials);
     }
@@ -107,8 +107,8 @@ macro_rules! shaped {
 }
 
 dispatch! {
-    fn score<S>(simd, tile: &Tile, queries: &[f32], is_first: bool, scores: &mut Scores) {
-        shaped!(tile.score::<S>(simd, queries, is_first, scores))
+    fn score<S>(simd, tile: &Tile, queries: &[f32], scores: &mut Scores) {
+        shaped!(tile.score::<S>(simd, queries, scores))
     }
 }
 
@@ -124,6 +124,12 @@ impl Tile<'_> {
         self.positions.start / PAGE_TOKENS * PAGE_TOKENS..self.table.len() * PAGE_TOKENS
     }
 
+    /// The bytes from one of the table's pages to a later one, which the CPU cannot foresee.
+    #[inline(always)]
+    fn distance(&self, page: usize, later: usize) -> isize {
+        self.table.get(later).map_or(0, |&later| self.pages.distance(self.table[page], later))
+    }
+
     /// Multiplies the queries by the keys of whole pages.
     #[inline(always)]
     fn score<S: Simd, const R: usize, const V: usize>(
@@ -131,7 +137,6 @@ impl Tile<'_> {
         float: Float,
         simd: S,
         queries: &[f32],
-        is_first: bool,
         scores: &mut Scores,
     ) {
         let &Self { pages, table, head, key_width, .. } = self;
@@ -149,18 +154,15 @@ impl Tile<'_> {
                 (places[vector], keys[vector]) =
                     (at, page[at % PAGE_TOKENS * float.size()..].as_ptr());
             }
-            if is_first {
-                // Pages lie apart, so the CPU does not foresee them.
-                for &page in table[first / PAGE_TOKENS..].iter().take(tile_pages) {
-                    fetch(pages.values(page, head));
-                }
-                for &page in table[first / PAGE_TOKENS..].iter().skip(tile_pages).take(tile_pages) {
-                    fetch(pages.keys(page, head));
-                }
+            let mut ahead = [ptr::null(); V];
+            for vector in 0..V {
+                let page = places[vector] / PAGE_TOKENS;
+                ahead[vector] =
+                    keys[vector].wrapping_offset(self.distance(page, page + tile_pages.max(2)));
             }
             let (mut sums, line) = ([[simd.splat(0.0); V]; R], PAGE_TOKENS * float.size());
             // SAFETY: a query has `key_width` elements, and the keys of a page as many lines.
-            unsafe { accumulate(simd, float, rows, keys, (key_width, line), &mut sums) };
+            unsafe { accumulate(simd, float, rows, [keys, ahead], (key_width, line), &mut sums) };
             for row in 0..R {
                 for vector in 0..V {
                     simd.store(sums[row][vector], &mut scores[row][places[vector]..]);
@@ -201,12 +203,22 @@ impl Tile<'_> {
                 for row in 0..R {
                     rows[row] = weights[row].as_ptr().wrapping_add(at);
                 }
+                let (page, mut ahead) = (at / PAGE_TOKENS, columns);
+                let distance = self.distance(page, page + 2);
                 for vector in 0..V {
                     columns[vector] = columns[vector].wrapping_add(places[vector] * size);
+                    ahead[vector] = columns[vector].wrapping_offset(distance);
                 }
                 // SAFETY: the weights and the page have these tokens, and a value has these lanes.
                 unsafe {
-                    accumulate(simd, float, rows, columns, (end - at, width * size), &mut sums)
+                    accumulate(
+                        simd,
+                        float,
+                        rows,
+                        [columns, ahead],
+                        (end - at, width * size),
+                        &mut sums,
+                    )
                 };
                 at = end;
             }
@@ -238,13 +250,8 @@ impl Tile<'_> {
     }
 }
 
-#[inline(always)]
-fn fetch(bytes: &[u8]) {
-    for line in 0..bytes.len().div_ceil(CACHE_LINE) {
-        prefetch_far(bytes.as_ptr().wrapping_add(line * CACHE_LINE));
-    }
-}
-
+/// `ahead` are the same places in a later page, which are fetched meanwhile.
+///
 /// # Safety
 /// Each row must have `steps` elements, and each column a vector at each step, `pitch` bytes apart.
 #[inline(always)]
@@ -252,12 +259,15 @@ unsafe fn accumulate<S: Simd, const R: usize, const V: usize>(
     simd: S,
     float: Float,
     rows: [*const f32; R],
-    columns: [*const u8; V],
+    [columns, ahead]: [[*const u8; V]; 2],
     (steps, pitch): (usize, usize),
     sums: &mut [[S::Vector; V]; R],
 ) {
     let mut vectors = [simd.splat(0.0); V];
     for step in 0..steps {
+        for vector in (0..V).step_by((PAGE_TOKENS / S::LANES).max(1)) {
+            prefetch(ahead[vector].wrapping_add(step * pitch));
+        }
         // SAFETY: the caller's promise.
         unsafe {
             if R <= V {

@@ -3,9 +3,9 @@
 use std::borrow::Cow;
 
 use aotload_kernels::{
-    self as kernels, PAGE_TOKENS, PackedMatrix, Packing, PagedAttention, PagedCache, Rows,
+    self as kernels, Heads, PAGE_TOKENS, PackedMatrix, Packing, PagedAttention, PagedCache, Rows,
 };
-use aotload_tensor::{DType, Error, Tensor, row_major};
+use aotload_tensor::{DType, Dims, Error, Tensor, row_major};
 use bytemuck::{Pod, cast_slice_mut, pod_collect_to_vec, try_cast_slice};
 
 use super::{Context, float_of, kernel_error, mismatch};
@@ -18,11 +18,11 @@ pub fn linear(
     bias: Option<&Tensor>,
     outputs: usize,
 ) -> Result<Tensor, Error> {
-    let input = FloatRows::of(cx, input, 2)?;
-    let matrix = matrices(weights, None, [outputs, input.shape[1]])?[0];
+    let input = Floats::of(cx, input, 2)?;
+    let matrix = matrices(weights, None, [outputs, input.sizes[1]])?[0];
     let bias = bias.map(|bias| elements(cx, bias, DType::F32)).transpose()?;
     let rows = input.rows()?;
-    new_result(cx, &[input.shape[0], outputs], |output| {
+    new_result(cx, &[input.sizes[0], outputs], |output| {
         cx.run(|cpu| kernels::linear(cpu, rows, matrix, bias.as_deref(), output))
     })
 }
@@ -35,11 +35,11 @@ pub fn expert_linear(
     chosen: &Tensor,
     outputs: usize,
 ) -> Result<Tensor, Error> {
-    let input = FloatRows::of(cx, input, 2)?;
+    let input = Floats::of(cx, input, 2)?;
     let count = weights.sizes().first().copied().unwrap_or(0);
-    let experts = matrices(weights, Some(count), [outputs, input.shape[1]])?;
+    let experts = matrices(weights, Some(count), [outputs, input.sizes[1]])?;
     let (rows, chosen) = (input.rows()?, indices(chosen)?);
-    new_result(cx, &[input.shape[0], outputs], |output| {
+    new_result(cx, &[input.sizes[0], outputs], |output| {
         cx.run(|cpu| kernels::expert_linear(cpu, rows, &experts, &chosen, output))
     })
 }
@@ -86,17 +86,12 @@ pub unsafe fn attention(
     let &Paging { sinks, positions, sequences, page_table, cache, .. } = paging;
     let read = [queries, keys, values, positions, sequences, page_table];
     let wrong = || mismatch(&[&read[..], &[cache]].concat());
-    let (&[tokens, heads, _], &[_, kv_heads, _], &[_, value_heads, value_width]) =
-        (queries.sizes(), keys.sizes(), values.sizes())
-    else {
-        return Err(wrong());
-    };
     let (&[_, table_width], &[_, PAGE_TOKENS, token_elements], Some(float)) =
         (page_table.sizes(), cache.sizes(), float_of(cache.dtype()))
     else {
         return Err(wrong());
     };
-    if value_heads != kv_heads || !cache.has_strides(&row_major(cache.sizes())?) {
+    if !cache.has_strides(&row_major(cache.sizes())?) {
         return Err(wrong());
     }
     for tensor in read.into_iter().chain(sinks) {
@@ -104,15 +99,13 @@ pub unsafe fn attention(
             return Err(Error::Invalid("the KV cache shares memory with another input".into()));
         }
     }
-    let [queries, keys, values] = [queries, keys, values].map(|it| FloatRows::of(cx, it, 3));
+    let [queries, keys, values] = [queries, keys, values].map(|it| Floats::of(cx, it, 3));
     let (queries, keys, values) = (queries?, keys?, values?);
     let sinks = sinks.map(|sinks| elements(cx, sinks, DType::F32)).transpose()?;
     let attention = PagedAttention {
-        queries: queries.rows()?,
-        keys: keys.rows()?,
-        values: values.rows()?,
-        heads,
-        kv_heads,
+        queries: queries.heads()?,
+        keys: keys.heads()?,
+        values: values.heads()?,
         sinks: sinks.as_deref(),
         positions: &elements(cx, positions, DType::I32)?,
         sequences: &elements(cx, sequences, DType::I32)?,
@@ -125,7 +118,7 @@ pub unsafe fn attention(
     // SAFETY: the caller's promise, and none of the slices above is a part of it.
     let bytes = unsafe { cache.bytes_in_place() }?;
     let cache = PagedCache { bytes, float, token_elements, offset: paging.offset };
-    new_result(cx, &[tokens, heads, value_width], |output| {
+    new_result(cx, &[queries.sizes[0], queries.sizes[1], values.sizes[2]], |output| {
         cx.run(|cpu| kernels::paged_attention(cpu, attention, cache, output))
     })
 }
@@ -197,29 +190,33 @@ fn indices(tensor: &Tensor) -> Result<Vec<usize>, Error> {
     tensor.numbers()?.map(|number| index(number.int())).collect()
 }
 
-/// A tensor with a row for each index of its first dimension.
-struct FloatRows<'a> {
+/// Floats whose last dimension is dense.
+struct Floats<'a> {
     values: Cow<'a, [f32]>,
-    shape: [usize; 2],
-    pitch: usize,
+    sizes: &'a [usize],
+    strides: Dims,
 }
 
-impl<'a> FloatRows<'a> {
+impl<'a> Floats<'a> {
     fn of(cx: Context, tensor: &'a Tensor, rank: usize) -> Result<Self, Error> {
         let (dtype, sizes) = (tensor.dtype(), tensor.sizes());
         if dtype != DType::F32 || sizes.len() != rank {
             return Err(Error::Invalid(format!("{dtype} {sizes:?} is not float32 of rank {rank}")));
         }
-        let mut strides = row_major(sizes)?;
-        let shape = [sizes[0], sizes[1..].iter().product()];
-        strides[0] = tensor.strides()[0];
-        Ok(match tensor.has_strides(&strides) {
-            true => Self { values: aligned(tensor.bytes()?), shape, pitch: strides[0] },
-            false => Self { values: elements(cx, tensor, dtype)?, shape, pitch: shape[1] },
+        Ok(match tensor.strides()[rank - 1] {
+            1 => Self { values: aligned(tensor.bytes()?), sizes, strides: tensor.strides().into() },
+            _ => Self { values: elements(cx, tensor, dtype)?, sizes, strides: row_major(sizes)? },
         })
     }
 
     fn rows(&self) -> Result<Rows<'_>, Error> {
-        Rows::new(&self.values, self.shape, self.pitch).map_err(kernel_error)
+        Rows::new(&self.values, [self.sizes[0], self.sizes[1]], self.strides[0])
+            .map_err(kernel_error)
+    }
+
+    fn heads(&self) -> Result<Heads<'_>, Error> {
+        let (shape, pitches) =
+            ([0, 1, 2].map(|at| self.sizes[at]), [self.strides[0], self.strides[1]]);
+        Heads::new(&self.values, shape, pitches).map_err(kernel_error)
     }
 }
