@@ -1,4 +1,4 @@
-"""Packages of format 2 beside llama.cpp's files of the same width, in turns, as a Markdown table."""
+"""Packages of format 2 beside llama.cpp's files of the same width, as a Markdown table."""
 
 import argparse
 import json

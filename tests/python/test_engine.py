@@ -3,7 +3,10 @@
 import os
 import signal
 import threading
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
 
 import numpy
 import pytest
@@ -16,12 +19,12 @@ ANSWERS = tensors_in(PAGED.with_suffix(".answers.safetensors"))
 
 
 @pytest.fixture
-def engine():
+def engine() -> Iterator[aotload.Engine]:
     with aotload.Engine(PAGED) as engine:
         yield engine
 
 
-def test_it_gives_transformers_tokens_and_logprobs(engine):
+def test_it_gives_transformers_tokens_and_logprobs(engine: aotload.Engine) -> None:
     found = engine.generate(ANSWERS["prompt"], max_new_tokens=24, logprobs=2)
     assert (found.tokens, found.stop_reason) == (ANSWERS["greedy"].tolist(), "length")
     for logits, (token, logprob, top) in zip(ANSWERS["logits"], found.logprobs, strict=False):
@@ -29,7 +32,7 @@ def test_it_gives_transformers_tokens_and_logprobs(engine):
         assert [it for it, _ in top] == numpy.argsort(-logits)[:2].tolist()
 
 
-def test_a_batch_a_stream_and_threads_give_what_each_gives_alone(engine):
+def test_a_batch_a_stream_and_threads_give_what_each_gives_alone(engine: aotload.Engine) -> None:
     prompts = ["Once upon a time", [5, 9, 200], [{"role": "user", "content": "Hello"}]] * 2
     settings = {"max_new_tokens": 60, "temperature": 1.0, "seed": 3}
     alone = [engine.generate(it, **settings).text for it in prompts]
@@ -39,23 +42,28 @@ def test_a_batch_a_stream_and_threads_give_what_each_gives_alone(engine):
     assert [it.text for it in samples[::2]] == alone
     assert [it.seed for it in samples[:3]] == [3, 4, 3]
     with ThreadPoolExecutor(6) as pool:
-        streamed = pool.map(lambda it: "".join(p.text for p in engine.stream(it, **settings)), prompts)
+        streamed = pool.map(
+            lambda it: "".join(p.text for p in engine.stream(it, **settings)), prompts
+        )
     assert list(streamed) == alone
 
 
 @pytest.mark.parametrize("path", [PAGED, DEMO])
-def test_a_stream_that_is_cancelled_or_dropped_frees_its_place(path):
+def test_a_stream_that_is_cancelled_or_dropped_frees_its_place(path: Path) -> None:
     engine, steps = aotload.Engine(path, parallel=1), []
     stream = engine.stream("Once", ignore_eos=True)
     first = next(stream)
     stream.cancel()
-    assert (stream.completion().tokens, stream.completion().stop_reason) == ([first.token], "cancelled")
+    assert (stream.completion().tokens, stream.completion().stop_reason) == (
+        [first.token],
+        "cancelled",
+    )
     next(engine.stream("Once", ignore_eos=True, allowed_tokens=steps.append))
     assert len(engine.generate("Once", max_new_tokens=3).tokens) == 3
     assert steps == [[]]
 
 
-def test_ctrl_c_ends_a_batch_and_the_engine_goes_on(engine):
+def test_ctrl_c_ends_a_batch_and_the_engine_goes_on(engine: aotload.Engine) -> None:
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT]).start()
     try:
@@ -66,7 +74,9 @@ def test_ctrl_c_ends_a_batch_and_the_engine_goes_on(engine):
     assert engine.generate(ANSWERS["prompt"], max_new_tokens=1).tokens == [ANSWERS["greedy"][0]]
 
 
-def test_allowed_tokens_constrain_a_text_and_their_errors_reach_the_caller(engine):
+def test_allowed_tokens_constrain_a_text_and_their_errors_reach_the_caller(
+    engine: aotload.Engine,
+) -> None:
     counted = engine.generate([5], max_new_tokens=3, allowed_tokens=lambda it: [10 + len(it)])
     assert counted.tokens == [10, 11, 12]
     with pytest.raises(ZeroDivisionError):
@@ -90,6 +100,8 @@ def test_allowed_tokens_constrain_a_text_and_their_errors_reach_the_caller(engin
         ("a", {"allowed_tokens": lambda _: []}, aotload.InputError, "allows no token"),
     ],
 )
-def test_a_wrong_request_is_refused(engine, prompt, settings, kind, phrase):
+def test_a_wrong_request_is_refused(
+    engine: aotload.Engine, prompt: Any, settings: Any, kind: type[Exception], phrase: str
+) -> None:
     with pytest.raises(kind, match=phrase):
         engine.generate(prompt, **settings)

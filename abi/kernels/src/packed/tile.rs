@@ -1,7 +1,5 @@
 //! A few rows times a few vectors of outputs, with the sums in registers.
 
-#![expect(clippy::needless_range_loop, reason = "the indices name registers")]
-
 use std::arch::x86_64::*;
 use std::ops::Range;
 use std::{array, ptr, slice};
