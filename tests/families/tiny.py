@@ -56,6 +56,8 @@ SPECIAL: dict[str, dict[str, Any]] = {
         "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0},
         "ffn_config": {"ffn_hidden_size": 48, "moe_num_experts": 4},
     },
+    # Its scales are stored times this. Small, they would drown in our noise and amplify rounding.
+    "dory": {"initializer_range": 1.0},
     "dots1": {"n_shared_experts": 1},
     "emu3": {"vocabulary_map": {"<image>": 1}, "vq_config": {"base_channels": 32}},
     "gemma3n_text": {"num_hidden_layers": 4, "num_kv_shared_layers": 2}

@@ -14,8 +14,15 @@ from .errors import ExportError, summary, unsupported, warn
 from .stored import stored
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
-#: The types of layer whose only memory of earlier tokens is a KV cache.
-ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "attention"}
+#: The types of layer that have no memory of earlier tokens but a KV cache.
+LAYER_TYPES = {
+    "full_attention",
+    "sliding_attention",
+    "chunked_attention",
+    "attention",
+    "mlp",
+    "moe",
+}
 
 
 def locate(
@@ -126,7 +133,7 @@ class Checkpoint:
         if any(getattr(it, "quantization_config", None) for it in (config, text)):
             raise ExportError("the checkpoint is quantized; export the original one")
         # Most of what `convert` would refuse is known here, before the weights are downloaded.
-        if others := set(getattr(text, "layer_types", None) or ()) - ATTENTION_LAYERS:
+        if others := set(getattr(text, "layer_types", None) or ()) - LAYER_TYPES:
             raise unsupported(family, f"it has layers of the type {', '.join(sorted(others))}")
         if self.fields.get("rope_scaling") and self.fields.get("rope_parameters"):
             used = getattr(text, "rope_parameters", None)

@@ -84,7 +84,9 @@ class Recorder:
                 raise UnsupportedError("its attention mask is not causal, with or without a window")
 
     def _mask(self, mask_function: Any, config: Any, local_size: int = 0, **_: Any) -> Tensor:
-        is_chunked = bool(local_size) and local_size == getattr(config, "attention_chunk_size", None)
+        is_chunked = bool(local_size) and local_size == getattr(
+            config, "attention_chunk_size", None
+        )
         token = torch.zeros(1, 1, 1, 1)
         self._masks.append(_Mask(token, mask_function, local_size or 0, is_chunked))
         return token

@@ -80,7 +80,9 @@ class Engine:
     def chat(self, messages: Messages, **settings: Unpack[Settings]) -> Completion:
         """Answers messages such as `[{"role": "user", "content": "Hello"}]`."""
         if not all(isinstance(it, Mapping) for it in messages):
-            raise TypeError('each message must be a dict, such as {"role": "user", "content": "Hi"}')
+            raise TypeError(
+                'each message must be a dict, such as {"role": "user", "content": "Hi"}'
+            )
         return self.generate(messages, **settings)
 
     def batch(
