@@ -50,7 +50,8 @@ _DEFAULTS: dict[str, Any] = dict.fromkeys(Settings.__annotations__) | {
 def native_settings(given: Settings, samples: int) -> dict[str, Any]:
     if unknown := given.keys() - _DEFAULTS.keys():
         raise TypeError(f"{min(unknown)} is no setting; they are {', '.join(_DEFAULTS)}")
-    settings = _DEFAULTS | {name: it for name, it in given.items() if it is not None}
+    chosen: dict[str, Any] = {name: it for name, it in given.items() if it is not None}
+    settings = _DEFAULTS | chosen
     for name, value in (settings | {"samples": samples}).items():
         if isinstance(value, int) and value < 0 and not name.endswith("_penalty"):
             raise InputError(f"{name} cannot be {value}")
