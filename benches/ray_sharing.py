@@ -21,14 +21,16 @@ FIELDS = ("Rss:", "Pss:", "Anonymous:")
 
 
 def mappings_of(artifact: Path) -> list[list[int]]:
-    """The bytes of `FIELDS`, for each mapping of the file in any process."""
+    """The bytes of `FIELDS`, for each process that maps the file."""
     found = []
     for maps in Path("/proc").glob("[0-9]*/maps"):
         with contextlib.suppress(OSError):
             if str(artifact) in maps.read_text():
+                found.append([0] * len(FIELDS))
                 for entry in maps.with_name("smaps").read_text().split(str(artifact))[1:]:
                     words = entry.split(maxsplit=100)
-                    found.append([int(words[words.index(it) + 1]) << 10 for it in FIELDS])
+                    for at, field in enumerate(FIELDS):
+                        found[-1][at] += int(words[words.index(field) + 1]) << 10
     return found
 
 

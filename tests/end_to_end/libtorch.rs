@@ -43,6 +43,10 @@ fn without_one_the_refusal_names_the_version_and_what_it_is_needed_for() {
         &mut generate(&fixtures::path(BIASED), "--backend libtorch"),
         &["needs libtorch 2.16 or later: none"],
     );
+    assert_refused(
+        &mut generate(&fixtures::path(PAGED), "--backend libtorch"),
+        &["only the native backend"],
+    );
 }
 
 #[test]

@@ -45,6 +45,15 @@ pub(crate) fn choose_backend(
         Some(Backend::Native) => return Err(ErrorKind::UnsupportedImports(lacking.into())),
         _ => {}
     }
+    if artifact.elf.imports().any(|it| it.name.starts_with("aoti_torch_cpu_aotload_")) {
+        // Such a package calls operators that no libtorch has.
+        return Err(match lacking {
+            [] => {
+                ErrorKind::InvalidInput("has format 2, which only the native backend runs".into())
+            }
+            _ => ErrorKind::UnsupportedImports(lacking.into()),
+        });
+    }
     let nodes = artifact.proxy_nodes()?;
     let is_exact = lacking.iter().any(|name| is_cxx(name) || name == "aoti_torch_layout__mkldnn");
     let versions = match artifact.versions {
