@@ -37,7 +37,7 @@ def nearest(rows: Tensor) -> Tensor:
 
 
 def fitted(rows: Tensor, x: Tensor) -> Tensor:
-    integers, scales, _ = Rounder(x).round(rows, torch.zeros(len(x), len(rows)))
+    integers, scales, _ = Rounder(x, torch.ones(len(x))).round(rows, torch.zeros(len(x), len(rows)))
     assert integers.min() >= -8 and integers.max() <= 7
     return values(integers, scales)
 
@@ -61,9 +61,16 @@ def test_earlier_errors_are_made_up_for_and_the_rest_is_returned() -> None:
     rows, x = torch.randn(48, 128), correlated(200, 128)
     wanted = 1.2 * x @ rows.T
     errors = wanted - x @ rows.T
-    integers, scales, left = Rounder(x).round(rows, errors)
+    integers, scales, left = Rounder(x, torch.ones(len(x))).round(rows, errors)
     torch.testing.assert_close(left, wanted - x @ values(integers, scales).T, atol=1e-3, rtol=0)
     assert left.norm() < 0.4 * errors.norm()
+
+
+def test_an_emphasized_token_loses_least() -> None:
+    rows, x, emphasis = torch.randn(48, 128), torch.randn(200, 128), torch.ones(200)
+    emphasis[0] = 8
+    *_, errors = Rounder(x, emphasis).round(rows, torch.zeros(200, 48))
+    assert errors[0].norm() < 0.6 * errors[1:].norm(dim=1).min()
 
 
 @pytest.mark.parametrize(

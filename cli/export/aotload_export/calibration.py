@@ -26,6 +26,8 @@ from .weights import Pieces
 
 #: Twice as many tokens take twice the time, and lose no less.
 TOKENS, SEQUENCE_TOKENS = 2048, 512
+#: Every token attends to its sequence's first, whose errors therefore count many times.
+FIRST_EMPHASIS = 8.0
 #: The most elements in one copy's activation, for which wide models get fewer tokens.
 ACTIVATION_ELEMENTS = 1 << 25
 #: Each column takes a few calls of torch, which cost less when it is long.
@@ -151,7 +153,7 @@ class _Rounding(_Twice):
 
     def linear(self, name: str, x: Tensor, bias: Tensor | None) -> Tensor:
         if name in self.chosen:
-            y = self._round(name, self.chosen[name], x)
+            y = self._round(name, self.chosen[name], x, self._emphasis(x))
             return y if bias is None else y.add_(bias)
         if name in self.paired and self.graph.matrices[name].role == "exact":
             # Both copies must choose the same experts, or their rows could not be compared.
@@ -162,12 +164,18 @@ class _Rounding(_Twice):
         if name not in self.chosen:
             return super().expert_linear(name, x, experts)
         matrix, experts = self.chosen[name], experts[: len(x) // 2].repeat(2)
-        y = x.new_empty(len(x), matrix.outputs)
+        y, emphasis = x.new_empty(len(x), matrix.outputs), self._emphasis(x)
         for at, expert in enumerate(matrix.each_expert()):
-            y[experts == at] = self._round(name, expert, x[experts == at])
+            own = experts == at
+            y[own] = self._round(name, expert, x[own], emphasis[own])
         return y
 
-    def _round(self, name: str, matrix: Matrix, x: Tensor) -> Tensor:
+    def _emphasis(self, x: Tensor) -> Tensor:
+        """Of each row. A token may have several."""
+        positions = self.positions.repeat_interleave(len(x) // len(self.positions))
+        return torch.where(positions == 0, FIRST_EMPHASIS, 1.0)
+
+    def _round(self, name: str, matrix: Matrix, x: Tensor, emphasis: Tensor) -> Tensor:
         """Adds it to the spool, and gives the outputs of both copies."""
         if not x.norm().isfinite():
             raise ExportError(
@@ -175,7 +183,7 @@ class _Rounding(_Twice):
             )
         half, y = len(x) // 2, x.new_empty(len(x), matrix.outputs)
         exact, drifted = x[:half], x[half:]
-        rounder, drift = Rounder(_in_whole_groups(drifted)), exact - drifted
+        rounder, drift = Rounder(_in_whole_groups(drifted), emphasis[half:]), exact - drifted
         start, column = self.spans[name].start if name in self.spans else self.spool.tell(), 0
         for rows in _batches(matrix):
             whole = rows if len(rows) % BLOCK_ROWS == rows.shape[1] % GROUP == 0 else padded(rows)

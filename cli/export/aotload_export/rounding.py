@@ -39,13 +39,15 @@ class _Group:
 class Rounder:
     """For the rows of one matrix. `x` is its inputs: any number of tokens, in whole groups."""
 
-    def __init__(self, x: Tensor) -> None:
+    def __init__(self, x: Tensor, emphasis: Tensor) -> None:
+        """A token's error is multiplied by its `emphasis`."""
         # A few tokens, such as the first, are a thousand times larger and would drown the rest.
         norms = x.norm(dim=1, keepdim=True)
         self._sizes = norms.clamp(min=norms[norms > 0].median().nan_to_num(1))
         inputs = x.unflatten(1, (-1, GROUP))
         energy = torch.stack([(it / self._sizes).square_().sum(0) for it in inputs.unbind(1)])
         penalty = OWN_DAMPING * energy + MEAN_DAMPING * (float(energy.mean()) or 1)
+        self._sizes /= emphasis[:, None]
         # The strongest columns go first, while most others can help. Planning goes backwards.
         lasting = torch.eye(len(x))
         self._groups = [
