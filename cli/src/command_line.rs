@@ -7,8 +7,8 @@ use crate::{bench, commands};
 
 const EXAMPLES: &str = "\
 Examples:
-  aotload export HuggingFaceTB/SmolLM2-135M-Instruct -o smol.pt2
-  aotload chat smol.pt2";
+  aotload chat HuggingFaceTB/SmolLM2-135M-Instruct
+  aotload export HuggingFaceTB/SmolLM2-135M-Instruct -o smol.pt2";
 
 /// Run PyTorch AOTInductor artifacts (.so and .pt2) with no Python and no copy of the weights.
 #[derive(Parser)]
@@ -29,6 +29,8 @@ enum Command {
     Serve(commands::serve::Arguments),
     /// Stream text from a language model, then report time and memory.
     Generate(commands::generate::Arguments),
+    /// Score a text, and show what quantizing a model has lost.
+    Perplexity(commands::perplexity::Arguments),
     /// Print the ids of a prompt or of a conversation.
     Tokenize(commands::tokenize::Arguments),
     /// Call a model once, with safetensors in and out.
@@ -37,6 +39,8 @@ enum Command {
     Inspect(commands::inspect::Arguments),
     /// Measure the time and memory of loads, each in a fresh process.
     Bench(commands::bench::Arguments),
+    /// List or delete the models that were exported on demand.
+    Cache(commands::cache::Arguments),
     /// Print the script that makes a shell complete these commands.
     Completions(commands::completions::Arguments),
     #[command(hide = true)]
@@ -50,10 +54,12 @@ impl CommandLine {
             Command::Chat(arguments) => commands::chat::run(arguments),
             Command::Serve(arguments) => commands::serve::run(arguments),
             Command::Generate(arguments) => commands::generate::run(arguments),
+            Command::Perplexity(arguments) => commands::perplexity::run(arguments),
             Command::Tokenize(arguments) => commands::tokenize::run(arguments),
             Command::Run(arguments) => commands::run::run(arguments),
             Command::Inspect(arguments) => commands::inspect::run(arguments),
             Command::Bench(arguments) => commands::bench::run(arguments),
+            Command::Cache(arguments) => commands::cache::run(arguments),
             Command::Completions(arguments) => {
                 commands::completions::run(arguments, &Self::command())
             }
@@ -110,7 +116,7 @@ mod tests {
         let examples = examples(&CommandLine::command());
         assert_eq!(
             Vec::from_iter(examples.iter().map(|it| command_run_by(it))),
-            ["export", "chat"]
+            ["chat", "export"]
         );
     }
 }

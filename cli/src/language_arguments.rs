@@ -1,22 +1,27 @@
 //! The arguments of every command that generates text.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::thread;
 
 use anyhow::{Result, anyhow};
 use aotload::LoadOptions;
-use aotload_engine::{LanguageModel, Sampling};
+use aotload_engine::{Engine, EngineOptions, Request, Sampling};
 use aotload_text::{Tokenizer, TokenizerFiles};
 use clap::Args;
 use clap::builder::NonEmptyStringValueParser;
 
-use crate::load_arguments::LoadArguments;
+use crate::load_arguments::{LoadArguments, size};
+use crate::model_cache::ExportArguments;
 use crate::sampling_arguments::SamplingArguments;
 use crate::torchchat;
+
+const MODEL_HELP: &str = "A .so or .pt2 file or an unzipped .pt2; or a name on Hugging Face or a checkpoint's folder, which is exported once";
 
 #[derive(Args)]
 // torchchat's command lines name the model, and give the artifact too.
 #[command(mut_group("Source", |group| group.multiple(true)))]
+#[command(mut_arg("artifact", |it| it.value_name("MODEL").help(MODEL_HELP)))]
 pub struct LanguageArguments {
     /// A tokenizer.json or tokenizer.model, or its folder [default: the package's own, or the one beside it]
     #[arg(long, value_name = "PATH")]
@@ -30,11 +35,18 @@ pub struct LanguageArguments {
     #[arg(long, value_name = "N", default_value_t = aotload_engine::PREFILL_CHUNK, value_parser = clap::value_parser!(u32).range(1..))]
     prefill_chunk: u32,
 
+    /// The most memory for the KV cache of format 2 [default: a full context for each sequence, within a quarter of what is available]
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    kv_memory: Option<u64>,
+
     #[command(flatten)]
     sampling: SamplingArguments,
 
     #[command(flatten)]
     load: LoadArguments,
+
+    #[command(flatten)]
+    export: ExportArguments,
 
     /// Where torchchat keeps its models [default: ~/.torchchat/model-cache]
     #[arg(long, value_name = "DIR", env = "TORCHCHAT_MODELDIR", help_heading = "From torchchat")]
@@ -57,35 +69,53 @@ impl LanguageArguments {
         self.sampling.sampling()
     }
 
-    /// The model alone. If it `will_run`, its weights begin to be read.
-    pub fn load_model(&self, will_run: bool) -> Result<LanguageModel> {
+    /// With the sampling and the stop texts of the flags.
+    pub fn request(&self, prompt: Vec<u32>) -> Request {
+        let mut request = Request::new(prompt);
+        (request.sampling, request.stop_texts) = (self.sampling(), self.stop.clone());
+        request
+    }
+
+    /// The model alone, for so many sequences at once. If it `will_run`, its weights begin to be read.
+    pub fn load_model(&self, parallel: usize, will_run: bool) -> Result<Engine> {
+        self.find_artifact()?;
+        self.load_found(parallel, will_run)
+    }
+
+    fn find_artifact(&self) -> Result<()> {
         self.other_flags.answer()?;
-        // `LanguageModel` checks the inputs, and finds a static export by offering it several tokens.
+        self.load.export_on_demand(&self.export)
+    }
+
+    fn load_found(&self, parallel: usize, will_run: bool) -> Result<Engine> {
+        // The engine checks the inputs, and finds a static export by offering it several tokens.
         let options = LoadOptions::new().check_inputs(false);
         let model =
             self.load.load(self.sampling().seed.into_iter().fold(options, LoadOptions::seed))?;
-        let chunk = if self.sequential_prefill { 1 } else { self.prefill_chunk };
-        let mut model = LanguageModel::new(model, self.load.artifact(), chunk)?;
+        let chunk = if self.sequential_prefill { 1 } else { self.prefill_chunk as usize };
+        let options = EngineOptions::new().load_options(self.load.options()?);
+        let options = self.kv_memory.into_iter().fold(options, EngineOptions::kv_memory);
+        let options = options.parallel(parallel).prefill_chunk(chunk);
+        let mut engine = options.around(model, self.load.artifact())?;
         if will_run {
-            model.prepare()?;
+            engine.prepare()?;
         }
-        Ok(model)
+        Ok(engine)
     }
 
-    /// The model and its tokenizer, which takes longer and so is read meanwhile.
-    pub fn load(&self, will_run: bool) -> Result<(LanguageModel, Tokenizer)> {
+    /// The model with its tokenizer, which takes longer and so is read meanwhile.
+    pub fn load(&self, parallel: usize, will_run: bool) -> Result<(Engine, Arc<Tokenizer>)> {
+        self.find_artifact()?;
         thread::scope(|scope| {
             let read = || anyhow::Ok(Tokenizer::new(self.tokenizer_files()?)?);
             let reader = thread::Builder::new().spawn_scoped(scope, read);
-            let model = self.load_model(will_run)?;
-            let tokenizer = match reader {
+            let mut engine = self.load_found(parallel, will_run)?;
+            let tokenizer = Arc::new(match reader {
                 Ok(reader) => reader.join().map_err(|_| anyhow!("the tokenizer cannot be read"))?,
                 Err(_) => read(),
-            }?;
-            if let Some(vocabulary) = model.vocabulary() {
-                tokenizer.check_fits(vocabulary)?;
-            }
-            Ok((model, tokenizer))
+            }?);
+            engine.set_tokenizer(Arc::clone(&tokenizer))?;
+            Ok((engine, tokenizer))
         })
     }
 

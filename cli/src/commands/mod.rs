@@ -1,11 +1,13 @@
 //! One module for each command.
 
 pub mod bench;
+pub mod cache;
 pub mod chat;
 pub mod completions;
 pub mod export;
 pub mod generate;
 pub mod inspect;
+pub mod perplexity;
 pub mod run;
 pub mod serve;
 pub mod tokenize;
