@@ -6,6 +6,7 @@ from typing import Any
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from aotload_export.checkpoint import Checkpoint
@@ -28,11 +29,16 @@ def test_a_package_gives_transformers_logits_and_the_same_bits_in_any_batch(
 def test_an_int4_package_with_experts_is_near(tmp_path: Path) -> None:
     """It has int8 and bf16 matrices too. With every expert chosen, rounding tips no choice."""
     save_tiny_model(tmp_path, "mixtral", num_local_experts=2, num_hidden_layers=1)
+    weights = {name: it.clone() for name, it in load_file(tmp_path / "model.safetensors").items()}
+    for matrix in (it for it in weights.values() if it.dim() == 2):  # four bits hold these exactly
+        matrix.random_(-7, 8)[:, ::32] = -8
+        matrix /= 32
+    save_file(weights, tmp_path / "model.safetensors")
     export(str(tmp_path), tmp_path / "model.pt2", "cpu", "bf16", None, "int4", format=2)
     tokens = torch.randint(VOCABULARY, (20,))
     expected = reference_model(tmp_path)(tokens[None]).logits[0]
     logits = logits_in_chunks(tmp_path / "model.pt2", [tokens], longest_chunk=1)
-    assert 0.01 < difference(logits, expected) < 0.5
+    assert difference(logits, expected) < 0.05
     assert torch.equal(logits_in_chunks(tmp_path / "model.pt2", [tokens], longest_chunk=20), logits)
 
 
@@ -81,6 +87,8 @@ def test_a_family_is_refused_by_name(
     [
         lambda x: x.cumsum(1),
         lambda x: x.roll(1, 1),
+        lambda x: x.roll(1),
+        lambda x: x[:, torch.zeros_like(x[0, :, 0]).long()],
         lambda x: x.mean(1, keepdim=True).expand_as(x),
         lambda x: x.softmax(1),
         lambda x: x * x.max(),

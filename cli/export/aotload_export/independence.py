@@ -14,7 +14,9 @@ aten = torch.ops.aten
 
 #: They name dimensions, and move no value from one token to another.
 _RESHAPES = {aten.unsqueeze, aten.squeeze, aten.permute, aten.flatten, aten.unflatten, aten.stack}
-_MIXERS = {aten.conv1d, aten.conv2d, aten.convolution, aten.scaled_dot_product_attention}
+#: They work along dimensions that no argument names.
+_MIXERS = {aten.conv1d, aten.conv2d, aten.convolution, aten.avg_pool1d, aten.max_pool1d}
+_MIXERS |= {aten.scaled_dot_product_attention, aten.as_strided, aten.unfold, aten.tril, aten.triu}
 
 
 def owner_of(node: fx.Node) -> str:
@@ -87,6 +89,12 @@ def _arguments(node: fx.Node) -> dict[str, Any]:
 def _works_along_tokens(node: fx.Node) -> bool:
     arguments = _arguments(node)
     dims = tree_leaves(arguments.get("dim", arguments.get("dims")))
+    if kind_of(node) in (aten.pad, aten.constant_pad_nd):
+        dims = [-1 - at // 2 for at, size in enumerate(arguments["pad"]) if size]
+    elif kind_of(node) is aten.index:
+        dims = [at for at, index in enumerate(arguments["indices"]) if index is not None]
+    elif kind_of(node) is aten.roll and not dims:
+        return True
     if kind_of(node) in _RESHAPES or not isinstance(node.meta.get("val"), Tensor | tuple | list):
         return False
     if kind_of(node) is aten.slice and not arguments["start"] and arguments["step"] == 1:
