@@ -151,7 +151,8 @@ class _Call:
                 sinks = sinks.view(-1, 1, group).expand(-1, tokens, -1).flatten(1)[..., None]
             scores = (queries @ keys.transpose(2, 3)).float() * attention.scale
             mixed = attention.weights(scores, mask, sinks).to(values.dtype) @ values
-        return mixed[0].unflatten(1, (tokens, group)).transpose(0, 1).flatten(1, 2).float()
+        by_token: Tensor = mixed[0].unflatten(1, (tokens, group)).transpose(0, 1)
+        return by_token.flatten(1, 2).float()
 
     def _plain(self, name: str) -> Tensor:
         return self.constant(f"{self.model.plain[name]}.weight")
