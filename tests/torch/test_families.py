@@ -13,6 +13,8 @@ from aotload_export.checkpoint import Checkpoint
 from aotload_export.conversion import convert
 from aotload_export.errors import ExportError
 from aotload_export.export import export
+from aotload_export.packing import padded
+from aotload_export.traffic import bytes_per_token
 from batches import logits_in_chunks
 from sweep import difference, outcome
 from tiny import VOCABULARY, reference_model, save_tiny_model
@@ -24,6 +26,16 @@ def test_a_package_gives_transformers_logits_and_the_same_bits_in_any_batch(
 ) -> None:
     verdict, details = outcome(family, tmp_path)
     assert verdict == "matches", details
+
+
+def test_a_token_reads_only_its_own_experts(tmp_path: Path) -> None:
+    save_tiny_model(tmp_path, "mixtral", num_local_experts=4, num_hidden_layers=1)
+    checkpoint = Checkpoint(str(tmp_path))
+    graph, expected = convert(checkpoint.load()), 0
+    for matrix in (it for it in graph.matrices.values() if it.is_multiplied):
+        copies = checkpoint.config.num_experts_per_tok if matrix.experts else 1
+        expected += copies * padded(torch.empty(matrix.outputs, matrix.inputs)).nbytes
+    assert bytes_per_token(graph, torch.float32, None) == expected
 
 
 def test_an_int4_package_with_experts_is_near(tmp_path: Path) -> None:

@@ -9,9 +9,17 @@ from pathlib import Path
 from .errors import ExportError
 
 
+def _interrupt(*_: object) -> None:
+    """It comes again, since torch swallows an exception in some places."""
+    signal.alarm(5)
+    raise KeyboardInterrupt
+
+
 def main() -> int:
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, signal.default_int_handler)
+    for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGALRM):
+        signal.signal(number, _interrupt)
+    if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
+        signal.signal(signal.SIGINT, _interrupt)
     warnings.simplefilter("ignore")  # torch's are for its own developers
     job = json.loads(sys.argv[1])
     try:
@@ -24,6 +32,8 @@ def main() -> int:
     except KeyboardInterrupt:
         print("error: interrupted, and nothing was written", file=sys.stderr)
         return 1
+    finally:
+        signal.alarm(0)
     return 0
 
 

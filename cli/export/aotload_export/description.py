@@ -13,6 +13,7 @@ SETTINGS = [
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
+    "additional_chat_templates/tool_use.jinja",
 ]
 GENERATION = "generation_config.json"
 
@@ -40,7 +41,7 @@ def attachments(checkpoint: Checkpoint) -> dict[str, bytes]:
         [it for it in names if (folder / it).exists() or (folder / it).is_symlink()]
         for names in (TOKENIZERS, SETTINGS, [GENERATION])
     )
-    files = {name: (folder / name).read_bytes() for name in tokenizers[:1] + settings}
+    files = {it.replace("/", "."): (folder / it).read_bytes() for it in tokenizers[:1] + settings}
     generation = read_json(folder / GENERATION) if generations else {}
     sources = (generation, checkpoint.fields, checkpoint.fields.get("text_config") or {})
     stops = {token for it in sources for token in _ids(it.get("eos_token_id"))}

@@ -24,6 +24,7 @@ from .format2 import Format2
 from .graph import Graph
 from .output import replacing
 from .progress import step
+from .traffic import bytes_per_token
 from .weights import Exportable
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -65,6 +66,9 @@ def export(
                 rounded = calibrate(graph, tokenizer, spool, "1/3 rounding to int4")
                 module.deferred |= {f"{name}.weight": it for name, it in rounded.items()}
         metadata = description.metadata(model, format, graph, context, dtype, quantize)
+        if format == 2:
+            read = bytes_per_token(graph, DTYPES[dtype], quantize)
+            metadata["aotload.bytes_per_token"] = str(read)
         code = Path(scratch) / "model.pt2"
         with step(f"2/3 compiling with torch {torch.__version__}, which takes minutes"):
             constants = _compile(module, code, metadata)

@@ -56,8 +56,10 @@ impl TokenizerFiles {
             return Ok(None);
         };
         let name = format!("in {}", package.display());
-        let read =
-            |name: &str| attachments.get(name).cloned().ok_or(io::ErrorKind::NotFound.into());
+        // Attachments lie in one folder.
+        let read = |name: &str| {
+            attachments.get(&name.replace('/', ".")).cloned().ok_or(io::ErrorKind::NotFound.into())
+        };
         let settings = Settings::parse(read, |file| format!("{file} {name}"))?;
         Ok(Some(Self { name, tokenizer, settings }))
     }
