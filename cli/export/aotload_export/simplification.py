@@ -65,8 +65,8 @@ def avoid_complex_numbers(graph: fx.Graph) -> None:
             node.target = _polar
         elif kind is aten.mul and len(operands) == 2:
             node.target = _complex_product
-        elif kind is aten.unsqueeze and isinstance(dim := node.args[1], int):
-            node.args = (node.args[0], dim % node.meta["val"].dim())
+        elif kind in (aten.unsqueeze, aten.slice) and isinstance(dim := (*node.args, 0)[1], int):
+            node.args = (node.args[0], dim % node.meta["val"].dim(), *node.args[2:])
         elif kind is not aten.mul or not isinstance(node.args[1], int | float):
             raise UnsupportedError(f"{owner_of(node)} computes with complex numbers ({node.name})")
 
