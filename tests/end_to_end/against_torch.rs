@@ -244,8 +244,9 @@ fn smol_picks_torchs_token_unless_its_top_two_are_within_rounding() {
 #[test]
 #[ignore = "needs PyTorch: tests/torch/run"]
 fn smol_answers_a_question_and_stops() {
-    let prompt =
-        "<|im_start|>user\nWhat is the capital of France?<|im_end|>\n<|im_start|>assistant\n";
+    // Without the system prompt the answer is long, and its length depends on the CPU's rounding.
+    let prompt = "<|im_start|>system\nAnswer in one short sentence.<|im_end|>\n\
+        <|im_start|>user\nWhat is the capital of France?<|im_end|>\n<|im_start|>assistant\n";
     let mut question = generate(&exports().join("smol/model.so"), "--temperature 0");
     let report = command::json(question.args(["--prompt", prompt]));
     println!("{}", report["text"]);

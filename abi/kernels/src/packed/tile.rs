@@ -10,7 +10,7 @@ use super::{PANEL, PackedMatrix, Packing};
 use crate::matmul::Word;
 use crate::rows::SharedOutput;
 use crate::simd::{
-    Avx2, Avx512, CACHE_LINE, Integers, Level, Portable, Simd, Support, prefetch_far,
+    Avx2, Avx512, CACHE_LINE, Integers, Level, MAX_LANES, Portable, Simd, Support, prefetch_far,
 };
 use crate::{Float, Isa, Rows};
 
@@ -270,7 +270,8 @@ unsafe fn run<S: Integers, const R: usize, const V: usize>(
         }
         for _ in groups.clone() {
             ahead.fetch();
-            if R <= 2 {
+            // On a Zen 3, which has only AVX2, asking ahead slows the stream by a sixth.
+            if R <= 2 && S::LANES == MAX_LANES {
                 group.fetch_soon(packing.block_bytes());
             }
             // SAFETY: the rows and the panels have this group, as checked above.
