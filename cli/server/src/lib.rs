@@ -4,12 +4,13 @@
 #![forbid(unsafe_code)]
 #![allow(missing_docs, reason = "the settings are those of `aotload serve`")]
 
+mod body;
 mod connections;
 mod error;
+mod language;
 mod metrics;
+mod openai;
 mod queue;
-mod request;
-mod response;
 mod routes;
 mod worker;
 
@@ -18,8 +19,9 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, SystemTime};
 use std::{io, thread};
 
-use aotload_engine::{Engine, Sampling};
+use aotload_engine::{Encoder, Engine, Sampling};
 use error::ApiError;
+use language::LanguageLease;
 use metrics::Metrics;
 use queue::Queue;
 use tokio::signal::unix::{Signal, SignalKind, signal};
@@ -47,6 +49,7 @@ struct Server {
     settings: Settings,
     model_name: String,
     context: usize,
+    encoder: Encoder,
     started: u64,
     queue: Queue,
     metrics: Metrics,
@@ -55,12 +58,29 @@ struct Server {
 }
 
 impl Server {
+    /// The model of that name, once it is loaded. With one model, the name is not checked.
+    async fn language_model(
+        self: &Arc<Self>,
+        _name: Option<&str>,
+    ) -> Result<LanguageLease, ApiError> {
+        self.check_health().map(|()| LanguageLease(Arc::clone(self)))
+    }
+
     fn check_health(&self) -> Result<(), ApiError> {
         match self.failure.get() {
             Some(reason) => Err(ApiError::unavailable("model_failed", reason)),
             None => Ok(()),
         }
     }
+}
+
+/// For work that would hold up the other connections, such as tokenizing. A panic is a 500.
+async fn off_thread<T: Send + 'static>(
+    work: impl FnOnce() -> T + Send + 'static,
+) -> Result<T, ApiError> {
+    tokio::task::spawn_blocking(work)
+        .await
+        .map_err(|_| ApiError::internal("an internal check failed"))
 }
 
 fn now() -> u64 {
@@ -73,6 +93,7 @@ pub fn serve(listener: TcpListener, settings: Settings, engine: Engine) -> io::R
     let server = Arc::new(Server {
         model_name: engine.name(),
         context: engine.context(),
+        encoder: engine.encoder(),
         started: now(),
         queue: Queue::new(settings.queue_size, engine.parallel()),
         metrics: Metrics::new(engine.model()),

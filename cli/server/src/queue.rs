@@ -3,22 +3,17 @@
 use std::collections::VecDeque;
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 
-use aotload_engine::Completion as Generated;
+use aotload_engine::Request;
 use axum::http::StatusCode;
 use tokio::sync::mpsc::UnboundedSender;
 
 use super::error::ApiError;
-use super::request::Completion;
+use super::language::Event;
 
 pub struct Job {
-    pub completion: Completion,
+    pub requests: Vec<Request>,
     /// The context bounds how many there can be. It closes when the client leaves.
     pub events: UnboundedSender<Event>,
-}
-
-pub enum Event {
-    Text(String),
-    Ended(Result<Generated, ApiError>),
 }
 
 pub struct Queue {

@@ -2,28 +2,28 @@
 
 use std::collections::BTreeMap;
 use std::panic::{self, AssertUnwindSafe};
+use std::rc::Rc;
 
 use aotload::ErrorKind;
-use aotload_engine::{self as engine, Engine, Error, Prompt, Request, RequestId};
-use aotload_text::Error as TextError;
+use aotload_engine::{self as engine, Engine, Error, RequestId};
+use tokio::sync::mpsc::UnboundedSender;
 
 use super::Server;
 use super::error::ApiError;
-use super::queue::{Event, Job};
-use super::request::Completion;
+use super::language::Event;
+use super::queue::Job;
 
 pub(super) struct Worker<'a> {
     engine: Engine,
     server: &'a Server,
-    running: BTreeMap<RequestId, Job>,
+    running: BTreeMap<RequestId, Running>,
 }
 
-fn without_panic<T>(work: impl FnOnce() -> T) -> Result<T, ApiError> {
-    panic::catch_unwind(AssertUnwindSafe(work)).map_err(|_| internal_failure())
-}
-
-fn internal_failure() -> ApiError {
-    ApiError::internal("an internal check failed")
+struct Running {
+    index: usize,
+    samples_left: usize,
+    /// Shared by the requests of a job.
+    events: Rc<UnboundedSender<Event>>,
 }
 
 impl<'a> Worker<'a> {
@@ -33,61 +33,56 @@ impl<'a> Worker<'a> {
 
     pub fn answer_all(&mut self) {
         while let Some(jobs) = self.server.queue.take() {
-            for job in jobs {
-                match without_panic(|| self.start(&job.completion)).flatten() {
-                    Ok(request) => _ = self.running.insert(request, job),
-                    Err(refusal) => self.end(&job, Err(refusal)),
-                }
-            }
-            let abandoned = self.running.iter().filter(|(_, job)| job.events.is_closed());
+            jobs.into_iter().for_each(|job| self.start(job));
+            let abandoned = self.running.iter().filter(|(_, it)| it.events.is_closed());
             abandoned.for_each(|(&request, _)| self.engine.cancel(request));
-            let Ok(events) = without_panic(|| self.engine.step()) else {
-                for (request, job) in std::mem::take(&mut self.running) {
-                    self.engine.cancel(request);
-                    self.end(&job, Err(internal_failure()));
-                }
-                continue;
-            };
-            events.into_iter().for_each(|event| self.pass_on(event));
+            match panic::catch_unwind(AssertUnwindSafe(|| self.engine.step())) {
+                Ok(events) => events.into_iter().for_each(|event| self.pass_on(event)),
+                Err(_) => self.running.keys().for_each(|&request| self.engine.cancel(request)),
+            }
         }
     }
 
-    fn start(&mut self, completion: &Completion) -> Result<RequestId, ApiError> {
-        self.server.check_health()?;
-        let parameter =
-            if matches!(completion.prompt, Prompt::Chat(..)) { "messages" } else { "prompt" };
-        let prompt =
-            self.engine.encode(&completion.prompt).map_err(|bad| self.refusal(parameter, bad))?;
-        let mut request = Request::new(prompt);
-        (request.max_new_tokens, request.ignores_eos) =
-            (completion.max_new_tokens, completion.ignores_eos);
-        (request.sampling, request.stop_texts) =
-            (completion.sampling.clone(), completion.stop_texts.clone());
-        // All else has been checked.
-        self.engine.add(request).map_err(|bad| self.refusal("logit_bias", bad))
+    fn start(&mut self, Job { requests, events }: Job) {
+        let (events, mut added) = (Rc::new(events), Vec::new());
+        for (index, request) in requests.into_iter().enumerate() {
+            let running = Running { index, samples_left: request.samples, events: events.clone() };
+            match self.engine.add(request) {
+                Ok(id) => added.push((id, running)),
+                Err(error) => {
+                    added.iter().for_each(|(id, _)| self.engine.cancel(*id));
+                    self.server.queue.finish();
+                    let error = error.with_name(self.engine.name());
+                    return drop(events.send(Event::Refused { request: index, error }));
+                }
+            }
+        }
+        self.running.extend(added);
     }
 
     fn pass_on(&mut self, event: engine::Event) {
+        let id = event.request();
+        let Some(running) = self.running.get_mut(&id) else { return };
+        let (request, events) = (running.index, Rc::clone(&running.events));
         match event {
-            engine::Event::Piece { request, piece, .. } if !piece.text.is_empty() => {
-                if let Some(job) = self.running.get(&request).filter(|it| it.completion.streams) {
-                    drop(job.events.send(Event::Text(piece.text)));
-                }
+            engine::Event::Piece { sample, piece, .. } => {
+                drop(events.send(Event::Piece { request, sample, piece }));
             }
-            engine::Event::Ended { request, outcome, .. } => {
-                if let Some(job) = self.running.remove(&request) {
-                    self.end(&job, outcome.map_err(|error| self.failure(&error)));
+            engine::Event::Ended { sample, outcome, .. } => {
+                running.samples_left -= 1;
+                if running.samples_left == 0 {
+                    self.running.remove(&id);
                 }
+                self.server.metrics.record(self.engine.model(), outcome.as_ref().ok());
+                // Before the client hears of it, so that its next request finds room.
+                if Rc::strong_count(&events) == 1 {
+                    self.server.queue.finish();
+                }
+                let outcome = outcome.map_err(|error| self.failure(&error));
+                drop(events.send(Event::Ended { request, sample, outcome }));
             }
             _ => {}
         }
-    }
-
-    fn end(&self, job: &Job, outcome: Result<engine::Completion, ApiError>) {
-        self.server.metrics.record(self.engine.model(), outcome.as_ref().ok());
-        // Before the client hears of it, so that its next request finds room.
-        self.server.queue.finish();
-        drop(job.events.send(Event::Ended(outcome)));
     }
 
     fn failure(&self, error: &Error) -> ApiError {
@@ -99,27 +94,6 @@ impl<'a> Worker<'a> {
                 ApiError::unavailable("model_failed", self.server.failure.get_or_init(|| message))
             }
             _ => ApiError::internal(message),
-        }
-    }
-
-    fn refusal(&self, parameter: &str, bad: Error) -> ApiError {
-        let bad = bad.with_name(self.engine.name());
-        let invalid = |parameter| ApiError::invalid(parameter, bad.to_string());
-        let too_long = || invalid(parameter).with_code("context_length_exceeded");
-        match &bad {
-            Error::PromptTooLong { .. } | Error::PromptExceedsCache { .. } => too_long(),
-            Error::Text(cause) => match **cause {
-                TextError::FarTooLong { .. } => too_long(),
-                TextError::BadTemplateArgument { .. } => invalid("chat_template_kwargs"),
-                // The fault may be the template's own.
-                TextError::TemplateFailed { .. } => ApiError::new(
-                    axum::http::StatusCode::BAD_REQUEST,
-                    "template_failed",
-                    bad.to_string(),
-                ),
-                _ => invalid(parameter),
-            },
-            _ => invalid(parameter),
         }
     }
 }

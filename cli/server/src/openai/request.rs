@@ -4,15 +4,15 @@ use std::collections::BTreeMap;
 use std::fmt::Debug;
 use std::ops::RangeInclusive;
 
-use aotload_engine::{Prompt, Sampling};
+use aotload_engine::{Prompt, Request, Sampling};
 use aotload_text::{Message, Role, Variables};
 use axum::http::StatusCode;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
 
-use super::Settings;
-use super::error::ApiError;
+use crate::Settings;
+use crate::error::ApiError;
 
 /// OpenAI's default for a completion. A chat has none.
 const COMPLETION_TOKENS: usize = 16;
@@ -26,11 +26,8 @@ pub enum Endpoint {
 }
 
 pub struct Completion {
-    pub prompt: Prompt,
-    pub max_new_tokens: usize,
-    pub sampling: Sampling,
-    pub stop_texts: Vec<String>,
-    pub ignores_eos: bool,
+    pub model: Option<String>,
+    pub request: Request,
     pub streams: bool,
     pub streams_usage: bool,
 }
@@ -200,12 +197,14 @@ pub fn parse(endpoint: Endpoint, body: &[u8], settings: &Settings) -> Result<Com
     let limit = |name| fields.within(name, 0..=u32::MAX as usize);
     let asked = limit("max_completion_tokens")?.or(limit("max_tokens")?);
     let stream_options: Map<String, Value> = fields.get("stream_options")?.unwrap_or_default();
+    let mut request = Request::new(prompt);
+    request.max_new_tokens = asked.unwrap_or(usual_tokens).min(settings.max_new_tokens);
+    request.sampling = fields.sampling(&settings.sampling)?;
+    request.stop_texts = fields.stop_texts()?.unwrap_or_else(|| settings.stop_texts.clone());
+    request.ignores_eos = fields.get("ignore_eos")?.unwrap_or(false);
     Ok(Completion {
-        prompt,
-        max_new_tokens: asked.unwrap_or(usual_tokens).min(settings.max_new_tokens),
-        sampling: fields.sampling(&settings.sampling)?,
-        stop_texts: fields.stop_texts()?.unwrap_or_else(|| settings.stop_texts.clone()),
-        ignores_eos: fields.get("ignore_eos")?.unwrap_or(false),
+        model: fields.0.get("model").and_then(Value::as_str).map(String::from),
+        request,
         streams: fields.get("stream")?.unwrap_or(false),
         streams_usage: Fields(stream_options).get("include_usage")?.unwrap_or(false),
     })

@@ -5,9 +5,9 @@ use std::hash::{BuildHasher, RandomState};
 use aotload_engine::{Completion as Generated, StopReason};
 use serde_json::{Value, json};
 
-use super::queue::Event;
 use super::request::{Completion, Endpoint};
-use super::{Server, now};
+use crate::language::Event;
+use crate::now;
 
 pub struct Answer {
     endpoint: Endpoint,
@@ -18,15 +18,14 @@ pub struct Answer {
 }
 
 impl Answer {
-    pub fn new(server: &Server, endpoint: Endpoint, completion: &Completion) -> Self {
+    pub fn new(model: &str, endpoint: Endpoint, completion: &Completion) -> Self {
         let (prefix, object) = match endpoint {
             Endpoint::Chat if completion.streams => ("chatcmpl", "chat.completion.chunk"),
             Endpoint::Chat => ("chatcmpl", "chat.completion"),
             Endpoint::Text => ("cmpl", "text_completion"),
         };
         let id = format!("{prefix}-{:016x}", RandomState::new().hash_one(()));
-        let envelope =
-            json!({"id": id, "object": object, "created": now(), "model": server.model_name});
+        let envelope = json!({"id": id, "object": object, "created": now(), "model": model});
         Self { endpoint, envelope, streams_usage: completion.streams_usage, has_begun: false }
     }
 
@@ -46,8 +45,8 @@ impl Answer {
     /// The data of the server-sent events that `event` makes.
     pub fn chunks(&mut self, event: Event) -> Vec<String> {
         let chunks = match event {
-            Event::Text(text) => {
-                let text = self.trimmed(&text);
+            Event::Piece { piece, .. } => {
+                let text = self.trimmed(&piece.text);
                 if text.is_empty() {
                     return Vec::new();
                 }
@@ -55,11 +54,12 @@ impl Answer {
                 self.has_begun = true;
                 return vec![chunk.to_string()];
             }
-            Event::Ended(Ok(generated)) if self.streams_usage => {
+            Event::Ended { outcome: Ok(generated), .. } if self.streams_usage => {
                 vec![self.chunk("", Some(&generated)), self.usage_chunk(&generated)]
             }
-            Event::Ended(Ok(generated)) => vec![self.chunk("", Some(&generated))],
-            Event::Ended(Err(error)) => vec![error.body()],
+            Event::Ended { outcome: Ok(generated), .. } => vec![self.chunk("", Some(&generated))],
+            Event::Ended { outcome: Err(error), .. } => vec![error.body()],
+            Event::Refused { .. } => Vec::new(),
         };
         chunks.iter().map(Value::to_string).chain(["[DONE]".into()]).collect()
     }

@@ -1,0 +1,123 @@
+//! Starts `aotload serve`, and speaks plain HTTP to it on loopback.
+
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::net::TcpStream;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::{Child, ChildStderr, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use serde_json::{Value, json};
+use simgpu::harness::Simulator;
+
+use crate::command::aotload;
+use crate::fixtures::{self, *};
+
+pub struct Server {
+    pub process: Child,
+    pub address: String,
+    log: BufReader<ChildStderr>,
+}
+
+impl Server {
+    pub fn of(artifact: &Path, flags: &str) -> Self {
+        Self::start(&mut aotload("serve", artifact, flags))
+    }
+
+    pub fn start(command: &mut Command) -> Self {
+        // SAFETY: it only makes a system call. A shell's background job would ignore the signal.
+        unsafe {
+            command.pre_exec(|| {
+                libc::signal(libc::SIGINT, libc::SIG_DFL);
+                Ok(())
+            })
+        };
+        let mut process = command.args(["--port", "0"]).stderr(Stdio::piped()).spawn().unwrap();
+        let (mut log, mut line) = (BufReader::new(process.stderr.take().unwrap()), String::new());
+        log.read_line(&mut line).unwrap();
+        let address = line.trim().split_once("http://").expect(&line).1.to_owned();
+        assert!(address.starts_with("127.0.0.1:"));
+        Self { process, address, log }
+    }
+
+    /// A CUDA fixture on the simulator, with that much memory on the GPU.
+    pub fn simulated(simulator: &Simulator, artifact: &str, budget: &str) -> Self {
+        let vocabulary = Value::from_iter((0..VOCABULARY).map(|id| (format!("t{id}"), id)));
+        let file = json!({"model": {"type": "BPE", "vocab": vocabulary, "merges": []}});
+        let tokenizer = scratch("t.json", file.to_string());
+        let mut command = simulator.command(env!("CARGO_BIN_EXE_aotload"));
+        command.arg("serve").arg(fixtures::path(artifact));
+        command.arg("--tokenizer-path").arg(&tokenizer.path);
+        Self::start(command.args(["--reserve", "0", "--device-memory", budget]))
+    }
+
+    /// Ends it, and gives what it has printed since it began to serve.
+    pub fn log(mut self) -> String {
+        self.process.kill().unwrap();
+        io::read_to_string(&mut self.log).unwrap()
+    }
+
+    pub fn send_bytes(&self, bytes: &str) -> TcpStream {
+        let mut stream = TcpStream::connect(&self.address).unwrap();
+        stream.set_read_timeout(Some(Duration::from_secs(120))).unwrap();
+        stream.write_all(bytes.as_bytes()).unwrap();
+        stream
+    }
+
+    /// HTTP 1.0 has no chunks, and ends a response by closing.
+    pub fn send(&self, route: &str, header: &str, body: &str) -> TcpStream {
+        let len = body.len();
+        self.send_bytes(&format!("{route} HTTP/1.0\r\nContent-Length: {len}\r\n{header}\r\n{body}"))
+    }
+
+    pub fn get(&self, path: &str) -> (u16, String) {
+        response(self.send(&format!("GET {path}"), "", ""))
+    }
+
+    pub fn post(&self, route: &str, body: &Value) -> (u16, Value) {
+        let (status, body) = response(self.send(route, "", &body.to_string()));
+        (status, serde_json::from_str(&body).expect(&body))
+    }
+
+    pub fn metric(&self, name: &str) -> f64 {
+        let (metrics, start) = (self.get("/metrics").1, format!("aotload_{name} "));
+        metrics.lines().find_map(|line| line.strip_prefix(&start)).expect(&metrics).parse().unwrap()
+    }
+
+    pub fn await_metric(&self, name: &str, value: f64) {
+        let started = Instant::now();
+        while self.metric(name) != value {
+            assert!(started.elapsed().as_secs() < 60, "{name} is not {value}");
+        }
+    }
+
+    /// Starts the longest and slowest answer that there can be.
+    pub fn occupy(&self, streams: bool) -> TcpStream {
+        let body = json!({"prompt": [1], "max_tokens": 9999, "ignore_eos": true, "stream": streams,
+            "top_k": 0, "repetition_penalty": 1.1, "presence_penalty": 2});
+        self.send(TEXT, "", &body.to_string())
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        let _ = (self.process.kill(), self.process.wait());
+    }
+}
+
+pub const TEXT: &str = "POST /v1/completions";
+pub const CHAT: &str = "POST /v1/chat/completions";
+pub const RUNNING: &str = r#"requests{state="running"}"#;
+pub const WAITING: &str = r#"requests{state="waiting"}"#;
+
+pub fn response(mut stream: TcpStream) -> (u16, String) {
+    let mut text = String::new();
+    stream.read_to_string(&mut text).unwrap();
+    (text[9..12].parse().unwrap(), text.split_once("\r\n\r\n").unwrap().1.into())
+}
+
+pub fn streamed_text(events: &str) -> String {
+    let chunks = events.strip_suffix("data: [DONE]\n\n").expect(events).split_terminator("\n\n");
+    let chunks = chunks.map(|it| serde_json::from_str::<Value>(&it["data: ".len()..]).unwrap());
+    chunks.map(|it| it["choices"][0]["text"].as_str().unwrap().to_owned()).collect()
+}

@@ -1,0 +1,5 @@
+//! `aotload serve`. `tests/torch` has the real clients.
+
+mod harness;
+mod one_model;
+mod openai;
