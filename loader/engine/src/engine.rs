@@ -12,7 +12,7 @@ use crate::paged::Paged;
 use crate::sampler::random_seed;
 use crate::sequence::{Job, Outbox, Sequence};
 use crate::single::Single;
-use crate::{EngineOptions, Error, Event, Prompt, Request, RequestId, Result};
+use crate::{Encoder, EngineOptions, Error, Event, Prompt, Request, RequestId, Result};
 
 /// A language model with its KV cache, and the texts that it is writing.
 ///
@@ -138,30 +138,7 @@ impl Engine {
 
     /// The prompt's tokens, if the model can take them.
     pub fn encode(&self, prompt: &Prompt) -> Result<Vec<u32>> {
-        let (tokenizer, context) =
-            (|| self.tokenizer.as_ref().ok_or(Error::NoTokenizer), self.model.context);
-        let tokens = match prompt {
-            Prompt::Tokens(tokens) => tokens.clone(),
-            Prompt::Text(text) => {
-                tokenizer()?.check_length(text, context)?;
-                let tokens = tokenizer()?.encode(text)?;
-                tokenizer()?.doubled_beginning(&tokens).inspect(|note| log::warn!("{note}"));
-                tokens
-            }
-            Prompt::Chat(messages, variables) => {
-                let template = self.template.as_ref().map_err(Error::clone)?;
-                template.encode(tokenizer()?, messages, variables, context)?
-            }
-        };
-        let (len, model) = (tokens.len(), self.model.shown_path());
-        if len == 0 {
-            return Err(Error::EmptyPrompt);
-        } else if len > context {
-            return Err(Error::PromptTooLong { model, len, context });
-        } else if len > self.context() {
-            return Err(Error::PromptExceedsCache { model, len, capacity: self.context() });
-        }
-        tokens.into_iter().map(|token| self.check_token(token.into())).collect()
+        self.encoder().encode(prompt)
     }
 
     /// The text of tokens, without the special ones.
@@ -218,6 +195,18 @@ impl Engine {
 
     pub fn set_chat_template(&mut self, template: ChatTemplate) {
         self.template = Ok(template);
+    }
+
+    /// With the tokenizer and the template that are set now.
+    pub fn encoder(&self) -> Encoder {
+        Encoder {
+            model: self.model.shown_path(),
+            tokenizer: self.tokenizer.clone(),
+            template: self.template.clone(),
+            model_context: self.model.context,
+            context: self.context(),
+            vocabulary: self.model.vocabulary,
+        }
     }
 
     pub fn vocabulary(&self) -> Option<usize> {

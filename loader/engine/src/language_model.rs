@@ -98,17 +98,25 @@ impl LanguageModel {
         self.setting("bytes_per_token", |it| it.parse().ok()).unwrap_or_else(|_| counted())
     }
 
-    /// A bad index poisons a GPU's context, and under libtorch it can end the process.
     pub fn check_token(&self, token: i64) -> Result<u32> {
-        let vocabulary = self.vocabulary.unwrap_or(i32::MAX as usize);
-        match i32::try_from(token) {
-            Ok(token) if token >= 0 && (token as usize) < vocabulary => Ok(token.cast_unsigned()),
-            _ => Err(Error::TokenOutOfRange { model: self.shown_path(), token, vocabulary }),
-        }
+        check_token(token, self.vocabulary, || self.shown_path())
     }
 
     /// `rows` are the sizes that should come before the vocabulary.
     pub fn no_logits(&self, outputs: &[Tensor], rows: String) -> Error {
         Error::NoLogits { model: self.shown_path(), outputs: format!("{outputs:?}"), rows }
+    }
+}
+
+/// A bad index poisons a GPU's context, and under libtorch it can end the process.
+pub(crate) fn check_token(
+    token: i64,
+    vocabulary: Option<usize>,
+    model: impl FnOnce() -> String,
+) -> Result<u32> {
+    let vocabulary = vocabulary.unwrap_or(i32::MAX as usize);
+    match i32::try_from(token) {
+        Ok(token) if token >= 0 && (token as usize) < vocabulary => Ok(token.cast_unsigned()),
+        _ => Err(Error::TokenOutOfRange { model: model(), token, vocabulary }),
     }
 }

@@ -21,6 +21,7 @@
 #![deny(unsafe_code)]
 
 mod completion;
+mod encoder;
 mod engine;
 mod error;
 mod generation_config;
@@ -37,6 +38,7 @@ mod stream;
 
 pub use aotload_text::{Message, Role, Variables};
 pub use completion::{Completion, Event, Piece, RequestId, StopReason};
+pub use encoder::Encoder;
 pub use engine::Engine;
 pub use error::Error;
 pub use language_model::context_of;

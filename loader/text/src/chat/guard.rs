@@ -15,6 +15,7 @@ use super::jinja::Jinja;
 use super::stand_ins::StandIns;
 use crate::{Error, Result};
 
+#[derive(Clone)]
 pub(super) struct Guard {
     specials: AhoCorasick,
 }

@@ -1,6 +1,7 @@
 //! Turns messages into the prompt for the next answer.
 
 use std::path::Path;
+use std::sync::Arc;
 
 use serde_json::Value;
 
@@ -22,11 +23,12 @@ const BUILT_IN: [BuiltIn; 3] = [
     BuiltIn { name: "llama2", sign: "<s>", source: include_str!("llama2.jinja") },
 ];
 
-/// A Jinja template, with the special tokens of its tokenizer.
+/// A Jinja template, with the special tokens of its tokenizer. A clone is cheap.
+#[derive(Clone)]
 pub struct ChatTemplate {
-    usual: Jinja,
+    usual: Arc<Jinja>,
     /// Some models have a second one for requests with tools. If that is broken, only those fail.
-    for_tools: Option<Result<Jinja, String>>,
+    for_tools: Option<Result<Arc<Jinja>, String>>,
     /// `bos_token` and its kind.
     tokens: Variables,
     defaults: Variables,
@@ -57,8 +59,8 @@ impl ChatTemplate {
             ("documents", Value::Null),
         ];
         Ok(Self {
-            usual: Jinja::compile(source).map_err(Error::BadTemplate)?,
-            for_tools: for_tools.map(Jinja::compile),
+            usual: Jinja::compile(source).map_err(Error::BadTemplate)?.into(),
+            for_tools: for_tools.map(|source| Jinja::compile(source).map(Arc::new)),
             tokens: tokens.collect(),
             defaults: defaults.into_iter().map(|(name, value)| (name.into(), value)).collect(),
             guard: Guard::new(tokenizer.specials().keys())?,
