@@ -1,16 +1,17 @@
 //! The arguments of every command that generates text.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::thread;
 
 use anyhow::{Result, anyhow};
 use aotload::LoadOptions;
 use aotload_engine::{Engine, EngineOptions, Request, Sampling};
-use aotload_text::{Tokenizer, TokenizerFiles};
+use aotload_text::Tokenizer;
 use clap::Args;
 use clap::builder::NonEmptyStringValueParser;
 
+use crate::failure::with_help;
 use crate::load_arguments::{LoadArguments, size};
 use crate::model_cache::ExportArguments;
 use crate::sampling_arguments::SamplingArguments;
@@ -107,7 +108,7 @@ impl LanguageArguments {
     pub fn load(&self, parallel: usize, will_run: bool) -> Result<(Engine, Arc<Tokenizer>)> {
         self.find_artifact()?;
         thread::scope(|scope| {
-            let read = || anyhow::Ok(Tokenizer::new(self.tokenizer_files()?)?);
+            let read = || self.tokenizer();
             let reader = thread::Builder::new().spawn_scoped(scope, read);
             let mut engine = self.load_found(parallel, will_run)?;
             let tokenizer = Arc::new(match reader {
@@ -119,21 +120,29 @@ impl LanguageArguments {
         })
     }
 
-    fn tokenizer_files(&self) -> Result<TokenizerFiles> {
-        if let Some(path) = &self.tokenizer_path {
-            return Ok(TokenizerFiles::read(path)?);
-        }
-        let artifact = self.load.artifact();
-        if let Some(files) =
-            TokenizerFiles::among(self.load.options()?.attachments(artifact)?, artifact)?
-        {
-            return Ok(files);
-        }
+    fn tokenizer(&self) -> Result<Tokenizer> {
         let directory = self.model_directory.as_deref();
         let torchchats = self.load.model_name().map(|name| torchchat::folder_of(name, directory));
-        let beside = self.checkpoint_path.as_deref().into_iter().chain([artifact]);
-        let folders = torchchats.into_iter().chain(beside.map(|it| it.with_file_name("")));
-        let paths = Vec::from_iter(folders.map(|folder| TokenizerFiles::path_in(&folder)));
-        Ok(TokenizerFiles::read(paths.iter().find(|path| path.is_file()).unwrap_or(&paths[0]))?)
+        let checkpoints = self.checkpoint_path.as_ref().map(|it| it.with_file_name(""));
+        let folders = Vec::from_iter(torchchats.into_iter().chain(checkpoints));
+        find_tokenizer(&self.load, self.tokenizer_path.as_deref(), &folders)
     }
+}
+
+/// The one at `given`, or else the artifact's, which may lie in one of `folders`.
+pub fn find_tokenizer(
+    load: &LoadArguments,
+    given: Option<&Path>,
+    folders: &[PathBuf],
+) -> Result<Tokenizer> {
+    let options = EngineOptions::new().load_options(load.options()?);
+    let options = given.into_iter().fold(options, EngineOptions::tokenizer);
+    let files = options.tokenizer_files(load.artifact(), folders)?.ok_or_else(|| {
+        let places = String::from_iter(folders.iter().map(|it| format!(" or in {}", it.display())));
+        with_help(
+            format!("{} has no tokenizer, and none lies beside it{places}", load.artifact().display()),
+            "give the model's tokenizer.json or tokenizer.model with --tokenizer-path; generate also takes token ids, with --prompt-ids",
+        )
+    })?;
+    Ok(Tokenizer::new(files)?)
 }

@@ -75,7 +75,7 @@ fn a_tokenizer_far_smaller_than_the_model() {
 fn a_tokenizer_that_is_missing_or_is_none() {
     assert_refused(
         &mut generate(&fixtures::path(STATIC), ""),
-        &["tokenizer.json cannot be read", "--tokenizer-path"],
+        &["has no tokenizer, and none lies beside it", "--tokenizer-path"],
     );
     for (bytes, phrase) in [
         (&read(DEMO_TOKENIZER)[..999], "not a valid tokenizer.json"),

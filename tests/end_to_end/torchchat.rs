@@ -32,7 +32,7 @@ fn the_tokenizer_is_found_by_the_models_name_and_export_flags_get_a_note_each() 
 #[test]
 fn a_missing_tokenizer_is_reported_in_torchchats_folder() {
     let (mut command, _files) = torchchat("generate", "--model-directory /absent");
-    assert_refused(&mut command, &["/absent/meta-llama/Meta-Llama-3.1-8B-Instruct/tokenizer"]);
+    assert_refused(&mut command, &["or in /absent/meta-llama/Meta-Llama-3.1-8B-Instruct"]);
 }
 
 #[test]

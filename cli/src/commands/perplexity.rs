@@ -4,16 +4,21 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
-use aotload::{LoadOptions, Model};
+use aotload::{ByteSize, LoadOptions, Model};
 use aotload_engine::{Engine, EngineOptions};
 use aotload_text::{Tokenizer, TokenizerFiles, text_file};
 use clap::Args;
 
 use super::{print, print_json};
+use crate::failure::with_help;
+use crate::language_arguments::find_tokenizer;
 use crate::load_arguments::LoadArguments;
 use crate::logging::log;
 use crate::progress::TokenBar;
 use crate::report::Scores;
+
+/// A tokenizer takes hundreds of bytes for each token. WikiText's test set is a twelfth of this.
+const MOST_TEXT_BYTES: u64 = 16 << 20;
 
 #[derive(Args)]
 #[command(
@@ -47,9 +52,16 @@ pub struct Arguments {
 pub fn run(arguments: &Arguments) -> Result<()> {
     let Arguments { load, against, .. } = arguments;
     let text = text_file::read(&arguments.prompt_file)?;
+    if text.len() as u64 > MOST_TEXT_BYTES {
+        let limit = ByteSize(MOST_TEXT_BYTES);
+        return Err(with_help(
+            format!("the text has {} bytes, and perplexity scores at most {limit}", text.len()),
+            "score a part of it; a few thousand tokens are enough to compare two models",
+        ));
+    }
     let unchecked = || LoadOptions::new().check_inputs(false);
     let mut engine = engine_of(load.load(unchecked())?, load.artifact(), load.options()?)?;
-    let tokenizer = Arc::new(arguments.tokenizer_of(load.artifact(), &load.options()?)?);
+    let tokenizer = Arc::new(find_tokenizer(load, arguments.tokenizer_path.as_deref(), &[])?);
     engine.set_tokenizer(Arc::clone(&tokenizer))?;
     let tokens = tokenizer.encode(&text)?;
     ensure!(tokens.len() > 1, "the text must have at least two tokens");
@@ -94,21 +106,6 @@ fn engine_of(model: Model, path: &Path, options: LoadOptions) -> Result<Engine> 
     let mut engine = EngineOptions::new().load_options(options).parallel(1).around(model, path)?;
     engine.prepare()?;
     Ok(engine)
-}
-
-impl Arguments {
-    fn tokenizer_of(&self, artifact: &Path, options: &LoadOptions) -> Result<Tokenizer> {
-        let files = match &self.tokenizer_path {
-            Some(path) => TokenizerFiles::read(path)?,
-            None => match TokenizerFiles::among(options.attachments(artifact)?, artifact)? {
-                Some(own) => own,
-                None => {
-                    TokenizerFiles::read(&TokenizerFiles::path_in(&artifact.with_file_name("")))?
-                }
-            },
-        };
-        Ok(Tokenizer::new(files)?)
-    }
 }
 
 /// Each window, and how many of its tokens only lead in. Every token but the first is scored once.

@@ -92,7 +92,7 @@ impl EngineOptions {
         let model = unsafe { self.load.clone().check_inputs(false).load(path) }?;
         let mut engine = self.around(model, path)?;
         engine.prepare()?;
-        if let Some(files) = self.tokenizer_files(path)? {
+        if let Some(files) = self.tokenizer_files(path, &[])? {
             let tokenizer = Tokenizer::new(files)?;
             // A template that cannot be used need not keep plain text from working.
             let template = ChatTemplate::find(self.chat_template.as_deref(), &tokenizer);
@@ -114,24 +114,33 @@ impl EngineOptions {
         let usual = match model.format {
             Format::Stock | Format::One => UsualSampling::torchchats(),
             Format::Two => {
-                let attachments = self.load.attachments(path)?;
-                let json = attachments.get("generation_config.json").map_or(&b"{}"[..], |it| it);
+                let json = self.load.attachment(path, "generation_config.json")?;
                 let bad =
                     |problem| Error::BadGenerationConfig { model: model.shown_path(), problem };
-                UsualSampling::parse(json).map_err(bad)?
+                UsualSampling::parse(json.as_deref().unwrap_or(b"{}")).map_err(bad)?
             }
         };
         Engine::new(model, usual, self)
     }
 
-    fn tokenizer_files(&self, artifact: &Path) -> Result<Option<TokenizerFiles>> {
+    /// The tokenizer that was given, or else the package's own, the first in `folders`, or the one
+    /// beside the artifact.
+    #[doc(hidden)]
+    pub fn tokenizer_files(
+        &self,
+        artifact: &Path,
+        folders: &[PathBuf],
+    ) -> Result<Option<TokenizerFiles>> {
         if let Some(path) = &self.tokenizer {
             return Ok(Some(TokenizerFiles::read(path)?));
         }
         if let Some(files) = TokenizerFiles::among(self.load.attachments(artifact)?, artifact)? {
             return Ok(Some(files));
         }
-        let beside = TokenizerFiles::path_in(&artifact.with_file_name(""));
-        Ok(beside.symlink_metadata().is_ok().then(|| TokenizerFiles::read(&beside)).transpose()?)
+        let beside = artifact.with_file_name("");
+        let mut paths = folders.iter().chain([&beside]).map(|it| TokenizerFiles::path_in(it));
+        // A broken link counts, so that it is reported and not passed over.
+        let found = paths.find(|path| path.symlink_metadata().is_ok());
+        Ok(found.map(|path| TokenizerFiles::read(&path)).transpose()?)
     }
 }

@@ -28,20 +28,31 @@ impl LoadOptions {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn attachments(&self, path: impl AsRef<Path>) -> Result<BTreeMap<String, Vec<u8>>, Error> {
-        let path = path.as_ref();
-        attachments(path, self.choice(Choice::Obvious)).map_err(|kind| Error::with_path(path, kind))
+        self.read_attachments(path.as_ref(), None)
+    }
+
+    /// One of them, without reading the others.
+    #[doc(hidden)]
+    pub fn attachment(&self, path: &Path, name: &str) -> Result<Option<Vec<u8>>, Error> {
+        Ok(self.read_attachments(path, Some(name))?.remove(name))
+    }
+
+    fn read_attachments(&self, path: &Path, only: Option<&str>) -> Result<Attachments, Error> {
+        attachments(path, self.choice(Choice::Obvious), only)
+            .map_err(|kind| Error::with_path(path, kind))
     }
 }
 
-fn attachments(path: &Path, choice: Choice) -> Result<Attachments, ErrorKind> {
+fn attachments(path: &Path, choice: Choice, only: Option<&str>) -> Result<Attachments, ErrorKind> {
     if path.is_dir() {
-        return attachments_among(&mut Folder::open(path)?, Packaging::Folder, choice);
+        return attachments_among(&mut Folder::open(path)?, Packaging::Folder, choice, only);
     }
     let (file, ration) = (Arc::new(MappedFile::open(path)?), Cell::new(0));
     if !file.bytes().starts_with(b"PK") {
         return Ok(Attachments::new());
     }
-    let found = attachments_among(&mut Archive::open(&file, &ration)?, Packaging::Archive, choice);
+    let mut archive = Archive::open(&file, &ration)?;
+    let found = attachments_among(&mut archive, Packaging::Archive, choice, only);
     file.check_unchanged().and(found)
 }
 
@@ -49,11 +60,15 @@ fn attachments_among(
     members: &mut impl Members,
     packaging: Packaging,
     choice: Choice,
+    only: Option<&str>,
 ) -> Result<Attachments, ErrorKind> {
     let (names, mut found, mut total) = (members.names(), Attachments::new(), 0u64);
     let (_, model) = choose(&names, packaging, choice)?;
     for name in names.iter().filter(|name| belongs_to(name, &model)) {
         let Some(own_name) = file_name(name).strip_prefix(ATTACHMENT) else { continue };
+        if only.is_some_and(|it| it != own_name) {
+            continue;
+        }
         total = total.saturating_add(members.len(name)?);
         if total > limits::COMPANION_BYTES {
             return Err(limits::too_large("its tokenizer", limits::COMPANION_BYTES));
