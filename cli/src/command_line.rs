@@ -24,7 +24,7 @@ enum Command {
     Export(commands::export::Arguments),
     /// Talk to a language model.
     Chat(commands::chat::Arguments),
-    /// Serve a language model with OpenAI's API.
+    /// Serve models from one memory budget, with OpenAI's API and KServe's.
     #[command(alias = "server")]
     Serve(commands::serve::Arguments),
     /// Stream text from a language model, then report time and memory.

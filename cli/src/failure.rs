@@ -23,6 +23,13 @@ pub fn with_help(problem: impl Into<String>, help: impl Into<String>) -> anyhow:
     anyhow::Error::msg(Advised { problem: problem.into(), help: help.into() })
 }
 
+pub fn help_for(error: &anyhow::Error) -> Option<String> {
+    (error.downcast_ref().and_then(aotload::Error::help))
+        .or_else(|| error.downcast_ref().and_then(aotload_engine::Error::help))
+        .or_else(|| error.downcast_ref().and_then(aotload_text::Error::help).map(String::from))
+        .or_else(|| error.downcast_ref::<Advised>().map(|advised| advised.help.clone()))
+}
+
 pub fn report(error: &anyhow::Error) -> ExitCode {
     // The reader has all that it wants, as with `| head`.
     if error
@@ -31,12 +38,8 @@ pub fn report(error: &anyhow::Error) -> ExitCode {
     {
         return ExitCode::SUCCESS;
     }
-    let help = (error.downcast_ref().and_then(aotload::Error::help))
-        .or_else(|| error.downcast_ref().and_then(aotload_engine::Error::help))
-        .or_else(|| error.downcast_ref().and_then(aotload_text::Error::help).map(String::from))
-        .or_else(|| error.downcast_ref::<Advised>().map(|advised| advised.help.clone()));
     log(format_args!("error: {error:#}"));
-    if let Some(help) = help {
+    if let Some(help) = help_for(error) {
         log(format_args!("  help: {help}"));
     }
     ExitCode::FAILURE

@@ -19,7 +19,7 @@ use crate::torchchat;
 
 const MODEL_HELP: &str = "A .so or .pt2 file or an unzipped .pt2; or a name on Hugging Face or a checkpoint's folder, which is exported once";
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 // torchchat's command lines name the model, and give the artifact too.
 #[command(mut_group("Source", |group| group.multiple(true)))]
 #[command(mut_arg("artifact", |it| it.value_name("MODEL").help(MODEL_HELP)))]
@@ -34,20 +34,20 @@ pub struct LanguageArguments {
 
     /// The most tokens of the prompt in one call, which bounds the working memory
     #[arg(long, value_name = "N", default_value_t = aotload_engine::PREFILL_CHUNK, value_parser = clap::value_parser!(u32).range(1..))]
-    prefill_chunk: u32,
+    pub prefill_chunk: u32,
 
     /// The most memory for the KV cache of format 2 [default: a full context for each sequence, within a quarter of what is available]
     #[arg(long, value_name = "SIZE", value_parser = size)]
-    kv_memory: Option<u64>,
+    pub kv_memory: Option<u64>,
 
     #[command(flatten)]
     sampling: SamplingArguments,
 
     #[command(flatten)]
-    load: LoadArguments,
+    pub load: LoadArguments,
 
     #[command(flatten)]
-    export: ExportArguments,
+    pub export: ExportArguments,
 
     /// Where torchchat keeps its models [default: ~/.torchchat/model-cache]
     #[arg(long, value_name = "DIR", env = "TORCHCHAT_MODELDIR", help_heading = "From torchchat")]
@@ -62,7 +62,7 @@ pub struct LanguageArguments {
     sequential_prefill: bool,
 
     #[command(flatten)]
-    other_flags: torchchat::OtherFlags,
+    pub other_flags: torchchat::OtherFlags,
 }
 
 impl LanguageArguments {
@@ -107,6 +107,14 @@ impl LanguageArguments {
     /// The model with its tokenizer, which takes longer and so is read meanwhile.
     pub fn load(&self, parallel: usize, will_run: bool) -> Result<(Engine, Arc<Tokenizer>)> {
         self.find_artifact()?;
+        self.load_found_with_tokenizer(parallel, will_run)
+    }
+
+    pub fn load_found_with_tokenizer(
+        &self,
+        parallel: usize,
+        will_run: bool,
+    ) -> Result<(Engine, Arc<Tokenizer>)> {
         thread::scope(|scope| {
             let read = || self.tokenizer();
             let reader = thread::Builder::new().spawn_scoped(scope, read);

@@ -14,7 +14,7 @@ use crate::model_cache::ExportArguments;
 use crate::progress::LoadBar;
 
 /// For a command that loads one artifact once.
-#[derive(Args)]
+#[derive(Args, Clone)]
 pub struct LoadArguments {
     #[command(flatten)]
     source: Source,
@@ -24,14 +24,14 @@ pub struct LoadArguments {
     load_mode: Mode,
 
     #[command(flatten)]
-    loading: Loading,
+    pub loading: Loading,
 
     /// The cache's package, if a name or a checkpoint was given in the artifact's place.
     #[arg(skip)]
     exported: OnceLock<Option<PathBuf>>,
 }
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 #[group(required = true, multiple = false)]
 // Otherwise it would come under the heading of the flags before it.
 #[command(next_help_heading = None::<&str>)]
@@ -82,15 +82,15 @@ pub struct Loading {
 
     /// The most that the model may allocate on its GPU [default: all that is free]
     #[arg(long, value_name = "SIZE", value_parser = size)]
-    device_memory: Option<u64>,
+    pub device_memory: Option<u64>,
 
     /// GPU memory to leave for working memory [default: 1/32 of the weights, at least 64MiB]
     #[arg(long, value_name = "SIZE", value_parser = size)]
-    reserve: Option<u64>,
+    pub reserve: Option<u64>,
 
     /// Keep weights that do not fit on the GPU in host memory, at a lower speed
     #[arg(long)]
-    offload: bool,
+    pub offload: bool,
 
     /// The most that goes to a GPU in one copy [default: 4MiB]
     #[arg(long, value_name = "SIZE", value_parser = chunk_size)]
@@ -180,10 +180,19 @@ impl LoadArguments {
         Ok(())
     }
 
+    /// The same flags, for an artifact that has been found already.
+    pub fn for_artifact(&self, artifact: &Path) -> Self {
+        Self { exported: Some(artifact.into()).into(), ..self.clone() }
+    }
+
     pub fn artifact(&self) -> &Path {
         let Source { artifact, dso_path } = &self.source;
         let exported = self.exported.get().and_then(Option::as_deref);
         exported.or(dso_path.as_deref()).or(artifact.as_deref()).unwrap_or(Path::new(""))
+    }
+
+    pub fn has_dso_path(&self) -> bool {
+        self.source.dso_path.is_some()
     }
 
     /// What torchchat's command lines have in the artifact's place.

@@ -5,7 +5,7 @@ use std::ops::RangeBounds;
 use aotload_engine::Sampling;
 use clap::Args;
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 #[command(
     next_help_heading = "Sampling (format 2 has its defaults from the model's generation_config.json)"
 )]

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use aotload_text::{ChatTemplate, Error, Tokenizer, Variables};
 use clap::Args;
 
-#[derive(Args, Default)]
+#[derive(Args, Clone, Default)]
 pub struct TemplateArguments {
     /// llama2, llama3, chatml or a Jinja file [default: the model's own, or the one that suits its tokenizer]
     #[arg(long, value_name = "NAME|FILE")]

@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::path::{Path, PathBuf};
 
-use aotload_abi::{Gpu, System};
+use aotload_abi::backends::Native;
+use aotload_abi::{Backend as _, Gpu, System};
+use memchr::memmem;
 
 use crate::check::{self, Instructions, Runnable};
 use crate::link::Linker;
@@ -14,6 +16,9 @@ use crate::{
     Backend, Constant, Device, Error, ErrorKind, Input, LoadOptions, MemoryPlan, plan, survey,
     threads, weights,
 };
+
+/// How Inductor's message starts, on the CPU and on a GPU.
+const INDEX_ASSERTION: &str = "index out of bounds";
 
 /// What an artifact's bytes say, from [`LoadOptions::inspect`].
 #[derive(Debug)]
@@ -43,6 +48,12 @@ pub struct Inspection {
     pub metadata: BTreeMap<String, String>,
     /// Whether it can check its inputs.
     pub has_input_checks: bool,
+    /// Whether its own kernels assert that an index is in range.
+    #[doc(hidden)]
+    pub asserts_indices: bool,
+    /// Whether its kernels would run on libgomp, where a failed assertion ends the process.
+    #[doc(hidden)]
+    pub uses_libgomp: bool,
     /// The one that it needs.
     pub backend: Backend,
     /// What it imports that the native backend lacks.
@@ -188,12 +199,15 @@ impl LoadOptions {
         let chosen = noted(check::choose_backend(artifact, &lacking, self), &mut problems);
         noted(threads::Threads::choose(self, artifact, system), &mut problems);
         let mut gpu_architectures = Vec::new();
+        let mut asserts_indices = artifact.elf.mentions(INDEX_ASSERTION);
         if let Device::Cuda(index) = device {
             let cubins = noted(open::cubins(artifact), &mut problems);
             let all = cubins.iter().flatten().filter_map(|cubin| cubin.architecture());
             gpu_architectures.extend(all.map(u32::from));
             gpu_architectures.sort_unstable();
             gpu_architectures.dedup();
+            let asserts = |code: &[u8]| memmem::find(code, INDEX_ASSERTION.as_bytes()).is_some();
+            asserts_indices |= cubins.iter().flatten().any(|cubin| asserts(&cubin.bytes));
             let backend = chosen.as_ref().map_or(backend, check::Chosen::backend);
             let gpu = match cubins {
                 Some(_) => check::ready_gpu(artifact, backend, index),
@@ -218,6 +232,10 @@ impl LoadOptions {
             inflated_bytes: package.inflated_bytes(),
             metadata: artifact.metadata.clone(),
             has_input_checks: artifact.has_input_checks(),
+            asserts_indices,
+            uses_libgomp: chosen.as_ref().map_or(backend, check::Chosen::backend)
+                == Backend::Libtorch
+                || Native::new(artifact.elf.imports().map(|it| it.name)).uses_libgomp(),
             backend,
             unsupported_imports: lacking,
             libtorch: chosen.and_then(|chosen| chosen.libtorch_folder()),

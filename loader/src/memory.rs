@@ -8,6 +8,9 @@ use std::time::Duration;
 
 use aotload_abi::{DeviceWatch, ProcessMemory, device_bytes, fork_count};
 
+use crate::LoadOptions;
+use crate::ring::Ring;
+
 const SAMPLE_INTERVAL: Duration = Duration::from_millis(5);
 
 /// The most memory that the whole process has held. A figure that Linux does not give is 0.
@@ -63,6 +66,14 @@ impl MemoryUse {
             host_private_bytes: private,
             device_bytes: 0,
         }
+    }
+}
+
+impl LoadOptions {
+    /// The most host memory that a load to a GPU pins while it streams the weights.
+    #[doc(hidden)]
+    pub fn ring_bytes(&self) -> u64 {
+        Ring::of(self).map_or(0, |ring| ring.pinned_bytes())
     }
 }
 

@@ -205,6 +205,13 @@ impl Model {
         WorkingMemory::total(self.instance.runners.map_idle(Container::working_memory))
     }
 
+    /// For a model on the CPU: a call whose tensors need more is out of memory.
+    #[doc(hidden)]
+    pub fn limit_working_memory(&self, bytes: u64) {
+        let each = bytes as usize / self.report.runners;
+        self.instance.runners.map_idle(|container| container.limit_working_memory(each));
+    }
+
     /// What the load chose, and what it cost.
     pub fn report(&self) -> &LoadReport {
         &self.report

@@ -122,6 +122,11 @@ impl Container {
         self.library.gpu()
     }
 
+    /// The most host memory that the model's calls may hold, with what is kept between them.
+    pub fn limit_working_memory(&self, bytes: usize) {
+        self.library.host().account.limit(bytes);
+    }
+
     /// What the model's calls hold and have held.
     pub fn working_memory(&self) -> WorkingMemory {
         self.library.host().working_memory()

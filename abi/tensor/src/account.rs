@@ -6,12 +6,16 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use crate::Error;
 use crate::heap::{HeapBlock, HeapPool};
 
+const NO_LIMIT: usize = usize::MAX;
+
 /// Counts the bytes of live tensors.
 pub struct Account(Option<Arc<Counts>>);
 
 struct Counts {
     held: AtomicUsize,
     peak: AtomicUsize,
+    /// For host memory, with what the pool keeps.
+    limit: AtomicUsize,
     /// `None` once the account is dropped, which results may outlive.
     pool: Mutex<Option<HeapPool>>,
 }
@@ -33,7 +37,17 @@ impl Account {
     /// One that holds nothing yet.
     pub fn open() -> Self {
         let pool = Mutex::new(Some(HeapPool::default()));
-        Self(Some(Arc::new(Counts { held: 0.into(), peak: 0.into(), pool })))
+        Self(Some(Arc::new(Counts {
+            held: 0.into(),
+            peak: 0.into(),
+            limit: NO_LIMIT.into(),
+            pool,
+        })))
+    }
+
+    /// From now on, a tensor on the host that would take it past `bytes` is out of memory.
+    pub fn limit(&self, bytes: usize) {
+        self.0.as_ref().inspect(|counts| counts.limit.store(bytes, Relaxed));
     }
 
     pub(crate) fn charge(&self, bytes: usize) -> Option<Charge> {
@@ -44,7 +58,18 @@ impl Account {
 
     /// At least `len` bytes of host memory. Unless `is_zeroed`, they may hold an earlier tensor.
     pub(crate) fn heap_block(&self, len: usize, is_zeroed: bool) -> Result<HeapBlock, Error> {
-        let pooled = || self.0.as_ref()?.pool()?.as_mut()?.take(len);
+        let limit = self.0.as_ref().map_or(NO_LIMIT, |counts| counts.limit.load(Relaxed));
+        let left = limit.checked_sub(self.held().saturating_add(len));
+        let left = left.ok_or(Error::out_of_memory(len))?;
+        // What a longer block has to spare would not be counted.
+        let longest = if limit == NO_LIMIT { len.saturating_mul(2) } else { len };
+        let pooled = || {
+            let mut guard = self.0.as_ref()?.pool()?;
+            let pool = guard.as_mut()?;
+            let block = pool.take(len..=longest);
+            pool.shrink_to(left);
+            block
+        };
         let Some(block) = pooled() else {
             return HeapBlock::zeroed(len).or_else(|_| {
                 self.0.as_ref().and_then(|it| it.pool()?.as_mut().map(std::mem::take));
@@ -114,6 +139,17 @@ mod tests {
         let second = Tensor::zeros(DType::U8, &[MIB - 5], account).unwrap();
         assert_eq!(pooled_bytes(account.0.as_ref().unwrap()), 0);
         assert!(second.bytes().unwrap().iter().all(|&byte| byte == 0));
+    }
+
+    #[test]
+    fn a_limit_covers_the_tensors_and_the_pool() {
+        let account = &Account::open();
+        account.limit(5 * MIB);
+        let zeros = |len| Tensor::zeros(DType::U8, &[len * MIB], account);
+        drop(zeros(3).unwrap());
+        let _held = zeros(4).unwrap();
+        assert_eq!(pooled_bytes(account.0.as_ref().unwrap()), 0);
+        assert!(matches!(zeros(2), Err(Error::OutOfMemory(_))) && zeros(1).is_ok());
     }
 
     #[test]

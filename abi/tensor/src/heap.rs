@@ -5,6 +5,7 @@
 
 use std::alloc::{self, Layout};
 use std::collections::VecDeque;
+use std::ops::RangeInclusive;
 
 use crate::{Error, available_host_memory};
 
@@ -74,14 +75,10 @@ pub(crate) struct HeapPool {
 }
 
 impl HeapPool {
-    /// The best fit that is at most twice as long. Of equals, the latest is likeliest to be cached.
-    pub fn take(&mut self, len: usize) -> Option<HeapBlock> {
-        let fitting = self
-            .idle
-            .iter()
-            .enumerate()
-            .rev()
-            .filter(|(_, it)| (len..=len.saturating_mul(2)).contains(&it.len()));
+    /// The shortest with one of these lengths. Of equals, the latest is likeliest to be cached.
+    pub fn take(&mut self, lengths: RangeInclusive<usize>) -> Option<HeapBlock> {
+        let fitting =
+            self.idle.iter().enumerate().rev().filter(|(_, it)| lengths.contains(&it.len()));
         let (at, _) = fitting.min_by_key(|(_, block)| block.len())?;
         self.idle.remove(at).inspect(|block| self.bytes -= block.len())
     }
@@ -90,6 +87,10 @@ impl HeapPool {
     pub fn put(&mut self, block: HeapBlock, most: usize) {
         self.bytes += block.len();
         self.idle.push_back(block);
+        self.shrink_to(most);
+    }
+
+    pub fn shrink_to(&mut self, most: usize) {
         while self.bytes > most.min(MOST_IDLE_BYTES) || self.idle.len() > MOST_IDLE_BLOCKS {
             self.bytes -= self.idle.pop_front().map_or(self.bytes, |oldest| oldest.len());
         }

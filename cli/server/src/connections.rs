@@ -1,6 +1,10 @@
 //! Accepts connections. `axum::serve` has no limit on their number, or on a silent client's time.
 
+use std::io::{self, IoSlice};
+use std::pin::Pin;
 use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use axum::Router;
 use axum::serve::Listener;
@@ -8,10 +12,18 @@ use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::server::graceful::GracefulShutdown;
 use hyper_util::service::TowerToHyperService;
-use tokio::net::TcpListener;
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Semaphore;
+use tokio::time::{Sleep, sleep};
 
 use super::Settings;
+
+/// How long the rest of a refused body is read and thrown away. Closing with unread bytes resets
+/// the connection, and the client would never see why.
+const LINGER: Duration = Duration::from_secs(2);
+/// For a request's headers, and for what is read or written in one go.
+const BUFFER_BYTES: usize = 128 << 10;
 
 /// Accepts until `stop`, and then returns once each connection has finished its request.
 pub async fn serve(
@@ -20,8 +32,8 @@ pub async fn serve(
     settings: &Settings,
     stop: impl Future,
 ) {
-    let mut http = http1::Builder::new();
-    http.timer(TokioTimer::new()).header_read_timeout(settings.read_timeout);
+    let (mut http, patience) = (http1::Builder::new(), settings.read_timeout);
+    http.timer(TokioTimer::new()).header_read_timeout(patience).max_buf_size(BUFFER_BYTES);
     let places = Arc::new(Semaphore::new(settings.max_connections));
     let open = GracefulShutdown::new();
     let accepting = async {
@@ -31,7 +43,8 @@ pub async fn serve(
             // Each token is a small packet of its own.
             let _ = stream.set_nodelay(true);
             let service = TowerToHyperService::new(router.clone());
-            let connection = open.watch(http.serve_connection(TokioIo::new(stream), service));
+            let client = Client { stream, patience, stall: None, linger: None };
+            let connection = open.watch(http.serve_connection(TokioIo::new(client), service));
             tokio::spawn(async move {
                 // An error here is the client's, and ends only its connection.
                 let _ = connection.await;
@@ -42,4 +55,72 @@ pub async fn serve(
     tokio::select! { () = accepting => {}, _ = stop => {} }
     drop(listener);
     open.shutdown().await;
+}
+
+/// A connection that fails if its client takes none of a response for too long.
+struct Client {
+    stream: TcpStream,
+    patience: Duration,
+    stall: Option<Pin<Box<Sleep>>>,
+    linger: Option<Pin<Box<Sleep>>>,
+}
+
+impl AsyncRead for Client {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        task: &mut Context,
+        buffer: &mut ReadBuf,
+    ) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_read(task, buffer)
+    }
+}
+
+impl AsyncWrite for Client {
+    fn poll_write(
+        self: Pin<&mut Self>,
+        task: &mut Context,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        self.poll_write_vectored(task, &[IoSlice::new(bytes)])
+    }
+
+    fn poll_write_vectored(
+        self: Pin<&mut Self>,
+        task: &mut Context,
+        parts: &[IoSlice],
+    ) -> Poll<io::Result<usize>> {
+        let Self { stream, patience, stall, .. } = self.get_mut();
+        if let written @ Poll::Ready(_) = Pin::new(stream).poll_write_vectored(task, parts) {
+            *stall = None;
+            return written;
+        }
+        ready!(stall.get_or_insert_with(|| Box::pin(sleep(*patience))).as_mut().poll(task));
+        Poll::Ready(Err(io::ErrorKind::TimedOut.into()))
+    }
+
+    /// Otherwise hyper would copy each response into a buffer of its own.
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, task: &mut Context) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_flush(task)
+    }
+
+    fn poll_shutdown(self: Pin<&mut Self>, task: &mut Context) -> Poll<io::Result<()>> {
+        let Self { stream, linger, .. } = self.get_mut();
+        if linger.is_none() {
+            ready!(Pin::new(&mut *stream).poll_shutdown(task))?;
+        }
+        let (linger, mut room) =
+            (linger.get_or_insert_with(|| Box::pin(sleep(LINGER))), [0; 16 << 10]);
+        while linger.as_mut().poll(task).is_pending() {
+            let mut rest = ReadBuf::new(&mut room);
+            ready!(Pin::new(&mut *stream).poll_read(task, &mut rest))?;
+            if rest.filled().is_empty() {
+                break;
+            }
+        }
+        Poll::Ready(Ok(()))
+    }
 }

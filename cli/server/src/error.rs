@@ -1,20 +1,27 @@
-//! Errors in OpenAI's shape.
+//! Errors in OpenAI's shape, which the routes change for the Open Inference Protocol.
 
-use axum::Json;
+use std::fmt;
+
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
 use serde_json::{Value, json};
 
+use crate::Failure;
+
+#[derive(Clone, Debug)]
 pub struct ApiError {
     status: StatusCode,
     code: &'static str,
     message: String,
     parameter: Option<String>,
+    /// Set if a model cannot be served.
+    failure: Option<Box<Failure>>,
 }
 
 impl ApiError {
     pub fn new(status: StatusCode, code: &'static str, message: impl Into<String>) -> Self {
-        Self { status, code, message: message.into(), parameter: None }
+        Self { status, code, message: message.into(), parameter: None, failure: None }
     }
 
     pub fn invalid(parameter: &str, message: impl Into<String>) -> Self {
@@ -32,6 +39,15 @@ impl ApiError {
         Self::new(StatusCode::INTERNAL_SERVER_ERROR, "internal_error", message)
     }
 
+    pub fn panicked() -> Self {
+        Self::internal("an internal check failed")
+    }
+
+    /// For the operator's terminal.
+    pub fn into_failure(self) -> Failure {
+        self.failure.map_or_else(|| Failure::new(self.message), |failure| *failure)
+    }
+
     pub fn with_code(self, code: &'static str) -> Self {
         Self { code, ..self }
     }
@@ -46,6 +62,21 @@ impl ApiError {
     }
 }
 
+impl From<Failure> for ApiError {
+    fn from(failure: Failure) -> Self {
+        let error = Self::unavailable("model_failed", failure.to_string());
+        Self { failure: Some(failure.into()), ..error }
+    }
+}
+
+impl fmt::Display for ApiError {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for ApiError {}
+
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
         let advice = match self.status {
@@ -53,6 +84,7 @@ impl IntoResponse for ApiError {
             StatusCode::UNAUTHORIZED => Some([(header::WWW_AUTHENTICATE, "Bearer")]),
             _ => None,
         };
-        (self.status, advice, Json(self.body())).into_response()
+        let body = Json(self.body());
+        (self.status, advice, Extension(self), body).into_response()
     }
 }

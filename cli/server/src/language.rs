@@ -10,28 +10,66 @@ use tokio::sync::mpsc::{self, UnboundedReceiver};
 
 use crate::Server;
 use crate::error::ApiError;
-use crate::queue::Job;
+use crate::models::{self, Demand, Lease};
+use crate::worker::language::Job;
+use crate::worker::{Interface, Queue};
+
+impl Server {
+    /// The model of that name, once it is loaded. With one model, the name is not checked.
+    pub async fn language_model(&self, name: Option<&str>) -> Result<LanguageLease, ApiError> {
+        let model = match name {
+            _ if self.models.entries.len() == 1 => 0,
+            Some(name) => self.models.find(name)?,
+            None => self.only_language_model()?,
+        };
+        let lease = self
+            .models
+            .lease(model, Demand { is_language: Some(true), ..Demand::default() })
+            .await?;
+        match &lease.loaded().interface {
+            Interface::Language { encoder, queue } => {
+                Ok(LanguageLease { encoder: encoder.clone(), queue: Arc::clone(queue), lease })
+            }
+            Interface::Tensors { .. } => Err(models::wrong_kind(lease.name(), false)),
+        }
+    }
+
+    fn only_language_model(&self) -> Result<usize, ApiError> {
+        let entries = &self.models.entries;
+        // One that cannot be read may be the one that was meant.
+        let may_be_one =
+            |at: &usize| !entries[*at].latest().profile().is_ok_and(|it| it.context.is_none());
+        match Vec::from_iter((0..entries.len()).filter(may_be_one))[..] {
+            [only] => Ok(only),
+            _ => Err(ApiError::invalid("model", format!("give a model; {}", self.models.listed()))),
+        }
+    }
+}
 
 /// Keeps a language model loaded. A submitted request does that itself, so drop the lease then:
 /// a slow reader must not keep the model from making room for another.
 #[derive(Clone)]
-pub struct LanguageLease(pub(crate) Arc<Server>);
+pub struct LanguageLease {
+    encoder: Encoder,
+    queue: Arc<Queue<Job>>,
+    lease: Lease,
+}
 
 impl LanguageLease {
     /// What clients know the model by.
     pub fn name(&self) -> &str {
-        &self.0.model_name
+        self.lease.name()
     }
 
     /// For the tokenizer, the chat template and the context. Use it through [`crate::off_thread`].
     pub fn encoder(&self) -> &Encoder {
-        &self.0.encoder
+        &self.encoder
     }
 
     /// Queues the requests of one client, whose prompts should be tokens already.
     pub fn submit(&self, requests: Vec<Request>) -> Result<Events, ApiError> {
         let (events, receiver) = mpsc::unbounded_channel();
-        self.0.queue.push(Job { requests, events })?;
+        self.queue.push(Job { requests, events, lease: self.lease.clone() })?;
         Ok(Events(receiver))
     }
 }

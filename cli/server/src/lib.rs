@@ -1,5 +1,6 @@
-//! An OpenAI-compatible server. One thread speaks HTTP, and another owns the model and answers the
-//! requests of a queue. This crate is internal to aotload and promises no stable interface.
+//! Serves many models from one memory budget: language models with OpenAI's API, and any other with
+//! the Open Inference Protocol. One thread speaks HTTP, and each loaded model has its own. This crate
+//! is internal to aotload and promises no stable interface.
 
 #![forbid(unsafe_code)]
 #![allow(missing_docs, reason = "the settings are those of `aotload serve`")]
@@ -7,121 +8,128 @@
 mod body;
 mod connections;
 mod error;
+mod kserve;
 mod language;
 mod metrics;
+mod models;
 mod openai;
-mod queue;
 mod routes;
 mod worker;
 
 use std::net::TcpListener;
-use std::sync::{Arc, OnceLock};
+use std::pin::pin;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, SystemTime};
 use std::{io, thread};
 
-use aotload_engine::{Encoder, Engine, Sampling};
+use aotload_engine::Sampling;
+use body::BodyMemory;
 use error::ApiError;
-use language::LanguageLease;
-use metrics::Metrics;
-use queue::Queue;
+use models::{Demand, Models};
+pub use models::{Examination, Failure, Limits, Loader, ModelSettings, Source};
+use tokio::runtime::{self, Runtime};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::oneshot;
-use worker::Worker;
 
 /// How long a shutdown waits for clients to take their last answers.
 const GRACE: Duration = Duration::from_secs(5);
 
 pub struct Settings {
     pub api_key: Option<String>,
-    pub queue_size: usize,
+    pub cors_origins: Vec<String>,
     pub max_connections: usize,
-    /// For a request's headers, and again for its body.
+    /// For a request's headers, again for its body, and for a client to take more of a response.
     pub read_timeout: Duration,
     pub body_limit: usize,
+    pub tensor_body_limit: usize,
     pub max_new_tokens: usize,
     /// These two hold where a request is silent.
     pub sampling: Sampling,
     pub stop_texts: Vec<String>,
 }
 
-/// What the two threads share.
+/// What the handlers share.
 struct Server {
     settings: Settings,
-    model_name: String,
-    context: usize,
-    encoder: Encoder,
+    models: Arc<Models>,
+    bodies: Arc<BodyMemory>,
     started: u64,
-    queue: Queue,
-    metrics: Metrics,
-    /// Why the model can never run again.
-    failure: OnceLock<String>,
-}
-
-impl Server {
-    /// The model of that name, once it is loaded. With one model, the name is not checked.
-    async fn language_model(
-        self: &Arc<Self>,
-        _name: Option<&str>,
-    ) -> Result<LanguageLease, ApiError> {
-        self.check_health().map(|()| LanguageLease(Arc::clone(self)))
-    }
-
-    fn check_health(&self) -> Result<(), ApiError> {
-        match self.failure.get() {
-            Some(reason) => Err(ApiError::unavailable("model_failed", reason)),
-            None => Ok(()),
-        }
-    }
 }
 
 /// For work that would hold up the other connections, such as tokenizing. A panic is a 500.
 async fn off_thread<T: Send + 'static>(
     work: impl FnOnce() -> T + Send + 'static,
 ) -> Result<T, ApiError> {
-    tokio::task::spawn_blocking(work)
-        .await
-        .map_err(|_| ApiError::internal("an internal check failed"))
+    tokio::task::spawn_blocking(work).await.map_err(|_| ApiError::panicked())
+}
+
+/// A panic fails one request, and the server goes on.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 fn now() -> u64 {
     SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
 }
 
-/// Returns after a signal, once every request that was accepted has its answer, or with an
-/// error after a second signal.
-pub fn serve(listener: TcpListener, settings: Settings, engine: Engine) -> io::Result<()> {
-    let server = Arc::new(Server {
-        model_name: engine.name(),
-        context: engine.context(),
-        encoder: engine.encoder(),
-        started: now(),
-        queue: Queue::new(settings.queue_size, engine.parallel()),
-        metrics: Metrics::new(engine.model()),
-        failure: OnceLock::new(),
-        settings,
-    });
-    let description = engine.description();
-    let (idle, is_idle) = oneshot::channel::<()>();
-    let shared = Arc::clone(&server);
-    thread::Builder::new().name("aotload-model".into()).stack_size(8 << 20).spawn(move || {
-        Worker::new(engine, &shared).answer_all();
-        drop(idle);
-    })?;
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    runtime.block_on(listen(listener, server, &description, is_idle))
+/// A server that has its models, and is not listening yet.
+pub struct Prepared {
+    runtime: Runtime,
+    server: Arc<Server>,
+    /// Such as "stories, native on cpu".
+    description: String,
 }
 
-async fn listen(
-    listener: TcpListener,
-    server: Arc<Server>,
-    description: &str,
-    is_idle: oneshot::Receiver<()>,
-) -> io::Result<()> {
+impl Prepared {
+    /// If there is only one model, it is loaded now, and its failure is the server's.
+    pub fn new(
+        sources: Vec<Source>,
+        loader: Box<dyn Loader>,
+        settings: Settings,
+        model_settings: ModelSettings,
+    ) -> Result<Self, Failure> {
+        let cpus = thread::available_parallelism().map_or(1, usize::from);
+        let mut builder = runtime::Builder::new_current_thread();
+        let runtime = builder.max_blocking_threads(cpus + 4).enable_all().build();
+        let runtime =
+            runtime.map_err(|error| Failure::new(format!("the server cannot start: {error}")))?;
+        let models = Arc::new(Models::new(sources, loader, model_settings)?);
+        let description = match models.entries.len() {
+            1 => {
+                let lease = runtime.block_on(models.lease(0, Demand::default()));
+                let lease = lease.map_err(ApiError::into_failure)?;
+                let report = &lease.loaded().report;
+                format!("{}, {} on {}", lease.name(), report.backend, report.device)
+            }
+            count => {
+                for (model, entry) in models.entries.iter().enumerate() {
+                    if let Some(obstacle) = models.obstacle(model, &entry.latest()) {
+                        log::warn!("requests for {} will fail: {obstacle}", entry.name());
+                    }
+                }
+                format!("{count} models")
+            }
+        };
+        let bodies = Arc::new(BodyMemory { capacity: models.budget.body_bytes, taken: 0.into() });
+        let server = Arc::new(Server { settings, models, bodies, started: now() });
+        Ok(Self { runtime, server, description })
+    }
+
+    /// Returns after a signal, once every request that was accepted has its answer, or with an
+    /// error after a second signal.
+    pub fn serve(self, listener: TcpListener) -> io::Result<()> {
+        let outcome = self.runtime.block_on(listen(listener, self.server, &self.description));
+        self.runtime.shutdown_background();
+        outcome
+    }
+}
+
+async fn listen(listener: TcpListener, server: Arc<Server>, description: &str) -> io::Result<()> {
     let mut signals = Signals::listen()?;
     let (stop, is_stopping) = oneshot::channel::<()>();
     let interrupted = async {
         signals.next().await;
-        server.queue.close();
+        server.models.close();
         log::info!("finishing the requests that were accepted; another signal ends them");
         drop(stop);
         signals.next().await;
@@ -130,14 +138,21 @@ async fn listen(
     listener.set_nonblocking(true)?;
     let address = listener.local_addr()?;
     log::info!("serving {description}, at http://{address}");
+    if let Some(timeout) = server.models.settings.idle_timeout {
+        tokio::spawn(Arc::clone(&server.models).unload_idle(timeout));
+    }
     let listener = tokio::net::TcpListener::from_std(listener)?;
     let router = routes::router(Arc::clone(&server));
-    let serving = connections::serve(listener, router, &server.settings, is_stopping);
-    let overdue = async {
-        drop(is_idle.await);
-        tokio::time::sleep(GRACE).await;
+    let serving = async {
+        let mut connections =
+            pin!(connections::serve(listener, router, &server.settings, is_stopping));
+        let mut unloading = pin!(server.models.closed());
+        tokio::select! {
+            () = &mut connections => unloading.await,
+            () = &mut unloading => drop(tokio::time::timeout(GRACE, connections).await),
+        }
     };
-    tokio::select! { () = serving => Ok(()), () = overdue => Ok(()), error = interrupted => Err(error) }
+    tokio::select! { () = serving => Ok(()), error = interrupted => Err(error) }
 }
 
 /// Those that ask for a shutdown.

@@ -3,60 +3,105 @@
 use std::sync::Arc;
 
 use axum::extract::{Path, Request, State};
-use axum::http::{StatusCode, header};
+use axum::http::{HeaderValue, Method, StatusCode, Uri, header};
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use axum::{Json, Router};
 use serde_json::{Value, json};
 use subtle::ConstantTimeEq;
+use tower_http::cors::{AllowHeaders, AllowOrigin, Any, CorsLayer};
 
-use super::error::ApiError;
-use super::{Server, openai};
+use crate::body::{self, Claim};
+use crate::error::ApiError;
+use crate::{Server, kserve, metrics, models, openai};
 
 type Shared = State<Arc<Server>>;
 
+/// Those that a probe asks for without a key.
+const PROBES: [&str; 3] = ["/health", "/v2/health/live", "/v2/health/ready"];
+/// The most that JSON grows by when it is parsed into values, as a list of digits does.
+const JSON_GROWTH: usize = 32;
+
 pub fn router(server: Arc<Server>) -> Router {
-    let models = async |server: Shared| Json(json!({"object": "list", "data": [model(&server)]}));
     let metrics = async |server: Shared| {
-        ([(header::CONTENT_TYPE, "text/plain; version=0.0.4")], server.metrics.render(&server))
+        ([(header::CONTENT_TYPE, "text/plain; version=0.0.4")], metrics::render(&server).await)
     };
-    let health =
-        async |server: Shared| server.check_health().map(|()| Json(json!({"status": "ok"})));
-    let refusal = |status, code, text| async move || ApiError::new(status, code, text);
-    Router::new()
+    let health = async |server: Shared| {
+        server.models.check_health().await.map(|()| Json(json!({"status": "ok"})))
+    };
+    let unknown = async |method: Method, uri: Uri| {
+        let message = format!("there is no route {method} {}", uri.path());
+        ApiError::new(StatusCode::NOT_FOUND, "unknown_url", message)
+    };
+    let wrong_method = async |method: Method, uri: Uri| {
+        let message = format!("{} does not take {method}", uri.path());
+        ApiError::new(StatusCode::METHOD_NOT_ALLOWED, "wrong_method", message)
+    };
+    let cors = cors(&server.settings.cors_origins);
+    let router = Router::new()
         .merge(openai::routes())
-        .route("/v1/models", get(models))
+        .merge(kserve::routes())
+        .route("/v1/models", get(language_models))
         .route("/v1/models/{*name}", get(named_model))
         .route("/metrics", get(metrics))
         .route("/health", get(health))
-        .fallback(refusal(StatusCode::NOT_FOUND, "unknown_url", "there is no such route"))
-        .method_not_allowed_fallback(refusal(
-            StatusCode::METHOD_NOT_ALLOWED,
-            "wrong_method",
-            "this route takes another method",
-        ))
-        .layer(middleware::from_fn_with_state(Arc::clone(&server), admit))
-        .with_state(server)
+        .fallback(unknown)
+        .method_not_allowed_fallback(wrong_method)
+        .layer(middleware::from_fn_with_state(Arc::clone(&server), pass))
+        .with_state(server);
+    // A browser's preflight has no key, so this comes first.
+    cors.into_iter().fold(router, Router::layer)
 }
 
-/// Checks the key, and counts the response.
-async fn admit(server: Shared, request: Request, next: Next) -> Response {
-    let is_admitted = match &server.settings.api_key {
-        Some(key) if request.uri().path() != "/health" => {
-            let given = bearer_token(&request).unwrap_or_default();
-            key.as_bytes().ct_eq(given.as_bytes()).into()
-        }
-        _ => true,
+fn cors(origins: &[String]) -> Option<CorsLayer> {
+    let allowed = match origins {
+        [] => return None,
+        _ if origins.iter().any(|it| it == "*") => AllowOrigin::any(),
+        _ => AllowOrigin::list(origins.iter().filter_map(|it| HeaderValue::from_str(it).ok())),
     };
-    let response = if is_admitted {
-        next.run(request).await
-    } else {
-        let message = "the API key is wrong or missing";
-        ApiError::new(StatusCode::UNAUTHORIZED, "invalid_api_key", message).into_response()
-    };
-    server.metrics.count_response(response.status().as_u16());
+    // A wildcard for the headers would not cover Authorization.
+    let layer =
+        CorsLayer::new().allow_origin(allowed).allow_headers(AllowHeaders::mirror_request());
+    Some(layer.allow_methods([Method::GET, Method::POST]).expose_headers(Any))
+}
+
+/// Gives an error the shape of its protocol, and counts the response.
+async fn pass(server: Shared, request: Request, next: Next) -> Response {
+    let is_kserve = request.uri().path().split('/').nth(1) == Some("v2");
+    let mut response = admit(&server, request, is_kserve, next).await.into_response();
+    if let Some(error) = response.extensions_mut().remove::<ApiError>().filter(|_| is_kserve) {
+        *response.body_mut() = json!({"error": error.to_string()}).to_string().into();
+        response.headers_mut().remove(header::CONTENT_LENGTH);
+    }
+    server.models.metrics.count_response(response.status().as_u16());
     response
+}
+
+/// Checks the key, and has the body count against the memory for bodies.
+async fn admit(
+    server: &Server,
+    mut request: Request,
+    is_kserve: bool,
+    next: Next,
+) -> Result<Response, ApiError> {
+    let settings = &server.settings;
+    if let Some(key) = settings.api_key.as_ref().filter(|_| !PROBES.contains(&request.uri().path()))
+        && key.as_bytes().ct_ne(bearer_token(&request).unwrap_or_default().as_bytes()).into()
+    {
+        let message = "the API key is wrong or missing";
+        return Err(ApiError::new(StatusCode::UNAUTHORIZED, "invalid_api_key", message));
+    }
+    // Tensors are parsed from the body's own bytes, and claim their memory then.
+    let (limit, growth) = if is_kserve {
+        (settings.tensor_body_limit, 1)
+    } else {
+        (settings.body_limit, JSON_GROWTH)
+    };
+    body::check_announced(request.body(), limit)?;
+    let claim = Claim::new(&server.bodies);
+    request.extensions_mut().insert(Arc::clone(&claim));
+    Ok(next.run(request.map(|body| claim.meter(body, growth))).await)
 }
 
 fn bearer_token(request: &Request) -> Option<&str> {
@@ -65,15 +110,26 @@ fn bearer_token(request: &Request) -> Option<&str> {
     scheme.eq_ignore_ascii_case("bearer").then(|| token.trim())
 }
 
-fn model(server: &Server) -> Value {
-    let Server { model_name, started, context, .. } = server;
-    json!({"id": model_name, "object": "model", "created": started, "owned_by": "aotload", "max_model_len": context})
+/// `None` unless it is a language model.
+async fn listing(server: &Server, model: usize) -> Result<Option<Value>, ApiError> {
+    let revision = server.models.revision(model).await?;
+    let context = revision.profile().ok().and_then(|it| server.models.budget.context(it));
+    let (name, started) = (server.models.entries[model].name(), server.started);
+    Ok(context.map(|context| {
+        json!({"id": name, "object": "model", "created": started, "owned_by": "aotload", "max_model_len": context})
+    }))
+}
+
+async fn language_models(server: Shared) -> Result<Json<Value>, ApiError> {
+    let mut listed = Vec::new();
+    for model in 0..server.models.entries.len() {
+        listed.extend(listing(&server, model).await?);
+    }
+    Ok(Json(json!({"object": "list", "data": listed})))
 }
 
 async fn named_model(server: Shared, Path(name): Path<String>) -> Result<Json<Value>, ApiError> {
-    if name != server.model_name {
-        let message = format!("the model is {}", server.model_name);
-        return Err(ApiError::new(StatusCode::NOT_FOUND, "model_not_found", message));
-    }
-    Ok(Json(model(&server)))
+    let model = server.models.find(&name)?;
+    server.models.revision(model).await?.profile()?;
+    listing(&server, model).await?.map(Json).ok_or_else(|| models::wrong_kind(&name, false))
 }

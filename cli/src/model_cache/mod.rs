@@ -20,7 +20,7 @@ use crate::python::Search;
 
 // torchchat has the first three too, with other values, which an artifact ignores. So the values
 // are checked only when there is something to export.
-#[derive(Args)]
+#[derive(Args, Clone)]
 #[command(next_help_heading = "Exporting a name or a checkpoint")]
 pub struct ExportArguments {
     /// Keep the weights in fewer bits

@@ -61,6 +61,7 @@ fn flags() -> impl Iterator<Item = (&'static str, &'static Group)> {
 }
 
 /// Those that were given.
+#[derive(Clone)]
 pub struct OtherFlags(Vec<(&'static str, Answer)>);
 
 impl OtherFlags {

@@ -228,6 +228,11 @@ impl Engine {
         self.model.bytes_per_token()
     }
 
+    /// The size of the KV cache, unless the model holds its own.
+    pub fn kv_bytes(&self) -> u64 {
+        if let Runner::Paged(paged) = &self.runner { paged.cache_bytes() } else { 0 }
+    }
+
     pub fn takes_int64(&self) -> bool {
         matches!(&self.runner, Runner::Single(single) if single.takes_int64())
     }

@@ -1,14 +1,17 @@
 //! Starts `aotload serve`, and speaks plain HTTP to it on loopback.
 
+use std::fs;
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
-use std::process::{Child, ChildStderr, Command, Stdio};
+use std::process::{Child, Command, Stdio};
+use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 use simgpu::harness::Simulator;
+use tempfile::TempDir;
 
 use crate::command::aotload;
 use crate::fixtures::{self, *};
@@ -16,7 +19,7 @@ use crate::fixtures::{self, *};
 pub struct Server {
     pub process: Child,
     pub address: String,
-    log: BufReader<ChildStderr>,
+    log: Option<JoinHandle<String>>,
 }
 
 impl Server {
@@ -34,27 +37,36 @@ impl Server {
         };
         let mut process = command.args(["--port", "0"]).stderr(Stdio::piped()).spawn().unwrap();
         let (mut log, mut line) = (BufReader::new(process.stderr.take().unwrap()), String::new());
-        log.read_line(&mut line).unwrap();
+        while !line.contains("http://") {
+            assert!(log.read_line(&mut line).unwrap() > 0, "{line}");
+        }
         let address = line.trim().split_once("http://").expect(&line).1.to_owned();
         assert!(address.starts_with("127.0.0.1:"));
+        // Read meanwhile, or a full pipe would stop the server.
+        let log = Some(thread::spawn(move || io::read_to_string(log).unwrap()));
         Self { process, address, log }
     }
 
     /// A CUDA fixture on the simulator, with that much memory on the GPU.
     pub fn simulated(simulator: &Simulator, artifact: &str, budget: &str) -> Self {
-        let vocabulary = Value::from_iter((0..VOCABULARY).map(|id| (format!("t{id}"), id)));
-        let file = json!({"model": {"type": "BPE", "vocab": vocabulary, "merges": []}});
-        let tokenizer = scratch("t.json", file.to_string());
+        let folder = folder_of(&[]);
         let mut command = simulator.command(env!("CARGO_BIN_EXE_aotload"));
         command.arg("serve").arg(fixtures::path(artifact));
-        command.arg("--tokenizer-path").arg(&tokenizer.path);
+        command.arg("--tokenizer-path").arg(folder.path());
         Self::start(command.args(["--reserve", "0", "--device-memory", budget]))
+    }
+
+    /// Asks it to end, and waits until it has.
+    pub fn stop(mut self) {
+        // SAFETY: it is our own child.
+        unsafe { libc::kill(self.process.id() as i32, libc::SIGTERM) };
+        assert!(self.process.wait().unwrap().success());
     }
 
     /// Ends it, and gives what it has printed since it began to serve.
     pub fn log(mut self) -> String {
         self.process.kill().unwrap();
-        io::read_to_string(&mut self.log).unwrap()
+        self.log.take().unwrap().join().unwrap()
     }
 
     pub fn send_bytes(&self, bytes: &str) -> TcpStream {
@@ -103,6 +115,23 @@ impl Drop for Server {
     fn drop(&mut self) {
         let _ = (self.process.kill(), self.process.wait());
     }
+}
+
+/// Copies of fixtures under other names, with a tokenizer for the small language models.
+pub fn folder_of(files: &[(&str, &str)]) -> TempDir {
+    let folder = tempfile::tempdir().unwrap();
+    let vocabulary = Value::from_iter((0..VOCABULARY).map(|id| (format!("t{id}"), id)));
+    let tokenizer = json!({"model": {"type": "BPE", "vocab": vocabulary, "merges": []}});
+    fs::write(folder.path().join("tokenizer.json"), tokenizer.to_string()).unwrap();
+    files.iter().for_each(|(name, fixture)| put(&folder.path().join(name), fixture));
+    folder
+}
+
+/// Puts a copy of a fixture at `path`, by a rename.
+pub fn put(path: &Path, fixture: &str) {
+    fs::create_dir_all(path.parent().unwrap()).unwrap();
+    fs::write(path.with_file_name(".new"), read(fixture)).unwrap();
+    fs::rename(path.with_file_name(".new"), path).unwrap();
 }
 
 pub const TEXT: &str = "POST /v1/completions";

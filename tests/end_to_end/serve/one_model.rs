@@ -61,13 +61,16 @@ fn assert_finishes_after(signal: i32) {
 }
 
 #[test]
-fn a_model_that_cannot_recover_fails_health() {
+fn a_ruined_file_fails_health_until_it_is_mended() {
     let artifact = scratch("model.pt2", read(EXPORTED));
     let server = Server::of(&artifact.path, "");
     assert_eq!(server.get("/health").0, 200);
     fs::write(&artifact.path, "").unwrap();
     assert_eq!(server.post(TEXT, &json!({"prompt": "a"})).0, 503);
     assert_eq!((server.get("/health").0, server.metric("healthy")), (503, 0.0));
+    fs::write(&artifact.path, read(PAGED)).unwrap();
+    assert_eq!(server.get("/health").0, 200);
+    assert_eq!(server.post(TEXT, &json!({"prompt": "a", "model": "unheard of"})).0, 200);
 }
 
 #[test]

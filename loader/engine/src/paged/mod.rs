@@ -56,6 +56,10 @@ impl Paged {
         self.cache.shape()[0] * PAGE_TOKENS
     }
 
+    pub fn cache_bytes(&self) -> u64 {
+        (self.cache.shape().iter().product::<usize>() * self.cache.dtype().size()) as u64
+    }
+
     pub fn is_idle(&self) -> bool {
         self.scheduler.running.is_empty()
     }

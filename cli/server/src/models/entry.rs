@@ -1,0 +1,131 @@
+//! A model that the operator has named, whether it is loaded or not.
+
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::{Duration, Instant};
+
+use aotload::DType;
+
+use super::profile::Profile;
+use super::source::{Snapshot, Source};
+use super::{Failure, Loader, ModelSettings};
+use crate::lock;
+
+/// A file that cannot be examined is tried again after this, since the cause may lie outside it.
+const RETRY: Duration = Duration::from_secs(5);
+
+pub struct Entry {
+    pub source: Source,
+    /// Its other name, which the exporter has noted in the package.
+    pub alias: Option<String>,
+    /// Whether a client has unloaded it, and nobody has asked for it since.
+    pub is_withdrawn: AtomicBool,
+    latest: Mutex<Arc<Revision>>,
+    /// Held while the file is examined, which takes too long for `latest`.
+    refreshing: Mutex<()>,
+}
+
+/// A model's file as it was at one time.
+pub struct Revision {
+    /// Higher is later.
+    pub number: u64,
+    seen: Instant,
+    snapshot: Option<Snapshot>,
+    profile: Result<Profile, Failure>,
+    /// Why it failed to load when that was last tried, or is expected to.
+    load_failure: Mutex<Option<Failure>>,
+    /// The name, type and rank of each output, which only a call shows.
+    pub outputs: OnceLock<Vec<(String, DType, usize)>>,
+}
+
+impl Entry {
+    pub fn new(source: Source, loader: &dyn Loader, settings: &ModelSettings) -> Self {
+        let latest = Arc::new(Revision::new(0, source.snapshot(), loader, settings)).into();
+        Self {
+            source,
+            alias: None,
+            is_withdrawn: false.into(),
+            latest,
+            refreshing: Mutex::default(),
+        }
+    }
+
+    pub fn name(&self) -> &str {
+        &self.source.name
+    }
+
+    /// As it was last seen.
+    pub fn latest(&self) -> Arc<Revision> {
+        Arc::clone(&lock(&self.latest))
+    }
+
+    /// Looks at the file. If it `is_loaded`, a model outlives the deletion of its file.
+    pub fn refresh(
+        &self,
+        is_loaded: bool,
+        loader: &dyn Loader,
+        settings: &ModelSettings,
+    ) -> Arc<Revision> {
+        let _refreshing = lock(&self.refreshing);
+        let (latest, snapshot) = (self.latest(), self.source.snapshot());
+        let is_trusted = latest.profile.is_ok() || latest.seen.elapsed() < RETRY;
+        let is_same = match &snapshot {
+            Ok(now) => is_trusted && latest.snapshot.as_ref() == Some(now),
+            Err(_) => is_loaded && latest.profile.is_ok(),
+        };
+        if !is_same {
+            *lock(&self.latest) =
+                Revision::new(latest.number + 1, snapshot, loader, settings).into();
+        }
+        self.latest()
+    }
+
+    pub fn is_unchanged_since(&self, revision: &Revision) -> bool {
+        self.source.snapshot().ok() == revision.snapshot
+    }
+}
+
+impl Revision {
+    fn new(
+        number: u64,
+        snapshot: Result<Snapshot, Failure>,
+        loader: &dyn Loader,
+        settings: &ModelSettings,
+    ) -> Self {
+        let mut problem = None;
+        let profile = snapshot.as_ref().map_err(Failure::clone).and_then(|snapshot| {
+            let found = loader.examine(&snapshot.path)?;
+            problem = found.inspection.problems.first().map(Failure::from);
+            Profile::of(&found, snapshot, settings)
+        });
+        let (snapshot, load_failure) = (snapshot.ok(), problem.into());
+        Self {
+            number,
+            seen: Instant::now(),
+            snapshot,
+            profile,
+            load_failure,
+            outputs: OnceLock::new(),
+        }
+    }
+
+    pub fn profile(&self) -> Result<&Profile, Failure> {
+        self.profile.as_ref().map_err(Failure::clone)
+    }
+
+    pub fn snapshot(&self) -> Option<&Snapshot> {
+        self.snapshot.as_ref()
+    }
+
+    pub fn version(&self) -> Option<&str> {
+        self.snapshot().map(|it| it.version.as_str())
+    }
+
+    pub fn load_failure(&self) -> Option<Failure> {
+        lock(&self.load_failure).clone()
+    }
+
+    pub fn note_load(&self, failure: Option<&Failure>) {
+        *lock(&self.load_failure) = failure.filter(|it| !it.is_passing).cloned();
+    }
+}

@@ -1,0 +1,92 @@
+//! What kind of model an artifact is, and what its parts will take in memory.
+
+use aotload::{DType, Device, Inspection, Survey};
+
+use super::source::Snapshot;
+use super::{Examination, Failure, ModelSettings};
+
+const MIB: u64 = 1 << 20;
+/// The loader starts each constant on a GPU at a multiple of this.
+const ALIGNMENT: u64 = 256;
+/// As a multiple of its file: a tokenizer while it is parsed, or later with the trie for grammars.
+const TOKENIZER_GROWTH: u64 = 16;
+/// A stack, and the kernels' scratch space.
+const THREAD_BYTES: u64 = MIB;
+
+pub struct Profile {
+    /// What `aotload export` called it.
+    pub exported_name: Option<String>,
+    pub is_on_gpu: bool,
+    /// With a KV cache that the artifact holds itself.
+    pub weight_bytes: u64,
+    pub largest_weight_bytes: u64,
+    /// On the host: its code, its tokenizer, its threads and the buffers of its load.
+    pub overhead_bytes: u64,
+    /// What it starts with for the tensors of its calls.
+    pub working_bytes: u64,
+    /// Set for a language model.
+    pub context: Option<usize>,
+    /// What a token takes in the KV cache, if that is the engine's.
+    pub kv_token_bytes: Option<u64>,
+}
+
+impl Profile {
+    pub fn of(
+        found: &Examination,
+        snapshot: &Snapshot,
+        settings: &ModelSettings,
+    ) -> Result<Self, Failure> {
+        let Examination { inspection, survey, .. } = found;
+        let setting = |name: &str| inspection.metadata.get(&format!("aotload.{name}"));
+        let number = |name| setting(name).and_then(|it| it.parse::<u32>().ok()).map(u64::from);
+        let is_language = setting("format_version").is_some() || survey.input_names.len() == 2;
+        let context = aotload_engine::context_of(&inspection.metadata, &survey.constants);
+        let context = context.filter(|_| is_language);
+        if let (None, false, Some(hazard)) =
+            (context, settings.trusts_inputs, hazard(inspection, survey))
+        {
+            return Err(Failure::new(format!("{} {hazard}", snapshot.path.display()))
+                .with_help("if every client can be trusted, serve it with --trust-inputs"));
+        }
+
+        let sizes = || survey.constants.iter().map(|it| it.bytes().next_multiple_of(ALIGNMENT));
+        let weight_bytes = inspection.weight_bytes.max(sizes().sum());
+        let is_on_gpu = inspection.device != Device::Cpu;
+        // It is mapped, and copied for the survey and again to run.
+        let code = (snapshot.file_bytes() + inspection.inflated_bytes).saturating_sub(weight_bytes);
+        let tokenizer = context.map_or(0, |_| found.tokenizer_bytes * TOKENIZER_GROWTH);
+        let ring = if is_on_gpu { found.ring_bytes.min(2 * weight_bytes) } else { 0 };
+        // The engine copies a step's logits out of the model's tensors, by way of their bytes.
+        let rows = (settings.prefill_chunk + settings.parallel) as u64;
+        let logits = number("kv_elements").and(number("vocabulary_size")).unwrap_or(0) * 4 * rows;
+        let threads = (settings.threads as u64 + 1) * THREAD_BYTES;
+        let element_bytes = if setting("kv_dtype").is_some_and(|it| it == "fp32") { 4 } else { 2 };
+        Ok(Self {
+            exported_name: setting("model").cloned(),
+            is_on_gpu,
+            weight_bytes,
+            largest_weight_bytes: sizes().max().unwrap_or(0),
+            overhead_bytes: 3 * code + tokenizer + ring + logits + threads,
+            working_bytes: settings.reserve.unwrap_or((weight_bytes / 32).max(64 * MIB)),
+            context,
+            kv_token_bytes: number("kv_elements").filter(|&it| it > 0).map(|it| it * element_bytes),
+        })
+    }
+}
+
+/// How one client's bad tensor could harm the others.
+fn hazard(inspection: &Inspection, survey: &Survey) -> Option<&'static str> {
+    let is_integer = |dtype: DType| !dtype.is_inexact() && dtype != DType::Bool;
+    // An operator that the artifact calls may take indices too, and assert them itself.
+    let may_index =
+        inspection.asserts_indices || survey.inputs.iter().any(|it| is_integer(it.dtype()));
+    if !inspection.has_input_checks {
+        Some("cannot check its inputs, so a wrong shape could crash the server")
+    } else if may_index && inspection.device != Device::Cpu {
+        Some("may use indices on a GPU, where one out of range would stop every model")
+    } else if may_index && inspection.uses_libgomp {
+        Some("may use indices on libgomp's threads, where one out of range would end the server")
+    } else {
+        None
+    }
+}

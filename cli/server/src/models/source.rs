@@ -1,0 +1,140 @@
+//! Finds the artifacts that the operator has named, and tells when one has changed.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use super::{Failure, triton};
+
+/// Where an unzipped package has its models.
+const MODELS: &str = "data/aotinductor";
+
+/// Where one model comes from.
+pub struct Source {
+    /// What clients know it by.
+    pub name: String,
+    pub(super) path: PathBuf,
+    /// Whether `path` is a model's folder in a Triton repository, which holds its versions.
+    pub(super) has_versions: bool,
+}
+
+/// The artifact that a source stands for at one moment.
+#[derive(Clone, PartialEq)]
+pub struct Snapshot {
+    pub path: PathBuf,
+    pub version: String,
+    files: Vec<Stamp>,
+}
+
+/// What a write or a rename changes.
+#[derive(Clone, PartialEq)]
+struct Stamp {
+    identity: (u64, u64),
+    len: u64,
+    times: [i64; 4],
+}
+
+impl Source {
+    /// An artifact, whatever it looks like.
+    pub fn artifact(name: String, path: PathBuf) -> Self {
+        Self { name, path, has_versions: false }
+    }
+
+    /// The one artifact at `path`, or all of those in a folder.
+    pub fn all_at(path: &Path) -> Result<Vec<Self>, Failure> {
+        if !path.is_dir() || is_within_package(path) {
+            return Ok(vec![Self::at(path, false)]);
+        } else if path.join(triton::CONFIG).exists() {
+            return Ok(vec![Self::at(path, true)]);
+        }
+        let mut found = Vec::new();
+        for child in children(path)? {
+            if !child.is_dir() {
+                let is_artifact = child.extension().is_some_and(|it| {
+                    it.eq_ignore_ascii_case("pt2") || it.eq_ignore_ascii_case("so")
+                });
+                found.extend(is_artifact.then(|| Self::at(&child, false)));
+            } else if child.join(MODELS).is_dir() && children(path)?.len() == 1 {
+                // The folder that a package was unzipped in.
+                found.push(Self::at(path, false));
+            } else if holds_package(&child) {
+                found.push(Self::at(&child, false));
+            } else if triton::may_be_model(&child) {
+                found.push(Self::at(&child, true));
+            }
+        }
+        if found.is_empty() {
+            let problem = format!("{} holds no .pt2 or .so file", path.display());
+            return Err(Failure::new(problem)
+                .with_help("give artifacts, a folder of them, or a Triton model repository"));
+        }
+        Ok(found)
+    }
+
+    fn at(path: &Path, has_versions: bool) -> Self {
+        // `.` has no name of its own.
+        let whole = path.file_name().is_none().then(|| path.canonicalize().ok()).flatten();
+        let named = whole.as_deref().unwrap_or(path);
+        let name = if path.is_dir() { named.file_name() } else { named.file_stem() };
+        Self {
+            name: name.unwrap_or_default().to_string_lossy().into(),
+            path: path.into(),
+            has_versions,
+        }
+    }
+
+    pub(super) fn snapshot(&self) -> Result<Snapshot, Failure> {
+        let (path, version) = if self.has_versions {
+            triton::artifact_in(&self.path)?
+        } else {
+            (self.path.clone(), 1)
+        };
+        let mut files = Vec::new();
+        // From the folder that a package was unzipped in, down to a model's files.
+        stamp(&path, MODELS.split('/').count() + 3, &mut files)?;
+        Ok(Snapshot { path, version: version.to_string(), files })
+    }
+}
+
+impl Snapshot {
+    pub fn file_bytes(&self) -> u64 {
+        self.files.iter().map(|file| file.len).sum()
+    }
+}
+
+fn stamp(path: &Path, depth: usize, files: &mut Vec<Stamp>) -> Result<(), Failure> {
+    let it = fs::metadata(path).map_err(|error| unreadable(path, &error))?;
+    if !it.is_dir() {
+        let times = [it.mtime(), it.mtime_nsec(), it.ctime(), it.ctime_nsec()];
+        files.push(Stamp { identity: (it.dev(), it.ino()), len: it.len(), times });
+    } else if depth > 0 {
+        children(path)?.iter().try_for_each(|child| stamp(child, depth - 1, files))?;
+    }
+    Ok(())
+}
+
+/// In order. Hidden names are left out: copying tools and Kubernetes keep their own files there.
+pub(super) fn children(folder: &Path) -> Result<Vec<PathBuf>, Failure> {
+    let entries = fs::read_dir(folder).and_then(Iterator::collect::<io::Result<Vec<_>>>);
+    let entries = entries.map_err(|error| unreadable(folder, &error))?.into_iter();
+    let visible = entries.filter(|it| !it.file_name().as_encoded_bytes().starts_with(b"."));
+    let mut paths = Vec::from_iter(visible.map(|entry| entry.path()));
+    paths.sort();
+    Ok(paths)
+}
+
+pub(super) fn unreadable(path: &Path, error: &io::Error) -> Failure {
+    Failure::new(format!("{} cannot be read: {error}", path.display()))
+}
+
+/// Whether it is an unzipped package, or a folder on the way down to one of its models.
+fn is_within_package(folder: &Path) -> bool {
+    let whole = folder.canonicalize().unwrap_or_else(|_| folder.into());
+    let holds = |root: &Path| root == whole || whole.starts_with(root.join("data"));
+    whole.ancestors().take(4).any(|root| holds(root) && root.join(MODELS).is_dir())
+}
+
+fn holds_package(folder: &Path) -> bool {
+    let below = children(folder).unwrap_or_default();
+    below.iter().map(PathBuf::as_path).chain([folder]).any(|root| root.join(MODELS).is_dir())
+}

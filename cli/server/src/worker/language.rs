@@ -1,0 +1,163 @@
+//! Drives a language model's engine for the jobs of its queue.
+
+use std::cell::Cell;
+use std::collections::BTreeMap;
+use std::mem;
+use std::rc::Rc;
+
+use aotload_engine::{self as engine, Completion, Engine, Error, Request, RequestId};
+use axum::http::StatusCode;
+use tokio::sync::mpsc::UnboundedSender;
+
+use super::queue::{Abandon, Queue};
+use super::{Shift, without_panic};
+use crate::error::ApiError;
+use crate::language::Event;
+use crate::models::Lease;
+
+/// The requests of one client.
+pub struct Job {
+    pub requests: Vec<Request>,
+    /// The context bounds how many there can be. It closes when the client leaves.
+    pub events: UnboundedSender<Event>,
+    pub lease: Lease,
+}
+
+impl Abandon for Job {
+    fn is_abandoned(&self) -> bool {
+        self.events.is_closed()
+    }
+}
+
+struct Started {
+    job: Job,
+    samples_left: Cell<usize>,
+    has_token: Cell<bool>,
+}
+
+/// One request of a job.
+struct Running {
+    index: usize,
+    /// The samples that have not ended.
+    samples: Vec<usize>,
+    started: Rc<Started>,
+}
+
+struct Worker<'a> {
+    engine: Engine,
+    queue: &'a Queue<Job>,
+    shift: Shift<'a>,
+    running: BTreeMap<RequestId, Running>,
+}
+
+pub(super) fn answer_all(engine: Engine, queue: &Queue<Job>, shift: Shift) {
+    let mut worker = Worker { engine, queue, shift, running: BTreeMap::new() };
+    while let Some(jobs) = queue.take() {
+        jobs.into_iter().for_each(|job| worker.start(job));
+        worker.step();
+        if worker.running.is_empty() {
+            worker.shift.rest();
+        }
+    }
+}
+
+impl Worker<'_> {
+    fn start(&mut self, mut job: Job) {
+        let requests = mem::take(&mut job.requests);
+        let started = Rc::new(Started { job, samples_left: 0.into(), has_token: false.into() });
+        let mut added = Vec::new();
+        for (index, request) in requests.into_iter().enumerate() {
+            let count = request.samples;
+            let refusal = match without_panic(|| self.engine.add(request)) {
+                Ok(Ok(id)) => {
+                    started.samples_left.set(started.samples_left.get() + count);
+                    added.push((
+                        id,
+                        Running {
+                            index,
+                            samples: (0..count).collect(),
+                            started: Rc::clone(&started),
+                        },
+                    ));
+                    continue;
+                }
+                Ok(Err(error)) => Event::Refused {
+                    request: index,
+                    error: error.with_name(started.job.lease.name().into()),
+                },
+                Err(error) => Event::Ended { request: index, sample: 0, outcome: Err(error) },
+            };
+            added.iter().for_each(|(id, _)| self.engine.cancel(*id));
+            self.queue.finish();
+            return drop(started.job.events.send(refusal));
+        }
+        if added.is_empty() {
+            self.queue.finish();
+        }
+        self.running.extend(added);
+    }
+
+    fn step(&mut self) {
+        let Self { engine, running, shift, .. } = self;
+        let abandoned = running.iter().filter(|(_, it)| it.started.job.is_abandoned());
+        let stepped = shift.compute(|| {
+            abandoned.for_each(|(&request, _)| engine.cancel(request));
+            engine.step()
+        });
+        match stepped {
+            Ok(events) => events.into_iter().for_each(|event| self.pass_on(event)),
+            Err(error) => {
+                for (id, samples) in
+                    Vec::from_iter(running.iter().map(|(id, it)| (*id, it.samples.clone())))
+                {
+                    drop(without_panic(|| self.engine.cancel(id)));
+                    samples.into_iter().for_each(|sample| self.end(id, sample, Err(error.clone())));
+                }
+            }
+        }
+    }
+
+    fn pass_on(&mut self, event: engine::Event) {
+        match event {
+            engine::Event::Piece { request, sample, piece } => {
+                let Some(Running { index, started, .. }) = self.running.get(&request) else {
+                    return;
+                };
+                if !started.has_token.replace(true) {
+                    let (load, waited) = (self.shift.load, started.job.lease.since().elapsed());
+                    load.models.metrics.count_first_token(load.need.model, waited);
+                }
+                drop(started.job.events.send(Event::Piece { request: *index, sample, piece }));
+            }
+            engine::Event::Ended { request, sample, outcome } => {
+                let outcome = outcome.map_err(|error| match error {
+                    // The request brought the mask.
+                    Error::Mask(_) | Error::NoTokenAllowed => {
+                        ApiError::new(StatusCode::BAD_REQUEST, "invalid_value", error.to_string())
+                    }
+                    _ => self.shift.failure(error.model_failure(), error.to_string()),
+                });
+                self.end(request, sample, outcome);
+            }
+            _ => {}
+        }
+    }
+
+    fn end(&mut self, id: RequestId, sample: usize, outcome: Result<Completion, ApiError>) {
+        let Some(running) = self.running.get_mut(&id) else { return };
+        let (request, started) = (running.index, Rc::clone(&running.started));
+        running.samples.retain(|&it| it != sample);
+        if running.samples.is_empty() {
+            self.running.remove(&id);
+        }
+        let (metrics, model) = (&self.shift.load.models.metrics, self.shift.load.need.model);
+        outcome.iter().for_each(|completion| metrics.count_completion(model, completion));
+        started.samples_left.set(started.samples_left.get() - 1);
+        if started.samples_left.get() == 0 {
+            metrics.count_request(model, started.job.lease.since().elapsed());
+            self.shift.note_memory(self.engine.model());
+            self.queue.finish();
+        }
+        drop(started.job.events.send(Event::Ended { request, sample, outcome }));
+    }
+}

@@ -1,0 +1,127 @@
+//! Calls any other model, once for each request.
+
+use std::sync::Arc;
+
+use aotload::{DType, Device, ErrorKind, Input, Model, Tensor};
+use axum::http::StatusCode;
+use tokio::sync::oneshot;
+
+use super::Shift;
+use super::queue::{Abandon, Queue};
+use crate::body::Claim;
+use crate::error::ApiError;
+use crate::models::Lease;
+
+pub struct Signature {
+    /// Empty if the artifact does not tell.
+    pub inputs: Vec<Input>,
+    pub input_keys: Vec<String>,
+    pub output_keys: Vec<String>,
+}
+
+impl Signature {
+    pub fn of(model: &Model) -> Self {
+        let (input_keys, output_keys) = (model.input_keys().into(), model.output_keys().into());
+        Self { inputs: model.inputs().into(), input_keys, output_keys }
+    }
+}
+
+pub struct Call {
+    pub inputs: Vec<Tensor>,
+    /// The outputs count against it.
+    pub claim: Arc<Claim>,
+    pub reply: oneshot::Sender<Result<Vec<Option<Output>>, Setback>>,
+    pub lease: Lease,
+}
+
+impl Abandon for Call {
+    fn is_abandoned(&self) -> bool {
+        self.reply.is_closed()
+    }
+}
+
+/// A copy, so that the model's working memory is free for the next call.
+pub struct Output {
+    pub dtype: DType,
+    pub shape: Vec<usize>,
+    pub bytes: Vec<u8>,
+}
+
+pub enum Setback {
+    /// The call can be repeated, with a lease for so much working memory.
+    Retry {
+        working_bytes: u64,
+    },
+    Failed(ApiError),
+}
+
+pub(super) fn answer_all(mut model: Model, queue: &Queue<Call>, mut shift: Shift) {
+    model.read_ahead();
+    while let Some(calls) = queue.take() {
+        for Call { inputs, claim, reply, lease } in calls {
+            let outcome =
+                shift.compute(|| call(&mut model, inputs, &claim)).map_err(Setback::Failed);
+            shift.rest();
+            let outcome = outcome.and_then(|it| {
+                it.map_err(|error| setback(&error, &model, &lease, &shift))?
+                    .map_err(Setback::Failed)
+            });
+            if !matches!(outcome, Err(Setback::Retry { .. })) {
+                shift
+                    .load
+                    .models
+                    .metrics
+                    .count_request(shift.load.need.model, lease.since().elapsed());
+            }
+            shift.note_memory(&model);
+            queue.finish();
+            drop(lease);
+            drop(reply.send(outcome));
+        }
+    }
+}
+
+/// An output of `None` is one that is `None` in Python. The inner error is a refusal of the claim.
+fn call(
+    model: &mut Model,
+    inputs: Vec<Tensor>,
+    claim: &Claim,
+) -> Result<Result<Vec<Option<Output>>, ApiError>, aotload::Error> {
+    let outputs = model.run(&inputs)?;
+    let bytes = |it: &Tensor| {
+        it.shape().iter().fold(it.dtype().size(), |all, &size| all.saturating_mul(size))
+    };
+    if let Err(refusal) = outputs.iter().try_for_each(|output| claim.grow(bytes(output))) {
+        return Ok(Err(refusal));
+    }
+    let copy = |it: &Tensor| {
+        Ok(Output { dtype: it.dtype(), shape: it.shape().into(), bytes: it.to_bytes()? })
+    };
+    outputs
+        .iter()
+        .map(|it| (!it.is_none()).then(|| copy(it)).transpose())
+        .collect::<Result<_, _>>()
+        .map(Ok)
+}
+
+fn setback(error: &aotload::Error, model: &Model, lease: &Lease, shift: &Shift) -> Setback {
+    let message = format!("{} {}", lease.name(), error.kind());
+    let refusal =
+        |text| Setback::Failed(ApiError::new(StatusCode::BAD_REQUEST, "invalid_value", text));
+    match *error.kind() {
+        ErrorKind::InvalidInput(_) => refusal(message),
+        // Once types and shapes are right, what fails on the CPU is a check of values, such as indices.
+        ErrorKind::Execution(_) if model.report().device == Device::Cpu => refusal(message),
+        ErrorKind::FileChanged => {
+            shift.load.retire();
+            Setback::Retry { working_bytes: 0 }
+        }
+        ErrorKind::OutOfMemory { asked_bytes, held_bytes, .. } => {
+            match lease.more_working(held_bytes.saturating_add(asked_bytes)) {
+                Some(working_bytes) => Setback::Retry { working_bytes },
+                None => Setback::Failed(shift.failure(Some(error.kind()), message)),
+            }
+        }
+        _ => Setback::Failed(shift.failure(Some(error.kind()), message)),
+    }
+}

@@ -1,0 +1,104 @@
+//! Loads the server's models as the flags say, within what the server allots to each.
+
+use std::path::Path;
+
+use anyhow::Result;
+use aotload::{LoadOptions, Model};
+use aotload_engine::Engine;
+use aotload_server::{Examination, Failure, Limits, Loader};
+use aotload_text::TokenizerFiles;
+
+use super::allocator;
+use crate::failure::help_for;
+use crate::language_arguments::LanguageArguments;
+use crate::template_arguments::TemplateArguments;
+
+pub struct FlagLoader {
+    pub language: LanguageArguments,
+    pub template: TemplateArguments,
+    pub parallel: usize,
+    pub is_for_one_model: bool,
+    pub has_memory_limit: bool,
+}
+
+impl FlagLoader {
+    fn flags(&self, artifact: &Path, limits: &Limits) -> LanguageArguments {
+        let mut flags = self.language.clone();
+        (flags.load, flags.kv_memory) = (flags.load.for_artifact(artifact), limits.kv_memory);
+        // For a lone model on the CPU, a GPU's flag is a mistake that the load should remark on.
+        let is_on_cpu = limits.reserve.is_none();
+        if !(is_on_cpu && self.is_for_one_model && !self.has_memory_limit) {
+            let loading = &mut flags.load.loading;
+            (loading.device_memory, loading.reserve) = (limits.device_memory, limits.reserve);
+            loading.offload = limits.offload;
+        }
+        flags
+    }
+
+    fn try_examine(&self, artifact: &Path) -> Result<Examination> {
+        let load = self.language.load.for_artifact(artifact);
+        let options = load.options()?;
+        let inspection = options.inspect(artifact)?;
+        let tokenizer = self.language.tokenizer_path.clone().unwrap_or(artifact.with_file_name(""));
+        let tokenizer =
+            if tokenizer.is_file() { tokenizer } else { TokenizerFiles::path_in(&tokenizer) };
+        // If either cannot be read, the load says so.
+        let attached = options
+            .attachments(artifact)
+            .unwrap_or_default()
+            .into_values()
+            .map(|it| it.len() as u64);
+        let tokenizer_bytes =
+            attached.chain(tokenizer.metadata().map(|it| it.len())).max().unwrap_or(0);
+        Ok(Examination {
+            inspection,
+            survey: load.survey()?,
+            tokenizer_bytes,
+            ring_bytes: options.ring_bytes(),
+        })
+    }
+
+    fn try_engine(&self, artifact: &Path, limits: &Limits) -> Result<Engine> {
+        let (mut engine, tokenizer) =
+            self.flags(artifact, limits).load_found_with_tokenizer(self.parallel, true)?;
+        if let Some(template) = self.template.find(&tokenizer)? {
+            engine.set_chat_template(template);
+        }
+        limits.working_memory.inspect(|&bytes| engine.model().limit_working_memory(bytes));
+        Ok(engine)
+    }
+}
+
+impl Loader for FlagLoader {
+    fn examine(&self, artifact: &Path) -> Result<Examination, Failure> {
+        self.try_examine(artifact).map_err(|error| failure_of(&error))
+    }
+
+    fn load_engine(&self, artifact: &Path, limits: &Limits) -> Result<Engine, Failure> {
+        self.try_engine(artifact, limits).map_err(|error| failure_of(&error))
+    }
+
+    fn load_model(&self, artifact: &Path, limits: &Limits) -> Result<Model, Failure> {
+        let options =
+            self.language.sampling().seed.into_iter().fold(LoadOptions::new(), LoadOptions::seed);
+        let model = self
+            .flags(artifact, limits)
+            .load
+            .load(options)
+            .map_err(|error| Failure::from(&error))?;
+        limits.working_memory.inspect(|&bytes| model.limit_working_memory(bytes));
+        Ok(model)
+    }
+
+    fn release_memory(&self) {
+        allocator::release_free_pages();
+    }
+}
+
+fn failure_of(error: &anyhow::Error) -> Failure {
+    let failure =
+        help_for(error).into_iter().fold(Failure::new(format!("{error:#}")), Failure::with_help);
+    let kind = (error.downcast_ref().map(aotload::Error::kind))
+        .or_else(|| error.downcast_ref().and_then(aotload_engine::Error::model_failure));
+    kind.into_iter().fold(failure, Failure::caused_by)
+}
