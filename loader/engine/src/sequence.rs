@@ -156,7 +156,9 @@ impl Sequence {
             (String::new(), Some(StopReason::Stop))
         } else {
             let text = self.text_of(token)?;
-            let text = if may_stop { self.filter.push_token(token, &text) } else { text };
+            let is_special = job.tokenizer.as_ref().is_some_and(|it| it.is_special(token));
+            let text =
+                if may_stop { self.filter.push_token(token, &text, is_special) } else { text };
             (text, self.limit_reached())
         };
         if reason.is_some() {

@@ -28,11 +28,13 @@ impl StopFilter {
         }
     }
 
-    /// As [`StopFilter::push`], for a token with this text.
-    pub fn push_token(&mut self, token: u32, text: &str) -> String {
+    /// As [`StopFilter::push`], for a token with this text. No stop runs through a special token that
+    /// it does not spell, so the text before such a token comes out with it.
+    pub fn push_token(&mut self, token: u32, text: &str, is_special: bool) -> String {
         let passed = self.push(text);
         match self.specials.get(&token).cloned() {
             Some(spelling) => passed + &self.filter(&spelling, true),
+            None if is_special => passed + &self.finish(),
             None => passed,
         }
     }
@@ -100,10 +102,17 @@ mod tests {
         filter.specials.insert(0, "<s>".into());
         let tokens = [(1, "a"), (0, ""), (2, "us"), (3, "!"), (0, ""), (4, "user")];
         assert_eq!(
-            tokens.map(|(token, text)| filter.push_token(token, text)),
+            tokens.map(|(token, text)| filter.push_token(token, text, token == 0)),
             ["a", "", "", "us!", "", ""]
         );
         assert!(filter.has_stopped());
+    }
+
+    #[test]
+    fn another_special_token_gives_back_a_false_start() {
+        let mut filter = StopFilter::new(&["ab".into()], None);
+        let tokens = [(1, "a"), (0, ""), (2, "b")];
+        assert_eq!(tokens.map(|(id, text)| filter.push_token(id, text, id == 0)), ["", "a", "b"]);
     }
 
     #[test]

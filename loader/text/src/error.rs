@@ -37,6 +37,12 @@ pub enum Error {
     MessagesRefused(String),
     #[error("that message takes {len} tokens, and the context holds {context}")]
     MessageTooLong { len: usize, context: usize },
+    #[error("the answer cannot be constrained to this format: {0}")]
+    BadFormat(String),
+    #[error("calls cannot be constrained to this list of tools: {0}")]
+    BadTools(String),
+    #[error("the answer cannot be kept to its format any further: {0}")]
+    ConstraintFailed(String),
 }
 
 impl Error {

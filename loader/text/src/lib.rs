@@ -1,16 +1,23 @@
-//! Text to tokens and back: tokenizers, chat templates, and text files as people save them.
+//! Text to tokens and back: tokenizers, chat templates, tool calls, grammars, and text files as
+//! people save them.
 //!
 //! The interface is not stable yet.
 
 #![forbid(unsafe_code)]
 
+mod answer;
 mod chat;
+#[cfg(feature = "constraints")]
+mod constraint;
 mod error;
 pub mod text_file;
 mod text_stream;
 mod tokenizer;
 
-pub use chat::{ChatTemplate, Conversation, Message, Role, Variables};
+pub use answer::{AnswerFormat, AnswerReader, Content, Function, Part, Tools};
+pub use chat::{ChatTemplate, Conversation, Message, Reasoning, Role, ToolSyntax, Variables};
+#[cfg(feature = "constraints")]
+pub use constraint::Constraint;
 pub use error::Error;
 pub use text_stream::TextStream;
 pub use tokenizer::{Tokenizer, TokenizerFiles};

@@ -7,7 +7,7 @@ use serde_json::{Map, Value, json};
 /// the template's business, and keep their order.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 #[serde(try_from = "Map<String, Value>")]
-pub struct Message(Map<String, Value>);
+pub struct Message(pub(super) Map<String, Value>);
 
 /// The usual senders of a message.
 #[derive(Clone, Copy, Deserialize, PartialEq, Serialize)]
@@ -44,6 +44,10 @@ impl Message {
     /// If it is a string.
     pub fn content(&self) -> Option<&str> {
         self.0.get("content")?.as_str()
+    }
+
+    pub(super) fn calls(&self) -> &[Value] {
+        self.0.get("tool_calls").and_then(Value::as_array).map_or(&[], Vec::as_slice)
     }
 
     /// What transformers hands to a template: no field that is null, and the reasoning under the

@@ -1,13 +1,14 @@
 //! Turns messages into the prompt for the next answer.
 
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use serde_json::Value;
 
 use super::guard::Guard;
 use super::jinja::Jinja;
-use super::{Message, Role, Variables};
+use super::stand_ins::StandIns;
+use super::{Message, Reasoning, Role, ToolSyntax, Variables, reasoning, tool_syntax};
 use crate::{Error, Result, Tokenizer, text_file};
 
 struct BuiltIn {
@@ -23,6 +24,10 @@ const BUILT_IN: [BuiltIn; 3] = [
     BuiltIn { name: "llama2", sign: "<s>", source: include_str!("llama2.jinja") },
 ];
 
+/// It marks where the final message ends in the prompt, as in transformers. Its space shows whether
+/// the template trims the message.
+const FINAL_TAG: &str = "CONTINUE_FINAL_MESSAGE_TAG ";
+
 /// A Jinja template, with the special tokens of its tokenizer. A clone is cheap.
 #[derive(Clone)]
 pub struct ChatTemplate {
@@ -33,6 +38,9 @@ pub struct ChatTemplate {
     tokens: Variables,
     defaults: Variables,
     guard: Guard,
+    reasoning_tags: Option<reasoning::Tags>,
+    /// Found on first use, to keep a load quick.
+    tool_syntax: Arc<OnceLock<Option<ToolSyntax>>>,
 }
 
 impl ChatTemplate {
@@ -64,6 +72,8 @@ impl ChatTemplate {
             tokens: tokens.collect(),
             defaults: defaults.into_iter().map(|(name, value)| (name.into(), value)).collect(),
             guard: Guard::new(tokenizer.specials().keys())?,
+            reasoning_tags: reasoning::tags_of(source, tokenizer),
+            tool_syntax: Arc::default(),
         })
     }
 
@@ -71,6 +81,7 @@ impl ChatTemplate {
     pub fn with_arguments(mut self, arguments: Variables) -> Result<Self> {
         self.check(&arguments)?;
         self.defaults.extend(arguments);
+        self.tool_syntax = Arc::default();
         Ok(self)
     }
 
@@ -79,8 +90,56 @@ impl ChatTemplate {
         self.for_tools.is_some() || self.usual.mentions("tools")
     }
 
-    /// As transformers' `apply_chat_template`, whose `tools`, `documents`, `add_generation_prompt`
-    /// and other arguments go in `extra`.
+    /// Whether the template has `word` as a name or a string, and so may depend on it.
+    pub fn mentions(&self, word: &str) -> bool {
+        let for_tools = self.for_tools.iter().flatten();
+        for_tools.chain([&self.usual]).any(|template| template.mentions(word))
+    }
+
+    /// `None` if the template shows no tools, or writes a call in another way.
+    pub fn tool_syntax(&self) -> Option<ToolSyntax> {
+        *self.tool_syntax.get_or_init(|| {
+            let (messages, tools) = tool_syntax::probe();
+            let messages: Vec<Message> = serde_json::from_value(messages).ok()?;
+            let (prompt, stand_ins) =
+                self.render(&messages, &[("tools".into(), tools)].into()).ok()?;
+            ToolSyntax::shown_by(&stand_ins.reveal(&prompt))
+        })
+    }
+
+    /// Brings a history with tool calls, as OpenAI's API takes it, into the form that the template
+    /// takes. One whose calls the template would leave out is refused.
+    pub fn adapt_calls(
+        &self,
+        messages: Vec<Message>,
+        extra: &mut Variables,
+    ) -> Result<Vec<Message>> {
+        if messages.iter().all(|message| message.calls().is_empty()) {
+            return Ok(messages);
+        } else if !self.mentions("tool_calls") {
+            return Err(Error::MessagesRefused("it has no place for tool calls".into()));
+        } else if !self.usual.mentions("tool_calls") {
+            // This chooses the template for tools.
+            extra.entry("tools".into()).or_insert(Value::Array(Vec::new()));
+        }
+        Ok(match self.tool_syntax() {
+            Some(syntax) => syntax.adapt(messages),
+            None => messages,
+        })
+    }
+
+    /// If the answer to `prompt` may start with reasoning. `begun` is the message that it continues.
+    pub fn reasoning(
+        &self,
+        tokenizer: &Tokenizer,
+        prompt: &[u32],
+        begun: &str,
+    ) -> Option<Reasoning> {
+        Reasoning::after(self.reasoning_tags?, tokenizer, prompt, begun)
+    }
+
+    /// As transformers' `apply_chat_template`, whose `tools`, `documents`, `add_generation_prompt`,
+    /// `continue_final_message` and other arguments go in `extra`.
     ///
     /// Only the template makes special tokens. Their text in a message or in `extra` stays text. A
     /// prompt far beyond `context` tokens is refused before it is encoded.
@@ -91,9 +150,19 @@ impl ChatTemplate {
         extra: &Variables,
         context: usize,
     ) -> Result<Vec<u32>> {
+        let (prompt, stand_ins) = self.render(messages, extra)?;
+        tokenizer.check_length(&stand_ins.reveal(&prompt), context)?;
+        tokenizer.encode_marked(&prompt, &|letter| stand_ins.original(letter))
+    }
+
+    fn render(&self, messages: &[Message], extra: &Variables) -> Result<(String, StandIns)> {
         self.check(extra)?;
         let mut given = self.defaults.clone();
         given.extend(extra.clone());
+        let continues = given.remove("continue_final_message").is_some_and(|it| it == true);
+        if continues {
+            given.insert("add_generation_prompt".into(), false.into());
+        }
         let template = match &self.for_tools {
             Some(for_tools) if given.get("tools").is_some_and(Value::is_array) => {
                 for_tools.as_ref().map_err(|problem| Error::BadTemplate(problem.clone()))?
@@ -101,20 +170,32 @@ impl ChatTemplate {
             _ => &self.usual,
         };
         let messages = messages.iter().map(|message| fields_for(template, message));
-        given.insert("messages".into(), messages.collect::<Result<_>>()?);
+        let mut messages = messages.collect::<Result<Vec<_>>>()?;
+        if continues {
+            match messages.last_mut().and_then(|last| last.get_mut("content")) {
+                Some(Value::String(content)) => *content += FINAL_TAG,
+                _ => return Err(Error::MessagesRefused("the last has no text to continue".into())),
+            }
+        }
+        given.insert("messages".into(), messages.into());
         let (prompt, stand_ins) = self.guard.render(template, &given, &self.tokens)?;
-        tokenizer.check_length(&stand_ins.reveal(&prompt), context)?;
-        tokenizer.encode_marked(&prompt, &|letter| stand_ins.original(letter))
+        let prompt = if continues { before_final_tag(&prompt, &stand_ins)? } else { prompt };
+        Ok((prompt, stand_ins))
     }
 
     fn check(&self, arguments: &Variables) -> Result<()> {
+        let opens_answer = arguments.get("add_generation_prompt").is_some_and(|it| *it == true);
         for (name, value) in arguments {
             let is_objects = value.as_array().is_some_and(|all| all.iter().all(Value::is_object));
             let problem = match &**name {
                 "messages" => "cannot be set, since it holds the conversation",
                 _ if self.tokens.contains_key(name) => "cannot be set, since it is the tokenizer's",
-                "continue_final_message" if *value != false => "is not supported",
-                "add_generation_prompt" if !value.is_boolean() => "must be true or false",
+                "add_generation_prompt" | "continue_final_message" if !value.is_boolean() => {
+                    "must be true or false"
+                }
+                "continue_final_message" if *value == true && opens_answer => {
+                    "cannot be true together with add_generation_prompt"
+                }
                 "tools" | "documents" if !is_objects && !value.is_null() => {
                     "must be a list of objects"
                 }
@@ -124,6 +205,16 @@ impl ChatTemplate {
         }
         Ok(())
     }
+}
+
+fn before_final_tag(prompt: &str, stand_ins: &StandIns) -> Result<String> {
+    let revealed = stand_ins.reveal(prompt);
+    let Some(at) = revealed.rfind(FINAL_TAG.trim_end()) else {
+        return Err(Error::MessagesRefused("it leaves out the text to continue".into()));
+    };
+    let (before, rest) = revealed.split_at(at);
+    let kept = if rest.starts_with(FINAL_TAG) { before } else { before.trim_end() };
+    Ok(prompt.chars().take(kept.chars().count()).collect())
 }
 
 /// Many templates leave out a message whose role they do not know, and say nothing.

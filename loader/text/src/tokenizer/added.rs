@@ -24,6 +24,8 @@ pub(super) trait Vocabulary: Send + Sync + 'static {
     fn encode_plain(&self, text: &str) -> Outcome<Vec<u32>>;
     /// Without special tokens, and without ids that it does not have.
     fn decode(&self, tokens: &[u32]) -> Outcome<String>;
+    /// For a token that is stored as bytes.
+    fn raw_bytes(&self, token: u32) -> Option<Vec<u8>>;
 }
 
 /// Finds some tokens in a text.
@@ -144,5 +146,10 @@ impl<V: Vocabulary> Codec for WithAdded<V> {
             text += added.map_or("", |token| &token.content);
         }
         Ok(text)
+    }
+
+    fn raw_bytes(&self, token: u32) -> Option<Vec<u8>> {
+        let added = self.tokens.get(&token).map(|added| added.content.clone().into_bytes());
+        added.or_else(|| self.vocabulary.raw_bytes(token))
     }
 }

@@ -9,7 +9,7 @@ use tokenizers::{
 };
 
 use super::bpe::Bpe;
-use super::{Codec, Outcome, Reveal, Settings};
+use super::{Codec, Outcome, Reveal, Settings, fallback_byte};
 
 type Pipeline<M> =
     TokenizerImpl<M, NormalizerWrapper, PreTokenizerWrapper, PostProcessorWrapper, DecoderWrapper>;
@@ -92,6 +92,28 @@ impl<M: Model + Send + Sync + 'static> Codec for Json<M> {
 
     fn decode(&self, tokens: &[u32]) -> Outcome<String> {
         self.pipeline.decode(tokens, true)
+    }
+
+    fn raw_bytes(&self, token: u32) -> Option<Vec<u8>> {
+        let piece = self.pipeline.id_to_token(token)?;
+        let steps = match self.pipeline.get_decoder()? {
+            DecoderWrapper::Sequence(sequence) => sequence.get_decoders(),
+            only => std::slice::from_ref(only),
+        };
+        steps.iter().find_map(|step| match step {
+            DecoderWrapper::ByteLevel(_) => piece.chars().map(byte_level_byte).collect(),
+            DecoderWrapper::ByteFallback(_) => fallback_byte(&piece).map(|byte| vec![byte]),
+            _ => None,
+        })
+    }
+}
+
+/// GPT-2's alphabet keeps the printable bytes, and numbers the others from U+0100 on.
+fn byte_level_byte(letter: char) -> Option<u8> {
+    let is_printable = |byte: &u8| matches!(byte, 0x21..=0x7e | 0xa1..=0xac | 0xae..=0xff);
+    match u8::try_from(letter) {
+        Ok(byte) => Some(byte).filter(is_printable),
+        Err(_) => (0..=u8::MAX).filter(|it| !is_printable(it)).nth(letter as usize - 0x100),
     }
 }
 

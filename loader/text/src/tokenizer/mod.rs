@@ -10,6 +10,7 @@ mod tiktoken;
 
 use std::any::Any;
 use std::collections::BTreeMap;
+use std::sync::OnceLock;
 
 use added::WithAdded;
 pub use files::TokenizerFiles;
@@ -37,6 +38,12 @@ type Outcome<T> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
 /// Gives the character that one in a text stands for.
 type Reveal<'a> = &'a dyn Fn(char) -> char;
 
+/// The byte that a piece such as `<0xC3>` stands for, in a vocabulary with byte fallback.
+fn fallback_byte(piece: &str) -> Option<u8> {
+    let digits = piece.strip_prefix("<0x")?.strip_suffix('>').filter(|it| it.len() == 2)?;
+    u8::from_str_radix(digits, 16).ok()
+}
+
 /// One kind of file, with the tokens that its settings add.
 trait Codec: Any + Send + Sync {
     /// The number of ids without the added tokens that follow the file's own, and with them.
@@ -49,6 +56,8 @@ trait Codec: Any + Send + Sync {
     fn encode_marked(&self, text: &str, reveal: Reveal) -> Outcome<Vec<u32>>;
     /// Without special tokens, and without ids that it does not have.
     fn decode(&self, tokens: &[u32]) -> Outcome<String>;
+    /// For a token that is stored as bytes, which may be no whole character.
+    fn raw_bytes(&self, token: u32) -> Option<Vec<u8>>;
 }
 
 /// A `tokenizer.json`, a SentencePiece model or a tiktoken file. Threads can share one.
@@ -58,7 +67,13 @@ pub struct Tokenizer {
     name: String,
     settings: Settings,
     specials: BTreeMap<String, u32>,
+    spellings: BTreeMap<u32, String>,
     end_tokens: Vec<u32>,
+    /// Some tokens with their text, to put before one whose leading space should stay.
+    anchor: OnceLock<(Vec<u32>, String)>,
+    /// Made for the first constraint.
+    #[cfg(feature = "constraints")]
+    pub(crate) parser_factory: OnceLock<Result<llguidance::ParserFactory, String>>,
 }
 
 impl Tokenizer {
@@ -77,7 +92,17 @@ impl Tokenizer {
         };
         let codec = codec.map_err(|problem| Error::BadTokenizer { name: name.clone(), problem })?;
         let specials = codec.specials();
-        let mut tokenizer = Self { codec, name, settings, specials, end_tokens: Vec::new() };
+        let mut tokenizer = Self {
+            spellings: specials.iter().map(|(text, &token)| (token, text.clone())).collect(),
+            codec,
+            name,
+            settings,
+            specials,
+            end_tokens: Vec::new(),
+            anchor: OnceLock::new(),
+            #[cfg(feature = "constraints")]
+            parser_factory: OnceLock::new(),
+        };
         tokenizer.end_tokens = tokenizer.find_end_tokens();
         Ok(tokenizer)
     }
@@ -90,6 +115,31 @@ impl Tokenizer {
     /// The tokens that mark structure and are no text, by their spelling.
     pub fn specials(&self) -> &BTreeMap<String, u32> {
         &self.specials
+    }
+
+    /// Whether it is one of [`Self::specials`].
+    pub fn is_special(&self, token: u32) -> bool {
+        self.spellings.contains_key(&token)
+    }
+
+    /// The number of ids.
+    pub fn size(&self) -> usize {
+        self.codec.sizes().1
+    }
+
+    /// What a token adds in the middle of a text, or a special token's spelling. It is empty for an
+    /// id that the tokenizer does not have.
+    pub fn bytes_of(&self, token: u32) -> Vec<u8> {
+        let spelling = self.spellings.get(&token).map(|text| text.clone().into_bytes());
+        spelling.or_else(|| self.codec.raw_bytes(token)).unwrap_or_else(|| {
+            let (anchor, anchor_text) = self.anchor.get_or_init(|| {
+                let tokens = self.codec.encode_marked("a", &|it| it).unwrap_or_default();
+                let text = self.codec.decode(&tokens).unwrap_or_default();
+                (tokens, text)
+            });
+            let text = self.codec.decode(&[anchor, &[token][..]].concat()).unwrap_or_default();
+            text.strip_prefix(anchor_text).unwrap_or_default().into()
+        })
     }
 
     /// With the special tokens that the tokenizer adds itself, such as a beginning of sequence.
@@ -184,7 +234,7 @@ impl Tokenizer {
     }
 
     /// If `text` is one token, special or not.
-    fn id_of(&self, text: &str) -> Option<u32> {
+    pub(crate) fn id_of(&self, text: &str) -> Option<u32> {
         if let Some(&special) = self.specials.get(text) {
             return Some(special);
         }

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use sentencepiece_rust::{PieceType, SentencePieceProcessor};
 
-use super::Outcome;
 use super::added::Vocabulary;
+use super::{Outcome, fallback_byte};
 
 pub(super) fn parse(bytes: &[u8]) -> Result<SentencePieceProcessor, String> {
     match SentencePieceProcessor::from_bytes(bytes) {
@@ -54,5 +54,13 @@ impl Vocabulary for SentencePieceProcessor {
     fn decode(&self, tokens: &[u32]) -> Outcome<String> {
         let known = tokens.iter().filter(|&&id| (id as usize) < self.size());
         Ok(Self::decode(self, &Vec::from_iter(known.map(|id| id.cast_signed())))?)
+    }
+
+    fn raw_bytes(&self, token: u32) -> Option<Vec<u8>> {
+        let id = i32::try_from(token).ok()?;
+        match self.vocab().kind(id)? {
+            PieceType::Byte => fallback_byte(self.id_to_piece(id)?).map(|byte| vec![byte]),
+            _ => None,
+        }
     }
 }

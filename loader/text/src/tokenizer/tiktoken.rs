@@ -85,4 +85,8 @@ impl Vocabulary for Tiktoken {
         let plain = Vec::from_iter(tokens.iter().copied().filter(|&id| id < self.first_special));
         Ok(String::from_utf8_lossy(&self.encoder.decode_bytes(&plain)?).into())
     }
+
+    fn raw_bytes(&self, token: u32) -> Option<Vec<u8>> {
+        self.encoder.decode_bytes(&[token]).ok()
+    }
 }

@@ -1,0 +1,227 @@
+//! Writes an answer's format as grammars in llguidance's dialect of Lark.
+
+use llguidance::api::{GrammarWithLexer, TopLevelGrammar};
+use serde_json::{Value, json};
+
+use super::marker::{ARGUMENTS, CALL_ID, Marker};
+use super::{AnswerFormat, Content, Function, Tools};
+use crate::{Constraint, Error, Result, Tokenizer, ToolSyntax};
+
+/// Of one request's schemas together, as compact JSON.
+const MOST_SCHEMA_BYTES: usize = 512 << 10;
+/// A model that may write any amount of white space often writes nothing else.
+const JSON_SPACE: &str = r"\x20|\n[\x20\t]{0,32}";
+const TERMINALS: &str = r#"
+TEXT: /(?s:.+)/
+NOT_AN_OBJECT: /\s*[^\s{](?s:.*)/
+SPACE: /[ \n]{1,4}/
+ID: /[a-zA-Z0-9]{9}/
+"#;
+
+impl AnswerFormat {
+    /// `None` if any answer will do.
+    pub fn constraint(&self, tokenizer: &Tokenizer) -> Result<Option<Constraint>> {
+        let has_content = self.content.is_some();
+        let tools = self.tools.as_ref().filter(|tools| has_content || tools.needs_grammar());
+        let content = self.content.as_ref().filter(|_| tools.is_none_or(|it| !it.is_required));
+        if tools.is_none() && content.is_none() {
+            return Ok(None);
+        }
+        let writer = Writer { format: self, tokenizer };
+        // Each has a grammar of its own, since a lexer cannot tell Llama's call from other JSON.
+        let calls = tools.map(|tools| writer.compile_calls(tools)).transpose()?;
+        let content = content.map(|content| writer.compile_content(content)).transpose()?;
+        Ok(calls.into_iter().chain(content).reduce(Constraint::or))
+    }
+}
+
+impl Tools {
+    fn needs_grammar(&self) -> bool {
+        let is_strict = self.functions.iter().any(|function| function.is_strict);
+        self.is_required || self.is_subset || !self.is_parallel || is_strict
+    }
+}
+
+struct Writer<'a> {
+    format: &'a AnswerFormat,
+    tokenizer: &'a Tokenizer,
+}
+
+impl Writer<'_> {
+    fn compile_content(&self, content: &Content) -> Result<Constraint> {
+        let size = match content {
+            Content::Json(schema) => schema.to_string().len(),
+            Content::Choice(texts) => json!(texts).to_string().len(),
+            Content::Regex(pattern) => pattern.len(),
+        };
+        let compile = || {
+            check_size(size)?;
+            let part = match content {
+                Content::Json(schema) => json_grammar(schema.clone())?,
+                Content::Choice(texts) => {
+                    let choices = Vec::from_iter(texts.iter().map(|text| literal(text)));
+                    GrammarWithLexer::from_lark(format!("start: ONE\nONE: {}", choices.join("|")))
+                }
+                Content::Regex(pattern) => GrammarWithLexer::from_regex(pattern),
+            };
+            self.compile("answer: @part0", vec![part])
+        };
+        compile().map_err(Error::BadFormat)
+    }
+
+    fn compile_calls(&self, tools: &Tools) -> Result<Constraint> {
+        let is_bound = |function: &&Function| function.is_strict || tools.is_required;
+        let bound = Vec::from_iter(tools.functions.iter().filter(is_bound));
+        let size = bound.iter().map(|function| function.parameters.to_string().len()).sum();
+        check_size(size).map_err(Error::BadTools)?;
+
+        // The first part takes any arguments.
+        let mut parts = vec![json_grammar(json!({"type": "object"})).map_err(Error::BadTools)?];
+        let mut calls = Vec::new();
+        for function in &tools.functions {
+            let mut part = 0;
+            if is_bound(&function) {
+                part = parts.len();
+                parts.push(arguments_grammar(function).map_err(|it| blame(function, &it))?);
+            }
+            calls.push(format!("{} @part{part}", self.call_head(tools.syntax, &function.name)));
+        }
+        let rules = format!("{}\nfunction: {}", self.call_rules(tools), calls.join(" | "));
+        self.compile(&rules, parts).map_err(|problem| {
+            // llguidance does not say which part it refuses.
+            let alone = |it| self.compile("answer: @part0", vec![arguments_grammar(it)?]);
+            let culprit = bound.iter().find_map(|it| Some(blame(it, &alone(it).err()?)));
+            culprit.unwrap_or(Error::BadTools(problem))
+        })
+    }
+
+    /// From the name to the arguments.
+    fn call_head(&self, syntax: ToolSyntax, name: &str) -> String {
+        let key = match syntax {
+            ToolSyntax::Mistral => return format!("{} before_arguments", literal(name)),
+            ToolSyntax::Llama3 => "parameters",
+            ToolSyntax::Hermes | ToolSyntax::MistralList => "arguments",
+        };
+        literal(&format!(r#"{name}", "{key}": "#))
+    }
+
+    fn call_rules(&self, tools: &Tools) -> String {
+        let opening = Marker::opening(tools.syntax, self.tokenizer);
+        let open = opening.map(rule_for).unwrap_or_default();
+        let close = Marker::closing(tools.syntax, self.tokenizer).map(rule_for).unwrap_or_default();
+        let [id, arguments] =
+            [CALL_ID, ARGUMENTS].map(|it| rule_for(Marker::new(it, self.tokenizer)));
+        let (object, id_field) = (literal(r#"{"name": ""#), literal(r#", "id": ""#));
+        let more =
+            |rule: &str| if tools.is_parallel { format!("({rule})*") } else { String::new() };
+        // `calls` follows the first marker.
+        let calls = match tools.syntax {
+            ToolSyntax::Hermes => format!(
+                "calls: call {}\ncall: \"\\n\"? {object} function \"}}\" \"\\n\"? {close}",
+                more(&format!("SPACE? {open} call"))
+            ),
+            ToolSyntax::Llama3 => format!("calls: {object} function \"}}\""),
+            ToolSyntax::MistralList => format!(
+                "calls: \" \"? \"[\" call {} \"]\"\n\
+                 call: {object} function ({id_field} ID \"\\\"\")? \"}}\"",
+                more("\", \" call")
+            ),
+            ToolSyntax::Mistral => format!(
+                "calls: function {}\nbefore_arguments: ({id} ID)? {arguments}",
+                more(&format!("{open} function"))
+            ),
+        };
+        let may_write = !tools.is_required && self.format.content.is_none();
+        let answer = match opening {
+            Some(opening) if tools.syntax != ToolSyntax::Llama3 && may_write => {
+                format!("answer: TEXT? | lead calls\n{}", text_up_to("lead", opening))
+            }
+            Some(_) if tools.syntax != ToolSyntax::Llama3 => format!("answer: {open} calls"),
+            _ => {
+                let tag = opening.map(|_| format!("{open}?")).unwrap_or_default();
+                format!("answer: {tag} calls {}", if may_write { "| NOT_AN_OBJECT?" } else { "" })
+            }
+        };
+        format!("{answer}\n{calls}")
+    }
+
+    /// `rules` define `answer`, and name each of `parts` by its place.
+    fn compile(&self, rules: &str, parts: Vec<GrammarWithLexer>) -> Result<Constraint, String> {
+        let start = match self.format.reasoning {
+            None => "start: answer".into(),
+            Some(reasoning) => {
+                let [opening, closing] = reasoning.tags.map(|it| Marker::new(it, self.tokenizer));
+                let start = match opening.token {
+                    _ if reasoning.has_begun => "start: thought SPACE? answer".into(),
+                    Some(_) => format!("start: ({} thought SPACE?)? answer", rule_for(opening)),
+                    // A lazy lexeme ends at once, where TEXT would go on through the marker.
+                    None => format!(
+                        "start: (opening thought SPACE?)? answer\nopening[lazy]: SPACE? {}",
+                        rule_for(opening)
+                    ),
+                };
+                format!("{start}\n{}", text_up_to("thought", closing))
+            }
+        };
+        let main = GrammarWithLexer::from_lark(format!("{start}\n{rules}{TERMINALS}"));
+        let named = |(at, part)| GrammarWithLexer { name: Some(format!("part{at}")), ..part };
+        let grammars = [main].into_iter().chain(parts.into_iter().enumerate().map(named)).collect();
+        Constraint::new(TopLevelGrammar { grammars, max_tokens: None }, self.tokenizer)
+    }
+}
+
+fn literal(text: &str) -> String {
+    json!(text).to_string()
+}
+
+fn rule_for(marker: Marker) -> String {
+    marker.token.map_or_else(|| literal(marker.text), |token| format!("<[{token}]>"))
+}
+
+/// Defines `name` as any text and then the marker.
+fn text_up_to(name: &str, marker: Marker) -> String {
+    let lazy = if marker.token.is_none() { "[lazy]" } else { "" };
+    format!("{name}{lazy}: TEXT? {}", rule_for(marker))
+}
+
+fn check_size(bytes: usize) -> Result<(), String> {
+    if bytes > MOST_SCHEMA_BYTES {
+        return Err(format!("it has {bytes} bytes, and the limit is {MOST_SCHEMA_BYTES}"));
+    }
+    Ok(())
+}
+
+fn blame(function: &Function, problem: &str) -> Error {
+    Error::BadTools(format!("in the parameters of {}: {problem}", function.name))
+}
+
+fn json_grammar(schema: Value) -> Result<GrammarWithLexer, String> {
+    let mut schema = match schema {
+        Value::Object(fields) => fields,
+        Value::Bool(true) => serde_json::Map::new(),
+        _ => return Err("a schema must be an object".into()),
+    };
+    // A client's own options could turn a refusal into an answer that does not fit.
+    schema.insert("x-guidance".into(), json!({"whitespace_pattern": JSON_SPACE}));
+    Ok(GrammarWithLexer::from_json_schema(schema.into()))
+}
+
+/// JSON Schema allows properties that it does not list, but a function cannot take those.
+fn arguments_grammar(function: &Function) -> Result<GrammarWithLexer, String> {
+    const OPEN_ENDED: [&str; 6] =
+        ["$ref", "allOf", "anyOf", "oneOf", "patternProperties", "minProperties"];
+    let mut schema = function.parameters.clone();
+    let is_listed =
+        |name: &Value| name.as_str().is_some_and(|it| !schema["properties"][it].is_null());
+    let lists_all = schema["properties"].is_object()
+        && schema["required"].as_array().is_none_or(|names| names.iter().all(is_listed))
+        && OPEN_ENDED.iter().all(|&keyword| schema[keyword].is_null());
+    if let Some(fields) = schema.as_object_mut() {
+        if *fields.entry("type").or_insert("object".into()) != "object" {
+            return Err("their type must be \"object\"".into());
+        } else if lists_all {
+            fields.entry("additionalProperties").or_insert(false.into());
+        }
+    }
+    json_grammar(schema)
+}

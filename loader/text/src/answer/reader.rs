@@ -1,0 +1,275 @@
+//! Splits an answer into its parts as it comes. It goes a character at a time, so the parts are the
+//! same however the text is cut.
+
+use std::mem::take;
+use std::sync::Arc;
+
+use super::AnswerFormat;
+use super::call::{CallReader, Step};
+use super::marker::{ARGUMENTS, CALL_ID, Marker, Symbol};
+use crate::{Tokenizer, ToolSyntax};
+
+/// A piece of an answer that has become certain.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Part {
+    /// More of the reasoning.
+    Reasoning(String),
+    /// More of the content.
+    Content(String),
+    /// A new call, of the function with this name.
+    Call(String),
+    /// More of the last call's arguments, which are JSON.
+    Arguments(String),
+}
+
+#[derive(Clone)]
+enum State {
+    /// Reasoning may still begin.
+    Start,
+    Reasoning,
+    Content,
+    Call(CallReader),
+    AfterCall,
+}
+
+/// Reads one answer. What looks like a call and is none becomes content, so no text is lost.
+#[derive(Clone)]
+pub struct AnswerReader {
+    syntax: Option<ToolSyntax>,
+    names: Arc<[String]>,
+    /// The markers before and after reasoning, and those before and after a call.
+    reasoning: Option<[Marker; 2]>,
+    opening: Option<Marker>,
+    closing: Option<Marker>,
+    specials: Vec<Marker>,
+    /// Constrained content may spell a marker.
+    calls_follow_content: bool,
+    state: State,
+    /// The start of what may be a marker.
+    held: Vec<Symbol>,
+    /// White space, which is dropped if reasoning or the calls end the text that it follows.
+    spaces: String,
+    keeps_indent: bool,
+    /// Whether the reasoning, or after it the content, has begun.
+    has_text: bool,
+    has_calls: bool,
+    parts: Vec<Part>,
+}
+
+impl AnswerReader {
+    /// For an answer in `format`.
+    pub fn new(format: &AnswerFormat, tokenizer: &Tokenizer) -> Self {
+        let syntax = format.tools.as_ref().map(|tools| tools.syntax);
+        let functions = format.tools.iter().flat_map(|tools| &tools.functions);
+        let marker = |text| Marker::new(text, tokenizer);
+        let reasoning = format.reasoning.map(|it| it.tags.map(marker));
+        let opening = syntax.and_then(|it| Marker::opening(it, tokenizer));
+        let closing = syntax.and_then(|it| Marker::closing(it, tokenizer));
+        let markers = reasoning.into_iter().flatten().chain(opening).chain(closing);
+        let markers = markers.chain([CALL_ID, ARGUMENTS].map(marker));
+        Self {
+            syntax,
+            names: functions.map(|function| function.name.clone()).collect(),
+            reasoning,
+            opening,
+            closing,
+            specials: markers.filter(|it| it.token.is_some()).collect(),
+            calls_follow_content: format.content.is_none(),
+            state: match format.reasoning {
+                Some(reasoning) if reasoning.has_begun => State::Reasoning,
+                Some(_) => State::Start,
+                None => State::Content,
+            },
+            held: Vec::new(),
+            spaces: String::new(),
+            keeps_indent: format.keeps_indent,
+            has_text: false,
+            has_calls: false,
+            parts: Vec::new(),
+        }
+    }
+
+    /// Takes a new token, with the text that it completes.
+    pub fn push(&mut self, token: u32, text: &str) -> Vec<Part> {
+        text.chars().for_each(|letter| self.read(Symbol::Char(letter)));
+        if let Some(marker) = self.specials.iter().find(|it| it.token == Some(token)) {
+            self.read(Symbol::Special(marker.text));
+        }
+        if self.syntax.is_none() && matches!(self.state, State::Content) {
+            self.release_spaces();
+        }
+        take(&mut self.parts)
+    }
+
+    /// What was held back in case more came.
+    pub fn finish(&mut self) -> Vec<Part> {
+        if let State::Call(call) = &mut self.state {
+            let unread = call.take_unread();
+            self.write_all(&unread);
+        }
+        take(&mut self.held).into_iter().for_each(|symbol| self.write(symbol));
+        if !self.has_calls && !matches!(self.state, State::Reasoning) {
+            self.release_spaces();
+        }
+        take(&mut self.parts)
+    }
+
+    fn read(&mut self, symbol: Symbol) {
+        match (&mut self.state, self.reasoning) {
+            (State::Start, Some([opening, _])) => {
+                if self.held.is_empty() && matches!(symbol, Symbol::Char(it) if it.is_whitespace())
+                {
+                    self.write(symbol);
+                } else if self.expects(Some(opening), symbol) {
+                    self.begin_text(State::Reasoning);
+                }
+            }
+            (State::Reasoning, Some([_, closing])) => {
+                if self.finds(closing, symbol) {
+                    self.begin_text(State::Content);
+                }
+            }
+            (State::Call(call), _) => {
+                let step = call.read(symbol, &self.names);
+                self.follow(step, symbol);
+            }
+            (State::AfterCall, _) => self.read_after_call(symbol),
+            _ => self.read_content(symbol),
+        }
+    }
+
+    fn read_content(&mut self, symbol: Symbol) {
+        let may_call = self.calls_follow_content || !self.has_text;
+        let is_bare_call = self.syntax == Some(ToolSyntax::Llama3) && symbol == Symbol::Char('{');
+        if is_bare_call && !self.has_text {
+            self.begin_call("");
+            self.read(symbol);
+        } else if let Some(opening) = self.opening.filter(|_| may_call) {
+            if self.finds(opening, symbol) {
+                self.begin_call(opening.shown());
+            }
+        } else {
+            take(&mut self.held).into_iter().chain([symbol]).for_each(|it| self.write(it));
+        }
+    }
+
+    fn read_after_call(&mut self, symbol: Symbol) {
+        match symbol {
+            Symbol::Char(it)
+                if self.held.is_empty() && (it.is_whitespace() || ",;]".contains(it)) => {}
+            Symbol::Char('{') if self.held.is_empty() => {
+                self.begin_call("");
+                self.read(symbol);
+            }
+            _ if self.expects(self.closing, symbol) => self.state = State::Content,
+            _ => {}
+        }
+    }
+
+    fn begin_call(&mut self, marker: &str) {
+        self.state = State::Call(CallReader::new(self.syntax, marker));
+    }
+
+    fn follow(&mut self, step: Step, symbol: Symbol) {
+        match step {
+            Step::Nothing => {}
+            Step::Begun { name, arguments, is_whole } => {
+                self.has_calls = true;
+                self.parts.extend([Part::Call(name), Part::Arguments(arguments)]);
+                if is_whole {
+                    self.state = State::AfterCall;
+                }
+            }
+            Step::Argument { letter, is_whole } => {
+                self.add(Part::Arguments, letter);
+                if is_whole {
+                    self.state = State::AfterCall;
+                }
+            }
+            Step::Ended => self.state = State::AfterCall,
+            Step::Interrupted => {
+                self.state = State::AfterCall;
+                self.read(symbol);
+            }
+            Step::NoCall(unread) => {
+                self.state = State::Content;
+                self.write_all(&unread);
+                self.read(symbol);
+            }
+        }
+    }
+
+    /// Whether `symbol` completes a marker that can only come here. If something else has come,
+    /// that is read as content.
+    fn expects(&mut self, marker: Option<Marker>, symbol: Symbol) -> bool {
+        self.held.push(symbol);
+        match marker.filter(|it| it.starts_with(&self.held)) {
+            Some(marker) => self.takes(marker),
+            None => {
+                self.state = State::Content;
+                take(&mut self.held).into_iter().for_each(|symbol| self.read(symbol));
+                false
+            }
+        }
+    }
+
+    /// Whether `symbol` completes a marker. What cannot be part of one is written.
+    fn finds(&mut self, marker: Marker, symbol: Symbol) -> bool {
+        self.held.push(symbol);
+        while !marker.starts_with(&self.held) {
+            let first = self.held.remove(0);
+            self.write(first);
+        }
+        self.takes(marker)
+    }
+
+    fn takes(&mut self, marker: Marker) -> bool {
+        let is_whole = marker.is(&self.held);
+        if is_whole {
+            self.held.clear();
+        }
+        is_whole
+    }
+
+    fn begin_text(&mut self, state: State) {
+        self.spaces.clear();
+        (self.state, self.has_text, self.keeps_indent) = (state, false, false);
+    }
+
+    fn write_all(&mut self, text: &str) {
+        text.chars().for_each(|letter| self.write(Symbol::Char(letter)));
+    }
+
+    fn write(&mut self, symbol: Symbol) {
+        match symbol {
+            Symbol::Char(space) if space.is_whitespace() => self.spaces.push(space),
+            Symbol::Char(letter) => {
+                self.release_spaces();
+                self.has_text = true;
+                self.add_text(letter);
+            }
+            Symbol::Special(_) => {}
+        }
+    }
+
+    fn release_spaces(&mut self) {
+        let spaces = take(&mut self.spaces);
+        if self.has_text || self.keeps_indent {
+            spaces.chars().for_each(|space| self.add_text(space));
+        }
+    }
+
+    fn add_text(&mut self, letter: char) {
+        let is_reasoning = matches!(self.state, State::Reasoning);
+        self.add(if is_reasoning { Part::Reasoning } else { Part::Content }, letter);
+    }
+
+    fn add(&mut self, kind: fn(String) -> Part, letter: char) {
+        match (self.parts.last_mut(), kind(String::new())) {
+            (Some(Part::Reasoning(text)), Part::Reasoning(_))
+            | (Some(Part::Content(text)), Part::Content(_))
+            | (Some(Part::Arguments(text)), Part::Arguments(_)) => text.push(letter),
+            _ => self.parts.push(kind(letter.into())),
+        }
+    }
+}

@@ -1,0 +1,42 @@
+//! Whether an answer starts with reasoning.
+
+use crate::Tokenizer;
+
+pub(super) type Tags = [&'static str; 2];
+
+const TAGS: [Tags; 2] = [["<think>", "</think>"], ["[THINK]", "[/THINK]"]];
+/// Enough for a tag that is spelled a byte at a time, and the white space after it.
+const TAIL_TOKENS: usize = 16;
+
+/// How an answer marks its reasoning.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Reasoning {
+    pub(crate) tags: Tags,
+    /// Whether the prompt has opened it already.
+    pub has_begun: bool,
+}
+
+/// Those that a template spells, or else those that its tokenizer has a token for.
+pub(super) fn tags_of(template: &str, tokenizer: &Tokenizer) -> Option<Tags> {
+    let spelled = TAGS.into_iter().find(|tags| tags.iter().any(|tag| template.contains(tag)));
+    spelled.or_else(|| TAGS.into_iter().find(|[_, closing]| tokenizer.id_of(closing).is_some()))
+}
+
+impl Reasoning {
+    /// `begun` is the start of the answer, which `prompt` ends with.
+    pub(super) fn after(
+        tags @ [opening, closing]: Tags,
+        tokenizer: &Tokenizer,
+        prompt: &[u32],
+        begun: &str,
+    ) -> Option<Self> {
+        if !begun.trim().is_empty() {
+            return (begun.rfind(opening) > begun.rfind(closing))
+                .then_some(Self { tags, has_begun: true });
+        }
+        let tail = &prompt[prompt.len().saturating_sub(TAIL_TOKENS)..];
+        let tail = Vec::from_iter(tail.iter().flat_map(|&token| tokenizer.bytes_of(token)));
+        let ends_with = |tag: &str| tail.trim_ascii_end().ends_with(tag.as_bytes());
+        (!ends_with(closing)).then(|| Self { tags, has_begun: ends_with(opening) })
+    }
+}
