@@ -56,6 +56,11 @@ pub trait Backend {
         0
     }
 
+    /// Whether its GPU work can go into a CUDA graph, for which all its memory must be our pool's.
+    fn can_be_captured(&self) -> bool {
+        false
+    }
+
     /// Whether kernels run on libgomp, and not on our team.
     fn uses_libgomp(&self) -> bool {
         false

@@ -16,16 +16,17 @@ mod system;
 
 pub use aotload_cuda::{
     DEVICE_ALIGNMENT, DeviceMemory, DeviceWatch, Error as GpuError, Gpu, GpuProblem, MemoryPool,
-    PinnedMemory, Uploader, device_bytes,
+    PinnedMemory, Stream, Uploader, device_bytes,
 };
 pub use aotload_ops::Int4Packing;
 pub use aotload_team::{ForkDelay, fork_count};
 pub use aotload_tensor::{
     Account, DType, Dims, Error as TensorError, ProcessMemory, Tensor, available_host_memory,
+    row_major,
 };
 pub use backend::Backend;
 pub use constant::ConstantRecord;
-pub use container::{Argument, Container};
+pub use container::{Argument, Container, CudaGraphs};
 pub use error::Error;
 pub use host::{Host, Settings, WorkingMemory};
 pub use library::Library;

@@ -92,6 +92,14 @@ pub struct Loading {
     #[arg(long)]
     offload: bool,
 
+    /// Make each call that repeats one launch of a CUDA graph [default: for language models]
+    #[arg(long, overrides_with = "no_cuda_graphs")]
+    cuda_graphs: bool,
+
+    /// Launch each kernel by itself
+    #[arg(long)]
+    no_cuda_graphs: bool,
+
     /// The most that goes to a GPU in one copy [default: 4MiB]
     #[arg(long, value_name = "SIZE", value_parser = chunk_size)]
     chunk_size: Option<usize>,
@@ -252,6 +260,9 @@ impl Loading {
             .map(usize::from)
             .into_iter()
             .fold(options, LoadOptions::exporter_cores);
+        if self.cuda_graphs || self.no_cuda_graphs {
+            options = options.cuda_graphs(self.cuda_graphs);
+        }
         options = self.model.iter().fold(options, LoadOptions::model);
         options = self.weights.iter().fold(options, LoadOptions::weights);
         options = self.libtorch.iter().fold(options, LoadOptions::libtorch);

@@ -55,7 +55,7 @@ mod weights;
 
 #[doc(hidden)]
 pub use aotload_abi::available_host_memory;
-pub use aotload_abi::{DType, GpuProblem, WorkingMemory};
+pub use aotload_abi::{CudaGraphs, DType, GpuProblem, WorkingMemory};
 pub use backend::Backend;
 pub use constant::Constant;
 pub use device::Device;

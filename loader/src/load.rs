@@ -6,6 +6,7 @@ use crate::check::{Checked, Runnable};
 use crate::clock::Clock;
 use crate::link::Linker;
 use crate::open::{Artifact, Choice, Package, while_unchanged};
+use crate::place::Sharing;
 use crate::plan::Room;
 use crate::{
     Constant, Device, Error, ErrorKind, GpuReport, LoadOptions, LoadReport, MemoryMonitor, Model,
@@ -64,13 +65,15 @@ impl LoadOptions {
         let description = survey::survey(linked, artifact, self)?;
         let (constants, own_weights) = (&description.constants, &artifact.weights);
         let own = description.holds_weights.then_some(own_weights);
-        let (sources, deferred) = weights::for_load(constants, own, self)?;
+        let (mut sources, deferred) = weights::for_load(constants, own, self)?;
         let misaligned_weight_bytes = weights::misaligned_bytes(constants, &sources);
         clock.end_of("survey");
 
+        let find = |gpu| Sharing::find(gpu, constants, &mut sources, own_weights);
+        let sharing = gpu.as_ref().map(find).unwrap_or_default();
         let room = Room::measure(gpu.as_ref(), self)?;
         let plan = plan::plan_some(constants, &weights::given(&sources), &room)?;
-        let memory = plan.memory;
+        let (memory, shared_bytes) = (plan.memory, sharing.found_bytes(constants));
         clock.end_of("plan");
 
         let (runners, mut first_gpu) = (self.runners_for(constants)?, gpu);
@@ -87,10 +90,13 @@ impl LoadOptions {
         };
         let linked = (0..runners).map(link_runner).collect::<Result<_, _>>()?;
         // SAFETY: the plan and the sources are for this artifact's constants.
-        let (mut instance, upload) =
-            unsafe { place::place((linked, own_weights), constants, plan, sources, self) }?;
+        let (mut instance, upload) = unsafe {
+            place::place((linked, own_weights), constants, (plan, sharing), sources, self)
+        }?;
         let gpu = instance.runners.first().gpu().zip(upload);
-        let gpu = gpu.map(|(gpu, upload)| GpuReport::of(gpu, memory, upload)).transpose()?;
+        let gpu = gpu
+            .map(|(gpu, upload)| GpuReport::of(gpu, memory, shared_bytes, upload))
+            .transpose()?;
         clock.end_of("place");
 
         let report = LoadReport {

@@ -4,12 +4,15 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::path::{Path, PathBuf};
 
-use aotload_abi::Container;
+use aotload_abi::{Account, Container, Gpu, row_major};
 
 use crate::open::while_unchanged;
 use crate::place::Instance;
 use crate::survey::Description;
-use crate::{Constant, Error, ErrorKind, Input, LoadReport, Tensor, WorkingMemory, weights};
+use crate::{
+    Constant, CudaGraphs, DType, Error, ErrorKind, GpuReport, Input, LoadReport, Tensor,
+    WorkingMemory, weights,
+};
 
 /// A loaded artifact, from [`LoadOptions::load`](crate::LoadOptions::load).
 ///
@@ -203,6 +206,48 @@ impl Model {
     /// libtorch's tensors, and a runner that is in a call.
     pub fn working_memory(&self) -> WorkingMemory {
         WorkingMemory::total(self.instance.runners.map_idle(Container::working_memory))
+    }
+
+    /// What [CUDA graphs](crate::LoadOptions::cuda_graphs) have done for it, apart from a runner
+    /// that is in a call. `None` if it does not use them.
+    pub fn cuda_graphs(&self) -> Option<CudaGraphs> {
+        let parts: Option<Vec<_>> =
+            self.instance.runners.map_idle(Container::graphs).into_iter().collect();
+        parts.filter(|parts| !parts.is_empty()).map(CudaGraphs::total)
+    }
+
+    /// For the engine: uses CUDA graphs, unless the load has turned them off.
+    #[doc(hidden)]
+    pub fn prefer_cuda_graphs(&mut self) {
+        self.instance.choose_graphs(true);
+    }
+
+    /// For the engine: what a model on a GPU may still allocate there, beyond its reserve.
+    #[doc(hidden)]
+    pub fn spare_device_bytes(&self) -> Result<Option<u64>, Error> {
+        let room = self.instance.runners.with_one(|container| container.gpu().map(Gpu::room));
+        let room = self.with_path(room.transpose().map_err(ErrorKind::from))?;
+        let spare =
+            |(room, gpu): (usize, &GpuReport)| (room as u64).saturating_sub(gpu.reserve_bytes);
+        Ok(room.zip(self.report.gpu.as_ref()).map(spare))
+    }
+
+    /// For the engine: a tensor on the model's device, whose values are undefined. On a GPU it counts
+    /// against the model's limit, and on the host it takes its memory as it is written.
+    #[doc(hidden)]
+    pub fn allocate(&self, dtype: DType, shape: &[usize]) -> Result<Tensor, Error> {
+        let Some(pool) = &self.instance.pool else { return Tensor::zeros(dtype, shape) };
+        let allocate = |strides| {
+            aotload_abi::Tensor::allocate_in(
+                Some(pool),
+                dtype,
+                shape.into(),
+                strides,
+                Account::NONE,
+            )
+        };
+        let tensor = row_major(shape).and_then(allocate).map_err(aotload_abi::Error::from);
+        self.with_path(tensor.map(Tensor).map_err(ErrorKind::from))
     }
 
     /// What the load chose, and what it cost.

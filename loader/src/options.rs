@@ -44,6 +44,7 @@ pub struct LoadOptions {
     pub(crate) device_memory: Option<u64>,
     pub(crate) reserve: Option<u64>,
     pub(crate) offload: bool,
+    pub(crate) cuda_graphs: Option<bool>,
     pub(crate) observer: Observer,
 }
 
@@ -94,6 +95,7 @@ impl Default for LoadOptions {
             device_memory: None,
             reserve: None,
             offload: false,
+            cuda_graphs: None,
             observer: Observer(Arc::new(|_| ControlFlow::Continue(()))),
         }
     }
@@ -114,6 +116,8 @@ impl LoadOptions {
 
     /// Adds a safetensors file, or a folder of them, to take weights from by name. They fill an
     /// artifact that has none, or take the place of its own, and are mapped or streamed like those.
+    ///
+    /// Models on one GPU that are loaded with the same file hold its parameters there once.
     #[must_use]
     pub fn weights(mut self, path: impl Into<PathBuf>) -> Self {
         self.weights.push(path.into());
@@ -275,6 +279,17 @@ impl LoadOptions {
     #[must_use]
     pub fn offload(mut self, offload: bool) -> Self {
         self.offload = offload;
+        self
+    }
+
+    /// Whether a call on a GPU that repeats with inputs of the same shapes is captured as a CUDA
+    /// graph, and is one launch from then on. [`Model::cuda_graphs`](crate::Model::cuda_graphs) tells
+    /// how that went. By default only the engine's language models use graphs.
+    ///
+    /// While a call is being captured, CUDA lets no other thread wait for the whole device.
+    #[must_use]
+    pub fn cuda_graphs(mut self, use_graphs: bool) -> Self {
+        self.cuda_graphs = Some(use_graphs);
         self
     }
 

@@ -85,6 +85,8 @@ pub struct GpuReport {
     pub free_memory_change_bytes: u64,
     /// The weights and buffers in the device's own memory.
     pub resident_bytes: u64,
+    /// The weights that another model had put there from the same checkpoint. They come on top.
+    pub shared_bytes: u64,
     /// The weights in pinned host memory, which the GPU reads over the bus.
     pub offloaded_bytes: u64,
     /// What the plan left free for working memory, at least.
@@ -115,13 +117,19 @@ pub struct UploadReport {
 }
 
 impl GpuReport {
-    pub(crate) fn of(gpu: &Gpu, plan: MemoryPlan, upload: UploadReport) -> Result<Self, ErrorKind> {
+    pub(crate) fn of(
+        gpu: &Gpu,
+        plan: MemoryPlan,
+        shared_bytes: u64,
+        upload: UploadReport,
+    ) -> Result<Self, ErrorKind> {
         let report = Self {
             name: gpu.facts().name.clone(),
             cuda_version: gpu.facts().cuda_version.clone(),
             cublas_version: gpu.cublas_version(),
             free_memory_change_bytes: gpu.free_memory_change()? as u64,
             resident_bytes: plan.resident_bytes,
+            shared_bytes,
             offloaded_bytes: plan.offloaded_bytes,
             reserve_bytes: plan.reserve_bytes,
             pinned_by: gpu.pinned_by(),

@@ -230,11 +230,6 @@ def test_the_context_ends_where_the_package_would_be_wrong(
         exporter._read(Checkpoint(str(tmp_path)), limit + 1, format=2)
 
 
-def test_format_2_is_refused_for_cuda(tmp_path: Path) -> None:
-    with pytest.raises(ExportError, match="format 2 runs only on the CPU"):
-        exporter.export(str(tmp_path), tmp_path / "model.pt2", "cuda", "bf16", None, None, format=2)
-
-
 def export(binary: str, folder: Path, *flags: str) -> subprocess.Popen[str]:
     """Of `folder/model`, over an old `folder/model.pt2`."""
     (folder / "model.pt2").write_text("old")

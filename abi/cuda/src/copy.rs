@@ -1,18 +1,17 @@
-//! Copies to, from and within a device. Strided ones use the driver's pitched copies, so we ship
-//! no kernel that would have to suit each GPU.
+//! Copies to, from and within a device, and fills. Each is one call of the driver.
 
-use std::ptr;
+use std::sync::atomic::Ordering::Relaxed;
 
-use cudarc::driver::sys::{CUDA_MEMCPY3D, CUdeviceptr, CUmemorytype};
+use cudarc::driver::sys::CUdeviceptr;
 use smallvec::SmallVec;
 
-use crate::{Error, Stream};
-
-/// `CU_DEVICE_ATTRIBUTE_MAX_PITCH` on every device.
-const MOST_PITCH: usize = i32::MAX as usize;
+use crate::kernels::Float;
+use crate::kernels::copy::{COPY, Copy, MOST_AXES};
+use crate::{Error, Stream, note_host_work, pitched};
 
 /// One dimension of a copy, with its steps in bytes.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
 #[expect(missing_docs)]
 pub struct Axis {
     pub count: usize,
@@ -20,7 +19,7 @@ pub struct Axis {
     pub source_step: usize,
 }
 
-type Axes = SmallVec<[Axis; 4]>;
+pub(crate) type Axes = SmallVec<[Axis; 4]>;
 
 impl Stream {
     /// Queues a copy from the host. The driver has taken pageable bytes when this returns.
@@ -28,10 +27,16 @@ impl Stream {
     /// # Safety
     /// There must be room at `to`. Pinned bytes must stay until the stream has passed the copy.
     pub unsafe fn upload(&self, to: CUdeviceptr, bytes: &[u8]) -> Result<(), Error> {
+        note_host_work("it copies from the host to the GPU")?;
         let _current = self.enter()?;
         // SAFETY: the caller's promise.
         unsafe {
-            self.driver().cuMemcpyHtoDAsync_v2(to, bytes.as_ptr().cast(), bytes.len(), self.handle)
+            self.driver().cuMemcpyHtoDAsync_v2(
+                to,
+                bytes.as_ptr().cast(),
+                bytes.len(),
+                self.handle(),
+            )
         }
     }
 
@@ -40,17 +45,23 @@ impl Stream {
     /// # Safety
     /// As many bytes must lie at `from`, and `to` must be pageable.
     pub unsafe fn download(&self, to: &mut [u8], from: CUdeviceptr) -> Result<(), Error> {
+        note_host_work("it reads values from the GPU, as item() does")?;
         let _current = self.enter()?;
         // SAFETY: the caller's promise.
         unsafe {
-            self.driver().cuMemcpyDtoHAsync_v2(to.as_mut_ptr().cast(), from, to.len(), self.handle)
+            self.driver().cuMemcpyDtoHAsync_v2(
+                to.as_mut_ptr().cast(),
+                from,
+                to.len(),
+                self.handle(),
+            )
         }
     }
 
     /// Queues a copy of elements of `size` bytes, within the device.
     ///
     /// # Safety
-    /// All that the axes span from `to` and from `from` must be allocated.
+    /// All that the axes span from `to` and from `from` must be allocated, and aligned to `size`.
     pub unsafe fn copy(
         &self,
         to: CUdeviceptr,
@@ -58,91 +69,94 @@ impl Stream {
         size: usize,
         axes: impl Iterator<Item = Axis>,
     ) -> Result<(), Error> {
-        let (repeated, mut filled): (Axes, Axes) =
-            axes.filter(|axis| axis.count > 1).partition(|axis| axis.source_step == 0);
-        let _current = self.enter()?;
-        // SAFETY: the caller's promise covers every part of the axes, and the context is current.
-        let copy = |to, from, axes| unsafe { copy_axes(self, to, from, size, axes) };
-        copy(to, from, filled.clone())?;
-        // A pitch cannot be 0, so what the source repeats is doubled within the target instead.
-        filled.iter_mut().for_each(|axis| axis.source_step = axis.target_step);
-        for Axis { count, target_step: step, .. } in repeated {
-            let along = |count| Axis { count, target_step: step, source_step: step };
-            for done in (0..usize::BITS).map(|power| 1 << power).take_while(|&done| done < count) {
-                let axes = filled.iter().copied().chain([along(done.min(count - done))]);
-                copy(to + (done * step) as u64, to, axes.collect())?;
+        let axes = joined(axes);
+        let is_dense = |it: &Axis| (it.target_step, it.source_step) == (size, size);
+        let is_one_run = axes.len() <= 1 && axes.iter().all(is_dense);
+        if !is_one_run && self.uses_own_kernels.load(Relaxed) {
+            let (mut widened, mut size) = (axes.clone(), size);
+            if let Some((run, outer)) = widened.split_first_mut().filter(|it| is_dense(it.0)) {
+                let steps = outer.iter().flat_map(|it| [it.target_step, it.source_step]);
+                let bytes = run.count * size;
+                size = widest_unit(steps.chain([to as usize, from as usize, bytes]));
+                *run = Axis { count: bytes / size, target_step: size, source_step: size };
             }
-            filled.push(along(count));
+            let copy = Copy { target: to, source: from, size, ..Copy::default() };
+            // SAFETY: the caller's promise.
+            match unsafe { self.launch_copy(copy, &widened) } {
+                // Some containers have a driver without its compiler.
+                Err(error) if error.rejects_image() => self.avoid_own_kernels(),
+                outcome => return outcome,
+            }
         }
-        Ok(())
-    }
-}
-
-/// Copies `width` bytes at each position that the axes span.
-///
-/// # Safety
-/// As for [`Stream::copy`], and the context must be current.
-unsafe fn copy_axes(
-    stream: &Stream,
-    to: CUdeviceptr,
-    from: CUdeviceptr,
-    mut width: usize,
-    mut axes: Axes,
-) -> Result<(), Error> {
-    while let Some(index) =
-        axes.iter().position(|axis| axis.target_step == width && axis.source_step == width)
-    {
-        width *= axes.remove(index).count;
-    }
-    // The longest comes first, so that it is the one that the driver walks.
-    axes.sort_by_key(|axis| std::cmp::Reverse(axis.count));
-    let is_pitch = |step| (width..=MOST_PITCH).contains(&step);
-    let driver = stream.driver();
-    match axes[..] {
         // SAFETY: the caller's promise.
-        [] => unsafe { driver.cuMemcpyDtoDAsync_v2(to, from, width, stream.handle) },
-        // SAFETY: as above.
-        [rows] if is_pitch(rows.target_step) && is_pitch(rows.source_step) => unsafe {
-            driver.cuMemcpy3DAsync_v2(&pitched(to, from, width, rows), stream.handle)
-        },
-        [ref inner @ .., outer] => (0..outer.count).try_for_each(|index| {
-            let (to, from) = (
-                to + (index * outer.target_step) as u64,
-                from + (index * outer.source_step) as u64,
-            );
-            // SAFETY: as above.
-            unsafe { copy_axes(stream, to, from, width, inner.into()) }
-        }),
+        unsafe { pitched::copy(self, to, from, size, axes) }
+    }
+
+    /// Like [`Stream::copy`], from one type to another.
+    ///
+    /// # Safety
+    /// As for [`Stream::copy`].
+    pub unsafe fn convert(
+        &self,
+        (target, target_float): (CUdeviceptr, Float),
+        (source, source_float): (CUdeviceptr, Float),
+        axes: impl Iterator<Item = Axis>,
+    ) -> Result<(), Error> {
+        let size = if target_float == Float::F32 { 4 } else { 2 };
+        let copy = Copy { target, source, size, target_float, source_float, ..Copy::default() };
+        // SAFETY: the caller's promise.
+        unsafe { self.launch_copy(copy, &joined(axes)) }
+    }
+
+    /// Queues giving each element the bytes of `value`. The source's steps must be 0.
+    ///
+    /// # Safety
+    /// As for [`Stream::copy`].
+    pub unsafe fn fill(
+        &self,
+        target: CUdeviceptr,
+        value: &[u8],
+        axes: impl Iterator<Item = Axis>,
+    ) -> Result<(), Error> {
+        let mut fill = Copy { target, size: value.len(), ..Copy::default() };
+        fill.value.iter_mut().zip(value).for_each(|(byte, wanted)| *byte = *wanted);
+        // SAFETY: the caller's promise.
+        unsafe { self.launch_copy(fill, &joined(axes)) }
+    }
+
+    /// # Safety
+    /// As for [`Stream::copy`].
+    unsafe fn launch_copy(&self, mut copy: Copy, axes: &[Axis]) -> Result<(), Error> {
+        if let Some((outer, inner)) = axes.split_last().filter(|_| axes.len() > MOST_AXES) {
+            for _ in 0..outer.count {
+                // SAFETY: it is a part of what the caller vouches for.
+                unsafe { self.launch_copy(copy, inner) }?;
+                copy.target += outer.target_step as u64;
+                copy.source += outer.source_step as u64;
+            }
+            return Ok(());
+        }
+        (copy.items, copy.rank) = (axes.iter().map(|axis| axis.count).product(), axes.len());
+        copy.axes[..axes.len()].copy_from_slice(axes);
+        // SAFETY: the caller's promise.
+        unsafe { self.launch(&COPY, COPY.grid_for(copy.items), &copy) }
     }
 }
 
-/// The 3D call, since the 2D one may refuse pitches that the driver did not choose.
-fn pitched(to: CUdeviceptr, from: CUdeviceptr, width: usize, rows: Axis) -> CUDA_MEMCPY3D {
-    CUDA_MEMCPY3D {
-        srcMemoryType: CUmemorytype::CU_MEMORYTYPE_DEVICE,
-        srcDevice: from,
-        srcPitch: rows.source_step,
-        srcHeight: rows.count,
-        dstMemoryType: CUmemorytype::CU_MEMORYTYPE_DEVICE,
-        dstDevice: to,
-        dstPitch: rows.target_step,
-        dstHeight: rows.count,
-        WidthInBytes: width,
-        Height: rows.count,
-        Depth: 1,
-        srcXInBytes: 0,
-        srcY: 0,
-        srcZ: 0,
-        srcLOD: 0,
-        srcHost: ptr::null(),
-        srcArray: ptr::null_mut(),
-        reserved0: ptr::null_mut(),
-        dstXInBytes: 0,
-        dstY: 0,
-        dstZ: 0,
-        dstLOD: 0,
-        dstHost: ptr::null_mut(),
-        dstArray: ptr::null_mut(),
-        reserved1: ptr::null_mut(),
-    }
+/// The most bytes that a kernel can move at once, given the addresses and distances involved.
+pub fn widest_unit(bytes: impl IntoIterator<Item = usize>) -> usize {
+    1 << bytes.into_iter().fold(16, |all, one| all | one).trailing_zeros()
+}
+
+/// As few axes as span the same elements, with the target's innermost first.
+fn joined(axes: impl Iterator<Item = Axis>) -> Axes {
+    let mut axes: Axes = axes.filter(|axis| axis.count != 1).collect();
+    axes.sort_by_key(|axis| axis.target_step);
+    axes.dedup_by(|outer, inner| {
+        let continues = outer.target_step == inner.target_step * inner.count
+            && outer.source_step == inner.source_step * inner.count;
+        inner.count *= if continues { outer.count } else { 1 };
+        continues
+    });
+    axes
 }

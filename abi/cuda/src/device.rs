@@ -2,11 +2,12 @@
 
 use std::ffi::{CStr, c_int};
 use std::ptr;
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use cudarc::driver::sys::{CUcontext, CUdevice, CUdevice_attribute, CUresult};
 
 use crate::driver::version_text;
+use crate::kernels::Loaded;
 use crate::{Driver, Error, GpuProblem};
 
 /// A device, as its driver describes it.
@@ -29,6 +30,8 @@ pub struct Device {
     pub(crate) facts: GpuFacts,
     pub(crate) context: CUcontext,
     id: CUdevice,
+    pub(crate) kernels: Mutex<Loaded>,
+    capture: Mutex<()>,
 }
 
 // SAFETY: the driver lets any thread use a context, also at the same time.
@@ -56,7 +59,13 @@ impl Device {
             GpuFacts { index, name, architecture, cuda_version: version_text(driver_version) };
         // SAFETY: the driver checks the device.
         unsafe { driver.cuDevicePrimaryCtxRetain(&mut context, id) }?;
-        Ok(Self { driver, driver_version, facts, context, id })
+        let (kernels, capture) = Default::default();
+        Ok(Self { driver, driver_version, facts, context, id, kernels, capture })
+    }
+
+    /// CUDA forbids waiting for a whole device while one of its streams is being captured.
+    pub(crate) fn exclude_captures(&self) -> MutexGuard<'_, ()> {
+        self.capture.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Its number among the devices that this process sees.
@@ -67,8 +76,15 @@ impl Device {
 
 impl Drop for Device {
     fn drop(&mut self) {
-        // SAFETY: it pairs with the call in `open`.
-        let _ = unsafe { self.driver.cuDevicePrimaryCtxRelease_v2(self.id) };
+        let (driver, modules) = (self.driver, Loaded::modules(&mut self.kernels));
+        // SAFETY: every stream has been waited for, and the last call pairs with the one in `open`.
+        unsafe {
+            if !modules.is_empty() && driver.cuCtxPushCurrent_v2(self.context).is_ok() {
+                modules.into_iter().for_each(|module| _ = driver.cuModuleUnload(module));
+                let _ = driver.cuCtxPopCurrent_v2(&mut ptr::null_mut());
+            }
+            let _ = driver.cuDevicePrimaryCtxRelease_v2(self.id);
+        }
     }
 }
 

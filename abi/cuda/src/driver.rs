@@ -9,7 +9,9 @@ use std::sync::OnceLock;
 
 use cudarc::driver::sys::{
     self, CUDA_MEMCPY3D, CUcontext, CUdevice, CUdevice_attribute, CUdeviceptr, CUevent,
-    CUfunc_cache, CUfunction, CUfunction_attribute, CUlaunchConfig, CUmodule, CUresult, CUstream,
+    CUfunc_cache, CUfunction, CUfunction_attribute, CUgraph, CUgraphExec, CUlaunchConfig, CUmodule,
+    CUresult, CUstream, CUstreamCaptureMode, CUtensorMap, CUtensorMapDataType,
+    CUtensorMapFloatOOBfill, CUtensorMapInterleave, CUtensorMapL2promotion, CUtensorMapSwizzle,
 };
 use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 
@@ -77,7 +79,6 @@ driver_calls! {
     cuMemcpyDtoHAsync_v2(to: *mut c_void, from: CUdeviceptr, len: usize, stream: CUstream);
     cuMemcpyDtoDAsync_v2(to: CUdeviceptr, from: CUdeviceptr, len: usize, stream: CUstream);
     cuMemcpy3DAsync_v2(copy: *const CUDA_MEMCPY3D, stream: CUstream);
-    cuMemsetD8Async(to: CUdeviceptr, value: u8, len: usize, stream: CUstream);
 
     cuStreamCreate(stream: *mut CUstream, flags: c_uint);
     cuStreamDestroy_v2(stream: CUstream);
@@ -87,6 +88,13 @@ driver_calls! {
     cuEventRecord(event: CUevent, stream: CUstream);
     cuEventQuery(event: CUevent);
     cuEventSynchronize(event: CUevent);
+
+    cuStreamBeginCapture_v2(stream: CUstream, mode: c_uint as CUstreamCaptureMode);
+    cuStreamEndCapture(stream: CUstream, graph: *mut CUgraph);
+    cuGraphInstantiateWithFlags(ready: *mut CUgraphExec, graph: CUgraph, flags: u64);
+    cuGraphLaunch(ready: CUgraphExec, stream: CUstream);
+    cuGraphDestroy(graph: CUgraph);
+    cuGraphExecDestroy(ready: CUgraphExec);
 
     cuModuleLoadData(module: *mut CUmodule, image: *const c_void);
     cuModuleUnload(module: CUmodule);
@@ -102,6 +110,12 @@ driver_calls! {
     cuLaunchKernelEx(
         config: *const CUlaunchConfig, function: CUfunction,
         arguments: *mut *mut c_void, extra: *mut *mut c_void
+    );
+    cuTensorMapEncodeTiled(
+        map: *mut CUtensorMap, kind: c_uint as CUtensorMapDataType, rank: u32, start: *mut c_void,
+        sizes: *const u64, strides: *const u64, box_sizes: *const u32, steps: *const u32,
+        interleave: c_uint as CUtensorMapInterleave, swizzle: c_uint as CUtensorMapSwizzle,
+        promotion: c_uint as CUtensorMapL2promotion, fill: c_uint as CUtensorMapFloatOOBfill
     );
 }
 

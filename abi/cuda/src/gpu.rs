@@ -1,18 +1,22 @@
 //! What one model holds on a GPU, apart from its weights.
 
+use std::cell::OnceCell;
 use std::path::PathBuf;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, PoisonError};
 
 use crate::cublas::Cublas;
 use crate::{
-    Device, DeviceMemory, Error, Gemm, GpuFacts, MemoryPool, Modules, PinnedMemory, Stream,
+    Device, DeviceMemory, Error, Gemm, GpuFacts, Graph, MemoryPool, Modules, PinnedMemory, Place,
+    Stream,
 };
 
 /// One model's stream, working memory, GPU code and cuBLAS handle.
 pub struct Gpu {
     free_at_first: usize,
     cublas: Option<Cublas>,
+    /// The stream on which work is captured.
+    aside: OnceCell<Stream>,
     /// The artifact's GPU code.
     pub modules: Modules,
     /// The model's working memory.
@@ -26,6 +30,7 @@ impl Gpu {
         Ok(Self {
             free_at_first: stream.memory()?.0,
             cublas: None,
+            aside: OnceCell::new(),
             modules: Modules::new(Arc::clone(&stream)),
             pool: MemoryPool::new(stream),
         })
@@ -46,12 +51,34 @@ impl Gpu {
     /// Queues a matmul.
     ///
     /// # Safety
-    /// The matrices must lie in the memory of the device, whose context must be current, and the
-    /// sum must overlap neither operand.
+    /// The matrices must lie in the memory of the device, and the sum must overlap neither operand.
     pub unsafe fn gemm(&self, gemm: &Gemm) -> Result<(), Error> {
         let cublas = self.cublas.as_ref().ok_or(Error::Invalid("cuBLAS is not started"))?;
+        let _current = self.stream().enter()?;
         // SAFETY: the caller's promise.
         unsafe { cublas.gemm(gemm) }
+    }
+
+    /// Makes a graph of what `work` queues, none of which is carried out. `work` gives the places
+    /// of its results, which each launch then allocates.
+    pub fn capture<E: From<Error>>(
+        &self,
+        work: impl FnOnce() -> Result<Vec<Place>, E>,
+    ) -> Result<Graph, E> {
+        let aside = match self.aside.get() {
+            Some(stream) => stream,
+            None => {
+                let new = Stream::create(Arc::clone(self.stream().device()))?;
+                self.aside.get_or_init(|| new)
+            }
+        };
+        let workspace = self.cublas.as_ref().map(|it| it.workspace_for_capture(&self.pool));
+        Graph::capture(&self.pool, aside, workspace.transpose()?.as_ref(), work)
+    }
+
+    /// How many more bytes the model may allocate: those that are free, within its limit.
+    pub fn room(&self) -> Result<usize, Error> {
+        Ok(self.memory()?.0.min(self.pool.allowance()))
     }
 
     /// The version of cuBLAS, if it has been started.

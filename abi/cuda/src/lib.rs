@@ -1,4 +1,4 @@
-//! The CUDA driver and cuBLAS, both found at run time: from checked calls to owning types.
+//! The CUDA driver and cuBLAS, both found at run time, and our own GPU kernels.
 //!
 //! Models share a [`Device`], and each has a [`Gpu`] with a [`Stream`] and a [`MemoryPool`] of its
 //! own. This crate is internal to aotload and promises no stable interface.
@@ -9,25 +9,29 @@ mod device;
 mod driver;
 mod error;
 mod gpu;
+mod graph;
+pub mod kernels;
 mod ledger;
 mod memory;
 mod modules;
 mod pinned;
+mod pitched;
 mod pool;
 mod stream;
 mod upload;
 
-pub use copy::Axis;
+pub use copy::{Axis, widest_unit};
 pub use cublas::{Gemm, Matrix, Precision};
 pub use device::{Device, GpuFacts};
 pub use driver::{Code, Driver};
 pub use error::{Error, GpuProblem, Shortage};
 pub use gpu::Gpu;
+pub use graph::{Graph, is_capturing, note_host_work, watch_for_host_work};
 pub use ledger::{DeviceWatch, device_bytes};
 pub use memory::DeviceMemory;
 pub use modules::Modules;
 pub use pinned::PinnedMemory;
-pub use pool::{Block, MemoryPool};
+pub use pool::{Block, MemoryPool, Place};
 pub use stream::Stream;
 pub use upload::Uploader;
 

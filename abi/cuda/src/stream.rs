@@ -3,11 +3,13 @@
 use std::collections::BTreeSet;
 use std::marker::PhantomData;
 use std::ptr;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use cudarc::driver::sys::{CUstream, CUstream_flags};
 
-use crate::{Device, Driver, Error};
+use crate::graph::capturing_stream;
+use crate::{Device, Driver, Error, is_capturing};
 
 /// A queue of work on a device.
 pub struct Stream {
@@ -17,6 +19,8 @@ pub struct Stream {
     deferred: Mutex<Option<Error>>,
     /// The calls that have pinned host memory.
     pub(crate) pinned_by: Mutex<BTreeSet<&'static str>>,
+    /// Whether copies may launch a kernel of ours.
+    pub(crate) uses_own_kernels: AtomicBool,
 }
 
 // SAFETY: the driver lets any thread use a stream, also at the same time.
@@ -30,7 +34,8 @@ pub struct Current<'a>(&'a Stream, PhantomData<*const ()>);
 impl Stream {
     pub(crate) fn create(device: Arc<Device>) -> Result<Self, Error> {
         let (mut handle, (deferred, pinned_by)) = (ptr::null_mut(), Default::default());
-        let mut stream = Self { device, handle, deferred, pinned_by };
+        let mut stream =
+            Self { device, handle, deferred, pinned_by, uses_own_kernels: true.into() };
         let current = stream.enter()?;
         // Non-blocking, so that it never waits for another user of the default stream.
         let flags = CUstream_flags::CU_STREAM_NON_BLOCKING as _;
@@ -51,9 +56,14 @@ impl Stream {
         self.device.driver
     }
 
-    /// The driver's name for it.
+    /// Where this thread is to queue the stream's work, which is elsewhere while it captures.
     pub fn handle(&self) -> CUstream {
-        self.handle
+        capturing_stream().unwrap_or(self.handle)
+    }
+
+    /// From now on, copies use only the driver's own calls.
+    pub fn avoid_own_kernels(&self) {
+        self.uses_own_kernels.store(false, Relaxed);
     }
 
     /// Makes the device's context current.
@@ -72,13 +82,16 @@ impl Stream {
 
     /// Waits for all that is queued, and reports any failure that has not been reported yet.
     pub fn finish(&self) -> Result<(), Error> {
+        if is_capturing() {
+            return Ok(());
+        }
         self.synchronize()?;
         self.deferred.lock().unwrap_or_else(PoisonError::into_inner).take().map_or(Ok(()), Err)
     }
 
     /// Waits for what anyone has queued on this device, on any stream.
     pub(crate) fn finish_all_streams(&self) -> Result<(), Error> {
-        let _current = self.enter()?;
+        let (_current, _no_capture) = (self.enter()?, self.device.exclude_captures());
         // SAFETY: the context is current.
         unsafe { self.driver().cuCtxSynchronize() }
     }

@@ -14,7 +14,6 @@ use crate::{DeviceMemory, PinnedMemory, Stream};
 pub struct Uploader<'a> {
     /// The next to be filled comes first.
     slots: [Slot<'a>; Uploader::SLOTS],
-    target: &'a DeviceMemory,
     _current: Current<'a>,
 }
 
@@ -23,10 +22,10 @@ impl<'a> Uploader<'a> {
     pub const SLOTS: usize = 2;
 
     /// Pins slots of `slot_len` bytes.
-    pub fn new(target: &'a DeviceMemory, slot_len: usize) -> Result<Self, Error> {
-        let current = target.stream.enter()?;
-        let slot = || Slot::new(&target.stream, slot_len);
-        Ok(Self { slots: [slot()?, slot()?], target, _current: current })
+    pub fn new(stream: &'a Arc<Stream>, slot_len: usize) -> Result<Self, Error> {
+        let current = stream.enter()?;
+        let slot = || Slot::new(stream, slot_len);
+        Ok(Self { slots: [slot()?, slot()?], _current: current })
     }
 
     /// Whether `O_DIRECT` can read into every slot, which then starts on a page.
@@ -42,15 +41,20 @@ impl<'a> Uploader<'a> {
         Ok(slot.memory.bytes_mut())
     }
 
-    /// Queues a copy of a part of that slot to `offset` of the target.
-    pub fn send(&mut self, part: Range<usize>, offset: usize) -> Result<(), Error> {
+    /// Queues a copy of a part of that slot to `offset` of `target`.
+    pub fn send(
+        &mut self,
+        part: Range<usize>,
+        target: &'a DeviceMemory,
+        offset: usize,
+    ) -> Result<(), Error> {
         let Slot { stream, memory, copied } = &mut self.slots[0];
         let (driver, stream) = (stream.driver(), stream.handle);
-        let room = self.target.len.saturating_sub(offset);
+        let room = target.len.saturating_sub(offset);
         let Some(bytes) = memory.bytes_mut().get(part).filter(|bytes| bytes.len() <= room) else {
             return Err(Error::Invalid("an upload lies outside its slot or its target"));
         };
-        let address = self.target.start + offset as u64;
+        let address = target.start + offset as u64;
         // SAFETY: both ranges were just checked, and the slot is neither filled again nor freed
         // before the stream has passed the copy.
         unsafe {

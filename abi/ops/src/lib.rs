@@ -6,8 +6,13 @@
 
 #![allow(missing_docs, reason = "most names and arguments are torch's own")]
 
+mod convolution;
 pub mod cpu;
 pub mod cuda;
+mod paging;
+mod shapes;
 pub mod views;
 
 pub use aotload_kernels::{Int4Packing, math};
+pub use convolution::Geometry;
+pub use paging::Paging;

@@ -2,10 +2,12 @@
 
 use std::cell::RefCell;
 use std::collections::HashSet;
+use std::path::PathBuf;
 
 use crate::backend::{Backend, Handle, Opaque};
+use crate::host::table::cuda_operators::kernels_of;
 use crate::host::{openmp, sleef, table};
-use crate::{Error, Gpu, Tensor};
+use crate::{Error, Gpu, GpuError, Tensor};
 
 /// The handles that the artifact leaks are freed with it.
 #[derive(Default)]
@@ -26,6 +28,20 @@ impl Native {
     /// Whether it has the function called `symbol`.
     pub fn supplies(symbol: &str) -> bool {
         Self::find(symbol).is_some()
+    }
+
+    /// Starts cuBLAS and loads our kernels, as far as an artifact with these imports needs them.
+    /// The last places to look for cuBLAS are pip's `site_packages`.
+    pub fn prepare<'a>(
+        gpu: &mut Gpu,
+        imports: impl Iterator<Item = &'a str>,
+        site_packages: impl FnOnce() -> Vec<PathBuf>,
+    ) -> Result<(), GpuError> {
+        let needs = Vec::from_iter(imports.filter_map(kernels_of));
+        if !needs.is_empty() {
+            gpu.start_cublas(&site_packages())?;
+        }
+        needs.into_iter().flatten().try_for_each(|source| gpu.stream().load_kernels(source))
     }
 
     pub(super) fn find(symbol: &str) -> Option<*const ()> {
@@ -56,6 +72,10 @@ impl Backend for Native {
 
     unsafe fn discard(&self, handle: Handle) {
         self.remove(handle.cast());
+    }
+
+    fn can_be_captured(&self) -> bool {
+        true
     }
 
     fn uses_libgomp(&self) -> bool {

@@ -1,10 +1,14 @@
 //! The calls into an artifact's model container.
 
+mod graphs;
 mod run;
 
+use std::cell::RefCell;
 use std::ptr;
 
 use aotload_tensor::Storage;
+pub use graphs::CudaGraphs;
+use graphs::Graphs;
 pub use run::Argument;
 
 use crate::backend::Handle;
@@ -14,6 +18,8 @@ use crate::{Account, ConstantRecord, Error, Gpu, Library, Tensor, WorkingMemory}
 
 /// A model that is ready to run.
 pub struct Container {
+    /// `None` unless repeated calls are to become CUDA graphs.
+    graphs: Option<RefCell<Graphs>>,
     library: Library,
     /// Null unless [`Container::rebuild`] has succeeded.
     handle: Handle,
@@ -29,7 +35,7 @@ impl Container {
     /// One that cannot run until [`Container::rebuild`] has given it its constants.
     pub fn new(library: Library) -> Self {
         let handle = ptr::null_mut();
-        Self { library, handle, output_count: 0, folds: false, constants: Vec::new() }
+        Self { graphs: None, library, handle, output_count: 0, folds: false, constants: Vec::new() }
     }
 
     /// Creates the artifact's container with each constant at its address, and folds constants.
@@ -106,10 +112,23 @@ impl Container {
 
     /// Deletes the container, so that nothing can run on constants that are not whole.
     pub fn retire(&mut self) {
+        self.graphs.iter_mut().for_each(|graphs| graphs.get_mut().clear());
         self.constants.clear();
         if !self.handle.is_null() {
             self.library.delete(std::mem::take(&mut self.handle));
         }
+    }
+
+    /// From now on, a call on a GPU that repeats becomes a CUDA graph where it can.
+    pub fn use_graphs(&mut self) {
+        if self.gpu().is_some() {
+            self.graphs.get_or_insert_default();
+        }
+    }
+
+    /// `None` unless it is on a GPU and has been told to use them.
+    pub fn graphs(&self) -> Option<CudaGraphs> {
+        self.graphs.as_ref().map(|graphs| graphs.borrow().report.clone())
     }
 
     /// Whether it computes constants from others, and so must be rebuilt when those change.

@@ -2,11 +2,14 @@
 
 use std::ptr;
 
-use aotload_tensor::{Dims, extent};
+use aotload_tensor::{Dims, GPU_KERNEL_ALIGNMENT, extent};
 
 use super::Container;
 use crate::backend::Handle;
-use crate::{Account, Error, Gpu, Tensor, host};
+use crate::{Account, DType, Error, Gpu, Tensor, host};
+
+/// Up to this size, one more copy on the host costs less than one more to the GPU.
+const SMALL_INPUT_BYTES: usize = 64 << 10;
 
 /// An input, and how the model is to get it.
 pub struct Argument<'a> {
@@ -29,8 +32,10 @@ impl Container {
     pub unsafe fn run(&mut self, arguments: &[Argument]) -> Result<Vec<Tensor>, Error> {
         self.check_live()?;
         self.library.host().check_not_forked()?;
-        let prepared = arguments.iter().map(|argument| {
-            let passed = self.arranged(argument)?;
+        let together = self.uploaded_together(arguments);
+        let together = together.inspect_err(|_| _ = self.gpu().map(Gpu::finish))?;
+        let prepared = arguments.iter().zip(together).map(|(argument, uploaded)| {
+            let passed = uploaded.map_or_else(|| self.arranged(argument), Ok)?;
             let before = values_before(argument.tensor, &passed, arguments)?;
             Ok::<_, Error>((passed, before))
         });
@@ -39,13 +44,40 @@ impl Container {
             prepared.collect::<Result<_, _>>().inspect_err(|_| _ = self.gpu().map(Gpu::finish))?;
         // SAFETY: the caller's promise.
         unsafe {
-            let outputs =
-                self.run_arranged(arguments, prepared.iter().map(|(passed, _)| passed))?;
+            let inputs = Vec::from_iter(prepared.iter().map(|(passed, _)| passed));
+            let outputs = self.run_or_launch(arguments, &inputs)?;
             for (argument, (passed, before)) in arguments.iter().zip(&prepared) {
                 write_back(argument.tensor, passed, before.as_deref())?;
             }
             Ok(outputs)
         }
+    }
+
+    /// The small inputs that go from the host to the GPU, which get there in one copy.
+    fn uploaded_together(&self, arguments: &[Argument]) -> Result<Vec<Option<Tensor>>, Error> {
+        let (mut bytes, mut starts) = (Vec::new(), vec![None; arguments.len()]);
+        let Some(gpu) = self.gpu() else { return Ok(vec![None; arguments.len()]) };
+        for (Argument { tensor, strides, stays_on_host, .. }, start) in
+            arguments.iter().zip(&mut starts)
+        {
+            let len = extent(tensor.dtype(), tensor.sizes(), strides, 0)?;
+            if !stays_on_host && !tensor.is_on_gpu() && (1..=SMALL_INPUT_BYTES).contains(&len) {
+                bytes.resize(bytes.len().next_multiple_of(GPU_KERNEL_ALIGNMENT), 0);
+                *start = Some(bytes.len());
+                bytes.extend_from_slice(tensor.with_strides(strides, Account::NONE)?.bytes()?);
+            }
+        }
+        if bytes.is_empty() {
+            return Ok(vec![None; arguments.len()]);
+        }
+        let all = Tensor::from_bytes(DType::U8, &[bytes.len()], &bytes)?
+            .to_device(&gpu.pool, Account::NONE)?;
+        let view = |(Argument { tensor, strides, .. }, start): (&Argument, Option<usize>)| {
+            start.map(|start| {
+                all.retype(tensor.dtype(), tensor.sizes().into(), strides.clone(), start)
+            })
+        };
+        Ok(arguments.iter().zip(starts).map(|it| view(it).transpose()).collect::<Result<_, _>>()?)
     }
 
     /// The input itself if it lies as the model needs it, and otherwise a copy that does.
@@ -73,13 +105,39 @@ impl Container {
 
     /// # Safety
     /// As for [`Container::run`].
-    unsafe fn run_arranged<'a>(
+    unsafe fn run_or_launch(
         &self,
         arguments: &[Argument],
-        inputs: impl Iterator<Item = &'a Tensor>,
+        inputs: &[&Tensor],
+    ) -> Result<Vec<Tensor>, Error> {
+        // SAFETY: the caller's promise.
+        let (call, host) =
+            (|| unsafe { self.run_arranged(arguments, inputs) }, self.library.host());
+        let (Some(gpu), Some(graphs)) = (self.gpu(), &self.graphs) else { return call() };
+        // A graph would keep whatever the artifact's code had read from them during the capture.
+        let is_on_host = |tensor: &Tensor| !tensor.is_on_gpu() && tensor.numel() > 0;
+        let refusal = if !host.backend().can_be_captured() {
+            "it runs through libtorch"
+        } else if inputs.iter().copied().chain(&self.constants).any(is_on_host) {
+            "it has an input or a constant on the CPU"
+        } else {
+            // SAFETY: the graphs are this container's own, and end when it is retired.
+            return unsafe { graphs.borrow_mut().run((gpu, &host.account), inputs, call) };
+        };
+        graphs.borrow_mut().report.refusal = Some(refusal.into());
+        call()
+    }
+
+    /// # Safety
+    /// As for [`Container::run`].
+    unsafe fn run_arranged(
+        &self,
+        arguments: &[Argument],
+        inputs: &[&Tensor],
     ) -> Result<Vec<Tensor>, Error> {
         let host = self.library.host();
-        let mut given: Vec<Handle> = inputs.map(|it| host.give(it)).collect::<Result<_, _>>()?;
+        let mut given: Vec<Handle> =
+            inputs.iter().map(|it| host.give(it)).collect::<Result<_, _>>()?;
         let watched = given.iter().zip(arguments);
         host.input_checks.watch(
             watched.map(|(&handle, it)| (handle, it.within_bounds.clone(), it.tensor.numel() == 0)),

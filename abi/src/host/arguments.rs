@@ -8,6 +8,7 @@ use std::marker::PhantomData;
 use std::mem::MaybeUninit;
 use std::slice;
 
+use aotload_ops::Geometry;
 use aotload_tensor::Dims;
 
 use super::on_callers_thread;
@@ -45,6 +46,9 @@ impl NewTensor<'_> {
             return Ok(());
         }
         self.0.set(on_callers_thread("making a tensor", |host| {
+            if host.gpu().is_some() && !tensor.is_on_gpu() {
+                aotload_cuda::note_host_work("it computes on the CPU too")?;
+            }
             host.backend().give(tensor, opaque, host.gpu())
         })?)
     }
@@ -84,6 +88,23 @@ impl DimsPointer<'_> {
     pub(super) fn read(self, rank: i64) -> Result<Dims, Error> {
         self.0.read(rank)?.iter().map(|&value| non_negative(value)).collect()
     }
+}
+
+/// Of a convolution, from its strides, paddings and dilations, each with its length.
+pub(super) fn geometry(
+    lists: [(DimsPointer, i64); 3],
+    (transposed, output_padding, output_padding_len): (i32, DimsPointer, i64),
+    groups: i64,
+) -> Result<Geometry, Error> {
+    let [stride, padding, dilation] = lists.map(|(list, len)| list.read(len));
+    Ok(Geometry {
+        stride: stride?,
+        padding: padding?,
+        dilation: dilation?,
+        transposed: transposed != 0,
+        output_padding: output_padding.read(output_padding_len)?,
+        groups: non_negative(groups)?,
+    })
 }
 
 pub(super) fn non_negative(value: i64) -> Result<usize, Error> {

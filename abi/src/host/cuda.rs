@@ -7,12 +7,12 @@ use std::cell::Cell;
 use std::ffi::{c_char, c_void};
 use std::ptr;
 
-use aotload_cuda::{Code, Driver, Shortage};
+use aotload_cuda::{Code, Driver, Shortage, is_capturing, note_host_work};
 use cudarc::driver::sys::{CUevent, CUmodule, CUresult, CUstream};
 
 use super::arguments::{Out, Text};
 use super::{failure, interposed, while_loading, with_current, with_gpu};
-use crate::{Account, Error, GpuError, Tensor, TensorError};
+use crate::{Error, GpuError};
 
 thread_local! {
     static LAST_ERROR: Cell<Code> = const { Cell::new(0) };
@@ -127,19 +127,18 @@ pub(super) fn current_stream() -> Result<CUstream, Error> {
     with_gpu(|gpu| Ok(gpu.stream().handle()))
 }
 
-/// # Safety
-/// The artifact must be in a call, and waiting for this.
-pub(super) unsafe fn matmul(
-    account: &Account,
-    output: &Tensor,
-    operands: [&Tensor; 2],
-    alpha: f64,
-    addend: Option<(f64, &Tensor)>,
+/// For the container's one event, with which it tells that a run has ended. CUDA allows no wait for
+/// it during a capture, and none is needed, since we wait for every run.
+pub(super) fn unless_capturing(
+    call: impl Fn(&Driver) -> Result<(), GpuError>,
 ) -> Result<(), Error> {
-    with_gpu(|gpu| {
-        // SAFETY: during a call the context is current, and all the model's work is on its stream.
-        let matmul =
-            || unsafe { aotload_ops::cuda::matmul(gpu, account, output, operands, alpha, addend) };
-        Ok(gpu.pool.making_room(matmul, |error| matches!(error, TensorError::OutOfMemory(_)))?)
-    })
+    if is_capturing() { Ok(()) } else { with_driver(call) }
+}
+
+/// # Safety
+/// The stream must be one that the artifact was given.
+pub(super) unsafe fn wait_for(stream: CUstream) -> Result<(), Error> {
+    note_host_work("it waits for the GPU in the middle of a call")?;
+    // SAFETY: the caller's promise.
+    with_driver(|driver| unsafe { driver.cuStreamSynchronize(stream) })
 }

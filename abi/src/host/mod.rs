@@ -83,7 +83,7 @@ impl WorkingMemory {
 /// They get no model argument, so a thread-local names the host around each call into the
 /// artifact. Helper threads have none.
 pub struct Host {
-    account: Account,
+    pub(crate) account: Account,
     team: Team,
     random: RefCell<Generator>,
     pub(crate) input_checks: InputChecks,

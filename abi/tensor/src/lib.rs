@@ -22,3 +22,6 @@ pub use layout::{Dims, extent, offsets, row_major, strides_in_order, wrap};
 pub use number::Number;
 pub use storage::{DEVICE_CPU, DEVICE_CUDA, Storage};
 pub use tensor::{Elements, ElementsMut, Tensor};
+
+/// What Inductor's GPU kernels are compiled to count on.
+pub const GPU_KERNEL_ALIGNMENT: usize = 16;

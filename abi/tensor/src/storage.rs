@@ -54,14 +54,13 @@ impl Storage {
         account: &Account,
     ) -> Result<Self, Error> {
         let Some(pool) = pool else { return Self::on_heap(len, false, account) };
-        let (block, pool) = (pool.allocate(len)?, Some(Arc::clone(pool)));
-        Ok(Self {
-            start: block.start(),
-            len,
-            owner: Owner::Pool(block),
-            pool,
-            charge: account.charge(len),
-        })
+        Ok(Self::in_block(pool, pool.allocate(len)?, len, account))
+    }
+
+    /// The first `len` bytes of a block of `pool`, which has that many.
+    pub fn in_block(pool: &Arc<MemoryPool>, block: Block, len: usize, account: &Account) -> Self {
+        let (start, pool) = (block.start(), Some(Arc::clone(pool)));
+        Self { start, len, owner: Owner::Pool(block), pool, charge: account.charge(len) }
     }
 
     pub(crate) fn on_heap(len: usize, is_zeroed: bool, account: &Account) -> Result<Self, Error> {
@@ -118,6 +117,11 @@ impl Storage {
     /// Set if the bytes are on a GPU.
     pub fn pool(&self) -> Option<&Arc<MemoryPool>> {
         self.pool.as_ref()
+    }
+
+    /// Set if the bytes are a block of that pool.
+    pub fn block(&self) -> Option<&Block> {
+        if let Owner::Pool(block) = &self.owner { Some(block) } else { None }
     }
 
     pub(crate) fn start(&self) -> *mut u8 {

@@ -43,7 +43,7 @@ def export(
     revision: str | None = None,
     quiet_output: bool = False,
 ) -> None:
-    _check_machine(torch.device(device), format)
+    _check_machine(torch.device(device))
     with (
         replacing(output) as target,
         tempfile.TemporaryDirectory(prefix="aotload-") as scratch,
@@ -60,7 +60,7 @@ def export(
         if format == 1:
             module = Format1(graph, DTYPES[dtype], quantize, torch.device(device), context)
         else:
-            module = Format2(graph, DTYPES[dtype], quantize)
+            module = Format2(graph, DTYPES[dtype], quantize, torch.device(device))
             if quantize == "int4":
                 tokenizer = checkpoint.folder if files.keys() & description.TOKENIZERS else None
                 rounded = calibrate(graph, tokenizer, spool, "1/3 rounding to int4")
@@ -77,9 +77,7 @@ def export(
     print(f"{written}, with a context of {context} tokens", file=sys.stderr)
 
 
-def _check_machine(device: torch.device, format: int) -> None:
-    if format == 2 and device.type != "cpu":
-        raise ExportError(f"format 2 runs only on the CPU; use --format 1 for {device}")
+def _check_machine(device: torch.device) -> None:
     if not shutil.which(compiler := os.environ.get("CXX", "g++")):
         raise ExportError(f"AOTInductor compiles with {compiler}, which is not installed")
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():

@@ -62,10 +62,6 @@ class Format1(Exportable):
     def example(self) -> tuple[tuple[Tensor, ...], Any]:
         return example_inputs(self.context, self.device)
 
-    def options(self) -> dict[str, Any]:
-        # It would fuse attention into an operator that needs libtorch.
-        return {"pattern_matcher": self.device.type != "cuda"}
-
     def _add_plain(self, name: str, matrix: Matrix) -> None:
         # Loaders find the vocabulary by this name.
         is_first_table = matrix.is_looked_up and "embed_tokens" not in self.plain.values()
@@ -111,10 +107,14 @@ class _Call:
     def __init__(self, model: Format1, positions: Tensor) -> None:
         self.model, self.positions = model, positions
         self.masks: dict[tuple[int, int], Tensor] = {}
-        # Rounded up, because cuBLAS is slow on odd sizes and torch sets size 1 apart.
-        self.filled: Any = (positions.max().long() // 16 * 16 + 16).clamp(2, model.context).item()
-        torch._check(self.filled >= 2)
-        torch._check(self.filled <= model.context)
+        self.filled: Any = model.context
+        # On a GPU, reading a position would keep the call out of a CUDA graph. There the mask hides
+        # the rest of the cache, and aotload's attention does not read what is hidden.
+        if not positions.is_cuda:
+            # Rounded up, because torch sets size 1 apart.
+            self.filled = (positions.max().long() // 16 * 16 + 16).clamp(2, model.context).item()
+            torch._check(self.filled >= 2)
+            torch._check(self.filled <= model.context)
 
     def constant(self, name: str) -> Tensor:
         return self.model.get_buffer(name)
@@ -143,9 +143,13 @@ class _Call:
         keys, values = self._remember(layer, "k_cache", k), self._remember(layer, "v_cache", v)
         queries = q.to(keys.dtype).unflatten(1, (-1, group)).transpose(0, 1).flatten(1, 2)[None]
         is_plain = sinks is None and not attention.soft_cap and k.shape[2] == v.shape[2]
-        if is_plain and not q.is_cuda:  # on CUDA, a fused operator would need libtorch
+        if is_plain and q.is_cuda:
+            mixed = functional.scaled_dot_product_attention(
+                queries, keys, values, mask, scale=attention.scale
+            )
+        elif is_plain:
             fused = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-            mixed: Tensor = fused(queries, keys, values, attn_mask=mask, scale=attention.scale)[0]
+            mixed = fused(queries, keys, values, attn_mask=mask, scale=attention.scale)[0]
         else:
             if sinks is not None:
                 sinks = sinks.view(-1, 1, group).expand(-1, tokens, -1).flatten(1)[..., None]

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from .graph import Graph, Matrix
 from .packing import pack_floats, pack_integers, packed_shape, padded, round_to_nearest
@@ -14,8 +15,8 @@ from .weights import Exportable, narrowed
 
 PAGE_TOKENS = 16
 
-#: Each becomes an import of the artifact, `aoti_torch_cpu_aotload_NAME`. Attention does write to
-#: the cache. If its schema said so, Inductor would copy the cache.
+#: Each becomes an import of the artifact, `aoti_torch_DEVICE_aotload_NAME`. Attention does write
+#: to the cache. If its schema said so, Inductor would copy the cache.
 _SIGNATURES = {
     "linear": "Tensor x, Tensor weight, Tensor? bias, int outputs",
     "expert_linear": "Tensor x, Tensor weight, Tensor experts, int outputs",
@@ -42,9 +43,10 @@ def _blank_result(name: str, *arguments: Any) -> Tensor:
     return result
 
 
-def _declaration(name: str) -> str:
+def _declaration(name: str, device: torch.device) -> str:
     types = [_C_TYPES[it.split()[0]] for it in _SIGNATURES[name].split(",")]
-    return f"AOTITorchError aoti_torch_cpu_aotload_{name}({', '.join(types)}, AtenTensorHandle*)"
+    function = f"aoti_torch_{device.type}_aotload_{name}"
+    return f"AOTITorchError {function}({', '.join(types)}, AtenTensorHandle*)"
 
 
 _library = torch.library.Library("aotload", "DEF")
@@ -55,17 +57,23 @@ _runtime = torch.ops.aotload
 
 
 class Format2(Exportable):
-    def __init__(self, graph: Graph, dtype: torch.dtype, quantize: str | None) -> None:
-        super().__init__(graph, torch.device("cpu"))
+    def __init__(
+        self, graph: Graph, dtype: torch.dtype, quantize: str | None, device: torch.device
+    ) -> None:
+        super().__init__(graph, device)
         self.dtype, self.kv_elements = dtype, sum(it.kv_elements for it in graph.attentions)
         for name, matrix in graph.matrices.items():
             kind = matrix.quantization(quantize)
-            shape = packed_shape(matrix.outputs, matrix.inputs, kind or dtype)
+            shape: tuple[int, ...] = (matrix.outputs, matrix.inputs)
+            if is_packed := kind is not None or device.type == "cpu":
+                shape = packed_shape(matrix.outputs, matrix.inputs, kind or dtype)
             shape = shape if matrix.experts is None else (matrix.experts, *shape)
             if kind:
                 self.defer(f"{name}.weight", shape, torch.uint8, partial(_integers, matrix, kind))
             else:
-                self.defer(f"{name}.weight", shape, dtype, partial(_floats, matrix, dtype))
+                self.defer(
+                    f"{name}.weight", shape, dtype, partial(_floats, matrix, dtype, is_packed)
+                )
 
     def forward(
         self,
@@ -76,12 +84,15 @@ class Format2(Exportable):
         page_table: Tensor,
         cache: Tensor,
     ) -> Tensor:
-        call = _Call(self, (positions, sequences, page_table, cache))
+        kind = _GpuCall if tokens.is_cuda else _Call
+        call = kind(self, (positions, sequences, page_table, cache))
         return self.graph.run(call, tokens.long(), positions.long(), rows.long()).contiguous()
 
     def example(self) -> tuple[tuple[Tensor, ...], Any]:
-        indices = [torch.zeros(it, dtype=torch.int32) for it in (32, 32, 3, 32, (5, 7))]
-        cache = torch.empty(2, PAGE_TOKENS, self.kv_elements, dtype=self.dtype)
+        indices = [
+            torch.zeros(it, dtype=torch.int32).to(self.device) for it in (32, 32, 3, 32, (5, 7))
+        ]
+        cache = torch.empty(2, PAGE_TOKENS, self.kv_elements, dtype=self.dtype, device=self.device)
         tokens, rows, sequences, width, pages = (
             torch.export.Dim(it, min=1) for it in ("tokens", "rows", "sequences", "width", "pages")
         )
@@ -90,13 +101,15 @@ class Format2(Exportable):
 
     def options(self) -> dict[str, Any]:
         shims = {
-            getattr(_runtime, f"aotload_{it}").default: [_declaration(it)] for it in _SIGNATURES
+            getattr(_runtime, f"aotload_{it}").default: [_declaration(it, self.device)]
+            for it in _SIGNATURES
         }
         return {"aot_inductor.custom_ops_to_c_shims": shims}
 
 
-def _floats(matrix: Matrix, dtype: torch.dtype) -> Iterator[Tensor]:
-    return (pack_floats(padded(narrowed(rows, dtype))) for rows in matrix.rows())
+def _floats(matrix: Matrix, dtype: torch.dtype, is_packed: bool) -> Iterator[Tensor]:
+    pieces = (narrowed(rows, dtype) for rows in matrix.rows())
+    return (pack_floats(padded(rows)) if is_packed else rows for rows in pieces)
 
 
 def _integers(matrix: Matrix, kind: str) -> Iterator[Tensor]:
@@ -133,3 +146,30 @@ class _Call:
 
     def _matrix(self, name: str) -> tuple[Matrix, Tensor]:
         return self.model.graph.matrices[name], self.constant(f"{name}.weight")
+
+
+class _GpuCall(_Call):
+    """Only quantized matrices are packed. The others are plain rows, as cuBLAS reads them.
+
+    Activations have the model's type when they meet a matrix, so that tensor cores can multiply.
+    """
+
+    def embedding(self, name: str, indices: Tensor) -> Any:
+        if (weight := self._plain(name)) is None:
+            return super().embedding(name, indices)
+        return functional.embedding(indices, weight).float()
+
+    def linear(self, name: str, x: Tensor, bias: Tensor | None) -> Any:
+        x, weight = x.to(self.model.dtype), self._plain(name)
+        y = super().linear(name, x, None) if weight is None else functional.linear(x, weight)
+        return y.float() if bias is None else y.float() + bias
+
+    def expert_linear(self, name: str, x: Tensor, experts: Tensor) -> Any:
+        if (weight := self._plain(name)) is None:
+            return super().expert_linear(name, x, experts)
+        # Inductor makes this one kernel, which reads the chosen matrices where they lie.
+        return torch.sum(weight[experts].float() * x[:, None], 2)
+
+    def _plain(self, name: str) -> Tensor | None:
+        weight = self._matrix(name)[1]
+        return weight if weight.is_floating_point() else None

@@ -31,7 +31,7 @@ class Exportable(nn.Module):
 
     def options(self) -> dict[str, Any]:
         """For Inductor."""
-        raise NotImplementedError
+        return {}
 
     def defer(self, name: str, shape: Sequence[int], dtype: torch.dtype, pieces: Pieces) -> None:
         """Memory that is never touched costs nothing on the host."""

@@ -27,7 +27,7 @@ pub struct Arguments {
     #[arg(short, long, value_name = "OUT.pt2", alias = "output-aoti-package-path")]
     output: PathBuf,
 
-    /// 1 holds one sequence, and PyTorch loads it too; 2 serves many, and needs aotload and the CPU
+    /// 1 holds one sequence, and PyTorch loads it too; 2 serves many, and needs aotload
     #[arg(long, default_value_t = 1, value_name = "1|2", value_parser = clap::value_parser!(u8).range(1..=2))]
     format: u8,
 
@@ -47,7 +47,7 @@ pub struct Arguments {
     #[arg(long, value_name = "N", value_parser = exporter::context)]
     max_seq_length: Option<u32>,
 
-    /// Keep the weights in fewer bits, on the CPU
+    /// Keep the weights in fewer bits; on a GPU, only in format 2
     #[arg(long, value_parser = exporter::QUANTIZATIONS)]
     quantize: Option<String>,
 
@@ -75,11 +75,10 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         output.display()
     );
     check_output(output, [])?;
-    if *device != Device::Cpu && (quantize.is_some() || *format == 2) {
-        let flag = if *format == 2 { "--format 2" } else { "--quantize" };
+    if *device != Device::Cpu && quantize.is_some() && *format == 1 {
         return Err(with_help(
-            format!("{flag} is for the CPU"),
-            "leave it out, or use --device cpu",
+            "in format 1, --quantize is for the CPU",
+            "add --format 2, or use --device cpu",
         ));
     }
     let source = Source::to_export(model)?;

@@ -56,7 +56,7 @@ impl ExportArguments {
             return Err(with_help(
                 "a model that is exported on demand runs on the CPU",
                 format!(
-                    "run `aotload export {} --device {device} -o model.pt2`, and give model.pt2",
+                    "run `aotload export {} --format 2 --device {device} -o model.pt2`, and give model.pt2",
                     source.text()
                 ),
             ));

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::time::Duration;
 
-use aotload::{ByteSize, MemoryPeaks};
+use aotload::{ByteSize, CudaGraphs, MemoryPeaks};
 use aotload_engine::{Completion, Engine, StopReason};
 use serde::Serialize;
 
@@ -31,6 +31,35 @@ struct Run {
     peak_working_bytes: u64,
     #[serde(flatten)]
     peaks: Peaks,
+    cuda_graphs: Option<Graphs>,
+}
+
+#[derive(Serialize)]
+struct Graphs {
+    captures: u64,
+    launches: u64,
+    refusal: Option<String>,
+}
+
+impl From<CudaGraphs> for Graphs {
+    fn from(CudaGraphs { captures, launches, refusal, .. }: CudaGraphs) -> Self {
+        Self { captures, launches, refusal }
+    }
+}
+
+impl fmt::Display for Graphs {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        let (calls, graphs) =
+            (counted(self.launches as usize, "call"), counted(self.captures as usize, "graph"));
+        match (self.launches, &self.refusal) {
+            (0, Some(reason)) => write!(out, "none: {reason}"),
+            (0, None) => write!(out, "none: no call was repeated"),
+            (_, Some(reason)) => {
+                write!(out, "{calls} ran as {graphs}, and others did not: {reason}")
+            }
+            (_, None) => write!(out, "{calls} ran as {graphs}"),
+        }
+    }
 }
 
 impl GenerateReport {
@@ -58,6 +87,7 @@ impl GenerateReport {
                 decode_bytes_per_second: decode_rate * engine.bytes_per_token() as f64,
                 peak_working_bytes: engine.model().working_memory().peak_bytes,
                 peaks: peaks.into(),
+                cuda_graphs: engine.model().cuda_graphs().map(Graphs::from),
             },
         }
     }
@@ -85,6 +115,9 @@ impl fmt::Display for GenerateReport {
             let (rate, bandwidth) =
                 (run.decode_tokens_per_second, run.decode_bytes_per_second / 1e9);
             writeln!(out, "decode        {rate:.1} tokens/s, {bandwidth:.1} GB/s of weights")?;
+        }
+        if let Some(graphs) = &run.cuda_graphs {
+            writeln!(out, "CUDA graphs   {graphs}")?;
         }
         writeln!(out, "run peak      {}", run.peaks)?;
         writeln!(out, "working peak  {} of tensors", ByteSize(run.peak_working_bytes))?;

@@ -59,7 +59,8 @@ impl LanguageModel {
         })
     }
 
-    pub fn new(model: Model, path: &Path) -> Result<Self> {
+    pub fn new(mut model: Model, path: &Path) -> Result<Self> {
+        model.prefer_cuda_graphs();
         let format = Self::format_of(&model, path)?;
         let embedding = model.constants().iter().find(|constant| constant.is_token_embedding());
         let vocabulary = embedding.map(|embedding| embedding.shape()[0]);

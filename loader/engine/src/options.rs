@@ -69,6 +69,9 @@ impl EngineOptions {
     /// The most bytes in the KV cache of a package of format 2, which are taken as tokens fill them.
     /// By default there is room for a full context of each parallel sequence, within a quarter of
     /// the available memory.
+    ///
+    /// On a GPU the cache is allocated at once, and counts against the load's `device_memory`. Its
+    /// default is within half of what the weights and the reserve leave there.
     pub fn kv_memory(mut self, bytes: u64) -> Self {
         self.kv_memory = Some(bytes);
         self

@@ -45,7 +45,8 @@ pub(crate) fn choose_backend(
         Some(Backend::Native) => return Err(ErrorKind::UnsupportedImports(lacking.into())),
         _ => {}
     }
-    if artifact.elf.imports().any(|it| it.name.starts_with("aoti_torch_cpu_aotload_")) {
+    let own = ["aoti_torch_cpu_aotload_", "aoti_torch_cuda_aotload_"];
+    if artifact.elf.imports().any(|it| own.iter().any(|start| it.name.starts_with(start))) {
         // Such a package calls operators that no libtorch has.
         return Err(match lacking {
             [] => {

@@ -2,6 +2,7 @@
 
 use std::os::unix::ffi::OsStrExt;
 
+use aotload_abi::backends::Native;
 use aotload_abi::{ForkDelay, Gpu};
 
 use crate::open::{self, Artifact};
@@ -34,9 +35,18 @@ pub(crate) fn ready_gpu(
             outcome => outcome?,
         }
     }
-    let is_product = |name: &str| name.starts_with("aoti_torch_cuda_") && name.ends_with("mm_out");
-    if backend == Backend::Native && artifact.elf.imports().any(|symbol| is_product(symbol.name)) {
-        gpu.start_cublas(&super::python::site_packages())?;
+    if backend == Backend::Native {
+        let imports = artifact.elf.imports().map(|symbol| symbol.name);
+        Native::prepare(&mut gpu, imports, super::python::site_packages).map_err(|error| {
+            match error.rejects_image() {
+                true => ErrorKind::Unsupported(format!(
+                    "the driver cannot compile aotload's own GPU kernels, which the libtorch backend does without: {error}"
+                )),
+                false => error.into(),
+            }
+        })?;
+    } else {
+        gpu.stream().avoid_own_kernels();
     }
     Ok(gpu)
 }

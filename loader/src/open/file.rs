@@ -23,6 +23,7 @@ pub(crate) struct MappedFile {
     mapping: MmapRaw,
     file: File,
     stamp: Stamp,
+    identity: FileIdentity,
     is_scratch: bool,
 }
 
@@ -69,6 +70,13 @@ pub(crate) fn while_unchanged<T>(
     let outcome = work();
     // A write updates the time before the data, so none that `work` saw can be missed.
     check().and(outcome)
+}
+
+/// Tells a file from any other, and from itself after a change. No program can set the time in it.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct FileIdentity {
+    inode: (u64, u64),
+    changed: (i64, i64),
 }
 
 /// What every write changes. Renaming or deleting the file changes neither, and is harmless.
@@ -119,13 +127,21 @@ impl MappedFile {
         let mapping = MmapRaw::from(mapping.map_err(ErrorKind::Io)?);
         // SAFETY: the mapping is ours, and outlives the guard.
         let guard = unsafe { Guard::new(mapping.as_mut_ptr(), mapping.len()) };
-        Ok(Self { guard, mapping, file, stamp: Stamp::of(&metadata), is_scratch })
+        let (inode, changed) =
+            ((metadata.dev(), metadata.ino()), (metadata.ctime(), metadata.ctime_nsec()));
+        let (stamp, identity) = (Stamp::of(&metadata), FileIdentity { inode, changed });
+        Ok(Self { guard, mapping, file, stamp, identity, is_scratch })
     }
 
     /// For the steps of a load, which end before the model writes anything.
     pub fn bytes(&self) -> &[u8] {
         // SAFETY: the mapping lives as long as `self`.
         unsafe { slice::from_raw_parts(self.mapping.as_ptr(), self.mapping.len()) }
+    }
+
+    /// As it was when it was opened.
+    pub fn identity(&self) -> FileIdentity {
+        self.identity
     }
 
     pub fn is_scratch(&self) -> bool {

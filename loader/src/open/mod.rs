@@ -19,7 +19,7 @@ mod version;
 pub(crate) use artifact::Artifact;
 pub(crate) use cubins::cubins;
 pub(crate) use elf::{Elf, Symbol, WEIGHTS_SYMBOL, defined_symbols};
-pub(crate) use file::{MappedFile, PAGE, Part, scratch_file, while_unchanged};
+pub(crate) use file::{FileIdentity, MappedFile, PAGE, Part, scratch_file, while_unchanged};
 pub(crate) use models::Choice;
 pub(crate) use package::Package;
 pub(crate) use version::TorchVersions;

@@ -4,6 +4,7 @@ mod chunks;
 mod places;
 mod read_ahead;
 mod runners;
+mod shared;
 mod source;
 mod stream;
 
@@ -14,6 +15,7 @@ use aotload_abi::{Container, MemoryPool, Tensor};
 use places::Places;
 use read_ahead::ReadAhead;
 use runners::Runners;
+pub(crate) use shared::Sharing;
 
 use crate::link::Linked;
 use crate::open::{MappedFile, Part, while_unchanged};
@@ -42,13 +44,14 @@ pub(crate) struct Instance {
 pub(crate) unsafe fn place(
     (linked, own_weights): (Vec<Linked>, &Part),
     constants: &[Constant],
-    plan: Plan,
+    (plan, sharing): (Plan, Sharing),
     sources: Sources,
     options: &LoadOptions,
 ) -> Result<(Instance, Option<UploadReport>), ErrorKind> {
     let (gpu, mut places) = (linked[0].library.gpu(), Places::new(constants.len()));
-    gpu.map(|gpu| places.allocate(gpu, plan)).transpose()?;
+    gpu.map(|gpu| places.allocate_sharing(gpu, constants, plan, &sharing)).transpose()?;
     let upload = places.fill(gpu, constants, sources, options)?;
+    places.publish(&sharing.offered);
     let pool = gpu.map(|gpu| Arc::clone(&gpu.pool));
     let (containers, images) =
         linked.into_iter().map(|it| (Container::new(it.library), it.image)).unzip();
@@ -62,6 +65,7 @@ pub(crate) unsafe fn place(
         _own_weights: own_weights.clone(),
         _images: images,
     };
+    instance.choose_graphs(false);
     instance.rebuild(constants)?;
     Ok((instance, upload))
 }
@@ -78,6 +82,13 @@ impl Instance {
         self.files = files_of(&self.places.mapped);
         outcome.inspect_err(|_| self.places.vacate(&new))?;
         self.rebuild(constants)
+    }
+
+    /// Turns CUDA graphs on if the options ask for them, or are silent and they are `usual`.
+    pub fn choose_graphs(&mut self, usual: bool) {
+        if self.options.cuda_graphs.unwrap_or(usual) {
+            self.runners.all().iter_mut().for_each(Container::use_graphs);
+        }
     }
 
     /// Starts reading the mapped constants that every run reads whole, unless that has been done.
@@ -111,7 +122,7 @@ impl Instance {
         }
         let new = self.make_room(constants, values.iter().map(|(at, _)| *at).collect())?;
         let moves = |(at, _): &(usize, Tensor)| self.places.user_managed[*at].is_some();
-        if self.runners.first().folds() || values.iter().any(moves) {
+        if self.runners.first().folds() || !new.is_empty() || values.iter().any(moves) {
             self.retire();
         }
         let mut write = |(at, tensor): &(usize, Tensor)| {

@@ -2,10 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::mem;
+use std::sync::Arc;
 
 use aotload_abi::{DeviceMemory, Gpu, PinnedMemory, Tensor};
 
-use super::stream::stream;
+use super::shared::{self, Key, Sharing};
+use super::stream::{Target, stream};
 use crate::open::while_unchanged;
 use crate::plan::{self, Home, Plan, Room};
 use crate::weights::{Sources, files_of};
@@ -23,8 +25,9 @@ pub(super) struct Places {
 /// Weights of a CUDA artifact that were planned together.
 struct Slabs {
     homes: BTreeMap<usize, Home>,
+    /// 0 if another model has allocated it.
     resident_bytes: u64,
-    device: DeviceMemory,
+    device: Arc<DeviceMemory>,
     offloaded: Option<PinnedMemory>,
 }
 
@@ -33,18 +36,54 @@ impl Places {
         Self { mapped: vec![None; count], user_managed: vec![None; count], slabs: Vec::new() }
     }
 
-    pub fn allocate(&mut self, gpu: &Gpu, plan: Plan) -> Result<(), ErrorKind> {
+    /// For a load. What other models may come to share gets a slab of its own, so that nothing else
+    /// stays behind with it.
+    pub fn allocate_sharing(
+        &mut self,
+        gpu: &Gpu,
+        constants: &[Constant],
+        mut plan: Plan,
+        sharing: &Sharing,
+    ) -> Result<(), ErrorKind> {
+        for (&at, (slab, offset)) in &sharing.found {
+            let home = (at, Home::Device(*offset));
+            match self.slabs.iter_mut().find(|it| Arc::ptr_eq(&it.device, slab)) {
+                Some(known) => known.homes.extend([home]),
+                None => self.slabs.push(Slabs {
+                    homes: [home].into(),
+                    resident_bytes: 0,
+                    device: Arc::clone(slab),
+                    offloaded: None,
+                }),
+            }
+        }
+        let offered = plan.split_off(constants, |at| sharing.offered.contains_key(&at));
+        [offered, plan].into_iter().try_for_each(|plan| self.allocate(gpu, plan))
+    }
+
+    /// Lets other models share these constants, whose values have arrived.
+    pub fn publish(&self, offered: &BTreeMap<usize, Key>) {
+        for Slabs { homes, device, .. } in &self.slabs {
+            let resident = |(at, key): (&usize, &Key)| match homes.get(at)? {
+                Home::Device(offset) => Some((*key, *offset)),
+                _ => None,
+            };
+            shared::publish(device, offered.iter().filter_map(resident));
+        }
+    }
+
+    fn allocate(&mut self, gpu: &Gpu, plan: Plan) -> Result<(), ErrorKind> {
         let Plan { mut homes, memory } = plan;
         homes.retain(|_, home| *home != Home::Mapped);
         let (resident_bytes, offloaded) = (memory.resident_bytes, memory.offloaded_bytes as usize);
-        let device = gpu.allocate(resident_bytes as usize)?;
+        let device = Arc::new(gpu.allocate(resident_bytes as usize)?);
         let offloaded = (offloaded > 0).then(|| gpu.map_host_memory(offloaded)).transpose()?;
         self.slabs.push(Slabs { homes, resident_bytes, device, offloaded });
         Ok(())
     }
 
     /// Plans and allocates for those of these constants that belong on the GPU and have no home
-    /// there, and gives their indices.
+    /// there that may be written, and gives their indices. No container may run until it is rebuilt.
     pub fn make_room(
         &mut self,
         gpu: Option<&Gpu>,
@@ -52,13 +91,21 @@ impl Places {
         mut indices: Vec<usize>,
         options: &LoadOptions,
     ) -> Result<Vec<usize>, ErrorKind> {
-        indices.retain(|&at| constants[at].record.on_gpu && self.own_address(at).is_none());
+        let written =
+            self.slabs.iter().filter(|it| indices.iter().any(|at| it.homes.contains_key(at)));
+        let own = Vec::from_iter(written.filter(|slabs| shared::withdraw(&slabs.device)));
+        indices.retain(|&at| {
+            constants[at].record.on_gpu && !own.iter().any(|it| it.homes.contains_key(&at))
+        });
         indices.sort_unstable();
         indices.dedup();
         if let Some(gpu) = gpu.filter(|_| !indices.is_empty()) {
             gpu.trim()?;
             let room = Room::measure(Some(gpu), options)?.beyond(self.resident_bytes());
             self.allocate(gpu, plan::plan_some(constants, &indices, &room)?)?;
+            let new = self.slabs.pop();
+            self.vacate(&indices);
+            self.slabs.extend(new);
         }
         Ok(indices)
     }
@@ -82,8 +129,7 @@ impl Places {
         self.slabs.iter().map(|slabs| slabs.resident_bytes).sum()
     }
 
-    /// Each constant with a source must have its room, and no container may be using it. The
-    /// report is that of the first slabs.
+    /// Each constant with a source must have its room, and no container may be using it.
     pub fn fill(
         &mut self,
         gpu: Option<&Gpu>,
@@ -91,12 +137,13 @@ impl Places {
         sources: Sources,
         options: &LoadOptions,
     ) -> Result<Option<UploadReport>, ErrorKind> {
-        let mut first = None;
-        for Slabs { homes, device, offloaded, .. } in &mut self.slabs {
-            let on_host = offloaded.as_mut().map(PinnedMemory::bytes_mut).unwrap_or_default();
-            let upload = || stream(&sources, homes, (device, on_host), options);
-            first.get_or_insert(while_unchanged(&files_of(&sources), upload)?);
-        }
+        let targets = self.slabs.iter_mut().map(|Slabs { homes, device, offloaded, .. }| {
+            let offloaded = offloaded.as_mut().map(PinnedMemory::bytes_mut).unwrap_or_default();
+            Target { homes, device, offloaded }
+        });
+        let upload =
+            || gpu.map(|gpu| stream(gpu, &sources, targets.collect(), options)).transpose();
+        let report = while_unchanged(&files_of(&sources), upload)?;
         gpu.map_or(Ok(()), Gpu::finish)?;
         for (at, source) in sources.into_iter().enumerate().filter(|(_, it)| it.is_some()) {
             self.user_managed[at] = None;
@@ -106,7 +153,7 @@ impl Places {
                 old.file.release(old.range);
             }
         }
-        Ok(first)
+        Ok(report)
     }
 
     /// Of the constant's first element, unless it has no place yet.

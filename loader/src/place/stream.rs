@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 use std::{thread, vec};
 
-use aotload_abi::{DeviceMemory, Uploader};
+use aotload_abi::{DeviceMemory, Gpu, Stream, Uploader};
 use memmap2::MmapMut;
 
 use super::chunks::{self, Chunk, Span};
@@ -20,10 +20,19 @@ use crate::ring::{Ring, cpus};
 use crate::weights::{Sources, files_of};
 use crate::{ErrorKind, LoadMode, LoadOptions, Progress, UploadReport};
 
+/// Two slabs, and which constants go where in them.
+pub(super) struct Target<'a> {
+    pub homes: &'a BTreeMap<usize, Home>,
+    pub device: &'a DeviceMemory,
+    pub offloaded: &'a mut [u8],
+}
+
 struct Job<'a> {
     /// An index into the sources.
     file: usize,
     chunk: Chunk,
+    /// An index into the targets.
+    target: usize,
     /// In host memory, if it is offloaded.
     place: Option<&'a mut [u8]>,
 }
@@ -31,7 +40,8 @@ struct Job<'a> {
 struct Work<'a> {
     sources: Vec<Source<'a>>,
     queue: Mutex<Queue<'a>>,
-    device: &'a DeviceMemory,
+    stream: &'a Arc<Stream>,
+    devices: Vec<&'a DeviceMemory>,
     slot_len: usize,
     observer: &'a Observer,
 }
@@ -43,12 +53,12 @@ struct Queue<'a> {
     failure: Option<ErrorKind>,
 }
 
-/// Fills both slabs. When it returns, with or without an error, no copy is in flight and the ring
+/// Fills the slabs. When it returns, with or without an error, no copy is in flight and the ring
 /// is gone.
 pub(super) fn stream(
+    gpu: &Gpu,
     parts: &Sources,
-    homes: &BTreeMap<usize, Home>,
-    (device, offloaded): (&DeviceMemory, &mut [u8]),
+    targets: Vec<Target>,
     options: &LoadOptions,
 ) -> Result<UploadReport, ErrorKind> {
     let (started, mut asked, files) = (Instant::now(), Ring::of(options)?, files_of(parts));
@@ -56,8 +66,8 @@ pub(super) fn stream(
     // The report and the readers go by the file that has the most.
     let (mut most, mut mode, mut is_in_cache) = (0, LoadMode::Read, false);
     for (index, file) in files.iter().enumerate() {
-        let slabs = spans(parts, homes, file);
-        let ranges = || slabs.iter().flatten().map(|span| &span.source);
+        let slabs = Vec::from_iter(targets.iter().map(|it| spans(parts, it.homes, file)));
+        let ranges = || slabs.iter().flatten().flatten().map(|span| &span.source);
         let start = ranges().map(|range| range.start).min().unwrap_or(0);
         let is_cached = file.is_mostly_cached(start..ranges().map(|it| it.end).max().unwrap_or(0));
         let source = Source::open(file, options.load_mode, is_cached)?;
@@ -66,10 +76,12 @@ pub(super) fn stream(
             (most, mode, is_in_cache) = (len, source.mode(), is_cached);
         }
         sources.push(source);
-        for (spans, is_offloaded) in slabs.iter().zip([false, true]) {
-            let job =
-                |chunk| Job { file: index, chunk, place: is_offloaded.then_some(&mut [][..]) };
-            jobs.extend(chunks::cut(spans, asked.chunk_len).into_iter().map(job));
+        for (target, both) in slabs.iter().enumerate() {
+            for (spans, is_offloaded) in both.iter().zip([false, true]) {
+                let place = || is_offloaded.then_some(&mut [][..]);
+                let job = |chunk| Job { file: index, chunk, target, place: place() };
+                jobs.extend(chunks::cut(spans, asked.chunk_len).into_iter().map(job));
+            }
         }
     }
     // Storage needs several reads at once, even with few CPUs. A copy out of the page cache is
@@ -77,7 +89,8 @@ pub(super) fn stream(
     if options.readers == 0 && is_in_cache && mode != LoadMode::Direct {
         asked.readers = asked.readers.min(cpus());
     }
-    share_out(offloaded, &mut jobs);
+    let devices = targets.iter().map(|it| it.device).collect();
+    share_out(targets.into_iter().map(|it| it.offloaded).collect(), &mut jobs);
     jobs.sort_by_key(|job| (job.file, job.chunk.spans()[0].source.start));
     let lens = || jobs.iter().map(|job| job.chunk.len());
     // `O_DIRECT` reads whole blocks, so up to one more at each end.
@@ -87,8 +100,9 @@ pub(super) fn stream(
     let total_bytes = lens().sum::<usize>() as u64;
     let progress = Progress { done_bytes: 0, total_bytes };
     let queue = Mutex::new(Queue { jobs: jobs.into_iter(), progress, failure: None });
-    let observer = &options.observer;
-    Work { sources, queue, device, slot_len: ring.chunk_len, observer }.run(ring.readers)?;
+    let (stream, observer) = (&gpu.pool.stream, &options.observer);
+    Work { sources, queue, stream, devices, slot_len: ring.chunk_len, observer }
+        .run(ring.readers)?;
     Ok(UploadReport {
         mode,
         bytes: total_bytes,
@@ -115,11 +129,11 @@ fn spans(parts: &Sources, homes: &BTreeMap<usize, Home>, file: &Arc<MappedFile>)
     slabs
 }
 
-/// Gives each offloaded job its own part of that slab.
-fn share_out<'a>(mut slab: &'a mut [u8], jobs: &mut [Job<'a>]) {
+/// Gives each offloaded job its own part of its target's slab.
+fn share_out<'a>(mut slabs: Vec<&'a mut [u8]>, jobs: &mut [Job<'a>]) {
     jobs.sort_by_key(|job| Reverse(job.chunk.target()));
     for job in jobs.iter_mut().filter(|job| job.place.is_some()) {
-        job.place = Some(slab.split_off_mut(job.chunk.target()..).unwrap_or_default());
+        job.place = Some(slabs[job.target].split_off_mut(job.chunk.target()..).unwrap_or_default());
     }
 }
 
@@ -146,13 +160,13 @@ impl<'a> Work<'a> {
     }
 
     fn try_read(&self) -> Result<(), ErrorKind> {
-        let mut uploader = Uploader::new(self.device, self.slot_len)?;
+        let mut uploader = Uploader::new(self.stream, self.slot_len)?;
         let reads_directly = self.sources.iter().any(|it| it.mode() == LoadMode::Direct);
         let needs_bounce = reads_directly && !uploader.takes_direct_reads();
         let bounce = needs_bounce.then(|| MmapMut::map_anon(self.slot_len));
         let mut bounce = bounce.transpose().map_err(ErrorKind::Io)?;
         let next = || self.queue().jobs.next();
-        while let Some(Job { file, chunk, place }) = next() {
+        while let Some(Job { file, chunk, target, place }) = next() {
             let slot = uploader.next_slot()?;
             let buffer = bounce.as_deref_mut().unwrap_or(slot);
             let part = self.sources[file].fill(&chunk, buffer).map_err(ErrorKind::Io)?;
@@ -161,7 +175,7 @@ impl<'a> Work<'a> {
             }
             match place {
                 Some(place) => place[..part.len()].copy_from_slice(&slot[part]),
-                None => uploader.send(part, chunk.target())?,
+                None => uploader.send(part, self.devices[target], chunk.target())?,
             }
             self.count(chunk.len())?;
         }

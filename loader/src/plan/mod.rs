@@ -89,6 +89,28 @@ pub(crate) fn plan_some(
     Ok(Plan { homes, memory })
 }
 
+impl Plan {
+    /// Takes the chosen constants out of the slab in device memory, into a plan for one of their own.
+    pub fn split_off(&mut self, constants: &[Constant], is_chosen: impl Fn(usize) -> bool) -> Self {
+        let (mut other, mut kept_bytes) =
+            (Self { homes: BTreeMap::new(), memory: MemoryPlan::default() }, 0);
+        self.homes.retain(|&at, home| {
+            let Home::Device(offset) = home else { return true };
+            if is_chosen(at) {
+                other.homes.insert(
+                    at,
+                    Home::Device(pack(&mut other.memory.resident_bytes, &constants[at])),
+                );
+            } else {
+                *offset = pack(&mut kept_bytes, &constants[at]);
+            }
+            !is_chosen(at)
+        });
+        self.memory.resident_bytes = kept_bytes;
+        other
+    }
+}
+
 /// Gives its offset in a slab. The file does not pad constants, yet GPU kernels fault on a
 /// misaligned pointer.
 fn pack(slab_len: &mut u64, constant: &Constant) -> usize {

@@ -1,6 +1,7 @@
 //! The entry points of cuBLAS: column-major, and queued on the handle's stream.
 
 use std::ffi::c_char;
+use std::ops::Range;
 
 use crate::driver::{Out, export};
 use crate::matrix::{Kind, Matrix, multiply};
@@ -68,7 +69,9 @@ export! {
         result.set(handle)
     };
 
+    /// cuBLAS's manual says that it waits for the device.
     cublasDestroy_v2(handle: Handle) = completing_call |state| {
+        state.forbid_in_any_capture()?;
         let loaded = state.own(|state| &mut state.blas_handles, handle)?.has_kernel;
         let (device, kernels) = (state.current()?, loaded.iter().filter(|&&it| it).count());
         state.devices[device].used_bytes -= HANDLE_BYTES + kernels * state.settings.lazy_bytes;
@@ -78,7 +81,15 @@ export! {
 
     cublasSetStream_v2(handle: Handle, stream: Handle) = call |state| {
         state.stream(stream)?;
-        state.own(|state| &mut state.blas_handles, handle)?.stream = stream;
+        let handle = state.own(|state| &mut state.blas_handles, handle)?;
+        (handle.stream, handle.workspace) = (stream, None);
+        Ok(())
+    };
+
+    cublasSetWorkspace_v2(handle: Handle, start: usize, len: usize) = call |state| {
+        state.require(start.is_multiple_of(256), INVALID_VALUE, "the workspace is misaligned")?;
+        let workspace = state.device_range(start, len)?;
+        state.own(|state| &mut state.blas_handles, handle)?.workspace = Some(workspace);
         Ok(())
     };
 
@@ -119,7 +130,12 @@ impl State {
         compute: u32,
         factors: [*const u8; 2],
     ) -> Outcome {
-        let stream = self.own(|state| &mut state.blas_handles, handle)?.stream;
+        let BlasHandle { stream, workspace, .. } =
+            self.own(|state| &mut state.blas_handles, handle)?;
+        let (stream, workspace) = (*stream, workspace.clone());
+        if workspace.is_none() {
+            self.forbid_in_capture(stream, NOT_SUPPORTED, "cuBLAS would allocate in the graph")?;
+        }
         self.require(sizes.iter().all(|&size| size >= 0), INVALID_VALUE, "a size is negative")?;
         let [m, n, k, count] = sizes.map(|size| size as usize);
         let [a, b, c] = [self.matrix(a, m, k)?, self.matrix(b, k, n)?, self.matrix(c, m, n)?];
@@ -149,13 +165,18 @@ impl State {
         let is_apart = is_apart && (count == 1 || c.batch_stride >= c.rows);
         self.require(is_apart, INVALID_VALUE, "the output overlaps an input or itself")?;
         self.load_blas_kernel(handle, usize::from(n == 1))?;
+        let uses =
+            uses.into_iter().chain(workspace.clone()).filter(|span| !span.is_empty()).collect();
         let multiply = move |state: &mut Self| {
+            // Whatever else is kept in the workspace is lost.
+            for Range { start, end } in workspace.iter() {
+                state.memory.write(*start, &vec![0xff; (end - start).min(64 << 10)]);
+            }
             for index in 0..count {
                 multiply(&state.memory, [a, b, c].map(|it| it.of_batch(index)), k, alpha, beta);
             }
             Ok(())
         };
-        let uses = uses.into_iter().filter(|span| !span.is_empty()).collect();
         self.enqueue(stream, uses, multiply).map(drop)
     }
 

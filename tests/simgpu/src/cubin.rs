@@ -1,6 +1,7 @@
-//! What the driver learns from a cubin: its architecture, and the parameters of its kernels.
+//! What the driver learns from a cubin or from PTX: its architecture, and its kernels' parameters.
 
 use std::collections::{BTreeMap, HashMap};
+use std::ffi::CStr;
 use std::slice;
 
 use object::LittleEndian as Le;
@@ -13,6 +14,8 @@ pub struct Cubin {
     pub architecture: u32,
     pub kernels: HashMap<String, Kernel>,
     pub len: usize,
+    /// Only aotload's own kernels come so.
+    pub is_ptx: bool,
 }
 
 #[derive(Clone)]
@@ -23,11 +26,15 @@ pub struct Kernel {
 
 impl Cubin {
     /// # Safety
-    /// As for `cuModuleLoadData`: if it starts like an ELF file, all of that must be readable.
+    /// As for `cuModuleLoadData`: if it starts like an ELF file, all of that must be readable,
+    /// and otherwise it must be a C string.
     pub unsafe fn read(image: *const u8) -> Option<Self> {
         // SAFETY: the caller's promise. Each length comes from what has been read before.
         let first = |len| unsafe { slice::from_raw_parts(image, len) };
-        if first(4) != b"\x7fELF" {
+        if first(1) == b"." {
+            // SAFETY: the caller's promise.
+            return Self::of_ptx(unsafe { CStr::from_ptr(image.cast()) }.to_str().ok()?);
+        } else if first(4) != b"\x7fELF" {
             return None;
         }
         let header = Header::parse(first(size_of::<Header>())).ok()?;
@@ -49,12 +56,31 @@ impl Cubin {
             architecture,
             kernels,
             len: bytes.len(),
+            is_ptx: false,
         })
     }
 
-    /// Code runs on later minor versions of its own major one.
+    /// Each of its kernels must take one struct.
+    fn of_ptx(text: &str) -> Option<Self> {
+        let number_after = |text: &str, start: &str| -> Option<usize> {
+            text.split_once(start)?.1.split(|it: char| !it.is_ascii_digit()).next()?.parse().ok()
+        };
+        let kernel = |entry: &str| {
+            let parameters = vec![number_after(entry, "_param_0[")?];
+            Some((entry.split_once('(')?.0.into(), Kernel { parameters }))
+        };
+        Some(Self {
+            architecture: number_after(text, ".target sm_")? as u32,
+            kernels: text.split(".entry ").skip(1).map(kernel).collect::<Option<_>>()?,
+            len: text.len(),
+            is_ptx: true,
+        })
+    }
+
+    /// Code runs on later minor versions of its own major one, and PTX on anything later.
     pub fn runs_on(&self, architecture: u32) -> bool {
-        self.architecture / 10 == architecture / 10 && self.architecture <= architecture
+        (self.is_ptx || self.architecture / 10 == architecture / 10)
+            && self.architecture <= architecture
     }
 }
 

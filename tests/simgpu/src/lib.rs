@@ -4,6 +4,7 @@
 //! shows a bug. No cubin is executed, and nothing here says anything about speed.
 
 mod blas;
+mod capture;
 mod cubin;
 mod driver;
 pub mod harness;

@@ -113,6 +113,12 @@ impl Memory {
         [&self.allocations, &self.windows].iter().any(|it| containing(it, range) == Some(device))
     }
 
+    /// The allocation that has this address.
+    pub fn allocation_around(&self, address: usize) -> Option<Range<usize>> {
+        let (&start, allocation) = self.allocations.range(..=address).next_back()?;
+        Some(start..start + allocation.value).filter(|it| it.contains(&address))
+    }
+
     pub fn read(&self, start: usize, bytes: &mut [u8]) {
         self.file.read_exact_at(bytes, self.offset(start)).unwrap();
     }

@@ -2,8 +2,10 @@
 
 use std::collections::VecDeque;
 use std::ops::Range;
+use std::sync::Arc;
 
-use crate::state::{Handle, ILLEGAL_ADDRESS, Outcome, Owned, State};
+use crate::capture::Capture;
+use crate::state::{CAPTURE_UNSUPPORTED, Handle, ILLEGAL_ADDRESS, Outcome, Owned, State};
 
 /// The point in a stream after this many of its operations.
 #[derive(Clone, Copy)]
@@ -12,9 +14,10 @@ pub struct Mark {
     count: u64,
 }
 
-type Action = Box<dyn FnOnce(&mut State) -> Outcome + Send>;
+type Action = Arc<dyn Fn(&mut State) -> Outcome + Send + Sync>;
 
-struct Operation {
+#[derive(Clone)]
+pub struct Operation {
     after: Vec<Mark>,
     /// The device memory that must still be allocated when its turn comes.
     uses: Vec<Range<usize>>,
@@ -25,7 +28,8 @@ struct Operation {
 pub struct Stream {
     pub is_legacy: bool,
     /// Whether it and the default stream wait for each other.
-    is_blocking: bool,
+    pub is_blocking: bool,
+    pub capture: Option<Capture>,
     queue: VecDeque<Operation>,
     done: u64,
 }
@@ -52,14 +56,22 @@ impl State {
         self.own(|state| &mut state.streams, key).map(|_| key)
     }
 
-    /// Queues `action`, and gives the point after it.
+    /// Queues `action`, and gives the point after it. A stream that is being captured only notes it.
     pub fn enqueue(
         &mut self,
         handle: Handle,
         uses: Vec<Range<usize>>,
-        action: impl FnOnce(&mut State) -> Outcome + Send + 'static,
+        action: impl Fn(&mut State) -> Outcome + Send + Sync + 'static,
     ) -> Outcome<Mark> {
+        self.push(handle, Operation { after: Vec::new(), uses, action: Arc::new(action) })
+    }
+
+    pub fn push(&mut self, handle: Handle, operation: Operation) -> Outcome<Mark> {
         let key = self.stream(handle)?;
+        if let Some(captured) = self.captured_operations(key)? {
+            captured.push(operation);
+            return Ok(self.end_of(key));
+        }
         let Owned { device, value: own } = &self.streams[&key];
         let linked = self.streams.iter().filter(|(_, other)| {
             let (same_device, other) = (other.device == *device, &other.value);
@@ -68,7 +80,7 @@ impl State {
         });
         let after = linked.map(|(&other, _)| self.end_of(other)).collect();
         let stream = self.own(|state| &mut state.streams, key)?;
-        stream.queue.push_back(Operation { after, uses, action: Box::new(action) });
+        stream.queue.push_back(Operation { after, ..operation });
         Ok(self.end_of(key))
     }
 
@@ -114,6 +126,11 @@ impl State {
     }
 
     pub fn synchronize(&mut self, handle: Handle) -> Outcome {
+        self.forbid_in_capture(
+            handle,
+            CAPTURE_UNSUPPORTED,
+            "it waits for a stream that is being captured",
+        )?;
         let end = self.enqueue(handle, Vec::new(), |_| Ok(()))?;
         self.run_until(end)
     }

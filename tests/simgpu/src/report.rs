@@ -41,12 +41,20 @@ impl State {
     /// How many of each kind the contexts of `chosen` devices own.
     pub fn live(&self, chosen: impl Fn(usize) -> bool) -> BTreeMap<String, usize> {
         let created = self.streams.values().filter(|stream| !stream.value.is_legacy);
-        let kinds: [(_, Vec<usize>); 6] = [
+        let kinds: [(_, Vec<usize>); 7] = [
             ("allocations", self.memory.allocations.values().map(|it| it.device).collect()),
             ("pinned ranges", self.pinned.values().map(|it| it.device).collect()),
             ("streams", created.map(|it| it.device).collect()),
             ("events", self.events.values().map(|it| it.device).collect()),
             ("modules", self.modules.values().map(|it| it.device).collect()),
+            (
+                "graphs",
+                self.graphs
+                    .values()
+                    .chain(self.ready_graphs.values())
+                    .map(|it| it.device)
+                    .collect(),
+            ),
             ("cuBLAS handles", self.blas_handles.values().map(|it| it.device).collect()),
         ];
         let count = |devices: Vec<usize>| devices.into_iter().filter(|&it| chosen(it)).count();

@@ -9,6 +9,8 @@ pub struct Settings {
     /// Major and minor, as is `cublas`.
     pub driver: (i32, i32),
     pub cublas: (i32, i32),
+    /// Whether the driver can compile PTX.
+    pub has_compiler: bool,
     pub kernels: Kernels,
     pub bus: Bus,
     pub failure: Option<Failure>,
@@ -84,6 +86,8 @@ impl Settings {
             architecture: parsed("ARCHITECTURE", |text| text.parse().ok()).unwrap_or(90),
             driver: parsed("DRIVER", version).unwrap_or((13, 0)),
             cublas: parsed("CUBLAS", version).unwrap_or((13, 0)),
+            has_compiler: parsed("COMPILER", |text| (text == "none").then_some(false))
+                .unwrap_or(true),
             kernels: match variable("KERNELS") {
                 None => Kernels::Refused,
                 Some(choice) if choice == "skip" => Kernels::Skipped,

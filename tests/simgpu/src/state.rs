@@ -2,15 +2,17 @@
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, HashMap, HashSet};
+use std::ops::Range;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
 use memmap2::MmapMut;
 
+use crate::capture::Recorded;
 use crate::cubin::Kernel;
 use crate::interpreter::Interpreter;
 use crate::memory::Memory;
-use crate::queues::{Mark, Stream};
+use crate::queues::{Operation, Stream};
 use crate::report::{self, Report};
 use crate::settings::{Failure, Settings};
 
@@ -26,7 +28,9 @@ pub const INVALID_DEVICE: Code = 101;
 pub const INVALID_IMAGE: Code = 200;
 pub const INVALID_CONTEXT: Code = 201;
 pub const NO_BINARY_FOR_GPU: Code = 209;
+pub const JIT_COMPILER_NOT_FOUND: Code = 221;
 pub const INVALID_HANDLE: Code = 400;
+pub const ILLEGAL_STATE: Code = 401;
 pub const NOT_FOUND: Code = 500;
 pub const NOT_READY: Code = 600;
 pub const ILLEGAL_ADDRESS: Code = 700;
@@ -36,6 +40,12 @@ pub const NOT_REGISTERED: Code = 713;
 pub const MISALIGNED_ADDRESS: Code = 716;
 pub const LAUNCH_FAILED: Code = 719;
 pub const NOT_SUPPORTED: Code = 801;
+pub const CAPTURE_UNSUPPORTED: Code = 900;
+pub const CAPTURE_INVALIDATED: Code = 901;
+pub const CAPTURE_ISOLATION: Code = 905;
+pub const CAPTURE_IMPLICIT: Code = 906;
+pub const CAPTURED_EVENT: Code = 907;
+pub const CAPTURE_WRONG_THREAD: Code = 908;
 pub const INJECTED: Code = 999;
 
 /// A handle as the caller holds it. None is ever used twice.
@@ -63,6 +73,8 @@ pub struct Module {
     pub bytes: usize,
     /// The kernels that have been loaded, which happens at their first launch.
     pub launched: HashSet<String>,
+    /// Whether these are aotload's kernels, and not an artifact's.
+    pub is_own: bool,
 }
 
 #[derive(Default)]
@@ -71,6 +83,8 @@ pub struct BlasHandle {
     pub stream: Handle,
     /// As in cuBLAS, a product with a vector has a kernel of its own.
     pub has_kernel: [bool; 2],
+    /// The caller's, until the stream is set again.
+    pub workspace: Option<Range<usize>>,
 }
 
 pub struct Function {
@@ -89,11 +103,14 @@ pub struct State {
     /// The mapping behind each of those that `cuMemHostAlloc` gave.
     pub host_allocations: HashMap<usize, MmapMut>,
     pub streams: Table<Stream>,
-    pub events: Table<Option<Mark>>,
+    pub events: Table<Recorded>,
     pub modules: Table<Module>,
     pub functions: Table<Function>,
     pub blas_handles: Table<BlasHandle>,
-    pub interpreter: Option<Interpreter>,
+    pub graphs: Table<Vec<Operation>>,
+    pub ready_graphs: Table<Vec<Operation>>,
+    /// For artifacts' kernels, and for aotload's own.
+    pub interpreters: [Option<Interpreter>; 2],
     pub report: Report,
     last_handle: Handle,
 }
@@ -117,6 +134,11 @@ pub fn call(name: &str, body: impl FnOnce(&mut State) -> Outcome) -> Code {
 /// it to report an earlier error. Otherwise no caller could clean up.
 pub fn completing_call(name: &str, body: impl FnOnce(&mut State) -> Outcome) -> Code {
     enter(name, |state, fails| body(state).and(if fails { state.injected() } else { Ok(()) }))
+}
+
+/// For a call that would make something, and that completes in another way if it must fail.
+pub fn ending_call(name: &str, body: impl FnOnce(&mut State, Outcome) -> Outcome) -> Code {
+    enter(name, |state, fails| body(state, if fails { state.injected() } else { Ok(()) }))
 }
 
 fn enter(name: &str, body: impl FnOnce(&mut State, bool) -> Outcome) -> Code {
@@ -156,7 +178,9 @@ impl State {
             modules: Table::new(),
             functions: Table::new(),
             blas_handles: Table::new(),
-            interpreter: None,
+            graphs: Table::new(),
+            ready_graphs: Table::new(),
+            interpreters: [None, None],
             report: Report { peak_bytes: vec![0; settings.devices], ..Report::default() },
             last_handle: 0x10_0000,
             settings,

@@ -61,6 +61,7 @@ cublas_calls! {
     create = cublasCreate_v2(*mut Handle);
     destroy = cublasDestroy_v2(Handle);
     set_stream = cublasSetStream_v2(Handle, cudaStream_t);
+    set_workspace = cublasSetWorkspace_v2(Handle, *mut c_void, usize);
     gemm = cublasGemmEx(
         Handle, Operation, Operation, c_int, c_int, c_int, Input, Input, Kind, c_int,
         Input, Kind, c_int, Input, *mut c_void, Kind, c_int, Compute, Algorithm

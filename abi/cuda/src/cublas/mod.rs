@@ -3,6 +3,7 @@
 mod api;
 mod find;
 
+use std::cell::Cell;
 use std::ffi::{c_int, c_void};
 use std::path::PathBuf;
 use std::ptr;
@@ -10,11 +11,11 @@ use std::sync::Arc;
 
 use api::{Api, Handle, Status};
 use cudarc::cublas::sys::{cublasComputeType_t, cublasGemmAlgo_t, cublasOperation_t, cudaDataType};
-use cudarc::driver::sys::CUdeviceptr;
+use cudarc::driver::sys::{CUdeviceptr, CUstream};
 
-use crate::{Driver, Error, Stream};
+use crate::{Block, Driver, Error, MemoryPool, Stream, is_capturing};
 
-/// The type of all three matrices.
+/// The type of a matrix.
 #[derive(Clone, Copy, PartialEq)]
 #[expect(missing_docs)]
 pub enum Precision {
@@ -38,6 +39,8 @@ pub struct Matrix {
 #[expect(missing_docs)]
 pub struct Gemm {
     pub precision: Precision,
+    /// The same, or `F32` for operands of 16 bits.
+    pub sum_precision: Precision,
     pub count: c_int,
     pub m: c_int,
     pub n: c_int,
@@ -54,6 +57,10 @@ pub(crate) struct Cublas {
     api: Api,
     handle: Handle,
     stream: Arc<Stream>,
+    /// Where it queues now, unless the next call must set that and its workspace anew.
+    bound_to: Cell<Option<CUstream>>,
+    /// The address and the length of the latest capture's workspace.
+    workspace: Cell<(usize, usize)>,
 }
 
 impl Cublas {
@@ -65,10 +72,37 @@ impl Cublas {
         check_allocating(&api, stream.driver(), "cublasCreate", unsafe {
             (api.create)(&mut handle)
         })?;
-        let cublas = Self { api, handle, stream: owner };
-        // SAFETY: the handle and the stream belong to the current context.
-        api.check("cublasSetStream", unsafe { (api.set_stream)(handle, stream.handle.cast()) })?;
-        Ok(cublas)
+        let (bound_to, workspace) = Default::default();
+        let cublas = Self { api, handle, stream: owner, bound_to, workspace };
+        cublas.bind().map(|()| cublas)
+    }
+
+    /// Left to itself, cuBLAS would put an allocation of its own in each graph.
+    pub(crate) fn workspace_for_capture(&self, pool: &Arc<MemoryPool>) -> Result<Block, Error> {
+        // The sizes that NVIDIA recommends.
+        let len = if self.stream.device.facts.architecture >= 90 { 32 << 20 } else { 4 << 20 };
+        let block = pool.allocate(len)?;
+        self.workspace.set((block.start().addr(), len));
+        self.bound_to.set(None);
+        Ok(block)
+    }
+
+    /// Points the handle at where this thread's work goes. The context must be current.
+    fn bind(&self) -> Result<(), Error> {
+        let (Self { api, handle, .. }, stream) = (self, self.stream.handle());
+        if self.bound_to.take() != Some(stream) {
+            // SAFETY: both belong to the current context. This also restores cuBLAS's own workspace.
+            api.check("cublasSetStream", unsafe { (api.set_stream)(*handle, stream.cast()) })?;
+            if is_capturing() {
+                let (start, len) = self.workspace.get();
+                let start = ptr::without_provenance_mut(start);
+                // SAFETY: each launch of the graph claims that block.
+                let status = unsafe { (api.set_workspace)(*handle, start, len) };
+                api.check("cublasSetWorkspace", status)?;
+            }
+        }
+        self.bound_to.set(Some(stream));
+        Ok(())
     }
 
     pub(crate) fn version(&self) -> String {
@@ -80,14 +114,15 @@ impl Cublas {
     /// to TF32, and a `bf16` or `f16` product that is split may add its parts in that narrow type.
     ///
     /// # Safety
-    /// As for [`Gpu::gemm`](crate::Gpu::gemm).
+    /// As for [`Gpu::gemm`](crate::Gpu::gemm), and the context must be current.
     pub(crate) unsafe fn gemm(&self, gemm: &Gemm) -> Result<(), Error> {
-        let kind = match gemm.precision {
+        self.bind()?;
+        let [kind, sum_kind] = [gemm.precision, gemm.sum_precision].map(|it| match it {
             Precision::F32 => cudaDataType::CUDA_R_32F,
             Precision::Bf16 => cudaDataType::CUDA_R_16BF,
             Precision::F16 => cudaDataType::CUDA_R_16F,
             Precision::F64 => cudaDataType::CUDA_R_64F,
-        };
+        });
         let doubles = [gemm.alpha, gemm.beta];
         let singles = doubles.map(|factor| factor as f32);
         let (compute, [alpha, beta]): (_, [*const c_void; 2]) = if gemm.precision == Precision::F64
@@ -110,13 +145,13 @@ impl Cublas {
         let status = unsafe {
             if count == 1 {
                 (self.api.gemm)(
-                    handle, op_a, op_b, m, n, k, alpha, a, kind, lda, b, kind, ldb, beta, c, kind,
-                    ldc, compute, algorithm,
+                    handle, op_a, op_b, m, n, k, alpha, a, kind, lda, b, kind, ldb, beta, c,
+                    sum_kind, ldc, compute, algorithm,
                 )
             } else {
                 (self.api.batched_gemm)(
                     handle, op_a, op_b, m, n, k, alpha, a, kind, lda, stride_a, b, kind, ldb,
-                    stride_b, beta, c, kind, ldc, stride_c, count, compute, algorithm,
+                    stride_b, beta, c, sum_kind, ldc, stride_c, count, compute, algorithm,
                 )
             }
         };
@@ -155,6 +190,8 @@ impl Drop for Cublas {
     fn drop(&mut self) {
         // SAFETY: the handle is ours, and is not used again.
         let destroy = || unsafe { (self.api.destroy)(self.handle) };
+        // That call waits for the whole device.
+        let _no_capture = self.stream.device.exclude_captures();
         self.stream.release(|_| self.api.check("cublasDestroy", destroy()));
     }
 }

@@ -3,12 +3,13 @@
 use std::borrow::Cow;
 
 use aotload_kernels::{
-    self as kernels, Heads, PAGE_TOKENS, PackedMatrix, Packing, PagedAttention, PagedCache, Rows,
+    self as kernels, Heads, PackedMatrix, Packing, PagedAttention, PagedCache, Rows,
 };
 use aotload_tensor::{DType, Dims, Error, Tensor, row_major};
 use bytemuck::{Pod, cast_slice_mut, pod_collect_to_vec, try_cast_slice};
 
 use super::{Context, float_of, kernel_error, mismatch};
+use crate::Paging;
 
 /// `input × weightsᵀ + bias`
 pub fn linear(
@@ -58,22 +59,6 @@ pub fn embedding(
     })
 }
 
-/// The arguments of [`attention`] beside the queries, keys and values.
-pub struct Paging<'a> {
-    pub sinks: Option<&'a Tensor>,
-    pub positions: &'a Tensor,
-    pub sequences: &'a Tensor,
-    pub page_table: &'a Tensor,
-    pub cache: &'a Tensor,
-    /// The elements of a token that earlier layers take.
-    pub offset: usize,
-    pub scale: f64,
-    /// 0 is none.
-    pub window: usize,
-    /// 0 is none.
-    pub soft_cap: f64,
-}
-
 /// Stores the keys and the values in the cache, and attends within each token's sequence.
 ///
 /// # Safety
@@ -84,21 +69,8 @@ pub unsafe fn attention(
     paging: &Paging,
 ) -> Result<Tensor, Error> {
     let &Paging { sinks, positions, sequences, page_table, cache, .. } = paging;
-    let read = [queries, keys, values, positions, sequences, page_table];
-    let wrong = || mismatch(&[&read[..], &[cache]].concat());
-    let (&[_, table_width], &[_, PAGE_TOKENS, token_elements], Some(float)) =
-        (page_table.sizes(), cache.sizes(), float_of(cache.dtype()))
-    else {
-        return Err(wrong());
-    };
-    if !cache.has_strides(&row_major(cache.sizes())?) {
-        return Err(wrong());
-    }
-    for tensor in read.into_iter().chain(sinks) {
-        if tensor.overlaps(cache)? {
-            return Err(Error::Invalid("the KV cache shares memory with another input".into()));
-        }
-    }
+    let (table_width, token_elements) = paging.check([queries, keys, values])?;
+    let float = float_of(cache.dtype()).ok_or_else(|| mismatch(&[cache]))?;
     let [queries, keys, values] = [queries, keys, values].map(|it| Floats::of(cx, it, 3));
     let (queries, keys, values) = (queries?, keys?, values?);
     let sinks = sinks.map(|sinks| elements(cx, sinks, DType::F32)).transpose()?;

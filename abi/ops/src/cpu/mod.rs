@@ -18,9 +18,9 @@ pub mod scatter;
 mod wide;
 
 use aotload_kernels::{self as kernels, Batch, BatchMut, Cpu, Float, Isa, Layout, ThreadPool};
-use aotload_tensor::{
-    Account, DType, Dims, Error, Tensor, offsets, row_major, strides_in_order, wrap,
-};
+use aotload_tensor::{Account, DType, Dims, Error, Tensor, offsets, wrap};
+
+use crate::shapes::{self, channels_last, image_strides, looks_channels_last, mismatch};
 
 /// What an operator may use.
 #[derive(Clone, Copy)]
@@ -86,15 +86,8 @@ fn target(tensor: &mut Tensor) -> Result<BatchMut<'_>, Error> {
     BatchMut::new(tensor.bytes_mut()?, layout).map_err(kernel_error)
 }
 
-/// A row-major view of the same values with other sizes, or a copy if they do not lie so.
 fn reshape(cx: Context, tensor: &Tensor, sizes: &[usize]) -> Result<Tensor, Error> {
-    let packed = tensor.with_strides(&row_major(tensor.sizes())?, cx.account)?;
-    packed.reinterpret(sizes.into(), row_major(sizes)?, 0)
-}
-
-fn mismatch(tensors: &[&Tensor]) -> Error {
-    let shapes = Vec::from_iter(tensors.iter().map(|tensor| tensor.sizes()));
-    Error::Invalid(format!("the shapes {shapes:?} do not fit together"))
+    shapes::reshape(tensor, sizes, cx.account)
 }
 
 /// The lines of a tensor along one dimension. A tensor with no dimension is one line.
@@ -121,25 +114,6 @@ impl Lines {
     }
 }
 
-/// The dimensions of `[batch, channel, ...]` with the channels moved innermost.
-fn channels_last(rank: usize) -> impl DoubleEndedIterator<Item = usize> {
-    (0..rank).filter(|&dimension| dimension != 1).chain([1])
-}
-
-/// Whether torch takes these strides for channels-last ones, where sizes of 1 leave it a choice.
-fn looks_channels_last(sizes: &[usize], strides: &[usize]) -> bool {
-    if !matches!(sizes.len(), 4 | 5) || strides[1] == 0 || sizes.contains(&0) {
-        return false;
-    }
-    let mut least = 0;
-    channels_last(sizes.len()).rev().all(|dimension| {
-        let is_ambiguous = dimension == 0 && least == strides[1];
-        let is_outside = strides[dimension] >= least;
-        least = strides[dimension].saturating_mul(sizes[dimension]);
-        is_outside && !is_ambiguous
-    })
-}
-
 /// Its elements are whatever was there.
 fn new_image(
     cx: Context,
@@ -147,10 +121,7 @@ fn new_image(
     sizes: Dims,
     is_channels_last: bool,
 ) -> Result<Tensor, Error> {
-    let strides = match is_channels_last {
-        true => strides_in_order(&sizes, channels_last(sizes.len()))?,
-        false => row_major(&sizes)?,
-    };
+    let strides = image_strides(&sizes, is_channels_last)?;
     Tensor::allocate_in(None, dtype, sizes, strides, cx.account)
 }
 

@@ -2,17 +2,18 @@
 
 use std::ffi::c_int;
 
-use aotload_cuda::{Gemm, Gpu, Matrix, Precision};
-use aotload_tensor::{Account, DType, Dims, Error, Tensor, row_major};
+use aotload_cuda::{Gemm, Matrix, Precision};
+use aotload_tensor::{Account, DType, Dims, Error, Number, Tensor, row_major};
 
-/// `output = alpha * left × right + beta * addend`, for matrices or batches of them. It writes
-/// over an input only in its last copy, so it can be repeated after a failure.
+use super::Context;
+
+/// `output = alpha * left × right + beta * addend`, for matrices or batches of them. The output may
+/// be `float32` where the operands have 16 bits. It writes over an input only in its last copy.
 ///
 /// # Safety
-/// The GPU's context must be current, and no other stream may use the elements of `output`.
+/// No other stream may use the elements of `output`.
 pub unsafe fn matmul(
-    gpu: &Gpu,
-    account: &Account,
+    cx @ Context { gpu, account, .. }: Context,
     output: &Tensor,
     [left, right]: [&Tensor; 2],
     alpha: f64,
@@ -27,35 +28,24 @@ pub unsafe fn matmul(
     // As in torch, a term that counts for nothing is not read, so its NaNs do not spread.
     let addend = addend.filter(|(beta, _)| *beta != 0.0);
     let term = addend.map(|(_, term)| term.expand(output.sizes())).transpose()?;
-    if [left, right].into_iter().chain(&term).any(|input| input.dtype() != output.dtype()) {
+    let widens = output.dtype() == DType::F32 && matches!(left.dtype(), DType::Bf16 | DType::F16);
+    if left.dtype() != right.dtype()
+        || (left.dtype() != output.dtype() && !widens)
+        || term.as_ref().is_some_and(|term| term.dtype() != output.dtype())
+    {
         return Err(Error::Unsupported("multiplying tensors of different types".into()));
     }
     if output.numel() == 0 {
         return Ok(());
     }
-    let allocate = |shape: [usize; 3]| {
-        Tensor::allocate_in(
-            Some(&gpu.pool),
-            output.dtype(),
-            shape[..].into(),
-            row_major(&shape)?,
-            account,
-        )
-    };
     if inner == 0 {
-        let (left, right) = (allocate([count, rows, 1])?, allocate([count, 1, cols])?);
-        let stream = gpu.stream();
-        // SAFETY: the tensors are new and have those lengths, and the caller vouches for the rest.
+        let [left, right] =
+            [[count, rows, 1], [count, 1, cols]].map(|it| cx.allocate(left.dtype(), &it));
+        let (left, right) = (left?, right?);
+        // SAFETY: the tensors are new, and the caller vouches for the rest.
         unsafe {
-            for it in [&left, &right] {
-                stream.driver().cuMemsetD8Async(
-                    it.device_address()?,
-                    0,
-                    it.storage().size(),
-                    stream.handle(),
-                )?;
-            }
-            return matmul(gpu, account, output, [&left, &right], alpha, addend);
+            [&left, &right].iter().try_for_each(|it| it.fill(Number::Int(0), account))?;
+            return matmul(cx, output, [&left, &right], alpha, addend);
         }
     }
 
@@ -63,7 +53,8 @@ pub unsafe fn matmul(
     for input in [left, right].into_iter().chain(&term) {
         in_place &= !output.overlaps(input)?;
     }
-    let result = if in_place { output.clone() } else { allocate(shape(output))? };
+    let result =
+        if in_place { output.clone() } else { cx.allocate(output.dtype(), output.sizes())? };
     if let Some(term) = &term {
         // SAFETY: the result is new, or else the caller vouches for it.
         unsafe { result.copy_from(term, account) }?;
@@ -71,10 +62,25 @@ pub unsafe fn matmul(
     // cuBLAS is column-major, so it computes the transpose: rightᵀ × leftᵀ.
     let [(first, _first), (second, _second), (sum, _)] =
         [operand(right, account)?, operand(left, account)?, operand(&result, account)?];
-    let (precision, beta) = (precision(output.dtype())?, addend.map_or(0.0, |(beta, _)| beta));
+    let (precision, sum_precision) = (precision(left.dtype())?, precision(output.dtype())?);
+    let beta = addend.map_or(0.0, |(beta, _)| beta);
     let [count, m, n, k] = [narrow(count)?, narrow(cols)?, narrow(rows)?, narrow(inner)?];
     // SAFETY: each matrix is a checked view of a live tensor, and the sum overlaps no other.
-    unsafe { gpu.gemm(&Gemm { precision, count, m, n, k, alpha, beta, first, second, sum }) }?;
+    unsafe {
+        gpu.gemm(&Gemm {
+            precision,
+            sum_precision,
+            count,
+            m,
+            n,
+            k,
+            alpha,
+            beta,
+            first,
+            second,
+            sum,
+        })
+    }?;
     // SAFETY: the caller's promise.
     if in_place { Ok(()) } else { unsafe { output.copy_from(&result, account) } }
 }

@@ -1,6 +1,7 @@
 //! The table of host functions. A line gives the C entry point and binds its name. The operators
-//! have a table of their own.
+//! have tables of their own.
 
+pub(crate) mod cuda_operators;
 mod operators;
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
@@ -9,7 +10,7 @@ use aotload_cuda::{Code, Driver};
 use aotload_ops::views;
 use aotload_tensor::{DEVICE_CPU, DEVICE_CUDA};
 use cudarc::driver::sys::{
-    CUdevice, CUevent, CUevent_flags, CUfunction, CUlaunchConfig, CUmodule, CUstream,
+    CUdevice, CUevent, CUevent_flags, CUfunction, CUlaunchConfig, CUmodule, CUstream, CUtensorMap,
 };
 use half::{bf16, f16};
 use num_complex::{Complex32, c32};
@@ -168,6 +169,17 @@ host_functions! {
         });
         // SAFETY: the artifact's own call.
         cudaEventDestroy(event: CUevent) = unsafe { cuda::destroy_event(event) };
+        cudaEventRecord(event: CUevent, stream: CUstream) =
+            // SAFETY: the artifact's own call.
+            cuda::unless_capturing(|driver| unsafe { driver.cuEventRecord(event, stream) });
+        cudaEventQuery(event: CUevent) =
+            // SAFETY: the artifact's own call.
+            cuda::unless_capturing(|driver| unsafe { driver.cuEventQuery(event) });
+        cudaEventSynchronize(event: CUevent) =
+            // SAFETY: the artifact's own call.
+            cuda::unless_capturing(|driver| unsafe { driver.cuEventSynchronize(event) });
+        // SAFETY: the artifact's own call.
+        cudaStreamSynchronize(stream: CUstream) = unsafe { cuda::wait_for(stream) };
         cuGetErrorString(code: Code, out: Out<*const c_char>) = out.set(cuda::error_text(code));
         cuModuleLoad(out: Out<CUmodule>, path: Text) = cuda::module_at_path(out, path);
         cuModuleLoadData(out: Out<CUmodule>, image: *const c_void) =
@@ -177,10 +189,6 @@ host_functions! {
 
     passed to the driver {
         cudaEventCreateWithFlags(event: *mut CUevent, flags: c_uint) = cuEventCreate;
-        cudaEventRecord(event: CUevent, stream: CUstream) = cuEventRecord;
-        cudaEventQuery(event: CUevent) = cuEventQuery;
-        cudaEventSynchronize(event: CUevent) = cuEventSynchronize;
-        cudaStreamSynchronize(stream: CUstream) = cuStreamSynchronize;
         cuCtxGetDevice(device: *mut CUdevice) = cuCtxGetDevice;
         cuDeviceGetAttribute(value: *mut c_int, which: c_uint, device: CUdevice) =
             cuDeviceGetAttribute;
@@ -198,6 +206,11 @@ host_functions! {
             config: *const CUlaunchConfig, function: CUfunction,
             arguments: *mut *mut c_void, extra: *mut *mut c_void
         ) = cuLaunchKernelEx;
+        cuTensorMapEncodeTiled(
+            map: *mut CUtensorMap, kind: c_uint, rank: u32, start: *mut c_void, sizes: *const u64,
+            strides: *const u64, box_sizes: *const u32, steps: *const u32, interleave: c_uint,
+            swizzle: c_uint, promotion: c_uint, fill: c_uint
+        ) = cuTensorMapEncodeTiled;
     }
 
     returning a code {

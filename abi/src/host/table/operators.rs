@@ -1,7 +1,9 @@
-//! The host functions that compute or allocate. A line gives the C entry point and binds its name.
+//! The host functions that compute on the CPU or allocate. A line gives the C entry point and
+//! binds its name.
 
-use aotload_ops::cpu::convolution::{Geometry, convolution};
-use aotload_ops::cpu::decoder::{self, Paging};
+use aotload_ops::Paging;
+use aotload_ops::cpu::convolution::convolution;
+use aotload_ops::cpu::decoder;
 use aotload_ops::cpu::embedding_bag::{self, Bags};
 use aotload_ops::cpu::fft::{self, Transform};
 use aotload_ops::cpu::lstm::{Layer, lstm};
@@ -18,9 +20,9 @@ use aotload_tensor::Number::{self, Complex, Float, Int};
 use num_complex::{Complex32, Complex64, c64};
 
 use crate::host::arguments::{
-    DimsPointer, List, NewTensor, OptionalTensor, Text, non_negative, set_all,
+    DimsPointer, List, NewTensor, OptionalTensor, Text, geometry, non_negative, set_all,
 };
-use crate::host::{cuda, failure, on_callers_thread, sized, tensors, with_context};
+use crate::host::{failure, on_callers_thread, sized, tensors, with_context};
 use crate::{DType, Error, Tensor, TensorError};
 
 /// An optional one of torch's codes, such as a type's.
@@ -53,7 +55,7 @@ macro_rules! operators {
                     }
                     entry as *const ()
                 })*
-                _ => return None,
+                _ => return super::cuda_operators::find(symbol),
             })
         }
     };
@@ -94,14 +96,10 @@ operators! {
             stride: DimsPointer, stride_len: i64, padding: DimsPointer, padding_len: i64,
             dilation: DimsPointer, dilation_len: i64, transposed: i32,
             output_padding: DimsPointer, output_padding_len: i64, groups: i64, out: NewTensor
-        ) = out.set(convolution(cx, image, weights, bias.copied().flatten(), &Geometry {
-            stride: stride.read(stride_len)?,
-            padding: padding.read(padding_len)?,
-            dilation: dilation.read(dilation_len)?,
-            transposed: transposed != 0,
-            output_padding: output_padding.read(output_padding_len)?,
-            groups: non_negative(groups)?,
-        })?);
+        ) = out.set(convolution(cx, image, weights, bias.copied().flatten(), &geometry(
+            [(stride, stride_len), (padding, padding_len), (dilation, dilation_len)],
+            (transposed, output_padding, output_padding_len), groups
+        )?)?);
         aoti_torch_cpu__adaptive_avg_pool2d(
             image: &Tensor, sizes: DimsPointer, len: i64, out: NewTensor
         ) = out.set(pooling::adaptive_average(cx, image, &sizes.read(len)?)?);
@@ -344,12 +342,6 @@ operators! {
         aoti_torch_cpu_addmm_out | aoti_torch_cpu_baddbmm_out(
             out: &Tensor, addend: &Tensor, left: &Tensor, right: &Tensor, beta: f64, alpha: f64
         ) = matmul::matmul(cx, out, left, right, alpha, Some((beta, addend)));
-        aoti_torch_cuda_mm_out | aoti_torch_cuda_bmm_out(
-            out: &Tensor, left: &Tensor, right: &Tensor
-        ) = cuda::matmul(cx.account, out, [left, right], 1.0, None);
-        aoti_torch_cuda_addmm_out | aoti_torch_cuda_baddbmm_out(
-            out: &Tensor, addend: &Tensor, left: &Tensor, right: &Tensor, beta: f64, alpha: f64
-        ) = cuda::matmul(cx.account, out, [left, right], alpha, Some((beta, addend)));
         aoti_torch_index_put_out(
             out: &Tensor, x: &Tensor, indices: List<Option<&Tensor>>, len: u32, values: &Tensor,
             accumulate: bool
@@ -371,16 +363,10 @@ operators! {
         aoti_torch_cpu_scatter_src_out | aoti_torch_scatter_out(
             out: &Tensor, x: &Tensor, dimension: i64, index: &Tensor, source: &Tensor
         ) = scatter::scatter_reduce(cx, out, x, dimension, (index, source), "replace", true);
-        aoti_torch_cpu_fill__Scalar(out: &Tensor, value: f64) = {
-            let value = Tensor::zeros(out.dtype(), &[], cx.account)?.filled([Float(value)])?;
-            out.copy_from(&value.expand(out.sizes())?, cx.account)
-        };
-        aoti_torch_zero_(out: &Tensor) =
-            out.copy_from(&Tensor::zeros(out.dtype(), &[], cx.account)?.expand(out.sizes())?, cx.account);
-        aoti_torch_copy_(target: &Tensor, source: &Tensor) = {
-            let source = source.to_dtype(target.dtype(), cx.account)?.expand(target.sizes())?;
-            target.copy_from(&source, cx.account)
-        };
+        aoti_torch_cpu_fill__Scalar | aoti_torch_cuda_fill__Scalar(out: &Tensor, value: f64) =
+            out.fill(Float(value), cx.account);
+        aoti_torch_zero_(out: &Tensor) = out.fill(Int(0), cx.account);
+        aoti_torch_copy_(target: &Tensor, source: &Tensor) = target.assign(source, cx.account);
     }
 }
 

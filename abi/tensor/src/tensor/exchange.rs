@@ -5,10 +5,7 @@ use std::sync::Arc;
 
 use aotload_cuda::MemoryPool;
 
-use crate::{DType, Error, Storage, Tensor, extent};
-
-/// What Inductor's GPU kernels are compiled to count on.
-const GPU_KERNEL_ALIGNMENT: usize = 16;
+use crate::{DType, Error, GPU_KERNEL_ALIGNMENT, Storage, Tensor, extent};
 
 impl Tensor {
     /// A view of another library's memory: on the device of `pool`, or else on the host.

@@ -2,9 +2,23 @@
 
 use std::sync::Arc;
 
+use aotload_cuda::kernels::Float;
 use aotload_cuda::{Axis, MemoryPool};
 
-use crate::{Account, Error, Tensor, row_major};
+use crate::{Account, DType, Error, Number, Tensor, row_major};
+
+impl DType {
+    /// The GPU kernels' name for it, if they compute in it.
+    #[doc(hidden)]
+    pub fn gpu_float(self) -> Option<Float> {
+        match self {
+            Self::F32 => Some(Float::F32),
+            Self::F16 => Some(Float::F16),
+            Self::Bf16 => Some(Float::Bf16),
+            _ => None,
+        }
+    }
+}
 
 impl Tensor {
     /// The first element, once the whole view is known to lie in its storage on a device.
@@ -57,19 +71,71 @@ impl Tensor {
             // SAFETY: the caller's promise, and there are no gaps.
             return unsafe { self.upload(source, account) };
         }
-        let source = source.to_device(pool, account)?;
+        let source = self.apart_from(source.to_device(pool, account)?, account)?;
         let (to, from, size) =
             (self.device_address()?, source.device_address()?, self.dtype.size());
         if self.numel() == 0 {
             return Ok(());
         }
-        let axes = (0..self.sizes.len()).map(|at| Axis {
-            count: self.sizes[at],
-            target_step: self.strides[at].wrapping_mul(size),
-            source_step: source.strides[at].wrapping_mul(size),
-        });
         // SAFETY: both views lie in their storage.
-        Ok(unsafe { pool.stream.copy(to, from, size, axes) }?)
+        Ok(unsafe { pool.stream.copy(to, from, size, self.axes(Some(&source))) }?)
+    }
+
+    /// Like [`Tensor::copy_from`], from any type and any shape that broadcasts to this one.
+    ///
+    /// # Safety
+    /// As for [`Tensor::copy_from`].
+    pub unsafe fn assign(&self, source: &Self, account: &Account) -> Result<(), Error> {
+        let floats = self.dtype.gpu_float().zip(source.dtype.gpu_float()).filter(|it| it.0 != it.1);
+        let pool = self.storage.pool().filter(|pool| source.is_on_device_of(pool));
+        let (Some(pool), Some((own, other))) = (pool, floats) else {
+            let source = source.to_dtype(self.dtype, account)?.expand(&self.sizes)?;
+            // SAFETY: the caller's promise.
+            return unsafe { self.copy_from(&source, account) };
+        };
+        let source =
+            self.apart_from(source.to_device(pool, account)?, account)?.expand(&self.sizes)?;
+        let (to, from) = ((self.device_address()?, own), (source.device_address()?, other));
+        // SAFETY: both views lie in their storage.
+        Ok(unsafe { pool.stream.convert(to, from, self.axes(Some(&source))) }?)
+    }
+
+    /// Gives every element this value, on any device.
+    ///
+    /// # Safety
+    /// As for [`Tensor::copy_from`].
+    pub unsafe fn fill(&self, value: Number, account: &Account) -> Result<(), Error> {
+        let mut element = Self::zeros(self.dtype, &[], Account::NONE)?;
+        // Zero has no bit set in any type, even in those that we cannot convert to.
+        if !matches!(value, Number::Int(0)) {
+            element = element.filled([value])?;
+        }
+        // SAFETY: the view lies in its storage, and the caller vouches for the rest.
+        unsafe {
+            match self.storage.pool() {
+                Some(pool) => Ok(pool.stream.fill(
+                    self.device_address()?,
+                    element.bytes()?,
+                    self.axes(None),
+                )?),
+                None => self.copy_from(&element.expand(&self.sizes)?, account),
+            }
+        }
+    }
+
+    /// `source`, or a copy if writing this tensor could change it.
+    fn apart_from(&self, source: Self, account: &Account) -> Result<Self, Error> {
+        if self.overlaps(&source)? { source.copy_dense(account) } else { Ok(source) }
+    }
+
+    /// Of a copy from `source`, which has the same shape, or else of a fill.
+    fn axes(&self, source: Option<&Self>) -> impl Iterator<Item = Axis> {
+        let step = |tensor: &Self, at: usize| tensor.strides[at].wrapping_mul(tensor.dtype.size());
+        (0..self.sizes.len()).map(move |at| Axis {
+            count: self.sizes[at],
+            target_step: step(self, at),
+            source_step: source.map_or(0, |it| step(it, at)),
+        })
     }
 
     /// One copy from the host, which also overwrites the gaps between elements.

@@ -6,7 +6,7 @@ mod scheduler;
 use std::collections::VecDeque;
 use std::time::Instant;
 
-use aotload::{DType, Tensor};
+use aotload::{DType, Device, Tensor};
 pub(crate) use pages::PAGE_TOKENS;
 use scheduler::{Running, Scheduler};
 
@@ -14,9 +14,11 @@ use crate::language_model::LanguageModel;
 use crate::sequence::{Outbox, Sequence};
 use crate::{EngineOptions, Error, Result};
 
+const LEAST_GPU_TABLE_WIDTH: usize = 32;
+
 pub(crate) struct Paged {
     scheduler: Scheduler,
-    /// Linux supplies its memory as it is written.
+    /// On the model's device.
     cache: Tensor,
     chunk: usize,
 }
@@ -32,18 +34,21 @@ impl Paged {
             _ => None,
         })?;
         let page_bytes = (elements as u64).saturating_mul(size * PAGE_TOKENS as u64);
+        // A GPU gives the memory at once, where Linux supplies it as it is written.
+        let affordable = match model.model.spare_device_bytes()? {
+            Some(spare) => spare / 2,
+            None => aotload::available_host_memory().map_or(u64::MAX, |it| it / 4),
+        };
         let usual = || {
             let enough = model.context.div_ceil(PAGE_TOKENS).saturating_mul(options.parallel);
-            let affordable =
-                aotload::available_host_memory().map_or(u64::MAX, |it| it / 4 / page_bytes);
-            affordable.clamp(1, enough as u64)
+            (affordable / page_bytes).clamp(1, enough as u64)
         };
         let pages = options.kv_memory.map_or_else(usual, |bytes| bytes / page_bytes);
         if pages == 0 {
             return Err(Error::CacheTooSmall { model: model.shown_path(), page_bytes });
         }
         let pages = pages.min(i32::MAX as u64) as usize;
-        let cache = Tensor::zeros(dtype, &[pages, PAGE_TOKENS, elements])?;
+        let cache = model.model.allocate(dtype, &[pages, PAGE_TOKENS, elements])?;
         Ok(Self {
             scheduler: Scheduler::new(pages, options.parallel),
             cache,
@@ -105,7 +110,11 @@ impl Paged {
     /// The logits that the planned tokens' sequences need, and the length of a row.
     fn call(&self, model: &mut LanguageModel) -> Result<(Vec<f32>, usize)> {
         let running = &self.scheduler.running;
-        let width = running.iter().map(|it| it.table.len()).max().unwrap_or(1);
+        let mut width = running.iter().map(|it| it.table.len()).max().unwrap_or(1);
+        if self.cache.device() != Device::Cpu {
+            // A CUDA graph is for one shape, so the table keeps its width for many steps.
+            width = width.next_power_of_two().max(LEAST_GPU_TABLE_WIDTH);
+        }
         let [mut tokens, mut positions, mut rows, mut sequences, mut table] =
             [const { Vec::new() }; 5];
         for (number, each @ Running { sequence, .. }) in running.iter().enumerate() {

@@ -102,6 +102,7 @@ export! {
     };
 
     cuCtxSynchronize() = completing_call |state| {
+        state.forbid_in_any_capture()?;
         let device = state.current()?;
         let own = state.streams.iter().filter(|(_, stream)| stream.device == device);
         Vec::from_iter(own.map(|(&key, _)| key)).into_iter().try_for_each(|it| state.synchronize(it))

@@ -43,10 +43,13 @@ export! {
         // SAFETY: the caller's memory, which it keeps while it is pinned.
         let bytes = move || unsafe { slice::from_raw_parts(ptr::with_exposed_provenance(from), len) };
         let staged = (!state.is_pinned(from, len)?).then(|| bytes().to_vec());
+        if staged.is_some() {
+            state.forbid_in_capture(stream, CAPTURE_UNSUPPORTED, "a capture copies pageable memory")?;
+        }
         state.report.uploaded_bytes += len;
         let copy = move |state: &mut State| {
-            if let Some(staged) = staged {
-                state.memory.write(to, &staged);
+            if let Some(staged) = &staged {
+                state.memory.write(to, staged);
                 return Ok(());
             }
             state.require_still_pinned(from, len)?;
@@ -66,6 +69,9 @@ export! {
     /// Into pageable memory it returns only when it is done.
     cuMemcpyDtoHAsync_v2(to: usize, from: usize, len: usize, stream: Handle) = call |state| {
         let (source, is_pinned) = (state.device_range(from, len)?, state.is_pinned(to, len)?);
+        if !is_pinned {
+            state.forbid_in_capture(stream, CAPTURE_UNSUPPORTED, "a capture copies pageable memory")?;
+        }
         state.report.downloaded_bytes += len;
         let end = state.enqueue(stream, vec![source], move |state| {
             if is_pinned {
@@ -140,7 +146,7 @@ impl State {
         }
         let copy = move |state: &mut State| {
             let mut bytes = vec![0; len];
-            for (to, from) in rows {
+            for &(to, from) in &rows {
                 state.memory.read(from, &mut bytes);
                 state.memory.write(to, &bytes);
             }

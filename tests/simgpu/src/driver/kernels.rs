@@ -34,8 +34,11 @@ export! {
         if !cubin.runs_on(state.settings.architecture) {
             return Err(NO_BINARY_FOR_GPU);
         }
+        if cubin.is_ptx && !state.settings.has_compiler {
+            return Err(JIT_COMPILER_NOT_FOUND);
+        }
         state.charge(device, cubin.len)?;
-        let (handle, value) = (state.new_handle(), Module { kernels: cubin.kernels, bytes: cubin.len, launched: HashSet::new() });
+        let (handle, value) = (state.new_handle(), Module { kernels: cubin.kernels, bytes: cubin.len, launched: HashSet::new(), is_own: cubin.is_ptx });
         state.modules.insert(handle, Owned { device, value });
         module.set(handle)
     };
@@ -110,7 +113,8 @@ impl State {
             && config.shared_bytes <= most_shared_bytes
             && extra == 0;
         self.require(is_valid, INVALID_VALUE, "the grid, block or shared memory is out of range")?;
-        let is_allowed = self.settings.kernels != Kernels::Refused;
+        let is_own = self.modules[&module].value.is_own;
+        let is_allowed = is_own || self.settings.kernels != Kernels::Refused;
         self.require(is_allowed, NOT_SUPPORTED, "kernels need --kernels FILE or --kernels skip")?;
 
         if !self.modules[&module].value.launched.contains(&name) {
@@ -122,18 +126,18 @@ impl State {
         }
 
         let read = |(index, &size): (usize, &usize)| {
-            let mut bits = 0u64;
-            // SAFETY: the caller's promise. The cubin gives the count and the sizes.
-            unsafe { ptr::copy(*arguments.add(index), (&raw mut bits).cast(), size.min(8)) };
-            bits
+            let mut words = vec![0u64; size.div_ceil(8)];
+            // SAFETY: the caller's promise. The module gives the count and the sizes.
+            unsafe { ptr::copy(*arguments.add(index), words.as_mut_ptr().cast(), size) };
+            words
         };
         let sizes = &self.modules[&module].value.kernels[&name].parameters;
-        let arguments: Vec<u64> = sizes.iter().enumerate().map(read).collect();
+        let arguments: Vec<u64> = sizes.iter().enumerate().flat_map(read).collect();
         let pointers = arguments.iter().map(|&bits| bits as usize);
         let pointers: Vec<usize> = pointers.filter(|&bits| is_address(bits)).collect();
         let uses = pointers.iter().map(|&pointer| pointer..pointer).collect();
         let memory_start = self.memory.addresses.start;
-        let launch = Launch { name, grid: config.grid, arguments, memory_start };
+        let launch = Launch { name, grid: config.grid, threads, arguments, memory_start };
         let run = move |state: &mut Self| {
             let is_loaded = state.modules.contains_key(&module);
             state.require(
@@ -141,25 +145,30 @@ impl State {
                 LAUNCH_FAILED,
                 "a module was unloaded with a kernel queued",
             )?;
-            // Triton compiles for that, and a GPU's vector loads fault without it.
-            let are_aligned = pointers.iter().all(|pointer| pointer % 16 == 0);
+            // Triton compiles for that. Each access of aotload's own kernels is checked as it is made.
+            let are_aligned = is_own || pointers.iter().all(|pointer| pointer % 16 == 0);
             state.require(are_aligned, MISALIGNED_ADDRESS, "a kernel's pointer is misaligned")?;
-            state.run_kernel(&launch)
+            state.run_kernel(&launch, is_own)
         };
         self.enqueue(config.stream, uses, run).map(drop)
     }
 
-    fn run_kernel(&mut self, launch: &Launch) -> Outcome {
+    fn run_kernel(&mut self, launch: &Launch, is_own: bool) -> Outcome {
         self.report.kernels += 1;
         if self.settings.assert_at == Some(self.report.kernels) {
             return Err(self.settings.fault.unwrap_or(ASSERT));
         }
-        let Kernels::Interpreted(kernels) = &self.settings.kernels else { return Ok(()) };
-        let interpreter = match &mut self.interpreter {
-            Some(interpreter) => Ok(interpreter),
-            empty => Interpreter::start(kernels, &self.memory.path()).map(|it| empty.insert(it)),
+        let (slot, memory) = (&mut self.interpreters[usize::from(is_own)], &self.memory);
+        let start = match (&self.settings.kernels, is_own) {
+            (Kernels::Skipped, true) if launch.name != "copy" => return Ok(()),
+            (_, true) => slot.take().map_or_else(|| Interpreter::of_fibers(&memory.path()), Ok),
+            (Kernels::Interpreted(kernels), _) => {
+                slot.take().map_or_else(|| Interpreter::of_triton(kernels, &memory.path()), Ok)
+            }
+            _ => return Ok(()),
         };
-        match interpreter.and_then(|interpreter| interpreter.run(launch)) {
+        let line = if is_own { launch.for_fibers(memory) } else { launch.for_triton() };
+        match start.and_then(|interpreter| slot.insert(interpreter).run(line)) {
             Ok(None) => Ok(()),
             Ok(Some(message)) => {
                 eprintln!("simgpu: {} failed a device assert: {message}", launch.name);

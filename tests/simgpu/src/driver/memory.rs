@@ -25,6 +25,7 @@ export! {
     /// their outputs are never written, so it is then an ordinary number.
     cuMemAlloc_v2(start: Out<usize>, len: usize) = call |state| {
         let device = state.current()?;
+        state.forbid_unless_relaxed()?;
         state.require(len > 0, INVALID_VALUE, "the size is 0")?;
         state.charge(device, footprint(len))?;
         let filling = if state.settings.kernels == Kernels::Skipped { 0x11 } else { 0xff };
@@ -37,6 +38,7 @@ export! {
     /// It waits for nothing, so work that is still queued on the memory faults.
     cuMemFree_v2(start: usize) = completing_call |state| {
         let device = state.current()?;
+        state.forbid_unless_relaxed()?;
         let is_own = state.memory.allocations.get(&start).is_some_and(|it| it.device == device);
         state.require(is_own, INVALID_VALUE, "that is no allocation of the current context")?;
         let len = state.memory.free(start).map_or(0, |freed| freed.value);
@@ -90,6 +92,7 @@ impl State {
     /// No other thread may be using the range.
     unsafe fn pin(&mut self, start: usize, len: usize, flags: u32) -> Outcome {
         let (device, range) = (self.current()?, start..start + len);
+        self.forbid_unless_relaxed()?;
         let is_host = start != 0 && len > 0 && !overlap(&range, &self.memory.addresses);
         self.require(is_host && flags < 16, INVALID_VALUE, "that is no range of host memory")?;
         let is_new = self.pinned.iter().all(|(&at, it)| !overlap(&range, &(at..at + it.value)));
@@ -109,6 +112,7 @@ impl State {
 
     fn unpin(&mut self, start: usize) -> Outcome {
         self.current()?;
+        self.forbid_unless_relaxed()?;
         self.memory.close_window(start);
         let was_pinned = self.pinned.remove(&start).is_some();
         self.require(was_pinned, NOT_REGISTERED, "no pinned range starts there")

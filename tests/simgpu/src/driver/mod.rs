@@ -2,10 +2,12 @@
 
 mod contexts;
 mod copies;
+mod graphs;
 mod kernels;
 mod memory;
 mod runtime;
 mod streams;
+mod tensor_maps;
 
 use std::ffi::{CStr, c_char};
 use std::mem::MaybeUninit;
@@ -25,7 +27,7 @@ impl<T> Out<'_, T> {
     }
 }
 
-/// Exports functions whose bodies go through `call` or `completing_call`.
+/// Exports functions whose bodies go through one of the doors of `state`.
 macro_rules! export {
     ($($(#[$doc:meta])* $name:ident($($arg:ident: $type:ty),* $(,)?) = $door:ident $body:expr;)*) => {$(
         $(#[$doc])*
@@ -49,6 +51,9 @@ extern "C" fn cuGetErrorString(code: Code, text: Out<*const c_char>) -> Code {
         INVALID_IMAGE => c"device kernel image is invalid",
         INVALID_CONTEXT => c"invalid device context",
         NO_BINARY_FOR_GPU => c"no kernel image is available for execution on the device",
+        JIT_COMPILER_NOT_FOUND => c"PTX JIT compiler library not found",
+        ILLEGAL_STATE => c"the operation cannot be performed in the present state",
+        CAPTURE_UNSUPPORTED..=CAPTURE_WRONG_THREAD => c"a rule of stream capture was broken",
         INVALID_HANDLE => c"invalid resource handle",
         NOT_FOUND => c"named symbol not found",
         NOT_READY => c"device not ready",

@@ -1,6 +1,7 @@
 //! Streams and events.
 
 use super::{Out, export};
+use crate::capture::Recorded;
 use crate::queues::Stream;
 use crate::state::*;
 
@@ -22,10 +23,15 @@ export! {
         Ok(())
     };
 
-    cuStreamSynchronize(stream: Handle) = completing_call |state| state.synchronize(stream);
+    cuStreamSynchronize(stream: Handle) = completing_call |state| {
+        state.synchronize(stream).and_then(|()| state.forbid_unless_relaxed())
+    };
 
     cuStreamWaitEvent(stream: Handle, event: Handle, _flags: u32) = call |state| {
-        let mark = *state.own(|state| &mut state.events, event)?;
+        let mark = state.mark_of(event)?;
+        if mark.is_some() {
+            state.forbid_in_capture(stream, CAPTURE_ISOLATION, "a capture waits for work outside it")?;
+        }
         let wait = move |state: &mut State| mark.map_or(Ok(()), |mark| state.run_until(mark));
         state.enqueue(stream, Vec::new(), wait).map(drop)
     };
@@ -33,7 +39,7 @@ export! {
     cuEventCreate(event: Out<Handle>, flags: u32) = call |state| {
         let (device, handle) = (state.current()?, state.new_handle());
         state.require(flags < 8, INVALID_VALUE, "unknown flags")?;
-        state.events.insert(handle, Owned { device, value: None });
+        state.events.insert(handle, Owned { device, value: Recorded::Never });
         event.set(handle)
     };
 
@@ -45,13 +51,15 @@ export! {
 
     cuEventRecord(event: Handle, stream: Handle) = call |state| {
         let mark = state.enqueue(stream, Vec::new(), |_| Ok(()))?;
-        *state.own(|state| &mut state.events, event)? = Some(mark);
+        let recorded = if state.is_capturing(stream) { Recorded::Captured(stream) } else { Recorded::At(mark) };
+        *state.own(|state| &mut state.events, event)? = recorded;
         Ok(())
     };
 
     /// Each query lets one operation through, so that polling ends.
     cuEventQuery(event: Handle) = call |state| {
-        let mark = *state.own(|state| &mut state.events, event)?;
+        let mark = state.mark_of(event)?;
+        state.forbid_unless_relaxed()?;
         match mark {
             Some(mark) if !state.has_passed(mark) => state.step(mark).and(Err(NOT_READY)),
             _ => Ok(()),
@@ -59,7 +67,8 @@ export! {
     };
 
     cuEventSynchronize(event: Handle) = completing_call |state| {
-        let mark = *state.own(|state| &mut state.events, event)?;
+        let mark = state.mark_of(event)?;
+        state.forbid_unless_relaxed()?;
         mark.map_or(Ok(()), |mark| state.run_until(mark))
     };
 }

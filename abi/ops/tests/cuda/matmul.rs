@@ -1,8 +1,11 @@
-//! Matmuls and copies, on the simulated GPU.
+//! Matmuls through the simulated cuBLAS.
 
 use aotload_cuda::Gpu;
+use aotload_ops::cuda::{self, Context};
 use aotload_tensor::{Account, DType, Error, Tensor};
-use simgpu::harness::{inside, report};
+use simgpu::harness::report;
+
+use crate::on_gpu;
 
 fn matmul(
     gpu: &Gpu,
@@ -12,20 +15,8 @@ fn matmul(
     alpha: f64,
     addend: Option<(f64, &Tensor)>,
 ) -> Result<(), Error> {
-    // SAFETY: `on_gpu` makes the context current, and there is one stream.
-    unsafe { super::matmul(gpu, Account::NONE, output, [left, right], alpha, addend) }
-}
-
-fn on_gpu(options: &str, body: impl FnOnce(&Gpu)) {
-    inside(options, || {
-        let mut gpu = Gpu::open(1).unwrap();
-        gpu.start_cublas(&[]).unwrap();
-        let current = gpu.stream().enter().unwrap();
-        body(&gpu);
-        drop(current);
-        drop(gpu);
-        report().assert_clean();
-    });
+    // SAFETY: there is one stream.
+    unsafe { cuda::matmul(Context::new(gpu, Account::NONE), output, [left, right], alpha, addend) }
 }
 
 /// Small whole numbers, so that every product is exact.
@@ -99,13 +90,13 @@ fn a_matmul_may_overwrite_its_operands() {
 }
 
 #[test]
-fn a_linear_layer_copies_only_its_bias() {
+fn a_linear_layer_copies_only_its_bias_and_in_one_launch() {
     on_gpu("", |gpu| {
         let (output, weights) = (view(gpu, &[64, 9], &[9, 1]), view(gpu, &[7, 9], &[1, 7]));
         let (input, bias) = (view(gpu, &[64, 7], &[7, 1]), view(gpu, &[9], &[1]));
         matmul(gpu, &output, &input, &weights, 1.0, Some((1.0, &bias))).unwrap();
-        let calls = ["cuMemcpyDtoDAsync_v2", "cuMemcpy3DAsync_v2", "cublasGemmEx"];
-        assert_eq!(calls.map(|call| report().count(call)), [1 + 6, 0, 1]);
+        let calls = ["cuMemcpyDtoDAsync_v2", "cuLaunchKernel", "cublasGemmEx"];
+        assert_eq!(calls.map(|call| report().count(call)), [0, 1, 1]);
     });
 }
 
