@@ -1,8 +1,14 @@
 //! The commands that there are. Each one's arguments are in its own module.
 
+use std::error::Error;
+use std::ffi::OsString;
+use std::num::{IntErrorKind, ParseIntError};
+use std::process;
+
 use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
 
+use crate::logging::log;
 use crate::{bench, commands};
 
 const EXAMPLES: &str = "\
@@ -48,6 +54,15 @@ enum Command {
 }
 
 impl CommandLine {
+    /// Ends the process after printing help, or after wrong usage.
+    pub fn read(words: impl IntoIterator<Item = OsString>) -> Self {
+        Self::try_parse_from(words).unwrap_or_else(|error| {
+            let Some(message) = in_plain_words(&error) else { error.exit() };
+            log(message.trim_end());
+            process::exit(error.exit_code())
+        })
+    }
+
     pub fn run(&self) -> Result<()> {
         match &self.command {
             Command::Export(arguments) => commands::export::run(arguments),
@@ -68,9 +83,47 @@ impl CommandLine {
     }
 }
 
+/// clap refuses a number in Rust's notation, such as "0 is not in 1..=8".
+fn in_plain_words(error: &clap::Error) -> Option<String> {
+    let cause = error.source()?;
+    let text = cause.to_string();
+    let plain = match cause.downcast_ref().map(ParseIntError::kind) {
+        Some(IntErrorKind::PosOverflow) => "the number is too large".into(),
+        Some(IntErrorKind::NegOverflow) => "the number is too small".into(),
+        Some(_) => "expected a whole number".into(),
+        None => {
+            let (least, most) = text.split_once(" is not in ")?.1.split_once("..")?;
+            format!("expected a number from {least} to {}", most.trim_start_matches('='))
+        }
+    };
+    Some(error.to_string().replace(&format!(": {text}"), &format!(": {plain}")))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn no_flag_refuses_a_number_in_rusts_words() {
+        let mut reworded = Vec::new();
+        for command in CommandLine::command().get_subcommands() {
+            for flag in command.get_arguments().filter_map(|it| it.get_long()) {
+                for value in ["0", "-1", "1.5", "", "70000", "5000000000", &"9".repeat(30)] {
+                    let words = ["aotload", command.get_name(), &format!("--{flag}={value}")];
+                    let Err(error) = CommandLine::try_parse_from(words) else { continue };
+                    let plain = in_plain_words(&error);
+                    let message = plain.clone().unwrap_or(error.to_string());
+                    let first = message.lines().next().unwrap().replace("...", "");
+                    let jargon = ["..", "digit", "target type", "parse integer"];
+                    assert!(!jargon.iter().any(|it| first.contains(it)), "{message}");
+                    reworded.extend(plain.map(|_| first));
+                }
+            }
+        }
+        let expected =
+            "error: invalid value '0' for '--threads <N>': expected a number from 1 to 1024";
+        assert!(reworded.iter().any(|it| it == expected), "{reworded:?}");
+    }
 
     /// The lines under the heading of the examples, in what `--help` prints.
     fn examples(command: &clap::Command) -> Vec<String> {

@@ -78,13 +78,42 @@ extern "C" fn on_interrupt(_signal: c_int) {
     }
 }
 
+/// What a crash is most likely due to.
+#[derive(Clone, Copy)]
+pub enum Suspect {
+    /// No artifact's code has run.
+    Aotload,
+    /// Any inputs are aotload's own.
+    Artifact,
+    /// The artifact is being called with the user's tensors.
+    Inputs,
+}
+
+static SUSPECT: AtomicU8 = AtomicU8::new(Suspect::Aotload as u8);
+
+pub fn suspect(suspect: Suspect) {
+    SUSPECT.store(suspect as u8, Relaxed);
+}
+
 extern "C" fn on_crash(signal: c_int) {
-    let message = if signal == libc::SIGILL {
-        "error: the artifact uses an instruction that this CPU lacks\n  help: export it on this machine\n"
-    } else {
-        "error: the run crashed\n  help: the inputs may have the wrong shape, or the artifact may be damaged\n"
-    };
-    exit_with(message);
+    let is = |suspect| SUSPECT.load(Relaxed) == suspect as u8;
+    exit_with(match signal {
+        libc::SIGABRT => {
+            "error: the process was aborted\n  help: the lines above may say why; running out of memory is one cause\n"
+        }
+        _ if is(Suspect::Aotload) => {
+            "error: aotload crashed\n  help: no artifact's code had run, so this is a bug in aotload\n"
+        }
+        libc::SIGILL => {
+            "error: the artifact uses an instruction that this CPU lacks\n  help: export it on this machine\n"
+        }
+        _ if is(Suspect::Inputs) => {
+            "error: the model's call crashed\n  help: check the inputs' types and shapes against the export; if they are right, the artifact may be damaged\n"
+        }
+        _ => {
+            "error: the process crashed after it had begun to run the artifact's code\n  help: the file may be damaged, which `aotload inspect --verify` tells of a .pt2; otherwise this is a bug in the export or in aotload\n"
+        }
+    });
 }
 
 fn exit_with(message: &str) {

@@ -9,6 +9,7 @@ use aotload::{Backend, ByteSize, Device, LoadMode, LoadOptions, LoadReport, Mode
 use clap::{Args, ValueEnum};
 use serde::{Deserialize, Serialize};
 
+use crate::crash::{self, Suspect};
 use crate::logging::log;
 use crate::model_cache::ExportArguments;
 use crate::progress::LoadBar;
@@ -218,6 +219,7 @@ impl LoadArguments {
     /// Runs the artifact's code, though no kernel.
     pub fn survey(&self) -> Result<Survey, aotload::Error> {
         let options = self.options()?;
+        crash::suspect(Suspect::Artifact);
         // SAFETY: the user asked for what only the file's own code can tell.
         unsafe { options.survey(self.artifact()) }
     }
@@ -233,6 +235,7 @@ impl Loading {
     ) -> Result<Model, aotload::Error> {
         let bar = LoadBar::new();
         let options = self.apply(options, mode)?.on_progress(bar.observer());
+        crash::suspect(Suspect::Artifact);
         // SAFETY: the user asked us to run this file, and vouches for the inputs that they bring.
         // Each command checks those that it makes against the model.
         let model = unsafe { options.load(artifact) }?;

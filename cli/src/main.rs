@@ -30,7 +30,6 @@ mod writing;
 
 use std::process::ExitCode;
 
-use clap::Parser;
 use command_line::CommandLine;
 
 fn main() -> ExitCode {
@@ -41,7 +40,7 @@ fn main() -> ExitCode {
     }
     logging::install();
     crash::report_as_errors();
-    match CommandLine::parse().run() {
+    match CommandLine::read(std::env::args_os()).run() {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => failure::report(&error),
     }

@@ -5,7 +5,7 @@ use std::{fmt, io};
 
 use aotload_abi::{Error as Abi, GpuError, TensorError};
 
-use crate::{ByteSize, Device, GpuProblem, Shortfall};
+use crate::{ByteSize, Device, GpuProblem, LoadOptions, Shortfall};
 
 /// Why a load or a run failed.
 ///
@@ -19,6 +19,8 @@ use crate::{ByteSize, Device, GpuProblem, Shortfall};
 #[derive(Debug)]
 pub struct Error {
     path: Option<PathBuf>,
+    /// The package's model that was asked for.
+    model: Option<Box<str>>,
     kind: ErrorKind,
 }
 
@@ -45,7 +47,7 @@ pub enum ErrorKind {
     #[error("is over a limit: {0}")]
     OverLimit(String),
     /// The package holds these models, and none of them was asked for.
-    #[error("holds these models, and none of them was chosen: {}", .0.join(", "))]
+    #[error("holds several models, and none of them was chosen: {}", .0.join(", "))]
     ModelNotChosen(Vec<String>),
     /// The package is compressed, and the temporary folder cannot take it.
     #[error("is compressed, and {} of it cannot be put in {}: {reason}", ByteSize(*.needed_bytes), std::env::temp_dir().display())]
@@ -180,12 +182,10 @@ impl Error {
     /// What the user can do about it, if anything.
     pub fn help(&self) -> Option<String> {
         let help = match &self.kind {
-            ErrorKind::NotAnArtifact(_) => {
-                "give the .pt2 of torch._inductor.aoti_compile_and_package, or the .so of aot_compile"
-            }
+            ErrorKind::NotAnArtifact(description) => crate::open::help_for(description),
             ErrorKind::Damaged(_) => "copy, download or export it again",
             ErrorKind::OverLimit(_) => "no export is like that; copy, download or export it again",
-            ErrorKind::ModelNotChosen(_) => "choose one with --model",
+            ErrorKind::ModelNotChosen(_) => "name one of its models with --model",
             ErrorKind::NoRoomToInflate { .. } => {
                 "set TMPDIR to a folder with room, or unzip it and give the folder"
             }
@@ -254,7 +254,12 @@ impl Error {
     }
 
     pub(crate) fn with_path(path: &Path, kind: ErrorKind) -> Self {
-        Self { path: Some(path.into()), kind }
+        Self { path: Some(path.into()), model: None, kind }
+    }
+
+    /// For a file that was opened with these options.
+    pub(crate) fn of_opening(path: &Path, options: &LoadOptions, kind: ErrorKind) -> Self {
+        Self { model: options.model.as_deref().map(Box::from), ..Self::with_path(path, kind) }
     }
 
     /// For a tensor operation, in which a call that makes no sense is the caller's.
@@ -263,12 +268,12 @@ impl Error {
             TensorError::Invalid(_) | TensorError::Unsupported(_) => {
                 Self::of_argument(error.to_string())
             }
-            other => Self { path: None, kind: other.into() },
+            other => Self { path: None, model: None, kind: other.into() },
         }
     }
 
     pub(crate) fn of_argument(problem: String) -> Self {
-        Self { path: None, kind: ErrorKind::InvalidInput(problem) }
+        Self { path: None, model: None, kind: ErrorKind::InvalidInput(problem) }
     }
 }
 
@@ -313,6 +318,12 @@ impl ErrorKind {
 
 impl fmt::Display for Error {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        if let (Some(path), Some(model), ErrorKind::ModelNotChosen(models)) =
+            (&self.path, &self.model, &self.kind)
+        {
+            let (path, models) = (path.display(), models.join("', '"));
+            return write!(formatter, "{path} has no model called '{model}', only '{models}'");
+        }
         match &self.path {
             Some(path) => write!(formatter, "{} {}", path.display(), self.kind),
             None if matches!(self.kind, ErrorKind::InvalidInput(_)) => self.kind.fmt(formatter),

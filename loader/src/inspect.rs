@@ -132,7 +132,7 @@ impl LoadOptions {
             let found = survey::survey(unsafe { survey::link(&linker) }?, artifact, self)?;
             let plan = self
                 .trial_plan(artifact, &found)
-                .map_err(|kind| Error::with_path(path.as_ref(), kind));
+                .map_err(|kind| Error::of_opening(path.as_ref(), self, kind));
             let survey::Description { constants, input_names, output_names, signature, .. } = found;
             Ok(Survey { constants, input_names, output_names, inputs: signature.inputs, plan })
         })
@@ -146,7 +146,7 @@ impl LoadOptions {
         let outcome = Package::open(path, self.choice(Choice::Any)).and_then(|package| {
             while_unchanged(&package.files(), || work(&Artifact::of(&package)?))
         });
-        outcome.map_err(|kind| Error::with_path(path, kind))
+        outcome.map_err(|kind| Error::of_opening(path, self, kind))
     }
 
     fn trial_plan(

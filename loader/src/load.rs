@@ -36,7 +36,7 @@ impl LoadOptions {
                 self.steps(path, &package, clock, monitor)
             })
         });
-        outcome.map_err(|kind| Error::with_path(path, kind))
+        outcome.map_err(|kind| Error::of_opening(path, self, kind))
     }
 
     /// # Safety

@@ -29,16 +29,16 @@ fn a_missing_file() {
 
 #[test]
 fn an_empty_file() {
-    assert_bytes_refused("", &["it is empty"]);
+    assert_bytes_refused("", &["it is empty", "help: copy, download"]);
 }
 
 #[test]
 fn a_folder_or_a_pipe() {
     let beside = scratch("other", "");
-    assert_path_refused(beside.path.parent().unwrap(), &["it is a folder"]);
+    assert_path_refused(beside.path.parent().unwrap(), &["it is a folder", "`aotload export`"]);
     let pipe = beside.path.with_file_name("pipe");
     succeed(Command::new("mkfifo").arg(&pipe));
-    assert_path_refused(&pipe, &["it is a pipe"]);
+    assert_path_refused(&pipe, &["it is a pipe", "help: save it"]);
 }
 
 #[test]
@@ -58,19 +58,23 @@ fn a_file_of_another_kind() {
 #[test]
 fn a_file_given_by_mistake_is_named() {
     let zipped = |member| zip(&[(member, b".")], Stored);
+    let lfs = b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\n";
+    let sources = zipped("data/aotinductor/model/m_compile_flags.json");
     let mistakes = [
-        (b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\n".into(), "git lfs pull"),
-        (b"\n<!DOCTYPE html>".into(), "a web page"),
-        (b"GGUF\x03\0\0\0".into(), "GGUF"),
-        (b"\x1c\0\0\0ET12".into(), ".pte"),
-        (b"\x1f\x8b\x08".into(), "unpacked"),
-        (read("demo/stories.answers.safetensors"), "a checkpoint"),
-        (zipped("data/aotinductor/model/m_compile_flags.json"), "package_cpp_only"),
-        (zipped("archive/data.pkl"), "a checkpoint"),
-        (zipped("program/models/model.json"), "has not been compiled"),
+        (lfs.into(), "Git LFS", "git lfs pull"),
+        (b"\n<!DOCTYPE html>".into(), "a web page", "download"),
+        (b"GGUF\x03\0\0\0".into(), "GGUF", "`aotload export OWNER/NAME"),
+        (b"\x1c\0\0\0ET12".into(), ".pte", "`aotload export`"),
+        (b"\x1f\x8b\x08".into(), "compressed", "unpack it"),
+        (b"MZ".into(), "Windows", "on x86-64 Linux"),
+        (read("demo/stories.answers.safetensors"), "a checkpoint", "`aotload export`"),
+        (sources, "package_cpp_only", "without aot_inductor.package_cpp_only"),
+        (zipped("archive/data.pkl"), "a checkpoint", "`aotload export`"),
+        (zipped("archive/constants.pkl"), "TorchScript", "torch.export.export"),
+        (zipped("program/models/model.json"), "has not been compiled", "torch.export.load"),
     ];
-    for (bytes, phrase) in mistakes {
-        assert_bytes_refused(bytes, &[phrase, "help: "]);
+    for (bytes, what, help) in mistakes {
+        assert_bytes_refused(bytes, &[what, help]);
     }
 }
 
@@ -158,7 +162,9 @@ fn a_model_that_is_no_language_model() {
 #[test]
 fn code_that_crashes_still_ends_in_an_error() {
     let mut bytes = read(STATIC);
-    for (instruction, phrase) in [(0x06, "an instruction that this CPU lacks"), (0xf4, "crashed")] {
+    for (instruction, phrase) in
+        [(0x06, "an instruction that this CPU lacks"), (0xf4, "help: the file may be damaged")]
+    {
         code_of(&mut bytes).fill(instruction);
         assert_refused(
             &mut generate(&scratch("model.so", &bytes).path, "--prompt-ids 1"),

@@ -185,7 +185,7 @@ fn a_baseline_that_cannot_judge_is_an_error() {
         assert_refused(&mut against(text, "").0, &[phrase]);
     }
     let (_, errors) = fail(&mut against(baseline(|_| ()), "--max-new-tokens 3").0);
-    assert!(errors.contains("are (16, 3), and (16, 32) in the baseline"), "{errors}");
+    assert!(errors.contains("has 16 + 3 prompt and new tokens, and 16 + 32 in"), "{errors}");
 }
 
 #[test]

@@ -13,11 +13,11 @@ fn described(artifact: &str) -> Vec<String> {
 #[test]
 fn the_types_and_shapes_are_read_from_the_artifacts_own_checks() {
     for artifact in [APPENDED, DYNAMIC, BIASED] {
-        assert_eq!(described(artifact), ["int32 [1, 2..=160]", "int32 [2..=160]"]);
+        assert_eq!(described(artifact), ["int32 [1, 2 to 160]", "int32 [2 to 160]"]);
     }
     assert_eq!(
         described(STRIDED),
-        ["float32 [2.., 3, 2.., 5]", "float32 [5, 5]", "float32 [4, 5]"]
+        ["float32 [2 or more, 3, 2 or more, 5]", "float32 [5, 5]", "float32 [4, 5]"]
     );
     assert_eq!(described(OPERATORS)[3], "int64 [8192]");
     assert!(described(STATIC).is_empty());

@@ -69,8 +69,12 @@ fn one_of_several_models_is_chosen_by_name() {
             try_load(LoadOptions::new().model(name).check_inputs(false), &package.path).unwrap();
         assert_model_replays(&mut model, &package.path, &Answers::of(&fixtures::path(original)));
     }
-    for flags in ["", "--model three"] {
-        assert_refused(&mut generate(&package.path, flags), &["chosen: one, two", "--model"]);
+    assert_refused(&mut generate(&package.path, ""), &["chosen: one, two", "--model"]);
+    for command in ["generate", "inspect", "chat"] {
+        assert_refused(
+            &mut crate::command::aotload(command, &package.path, "--model smol"),
+            &["has no model called 'smol', only 'one', 'two'", "--model"],
+        );
     }
     assert_refused(&mut generate(&fixtures::path(STATIC), "--model one"), &["bare library"]);
 }

@@ -141,3 +141,19 @@ fn named_inputs_give_named_outputs_and_the_old_file_keeps_its_permissions() {
     );
     assert_eq!(fs::metadata(&outputs).unwrap().permissions().mode() & 0o777, 0o600);
 }
+
+#[test]
+fn only_a_crash_in_the_call_is_blamed_on_the_inputs() {
+    // A kernel then jumps into the C library's data.
+    let mut in_call = read(STATIC);
+    replace(&mut in_call, "Sleef_expf8_u10\0", "environ\0........");
+    let inputs = inputs_of(STATIC, |_| ());
+    for (bytes, blames_inputs) in [(in_call, true), (defused(read(STATIC)), false)] {
+        let broken = scratch("model.so", bytes);
+        let mut command = run(Command::new(AOTLOAD), broken.path.to_str().unwrap(), &inputs.path);
+        let output = command.arg("--no-input-checks").output().unwrap();
+        let message = String::from_utf8(output.stderr).unwrap();
+        assert!(output.status.code() == Some(1) && message.contains("crashed"), "{message}");
+        assert_eq!(message.contains("inputs"), blames_inputs, "{message}");
+    }
+}

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::command::{self, aotload, assert_refused, succeed, tokens, typed};
-use crate::fixtures::{self, DEMO_TOKENIZER, EXPORTED};
+use crate::fixtures::{self, *};
 
 /// The demo's tokenizer, whose special tokens `<s>` and `</s>` are 0 and 1, with files beside it.
 struct Folder(TempDir);
@@ -167,4 +167,13 @@ fn a_second_beginning_of_sequence_gets_a_note() {
     let (ids, notes) = tokenize("--prompt <s>Once");
     assert!(ids.starts_with("0,0,") && notes.contains("starts with <s>"), "{ids} {notes}");
     assert_eq!(tokenize("--prompt Once<s>").1, "");
+}
+
+#[test]
+fn tokenize_says_that_an_artifact_has_no_tokenizer_or_is_damaged() {
+    let tokenize = |path: &std::path::Path| aotload("tokenize", path, "--prompt a");
+    for artifact in [STATIC, DYNAMIC] {
+        assert_refused(&mut tokenize(&fixtures::path(artifact)), &["holds no tokenizer"]);
+    }
+    assert_refused(&mut tokenize(&scratch("cut.pt2", &read(PAGED)[..9999]).path), &["truncated"]);
 }

@@ -27,6 +27,7 @@ fn the_tokenizer_is_found_by_the_models_name_and_export_flags_get_a_note_each() 
     let (text, notes) = succeed(&mut command);
     assert_eq!(text, expected);
     assert_eq!(notes.lines().filter(|line| line.starts_with("note: --")).count(), 4, "{notes}");
+    assert!(notes.contains("--compile is for torch.compile"), "{notes}");
 }
 
 #[test]

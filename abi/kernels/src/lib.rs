@@ -57,7 +57,7 @@ pub enum Error {
     #[error("the shapes {0:?} do not fit together")]
     Shapes(Vec<[usize; 4]>),
     /// A layout reaches past its slice.
-    #[error("{layout:?} reaches past its {bytes} bytes")]
+    #[error("a tensor's sizes and strides reach past its {bytes} bytes")]
     OutOfBounds {
         /// The layout.
         layout: Layout,

@@ -73,7 +73,11 @@ pub fn regressions(baseline: &Results, results: &Results, threshold: f64) -> Res
         let [before, now] = [old, new].map(|row| (row.prompt_tokens, row.new_tokens));
         ensure!(
             before == now,
-            "the prompt and new tokens of {name} are {now:?}, and {before:?} in the baseline"
+            "{name} has {} + {} prompt and new tokens, and {} + {} in the baseline",
+            now.0,
+            now.1,
+            before.0,
+            before.1
         );
         if old.gpu_name != new.gpu_name {
             log(format_args!(

@@ -8,6 +8,7 @@ use aotload::{LoadOptions, MemoryMonitor};
 use clap::Args;
 
 use super::{check_output, print_json};
+use crate::crash::{self, Suspect};
 use crate::load_arguments::LoadArguments;
 use crate::logging::log;
 use crate::report::RunReport;
@@ -59,6 +60,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
             artifact.display()
         ));
     }
+    crash::suspect(Suspect::Inputs);
     let started = Instant::now();
     let outputs = model.run(&inputs)?;
     let duration = started.elapsed();

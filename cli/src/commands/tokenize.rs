@@ -1,14 +1,15 @@
 //! `aotload tokenize`
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use aotload::LoadOptions;
+use aotload::{ErrorKind, LoadOptions};
 use aotload_text::{Message, Tokenizer, TokenizerFiles, Variables, text_file};
 use clap::Args;
 use serde_json::{Map, Value, json};
 
 use super::{print, print_json};
+use crate::failure::with_help;
 use crate::logging::log;
 use crate::prompt_arguments::PromptArguments;
 use crate::template_arguments::TemplateArguments;
@@ -41,10 +42,7 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments) -> Result<()> {
-    let path = &arguments.tokenizer;
-    let packaged =
-        TokenizerFiles::among(LoadOptions::new().attachments(path).unwrap_or_default(), path)?;
-    let tokenizer = Tokenizer::new(packaged.map_or_else(|| TokenizerFiles::read(path), Ok)?)?;
+    let tokenizer = tokenizer_at(&arguments.tokenizer)?;
     let tokens = match &arguments.messages {
         Some(file) => {
             let messages: Vec<Message> = serde_json::from_str(&text_file::read(file)?)
@@ -75,4 +73,24 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         let ids = Vec::from_iter(tokens.iter().map(u32::to_string));
         print(&(ids.join(",") + "\n"))
     }
+}
+
+fn tokenizer_at(path: &Path) -> Result<Tokenizer> {
+    const HELP: &str =
+        "give a tokenizer.json or tokenizer.model, its folder, or a package of `aotload export`";
+    let attachments = match LoadOptions::new().attachments(path) {
+        Err(error) if matches!(error.kind(), ErrorKind::Io(_) | ErrorKind::NotAnArtifact(_)) => {
+            Default::default()
+        }
+        outcome => outcome?,
+    };
+    let files = match TokenizerFiles::among(attachments, path)? {
+        Some(packaged) => Ok(packaged),
+        None if path.is_file() && path.extension().is_some_and(|it| it == "pt2" || it == "so") => {
+            return Err(with_help(format!("{} holds no tokenizer", path.display()), HELP));
+        }
+        None => TokenizerFiles::read(path),
+    };
+    // The library's own help names flags that this command lacks.
+    files.and_then(Tokenizer::new).map_err(|error| with_help(error.to_string(), HELP))
 }

@@ -20,21 +20,22 @@ struct Group {
     answer: Answer,
 }
 
-const AT_EXPORT: Answer = Answer::Ignore { because_it: "only matters at export" };
 const NO_EFFECT: Answer = Answer::Ignore { because_it: "has no effect here" };
 
 const GROUPS: &[Group] = &[
     Group {
-        names: "compile compile-prefill max-autotune dynamic-shapes",
+        names: "compile compile-prefill max-autotune",
         take_values: false,
-        answer: AT_EXPORT,
+        answer: Answer::Ignore {
+            because_it: "is for torch.compile, which an artifact does not need",
+        },
     },
     Group {
         names: "attention-backend params-table params-path gguf-path chpt-from",
         take_values: true,
-        answer: AT_EXPORT,
+        answer: Answer::Ignore { because_it: "tells torchchat how to build a model in Python" },
     },
-    Group { names: "is-chat-model verbose", take_values: false, answer: NO_EFFECT },
+    Group { names: "dynamic-shapes is-chat-model verbose", take_values: false, answer: NO_EFFECT },
     Group {
         names: "hf-token profile accumulate-tokens speculate-k draft-quantize dcp-dir pp pipeline-parallel tp tensor-parallel",
         take_values: true,

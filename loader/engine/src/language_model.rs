@@ -109,6 +109,9 @@ impl LanguageModel {
 
     /// `rows` are the sizes that should come before the vocabulary.
     pub fn no_logits(&self, outputs: &[Tensor], rows: String) -> Error {
-        Error::NoLogits { model: self.shown_path(), outputs: format!("{outputs:?}"), rows }
+        let kinds = outputs.iter().map(|it| format!("{} {:?}", it.dtype(), it.shape()));
+        let outputs =
+            kinds.reduce(|all, next| format!("{all} and {next}")).unwrap_or("nothing".into());
+        Error::NoLogits { model: self.shown_path(), outputs, rows }
     }
 }

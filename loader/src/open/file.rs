@@ -10,6 +10,7 @@ use std::{io, ptr, slice};
 
 use memmap2::{Advice, MmapOptions, MmapRaw, UncheckedAdvice};
 
+use super::foreign;
 use super::truncation::Guard;
 use crate::ErrorKind;
 
@@ -104,8 +105,8 @@ impl MappedFile {
         let metadata = file.metadata().map_err(ErrorKind::Io)?;
         let other = match () {
             () if metadata.is_dir() => Some("a folder"),
-            () if !metadata.is_file() => Some("a pipe or a device, which cannot be mapped"),
-            () => (metadata.len() == 0).then_some("empty"),
+            () if !metadata.is_file() => Some(foreign::STREAM.0),
+            () => (metadata.len() == 0).then_some(foreign::EMPTY.0),
         };
         if let Some(other) = other {
             return Err(ErrorKind::NotAnArtifact(other.into()));

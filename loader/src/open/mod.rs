@@ -20,6 +20,7 @@ pub(crate) use artifact::Artifact;
 pub(crate) use cubins::cubins;
 pub(crate) use elf::{Elf, Symbol, WEIGHTS_SYMBOL, defined_symbols};
 pub(crate) use file::{MappedFile, PAGE, Part, scratch_file, while_unchanged};
+pub(crate) use foreign::help_for;
 pub(crate) use models::Choice;
 pub(crate) use package::Package;
 pub(crate) use version::TorchVersions;

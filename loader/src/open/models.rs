@@ -29,9 +29,9 @@ pub(super) fn choose(
     let has = |name: &str| models.iter().find(|model| *model == name);
     let model = match (choice, &models[..]) {
         (_, []) if packaging == Packaging::Folder => {
-            return Err(ErrorKind::NotAnArtifact("a folder with no unzipped package in it".into()));
+            return Err(foreign::refusal(foreign::FOLDER));
         }
-        (_, []) => return Err(ErrorKind::NotAnArtifact(foreign::describe_zip(names).into())),
+        (_, []) => return Err(foreign::refusal_of_zip(names)),
         (Choice::Named(name), _) => has(name),
         (_, [only]) => Some(only),
         (Choice::Obvious, _) => has(DEFAULT_MODEL),

@@ -47,7 +47,7 @@ impl Package {
             let package = Self::of_members(&mut archive, Packaging::Archive, choice)?;
             whole.file.check_unchanged().map(|()| Self { path: path.into(), ..package })
         } else if !bytes.starts_with(b"\x7fELF") {
-            Err(ErrorKind::NotAnArtifact(foreign::describe(bytes).into()))
+            Err(foreign::refusal_of_file(bytes))
         } else if let Choice::Named(name) = choice {
             Err(ErrorKind::InvalidInput(format!(
                 "is a bare library, and has no model called {name}"

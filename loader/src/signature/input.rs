@@ -30,13 +30,13 @@ impl Input {
     }
 }
 
-/// Such as `int32 [1, 2..=256]`.
+/// Such as `int32 [1, 2 to 256]`.
 impl std::fmt::Display for Input {
     fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
         let size = |range: &RangeInclusive<usize>| match (*range.start(), *range.end()) {
             (least, most) if least == most => least.to_string(),
-            (least, most) if most >= i64::MAX as usize => format!("{least}.."),
-            (least, most) => format!("{least}..={most}"),
+            (least, most) if most >= i64::MAX as usize => format!("{least} or more"),
+            (least, most) => format!("{least} to {most}"),
         };
         write!(
             formatter,
