@@ -1,12 +1,11 @@
 """Measures aotload on the 16 GB artifact, cold and then warm, against the project's targets."""
 
 import argparse
-import subprocess
 import sys
 from pathlib import Path
 
 from commands import AOTLOAD, agree, generate_timed
-from measurements import HERE, LLAMA_3_PROMPT
+from measurements import HERE, LLAMA_3_PROMPT, make
 from storage import evict
 
 MIB = 1 << 20
@@ -28,8 +27,7 @@ def main() -> int:
     parser.add_argument("artifact", type=Path, help="made first, if it does not exist")
     parser.add_argument("--aotload", default=AOTLOAD)
     arguments = parser.parse_args()
-    if not arguments.artifact.exists():
-        subprocess.run([sys.executable, HERE / "make_8b_shape.py", arguments.artifact], check=True)
+    make(arguments.artifact, sys.executable, HERE / "make_8b_shape.py")
 
     evict(arguments.artifact)
     cold, warm = (

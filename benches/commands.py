@@ -3,6 +3,7 @@
 import json
 import statistics
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -17,14 +18,22 @@ def on_simulator(*options: str | Path) -> list[str]:
     return [str(ROOT / "tests/simgpu/run"), *map(str, options), "--"]
 
 
+def output_of(*command: object) -> str:
+    """A failure ends this program, with the last of what the command said."""
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=False)
+    if done.returncode:
+        sys.exit(f"{' '.join(done.args)} failed:\n{done.stderr[-2000:]}")
+    return done.stdout
+
+
+def json_of(*command: object) -> Any:
+    return json.loads(output_of(*command))
+
+
 def generate(aotload: list[str], artifact: Path, prompt: str, tokens: int, *flags: str) -> Any:
     """The report of `aotload generate --json`."""
-    command = [*aotload, "generate", str(artifact), "--json", "--prompt-ids", prompt]
-    command += ["--max-new-tokens", str(tokens), *flags]
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
-    if done.returncode != 0:
-        raise RuntimeError(f"{' '.join(command)} failed:\n{done.stderr}")
-    return json.loads(done.stdout)
+    job = ["--prompt-ids", prompt, "--max-new-tokens", tokens]
+    return json_of(*aotload, "generate", artifact, "--json", *job, *flags)
 
 
 def generate_timed(

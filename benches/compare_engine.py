@@ -4,24 +4,19 @@ import argparse
 import json
 import os
 import statistics
-import subprocess
 import sys
 from collections import defaultdict
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
-from commands import AOTLOAD
+from commands import AOTLOAD, json_of, output_of
 
 #: Our `--quantize`, and llama.cpp's name for that width.
 WIDTHS = {"bf16": "BF16", "int8": "Q8_0", "int4": "Q4_0"}
 THREADS = str(len(os.sched_getaffinity(0)))
 #: Tokens a second, by the number of sequences and the phase.
 Rates = dict[tuple[int, str], float]
-
-
-def output_of(*command: str | Path) -> str:
-    return subprocess.run(command, check=True, capture_output=True, text=True).stdout
 
 
 def make_files(folder: Path, llama_cpp: Path, size: str, width: str) -> tuple[Path, Path]:
@@ -45,7 +40,7 @@ def our_rates(file: Path, prompt: int, new: int, sequences: str) -> Rates:
     flags = ["--sequences", sequences, "--threads", THREADS, "--samples", "1", "--json"]
     return {
         (row["sequences"], phase): row["metrics"][f"{phase}_tokens_per_second"]["median"]
-        for row in json.loads(output_of(AOTLOAD, "bench", file, *sizes, *flags))["results"]
+        for row in json_of(AOTLOAD, "bench", file, *sizes, *flags)["results"]
         for phase in ("prefill", "decode")
     }
 

@@ -1,7 +1,6 @@
 """One figure each, from fresh processes."""
 
 import contextlib
-import json
 import os
 import subprocess
 import sys
@@ -10,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from commands import AOTLOAD, ROOT, generate
+from commands import AOTLOAD, ROOT, generate, json_of
 from storage import evict, read_rate
 
 HERE = Path(__file__).resolve().parent
@@ -35,13 +34,6 @@ def make(file: Path, *command: object, after: tuple[str, ...] = ()) -> None:
     if not file.exists():
         parts = [str(part) for part in (*command, file, *after)]
         subprocess.run(parts, stdout=sys.stderr, check=True)
-
-
-def json_of(*command: object) -> Any:
-    done = subprocess.run([str(part) for part in command], capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(f"{' '.join(done.args)} failed:\n{done.stderr[-2000:]}")
-    return json.loads(done.stdout)
 
 
 def bandwidth() -> Any:

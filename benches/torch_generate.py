@@ -1,14 +1,10 @@
-"""Greedy generation with torch's own runner: the peer in compare.py.
-
-It streams text to stdout and its decoding rate to stderr, as `aotload generate` does.
-"""
+"""Streams greedy text from torch's own runner: the peer for the time to the first token."""
 
 import argparse
-import sys
 
 from tokenizers import Tokenizer
 
-from torch_runner import Runner, decode_rate
+from torch_runner import Runner
 
 
 def main() -> None:
@@ -21,11 +17,9 @@ def main() -> None:
 
     runner = Runner(arguments.artifact)
     tokenizer = Tokenizer.from_file(arguments.tokenizer_path)
-    prompt, times = tokenizer.encode(arguments.prompt).ids, []
-    for token, seconds in runner.greedy(prompt, arguments.max_new_tokens):
-        times.append(seconds)
+    prompt = tokenizer.encode(arguments.prompt).ids
+    for token, _ in runner.greedy(prompt, arguments.max_new_tokens):
         print(tokenizer.decode([token]), end="", flush=True)
-    print(f"decode {decode_rate(times):.2f} tokens/s", file=sys.stderr)
 
 
 if __name__ == "__main__":

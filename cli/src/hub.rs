@@ -70,7 +70,7 @@ fn token() -> Result<Option<String>> {
     }
 }
 
-pub fn is_commit(text: &str) -> bool {
+fn is_commit(text: &str) -> bool {
     text.len() == 40 && text.bytes().all(|it| it.is_ascii_hexdigit())
 }
 

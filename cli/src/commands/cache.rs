@@ -12,6 +12,7 @@ use crate::failure::with_help;
 use crate::logging::log;
 use crate::model_cache::store::{Entry, Store};
 use crate::model_source;
+use crate::report::counted;
 
 #[derive(Args)]
 #[command(
@@ -98,8 +99,7 @@ fn clear(store: &Store, model: Option<&str>) -> Result<()> {
         }
     }
     let bytes = ByteSize(entries.iter().map(|entry| entry.bytes).sum());
-    let plural = if entries.len() == 1 { "" } else { "s" };
-    print(&format!("deleted {} package{plural}, {bytes}\n", entries.len()))
+    print(&format!("deleted {}, {bytes}\n", counted(entries.len(), "package")))
 }
 
 /// A folder may have been deleted since.

@@ -128,7 +128,7 @@ impl ExportArguments {
 
     fn of_folder(&self, store: &Store, path: &str, options: Options) -> Result<Entry> {
         let key = Key::new(path, key::fingerprint(path.as_ref())?, options)?;
-        let entry = store.obtain(&key, None, |output| {
+        store.obtain(&key, None, |output| {
             self.export(&key, None, output, false)?;
             ensure!(
                 key::fingerprint(path.as_ref())? == key.revision,
@@ -138,8 +138,7 @@ impl ExportArguments {
             let mut outdated = store.entries()?;
             outdated.retain(|it| it.key.model == key.model && it.key.revision != key.revision);
             outdated.iter().try_for_each(|it| store.remove(it.folder()).map(drop))
-        })?;
-        Ok(entry)
+        })
     }
 
     fn export(
