@@ -4,10 +4,12 @@ use std::io::{self, IsTerminal};
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use aotload::ByteSize;
 use aotload_text::text_file;
 use clap::Args;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
+use crate::failure::with_help;
 use crate::logging::log;
 
 /// torchchat's.
@@ -52,6 +54,18 @@ impl PromptArguments {
             }
         }
     }
+}
+
+/// For a text that no context bounds. Encoding takes about a hundred times its size in memory.
+pub fn check_size(text: &str, most_bytes: u64) -> Result<()> {
+    if text.len() as u64 <= most_bytes {
+        return Ok(());
+    }
+    let (len, limit) = (text.len(), ByteSize(most_bytes));
+    Err(with_help(
+        format!("the text has {len} bytes, and the limit is {limit}"),
+        "give a part of it",
+    ))
 }
 
 fn stdin_is_ready() -> bool {

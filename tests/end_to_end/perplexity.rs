@@ -43,7 +43,10 @@ fn only_another_model_diverges() {
 fn what_cannot_be_scored_is_refused() {
     assert_refused(&mut score(PAGED, None, "", ""), &["at least two tokens"]);
     let too_long = "a".repeat((16 << 20) + 1);
-    assert_refused(&mut score(PAGED, None, &too_long, ""), &["16777217 bytes", "at most 16.0 MiB"]);
+    assert_refused(
+        &mut score(PAGED, None, &too_long, ""),
+        &["16777217 bytes", "the limit is 16.0 MiB"],
+    );
     assert_refused(&mut score(STATIC, None, STORY, ""), &["has no tokenizer", "--tokenizer-path"]);
     assert_refused(&mut score(PAGED, Some(STATIC), STORY, ""), &["different vocabularies"]);
 }

@@ -177,3 +177,12 @@ fn tokenize_says_that_an_artifact_has_no_tokenizer_or_is_damaged() {
     }
     assert_refused(&mut tokenize(&scratch("cut.pt2", &read(PAGED)[..9999]).path), &["truncated"]);
 }
+
+#[test]
+fn tokenize_refuses_a_text_that_would_exhaust_the_memory() {
+    let text = scratch("long.txt", "a".repeat((64 << 20) + 1));
+    for flag in ["--prompt-file", "--messages"] {
+        let mut command = aotload("tokenize", &fixtures::path(DEMO_TOKENIZER), flag);
+        assert_refused(command.arg(&text.path), &["the limit is 64.0 MiB"]);
+    }
+}

@@ -4,20 +4,20 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
-use aotload::{ByteSize, LoadOptions, Model};
+use aotload::{LoadOptions, Model};
 use aotload_engine::{Engine, EngineOptions};
 use aotload_text::{Tokenizer, TokenizerFiles, text_file};
 use clap::Args;
 
 use super::{print, print_json};
-use crate::failure::with_help;
 use crate::language_arguments::find_tokenizer;
 use crate::load_arguments::LoadArguments;
 use crate::logging::log;
 use crate::progress::TokenBar;
+use crate::prompt_arguments::check_size;
 use crate::report::Scores;
 
-/// A tokenizer takes hundreds of bytes for each token. WikiText's test set is a twelfth of this.
+/// Millions of tokens, which take hours to score.
 const MOST_TEXT_BYTES: u64 = 16 << 20;
 
 #[derive(Args)]
@@ -52,13 +52,7 @@ pub struct Arguments {
 pub fn run(arguments: &Arguments) -> Result<()> {
     let Arguments { load, against, .. } = arguments;
     let text = text_file::read(&arguments.prompt_file)?;
-    if text.len() as u64 > MOST_TEXT_BYTES {
-        let limit = ByteSize(MOST_TEXT_BYTES);
-        return Err(with_help(
-            format!("the text has {} bytes, and perplexity scores at most {limit}", text.len()),
-            "score a part of it; a few thousand tokens are enough to compare two models",
-        ));
-    }
+    check_size(&text, MOST_TEXT_BYTES)?;
     let unchecked = || LoadOptions::new().check_inputs(false);
     let mut engine = engine_of(load.load(unchecked())?, load.artifact(), load.options()?)?;
     let tokenizer = Arc::new(find_tokenizer(load, arguments.tokenizer_path.as_deref(), &[])?);

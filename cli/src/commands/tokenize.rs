@@ -11,8 +11,10 @@ use serde_json::{Map, Value, json};
 use super::{print, print_json};
 use crate::failure::with_help;
 use crate::logging::log;
-use crate::prompt_arguments::PromptArguments;
+use crate::prompt_arguments::{PromptArguments, check_size};
 use crate::template_arguments::TemplateArguments;
+
+const MOST_TEXT_BYTES: u64 = 64 << 20;
 
 #[derive(Args)]
 #[command(
@@ -43,14 +45,16 @@ pub struct Arguments {
 
 pub fn run(arguments: &Arguments) -> Result<()> {
     let tokenizer = tokenizer_at(&arguments.tokenizer)?;
+    let limited = |text: String| check_size(&text, MOST_TEXT_BYTES).map(|()| text);
+    let read = |file| limited(text_file::read(file)?);
     let tokens = match &arguments.messages {
         Some(file) => {
-            let messages: Vec<Message> = serde_json::from_str(&text_file::read(file)?)
+            let messages: Vec<Message> = serde_json::from_str(&read(file)?)
                 .with_context(|| format!("{} is not a list of messages", file.display()))?;
             let template = arguments.template.require(&tokenizer)?;
             let mut extra = Variables::new();
             if let Some(file) = &arguments.tools {
-                let tools: Vec<Map<String, Value>> = serde_json::from_str(&text_file::read(file)?)
+                let tools: Vec<Map<String, Value>> = serde_json::from_str(&read(file)?)
                     .with_context(|| format!("{} is not a list of tools", file.display()))?;
                 if !tools.is_empty() && !template.takes_tools() {
                     log("note: the chat template has no place for tools, so the prompt lacks them");
@@ -60,7 +64,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
             template.encode(&tokenizer, &messages, &extra, usize::MAX)?
         }
         None => {
-            let tokens = tokenizer.encode(&arguments.prompt.text()?)?;
+            let tokens = tokenizer.encode(&limited(arguments.prompt.text()?)?)?;
             if let Some(warning) = tokenizer.doubled_beginning(&tokens) {
                 log(format_args!("note: {warning}"));
             }
