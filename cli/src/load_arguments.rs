@@ -9,6 +9,7 @@ use aotload::{Backend, ByteSize, Device, LoadMode, LoadOptions, LoadReport, Mode
 use clap::{Args, ValueEnum};
 use serde::{Deserialize, Serialize};
 
+use crate::crash::{self, Suspect};
 use crate::logging::log;
 use crate::model_cache::ExportArguments;
 use crate::progress::LoadBar;
@@ -91,6 +92,14 @@ pub struct Loading {
     /// Keep weights that do not fit on the GPU in host memory, at a lower speed
     #[arg(long)]
     pub offload: bool,
+
+    /// Make each call that repeats one launch of a CUDA graph [default: for language models]
+    #[arg(long, overrides_with = "no_cuda_graphs")]
+    cuda_graphs: bool,
+
+    /// Launch each kernel by itself
+    #[arg(long)]
+    no_cuda_graphs: bool,
 
     /// The most that goes to a GPU in one copy [default: 4MiB]
     #[arg(long, value_name = "SIZE", value_parser = chunk_size)]
@@ -227,6 +236,7 @@ impl LoadArguments {
     /// Runs the artifact's code, though no kernel.
     pub fn survey(&self) -> Result<Survey, aotload::Error> {
         let options = self.options()?;
+        crash::suspect(Suspect::Artifact);
         // SAFETY: the user asked for what only the file's own code can tell.
         unsafe { options.survey(self.artifact()) }
     }
@@ -242,6 +252,7 @@ impl Loading {
     ) -> Result<Model, aotload::Error> {
         let bar = LoadBar::new();
         let options = self.apply(options, mode)?.on_progress(bar.observer());
+        crash::suspect(Suspect::Artifact);
         // SAFETY: the user asked us to run this file, and vouches for the inputs that they bring.
         // Each command checks those that it makes against the model.
         let model = unsafe { options.load(artifact) }?;
@@ -261,6 +272,9 @@ impl Loading {
             .map(usize::from)
             .into_iter()
             .fold(options, LoadOptions::exporter_cores);
+        if self.cuda_graphs || self.no_cuda_graphs {
+            options = options.cuda_graphs(self.cuda_graphs);
+        }
         options = self.model.iter().fold(options, LoadOptions::model);
         options = self.weights.iter().fold(options, LoadOptions::weights);
         options = self.libtorch.iter().fold(options, LoadOptions::libtorch);
