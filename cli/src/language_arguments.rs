@@ -7,7 +7,7 @@ use std::thread;
 use anyhow::{Result, anyhow};
 use aotload::LoadOptions;
 use aotload_engine::{Engine, EngineOptions, Request, Sampling};
-use aotload_text::Tokenizer;
+use aotload_text::{Tokenizer, TokenizerFiles};
 use clap::Args;
 use clap::builder::NonEmptyStringValueParser;
 
@@ -129,11 +129,15 @@ impl LanguageArguments {
     }
 
     fn tokenizer(&self) -> Result<Tokenizer> {
+        Ok(Tokenizer::new(self.tokenizer_files()?)?)
+    }
+
+    pub fn tokenizer_files(&self) -> Result<TokenizerFiles> {
         let directory = self.model_directory.as_deref();
         let torchchats = self.load.model_name().map(|name| torchchat::folder_of(name, directory));
         let checkpoints = self.checkpoint_path.as_ref().map(|it| it.with_file_name(""));
         let folders = Vec::from_iter(torchchats.into_iter().chain(checkpoints));
-        find_tokenizer(&self.load, self.tokenizer_path.as_deref(), &folders)
+        find_tokenizer_files(&self.load, self.tokenizer_path.as_deref(), &folders)
     }
 }
 
@@ -143,14 +147,21 @@ pub fn find_tokenizer(
     given: Option<&Path>,
     folders: &[PathBuf],
 ) -> Result<Tokenizer> {
+    Ok(Tokenizer::new(find_tokenizer_files(load, given, folders)?)?)
+}
+
+fn find_tokenizer_files(
+    load: &LoadArguments,
+    given: Option<&Path>,
+    folders: &[PathBuf],
+) -> Result<TokenizerFiles> {
     let options = EngineOptions::new().load_options(load.options()?);
     let options = given.into_iter().fold(options, EngineOptions::tokenizer);
-    let files = options.tokenizer_files(load.artifact(), folders)?.ok_or_else(|| {
+    options.tokenizer_files(load.artifact(), folders)?.ok_or_else(|| {
         let places = String::from_iter(folders.iter().map(|it| format!(" or in {}", it.display())));
         with_help(
             format!("{} has no tokenizer, and none lies beside it{places}", load.artifact().display()),
             "give the model's tokenizer.json or tokenizer.model with --tokenizer-path; generate also takes token ids, with --prompt-ids",
         )
-    })?;
-    Ok(Tokenizer::new(files)?)
+    })
 }

@@ -102,6 +102,9 @@ pub struct Survey {
     pub output_names: Vec<String>,
     /// As [`Model::inputs`](crate::Model::inputs).
     pub inputs: Vec<Input>,
+    /// Whether a call is sure to be refused if sizes that must agree do not.
+    #[doc(hidden)]
+    pub compares_all_sizes: bool,
     /// Where a load would put the constants, or why it could not. With no GPU to measure, that is
     /// for one as large as [`LoadOptions::device_memory`], or else large enough.
     pub plan: Result<MemoryPlan, Error>,
@@ -145,7 +148,8 @@ impl LoadOptions {
                 .trial_plan(artifact, &found)
                 .map_err(|kind| Error::of_opening(path.as_ref(), self, kind));
             let survey::Description { constants, input_names, output_names, signature, .. } = found;
-            Ok(Survey { constants, input_names, output_names, inputs: signature.inputs, plan })
+            let (compares_all_sizes, inputs) = (signature.compares_all_sizes(), signature.inputs);
+            Ok(Survey { constants, input_names, output_names, inputs, compares_all_sizes, plan })
         })
     }
 

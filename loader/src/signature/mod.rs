@@ -132,6 +132,21 @@ impl Signature {
         all.filter(|(.., range)| range.start() != range.end())
     }
 
+    /// Whether every call is refused whose sizes should agree with each other and do not.
+    pub fn compares_all_sizes(&self) -> bool {
+        let is_read = |position: usize, at| {
+            self.hints[position].read_dimensions.as_ref().is_some_and(|it| it.contains(&at))
+        };
+        let is_pinned_down = |(position, at, range): (usize, usize, &RangeInclusive<usize>)| {
+            let sources =
+                self.dynamic_dimensions().filter(|it| it.2 == range && is_read(it.0, it.1));
+            is_read(position, at) || !may_be_derived(range) && sources.count() == 1
+        };
+        self.has_asserts
+            || self.dynamic_dimensions().count() <= 1
+            || self.dynamic_dimensions().all(is_pinned_down)
+    }
+
     /// A dynamic size that the wrapper does not read is one that it does read, with the same range.
     /// That finds most sizes that disagree before anything runs, also where there are no asserts.
     fn check_equal_sizes(&self, position: usize, given: &[Tensor]) -> Result<(), ErrorKind> {
@@ -139,9 +154,7 @@ impl Signature {
             self.hints[position].read_dimensions.as_ref().is_none_or(|it| it.contains(&at))
         };
         for (_, at, range) in self.dynamic_dimensions().filter(|it| it.0 == position) {
-            // With no upper bound, a sum or a multiple of other sizes could have the same range.
-            let may_be_derived = *range.start() > 2 && *range.end() >= i64::MAX as usize;
-            if is_read(position, at) || may_be_derived || self.hints[position].is_derived(at) {
+            if is_read(position, at) || may_be_derived(range) || self.hints[position].is_derived(at) {
                 continue;
             }
             let sources =
@@ -191,4 +204,9 @@ impl Signature {
                 .then(|| raised().collect()),
         })
     }
+}
+
+/// With no upper bound, a sum or a multiple of other sizes could have the same range.
+fn may_be_derived(range: &RangeInclusive<usize>) -> bool {
+    *range.start() > 2 && *range.end() >= i64::MAX as usize
 }

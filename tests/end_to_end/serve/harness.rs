@@ -50,10 +50,39 @@ impl Server {
     /// A CUDA fixture on the simulator, with that much memory on the GPU.
     pub fn simulated(simulator: &Simulator, artifact: &str, budget: &str) -> Self {
         let folder = folder_of(&[]);
+        let tokenizer = folder.path().display();
+        let flags = format!("--tokenizer-path {tokenizer} --reserve 0 --device-memory {budget}");
+        Self::on(simulator, &fixtures::path(artifact), &flags)
+    }
+
+    /// `flags` are split at spaces.
+    pub fn on(simulator: &Simulator, models: &Path, flags: &str) -> Self {
         let mut command = simulator.command(env!("CARGO_BIN_EXE_aotload"));
-        command.arg("serve").arg(fixtures::path(artifact));
-        command.arg("--tokenizer-path").arg(folder.path());
-        Self::start(command.args(["--reserve", "0", "--device-memory", budget]))
+        Self::start(command.arg("serve").arg(models).args(flags.split_whitespace()))
+    }
+
+    /// A size in the kernel's `/proc/PID/status`, in bytes.
+    pub fn kernel_count(&self, name: &str) -> u64 {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.process.id())).unwrap();
+        let line = status.lines().find(|line| line.starts_with(name)).unwrap();
+        line.split_whitespace().nth(1).unwrap().parse::<u64>().unwrap() << 10
+    }
+
+    /// The names of the models that are loaded, once for each copy.
+    pub fn loaded(&self) -> Vec<String> {
+        let metrics = self.get("/metrics").1;
+        let counts = metrics.lines().filter_map(|line| {
+            let (name, count) = line.strip_prefix("aotload_model_loaded{model=\"")?.split_once("\"} ")?;
+            Some(vec![name.to_owned(); count.parse().unwrap()])
+        });
+        counts.flatten().collect()
+    }
+
+    /// The status, and the text or else the error's message.
+    pub fn complete(&self, model: &str) -> (u16, String) {
+        let (status, answer) = self.post(TEXT, &short_completion(model));
+        let text = answer["choices"][0]["text"].as_str().or(answer["error"]["message"].as_str());
+        (status, text.unwrap().into())
     }
 
     /// Asks it to end, and waits until it has.
@@ -69,17 +98,17 @@ impl Server {
         self.log.take().unwrap().join().unwrap()
     }
 
-    pub fn send_bytes(&self, bytes: &str) -> TcpStream {
+    pub fn send_bytes(&self, bytes: impl AsRef<[u8]>) -> TcpStream {
         let mut stream = TcpStream::connect(&self.address).unwrap();
         stream.set_read_timeout(Some(Duration::from_secs(120))).unwrap();
-        stream.write_all(bytes.as_bytes()).unwrap();
+        stream.write_all(bytes.as_ref()).unwrap();
         stream
     }
 
     /// HTTP 1.0 has no chunks, and ends a response by closing.
     pub fn send(&self, route: &str, header: &str, body: &str) -> TcpStream {
         let len = body.len();
-        self.send_bytes(&format!("{route} HTTP/1.0\r\nContent-Length: {len}\r\n{header}\r\n{body}"))
+        self.send_bytes(format!("{route} HTTP/1.0\r\nContent-Length: {len}\r\n{header}\r\n{body}"))
     }
 
     pub fn get(&self, path: &str) -> (u16, String) {
@@ -100,6 +129,7 @@ impl Server {
         let started = Instant::now();
         while self.metric(name) != value {
             assert!(started.elapsed().as_secs() < 60, "{name} is not {value}");
+            thread::sleep(Duration::from_millis(1));
         }
     }
 
@@ -134,6 +164,18 @@ pub fn put(path: &Path, fixture: &str) {
     fs::rename(path.with_file_name(".new"), path).unwrap();
 }
 
+/// For `--memory`: what a server of this folder takes itself, and `bytes` for its models.
+pub fn memory_for(bytes: u64, folder: &Path, flags: &str) -> u64 {
+    let roomy = Server::of(folder, &format!("{flags} --memory 1GiB"));
+    (1 << 30) - roomy.metric(r#"budget_bytes{place="host"}"#) as u64 + bytes
+}
+
+pub fn short_completion(model: &str) -> Value {
+    json!({"model": model, "prompt": [1, 2, 3], "max_tokens": 6, "temperature": 0, "ignore_eos": true})
+}
+
+/// With these, each fixture counts for 19 to 23 MiB, and the bodies for 8 whatever the budget.
+pub const SMALL: &str = "--reserve 16MiB --kv-memory 1MiB --threads 2 --max-tensor-body-size 1MiB --max-body-size 64KiB";
 pub const TEXT: &str = "POST /v1/completions";
 pub const CHAT: &str = "POST /v1/chat/completions";
 pub const RUNNING: &str = r#"requests{state="running"}"#;

@@ -1,5 +1,10 @@
-//! `aotload serve`. `tests/torch` has the real clients.
+//! `aotload serve`. `tests/torch` and `tests/serving` have the real clients.
 
+mod access;
 mod harness;
+mod kserve;
+mod many_models;
 mod one_model;
 mod openai;
+mod soak;
+mod tensors;

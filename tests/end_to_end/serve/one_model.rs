@@ -11,19 +11,6 @@ use super::harness::*;
 use crate::fixtures::{self, *};
 
 #[test]
-fn the_key_guards_all_but_health() {
-    let server = Server::of(&fixtures::path(DEMO), "--api-key secret");
-    assert_eq!(
-        ["/health", "/metrics", "/v1/models"].map(|path| server.get(path).0),
-        [200, 401, 401]
-    );
-    let with = |key| {
-        response(server.send("GET /v1/models", &format!("Authorization: Bearer {key}\r\n"), "")).0
-    };
-    assert_eq!(["secre", "secret"].map(with), [401, 200]);
-}
-
-#[test]
 fn a_full_queue_gives_429_and_a_client_that_leaves_frees_its_place_and_the_model() {
     let server = Server::of(&fixtures::path(EXPORTED), "--queue-size 1");
     for (round, streams) in [(1.0, true), (2.0, false)] {
@@ -109,7 +96,7 @@ fn a_client_that_stalls_is_dropped_and_its_connection_goes_to_the_next() {
         assert_eq!(io::read_to_string(stalled).unwrap(), "");
     }
     let half_a_body = format!("{TEXT} HTTP/1.0\r\nContent-Length: 2\r\n\r\n{{");
-    assert_eq!(response(server.send_bytes(&half_a_body)).0, 408);
+    assert_eq!(response(server.send_bytes(half_a_body)).0, 408);
 }
 
 #[test]

@@ -128,7 +128,9 @@ async fn metadata(
         // An artifact tells nothing of its outputs, so a copy of the model is tried on zeros.
         if revision.outputs.get().is_none() {
             let private = Demand { is_private: true, ..Demand::default() };
-            drop(infer::call(&server, model, &target, private, &claim, zeros).await);
+            let trial =
+                async || drop(infer::call(&server, model, &target, private, &claim, zeros).await);
+            revision.trial.get_or_init(trial).await;
         }
     }
     if let Some(outputs) = revision.outputs.get() {
@@ -146,10 +148,10 @@ fn tensor(name: &str, dtype: DType, shape: Vec<i64>) -> Value {
     json!({"name": name, "datatype": datatype, "shape": shape})
 }
 
-/// The smallest inputs that the model takes.
+/// The smallest inputs that the model takes, and that are not empty.
 fn zeros(signature: &Signature) -> Result<Vec<Tensor>, String> {
     let zeros = |input: &Input| {
-        let shape = Vec::from_iter(input.shape().iter().map(|it| *it.start()));
+        let shape = Vec::from_iter(input.shape().iter().map(|it| *it.start().max(&1).min(it.end())));
         Tensor::zeros(input.dtype(), &shape).map_err(|error| error.to_string())
     };
     signature.inputs.iter().map(zeros).collect()

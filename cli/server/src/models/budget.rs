@@ -172,7 +172,9 @@ impl Budget {
             _ if self.settings.kv_memory.is_some() => return self.settings.kv_memory,
             Some(_) => room,
             // Only the engine sees how much of the GPU is free.
-            None if profile.is_on_gpu => return None,
+            None if profile.is_on_gpu && self.is_for_one_model => return None,
+            // A share of that would make the context depend on what else is loaded.
+            None if profile.is_on_gpu => u64::MAX,
             None => self.capacity.host / 4,
         };
         let wanted = bytes(context.min(LEAST_KV_TOKENS)).saturating_add(spare);

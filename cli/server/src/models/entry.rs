@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use aotload::DType;
+use tokio::sync::OnceCell;
 
 use super::profile::Profile;
 use super::source::{Snapshot, Source};
@@ -36,6 +37,8 @@ pub struct Revision {
     load_failure: Mutex<Option<Failure>>,
     /// The name, type and rank of each output, which only a call shows.
     pub outputs: OnceLock<Vec<(String, DType, usize)>>,
+    /// Set once a call has been made only to see them, which is not repeated if it fails.
+    pub trial: OnceCell<()>,
 }
 
 impl Entry {
@@ -106,6 +109,7 @@ impl Revision {
             profile,
             load_failure,
             outputs: OnceLock::new(),
+            trial: OnceCell::new(),
         }
     }
 

@@ -174,8 +174,8 @@ impl Models {
             }
             let need = self.need(model, &revision, demand)?;
             entry.is_withdrawn.store(false, Relaxed);
-            if let Ok(outcome) = self.wait_for(need, revision, since)?.await {
-                return outcome;
+            if let Some(lease) = self.wait_for(need, revision, since).await? {
+                return Ok(lease);
             }
         }
         Err(ApiError::unavailable(

@@ -46,7 +46,7 @@ impl Profile {
             (context, settings.trusts_inputs, hazard(inspection, survey))
         {
             return Err(Failure::new(format!("{} {hazard}", snapshot.path.display()))
-                .with_help("if every client can be trusted, serve it with --trust-inputs"));
+                .with_help("serve it with --trust-inputs, if every client can be trusted"));
         }
 
         let sizes = || survey.constants.iter().map(|it| it.bytes().next_multiple_of(ALIGNMENT));
@@ -82,6 +82,8 @@ fn hazard(inspection: &Inspection, survey: &Survey) -> Option<&'static str> {
         inspection.asserts_indices || survey.inputs.iter().any(|it| is_integer(it.dtype()));
     if !inspection.has_input_checks {
         Some("cannot check its inputs, so a wrong shape could crash the server")
+    } else if !survey.compares_all_sizes {
+        Some("cannot check that its inputs' sizes agree, so a wrong one could crash the server")
     } else if may_index && inspection.device != Device::Cpu {
         Some("may use indices on a GPU, where one out of range would stop every model")
     } else if may_index && inspection.uses_libgomp {

@@ -45,6 +45,15 @@ impl Ticket {
     }
 }
 
+/// When a request stops waiting, those that were held back for its sake can go on.
+struct Waiting<'a>(&'a Arc<Models>);
+
+impl Drop for Waiting<'_> {
+    fn drop(&mut self) {
+        self.0.change(|_| ());
+    }
+}
+
 /// What is loaded and who waits, for `/metrics`.
 pub struct Occupancy {
     pub loaded: Vec<Arc<Loaded>>,
@@ -89,8 +98,20 @@ impl Models {
         }
     }
 
-    /// The answer fails if the request should look at the file again.
-    pub(super) fn wait_for(
+    /// `None` if the request should look at the file again.
+    pub(super) async fn wait_for(
+        self: &Arc<Self>,
+        need: Need,
+        revision: Arc<Revision>,
+        since: Instant,
+    ) -> Result<Option<Lease>, ApiError> {
+        // It is dropped after the receiver, by which the scheduler sees that the client has left.
+        let _waiting = Waiting(self);
+        let answer = self.enqueue(need, revision, since)?;
+        answer.await.ok().transpose()
+    }
+
+    fn enqueue(
         self: &Arc<Self>,
         need: Need,
         revision: Arc<Revision>,
@@ -180,6 +201,10 @@ impl Load {
         let lacking = lacking.filter(|&it| it < u64::MAX || could_offload);
         let refused = self.models.change(|it| it.scheduler.failed(self.id, lacking));
         if failure.is_some() && !refused.is_empty() {
+            // The only model's first failure is the command's own error.
+            let name = self.models.entries[self.need.model].name();
+            let is_logged = self.models.entries.len() > 1 || self.id > 1;
+            failure.iter().filter(|_| is_logged).for_each(|it| log::error!("loading {name}: {it}"));
             self.revision.note_load(failure.as_ref());
             self.models.metrics.count_load(self.need.model, None);
         }

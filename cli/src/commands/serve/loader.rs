@@ -6,7 +6,6 @@ use anyhow::Result;
 use aotload::{LoadOptions, Model};
 use aotload_engine::Engine;
 use aotload_server::{Examination, Failure, Limits, Loader};
-use aotload_text::TokenizerFiles;
 
 use super::allocator;
 use crate::failure::help_for;
@@ -36,24 +35,14 @@ impl FlagLoader {
     }
 
     fn try_examine(&self, artifact: &Path) -> Result<Examination> {
-        let load = self.language.load.for_artifact(artifact);
-        let options = load.options()?;
-        let inspection = options.inspect(artifact)?;
-        let tokenizer = self.language.tokenizer_path.clone().unwrap_or(artifact.with_file_name(""));
-        let tokenizer =
-            if tokenizer.is_file() { tokenizer } else { TokenizerFiles::path_in(&tokenizer) };
-        // If either cannot be read, the load says so.
-        let attached = options
-            .attachments(artifact)
-            .unwrap_or_default()
-            .into_values()
-            .map(|it| it.len() as u64);
-        let tokenizer_bytes =
-            attached.chain(tokenizer.metadata().map(|it| it.len())).max().unwrap_or(0);
+        let mut flags = self.language.clone();
+        flags.load = flags.load.for_artifact(artifact);
+        let options = flags.load.options()?;
         Ok(Examination {
-            inspection,
-            survey: load.survey()?,
-            tokenizer_bytes,
+            inspection: options.inspect(artifact)?,
+            survey: flags.load.survey()?,
+            // If a language model has none that can be read, its load says so.
+            tokenizer_bytes: flags.tokenizer_files().map_or(0, |it| it.bytes() as u64),
             ring_bytes: options.ring_bytes(),
         })
     }

@@ -27,8 +27,12 @@ Examples:
   aotload serve model.pt2 --port 8000
   aotload serve chat.pt2 resnet.so model_repository --memory 4GiB";
 
+const DEVICE_MEMORY_HELP: &str =
+    "The most that all models together may allocate on the GPU [default: all that is free]";
+
 #[derive(Args)]
 #[command(after_help = EXAMPLES)]
+#[command(mut_arg("device_memory", |it| it.help(DEVICE_MEMORY_HELP)))]
 pub struct Arguments {
     /// The address to listen on
     #[arg(long, default_value = "127.0.0.1")]

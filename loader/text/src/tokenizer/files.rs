@@ -24,6 +24,11 @@ impl TokenizerFiles {
         paths.find(|path| path.is_file()).unwrap_or_else(|| folder.join(TOKENIZERS[0]))
     }
 
+    /// The size of the tokenizer's own file.
+    pub fn bytes(&self) -> usize {
+        self.tokenizer.len()
+    }
+
     /// Of a file, or of the one in a folder.
     pub fn read(path: &Path) -> Result<Self> {
         let path = if path.is_dir() { Self::path_in(path) } else { path.into() };
