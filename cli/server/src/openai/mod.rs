@@ -1,26 +1,39 @@
 //! OpenAI's completions and chat completions.
 
+mod choice;
+mod fields;
+mod format;
+mod lacking;
+mod logprobs;
+mod messages;
+mod prepare;
 mod request;
 mod response;
+mod tools;
 
 use std::convert::Infallible;
+use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 
-use aotload_engine::{Error, Prompt};
-use aotload_text::Error as TextError;
+use axum::Router;
 use axum::body::Body;
 use axum::extract::State;
-use axum::http::StatusCode;
+use axum::http::header;
 use axum::response::{IntoResponse, Response, Sse, sse};
 use axum::routing::post;
-use axum::{Json, Router};
 use futures_util::{StreamExt, stream};
-use request::Endpoint;
+use prepare::Preparer;
 use response::Answer;
 
 use crate::error::ApiError;
-use crate::language::Event;
+use crate::language::Events;
 use crate::{Server, body, off_thread};
+
+#[derive(Clone, Copy, PartialEq)]
+enum Endpoint {
+    Chat,
+    Text,
+}
 
 pub fn routes() -> Router<Arc<Server>> {
     Router::new()
@@ -30,56 +43,65 @@ pub fn routes() -> Router<Arc<Server>> {
 
 /// When the client leaves, this or its stream is dropped, which cancels the request.
 async fn complete(
-    server: State<Arc<Server>>,
+    State(server): State<Arc<Server>>,
     body: Body,
     endpoint: Endpoint,
 ) -> Result<Response, ApiError> {
-    let settings = &server.settings;
-    let body = body::read(body, settings.body_limit, settings.read_timeout).await?;
-    let completion = request::parse(endpoint, &body, settings)?;
-    let lease = server.language_model(completion.model.as_deref()).await?;
-    let mut answer = Answer::new(lease.name(), endpoint, &completion);
-    let (streams, mut request) = (completion.streams, completion.request);
-    let (encoder, name) = (lease.encoder().clone(), lease.name().to_owned());
-    let parameter = if endpoint == Endpoint::Chat { "messages" } else { "prompt" };
-    let prompt = std::mem::replace(&mut request.prompt, Prompt::Tokens(Vec::new()));
-    let tokens = off_thread(move || encoder.encode(&prompt)).await?;
-    request.prompt = tokens.map_err(|bad| refusal(parameter, bad.with_name(name)))?.into();
-    let mut events = lease.submit(vec![request])?;
+    let body = body::read(body, server.settings.body_limit, server.settings.read_timeout).await?;
+    let shared = Arc::clone(&server);
+    let asked = off_thread(move || request::parse(endpoint, &body, &shared.settings)).await??;
+    let (streams, streams_usage) = (asked.streams, asked.streams_usage);
+
+    let lease = server.language_model(asked.model.as_deref()).await?;
+    let (encoder, model) = (lease.encoder().clone(), lease.name().to_owned());
+    let prepare = move || Preparer { encoder: &encoder, model: &model }.prepare(asked);
+    let (requests, mut answer) = off_thread(prepare).await??;
+    let mut events = lease.submit(requests)?;
     drop(lease);
-    // The status waits for the first event, so that most errors can still have their own.
-    let first = loop {
-        match events.next().await.ok_or_else(|| ApiError::internal("the model has gone"))? {
-            // All else has been checked.
-            Event::Refused { error, .. } => return Err(refusal("logit_bias", error)),
-            Event::Ended { outcome: Err(error), .. } => return Err(error),
-            Event::Ended { outcome: Ok(generated), .. } if !streams => {
-                return Ok(Json(answer.whole(&generated)).into_response());
-            }
-            first if streams => break first,
-            _ => {}
-        }
-    };
-    let events = stream::iter([first]).chain(events);
-    let chunks = events.flat_map(move |event| stream::iter(answer.chunks(event)));
-    Ok(Sse::new(chunks.map(|data| Ok::<_, Infallible>(sse::Event::default().data(data))))
-        .into_response())
+
+    if streams {
+        return stream_of(answer, events, streams_usage).await;
+    }
+    while !answer.has_ended() {
+        advance(&mut answer, &mut events).await?;
+    }
+    let whole = off_thread(move || answer.whole()).await?;
+    Ok(([(header::CONTENT_TYPE, "application/json")], whole).into_response())
 }
 
-fn refusal(parameter: &str, bad: Error) -> ApiError {
-    let invalid = |parameter| ApiError::invalid(parameter, bad.to_string());
-    let too_long = || invalid(parameter).with_code("context_length_exceeded");
-    match &bad {
-        Error::PromptTooLong { .. } | Error::PromptExceedsCache { .. } => too_long(),
-        Error::Text(cause) => match **cause {
-            TextError::FarTooLong { .. } => too_long(),
-            TextError::BadTemplateArgument { .. } => invalid("chat_template_kwargs"),
-            // The fault may be the template's own.
-            TextError::TemplateFailed { .. } => {
-                ApiError::new(StatusCode::BAD_REQUEST, "template_failed", bad.to_string())
-            }
-            _ => invalid(parameter),
-        },
-        _ => invalid(parameter),
-    }
+/// Takes one event, and gives the index of a choice that has something to send.
+async fn advance(answer: &mut Answer, events: &mut Events) -> Result<Option<usize>, ApiError> {
+    answer.take(events.next().await.ok_or_else(|| ApiError::internal("the model has gone"))?)
+}
+
+async fn stream_of(
+    mut answer: Answer,
+    mut events: Events,
+    streams_usage: bool,
+) -> Result<Response, ApiError> {
+    // The status waits for the first event, so that most errors can still have their own.
+    let first = Ok(advance(&mut answer, &mut events).await?);
+    let batches = stream::unfold(Some((answer, events, Some(first))), move |state| async move {
+        let (mut answer, mut events, first) = state?;
+        let news = match first {
+            Some(first) => first,
+            None => advance(&mut answer, &mut events).await,
+        };
+        let mut chunks = match news {
+            Ok(index) => Vec::from_iter(index.map(|index| answer.chunk(index))),
+            Err(error) => return Some((vec![error.body().to_string(), "[DONE]".into()], None)),
+        };
+        if !answer.has_ended() {
+            return Some((chunks, Some((answer, events, None))));
+        }
+        chunks.extend(streams_usage.then(|| answer.usage_chunk()));
+        chunks.push("[DONE]".into());
+        Some((chunks, None))
+    });
+    let event = |data| Ok::<_, Infallible>(sse::Event::default().data(data));
+    Ok(Sse::new(batches.flat_map(stream::iter).map(event)).into_response())
+}
+
+fn random_id(prefix: &str) -> String {
+    format!("{prefix}{:016x}", RandomState::new().hash_one(()))
 }

@@ -1,16 +1,16 @@
-//! Reads a request. Unknown fields are ignored, and an option that cannot be honoured is refused.
+//! Reads a request, as far as that needs no model. Unknown fields are ignored.
 
 use std::collections::BTreeMap;
-use std::fmt::Debug;
-use std::ops::RangeInclusive;
 
 use aotload_engine::{Prompt, Request, Sampling};
-use aotload_text::{Message, Role, Variables};
-use axum::http::StatusCode;
+use aotload_text::{Message, Variables};
 use serde::Deserialize;
-use serde::de::DeserializeOwned;
-use serde_json::{Map, Value, json};
+use serde_json::Value;
 
+use super::fields::{Fields, is_nothing, unsupported};
+use super::format::{self, AskedFormat};
+use super::tools::OfferedTools;
+use super::{Endpoint, lacking, messages};
 use crate::Settings;
 use crate::error::ApiError;
 
@@ -18,194 +18,169 @@ use crate::error::ApiError;
 const COMPLETION_TOKENS: usize = 16;
 const MOST_STOPS: usize = 16;
 const MOST_STOP_BYTES: usize = 1024;
+const MOST_STOP_TOKENS: usize = 1024;
+const MOST_SAMPLES: usize = 128;
+/// For all of a request's prompts together.
+const MOST_CHOICES: usize = 256;
+const MOST_ALTERNATIVES: usize = 20;
 
-#[derive(Clone, Copy, PartialEq)]
-pub enum Endpoint {
-    Chat,
-    Text,
-}
-
-pub struct Completion {
+pub struct Asked {
     pub model: Option<String>,
+    pub input: Input,
+    /// What all prompts share. Its own prompt is empty.
     pub request: Request,
+    pub format: Option<AskedFormat>,
     pub streams: bool,
     pub streams_usage: bool,
 }
 
-/// Each option that we lack, with the values that ask for nothing. So do null and an empty list.
-fn lacking() -> [(&'static str, Value); 19] {
-    [
-        ("n", json!([1])),
-        ("best_of", json!([1])),
-        ("echo", json!([false])),
-        ("suffix", json!([""])),
-        ("logprobs", json!([false])),
-        ("top_logprobs", json!([0])),
-        ("tools", json!([])),
-        ("functions", json!([])),
-        ("tool_choice", json!(["none", "auto"])),
-        ("function_call", json!(["none", "auto"])),
-        ("response_format", json!([{"type": "text"}])),
-        ("modalities", json!([["text"]])),
-        ("audio", json!([])),
-        ("prediction", json!([])),
-        ("reasoning_effort", json!([])),
-        ("verbosity", json!(["medium"])),
-        ("web_search_options", json!([])),
-        ("moderation", json!([])),
-        ("store", json!([false])),
-    ]
+pub enum Input {
+    Chat(Chat),
+    Text { prompts: Vec<Prompt>, echoes: bool },
 }
 
-fn unsupported(parameter: &str, what: impl std::fmt::Display) -> ApiError {
-    ApiError::invalid(parameter, format!("{what} is not supported"))
-        .with_code("unsupported_parameter")
+pub struct Chat {
+    pub messages: Vec<Message>,
+    pub variables: Variables,
+    pub tools: Option<OfferedTools>,
+    pub reasoning_effort: Option<String>,
 }
 
-struct Fields(Map<String, Value>);
-
-impl Fields {
-    fn get<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>, ApiError> {
-        let value = self.0.get(name).unwrap_or(&Value::Null);
-        Option::deserialize(value)
-            .map_err(|error| ApiError::invalid(name, format!("{name}: {error}")))
-    }
-
-    fn within<T>(&self, name: &str, range: RangeInclusive<T>) -> Result<Option<T>, ApiError>
-    where
-        T: DeserializeOwned + PartialOrd + Debug,
-    {
-        match self.get(name)? {
-            Some(value) if !range.contains(&value) => {
-                let (least, most) = range.into_inner();
-                Err(ApiError::invalid(name, format!("{name} must be from {least:?} to {most:?}")))
-            }
-            value => Ok(value),
+pub fn parse(endpoint: Endpoint, body: &[u8], settings: &Settings) -> Result<Asked, ApiError> {
+    let mut fields = Fields::parse(body)?;
+    lacking::check(&fields, endpoint)?;
+    let mut request = generation(&fields, endpoint, settings)?;
+    let input = match endpoint {
+        Endpoint::Chat => Input::Chat(chat(&mut fields)?),
+        Endpoint::Text => {
+            let echoes = fields.flag("echo")?;
+            request.prompt_logprobs = request.logprobs.filter(|_| echoes);
+            Input::Text { prompts: prompts(fields.value("prompt"), request.samples)?, echoes }
         }
-    }
-
-    fn messages(&self) -> Result<Prompt, ApiError> {
-        let invalid = |problem: &str| ApiError::invalid("messages", problem);
-        let message = |given: &Value| {
-            if ["tool_calls", "function_call"].iter().any(|it| !is_nothing(&given[it])) {
-                return Err(unsupported("messages", "calling tools"));
-            }
-            Role::deserialize(&given["role"]).map_err(|_| {
-                invalid("a role must be system, developer, user, assistant or tool")
-            })?;
-            let text_of = |part: &Value| match (part["type"].as_str(), part["text"].as_str()) {
-                (Some("text"), Some(text)) => Ok(text.to_owned()),
-                _ => Err(unsupported("messages", "content that is not text")),
-            };
-            let content = match &given["content"] {
-                Value::String(text) => text.clone(),
-                Value::Array(parts) => {
-                    parts.iter().map(text_of).collect::<Result<Vec<_>, _>>()?.join("\n")
-                }
-                _ => {
-                    return Err(invalid("a message's content must be a string or a list of parts"));
-                }
-            };
-            let mut fields = given.as_object().cloned().unwrap_or_default();
-            fields.insert("content".into(), content.into());
-            Message::try_from(fields).map_err(invalid)
-        };
-        let given = self.0.get("messages").and_then(Value::as_array).filter(|it| !it.is_empty());
-        let given = given.ok_or_else(|| invalid("messages must be a list that is not empty"))?;
-        let variables: Variables = self.get("chat_template_kwargs")?.unwrap_or_default();
-        if variables.get("tools").is_some_and(|it| !is_nothing(it)) {
-            return Err(unsupported("chat_template_kwargs", "calling tools"));
-        }
-        Ok(Prompt::Chat(given.iter().map(message).collect::<Result<_, _>>()?, variables))
-    }
-
-    fn prompt(&self) -> Result<Prompt, ApiError> {
-        let given = self.0.get("prompt").unwrap_or(&Value::Null);
-        let only = match given.as_array().map(Vec::as_slice) {
-            Some([only]) if !only.is_number() => only,
-            Some([first, ..]) if !first.is_number() => {
-                return Err(unsupported("prompt", "more than one prompt"));
-            }
-            _ => given,
-        };
-        let tokens = || Vec::deserialize(only).ok().map(Prompt::Tokens);
-        let prompt = only.as_str().map(|text| Prompt::Text(text.into())).or_else(tokens);
-        prompt.ok_or_else(|| {
-            ApiError::invalid("prompt", "prompt must be a string or a list of token ids")
-        })
-    }
-
-    fn sampling(&self, usual: &Sampling) -> Result<Sampling, ApiError> {
-        let biases: BTreeMap<u32, f32> = self.get("logit_bias")?.unwrap_or_default();
-        if biases.values().any(|bias| bias.abs() > 100.0) {
-            return Err(ApiError::invalid("logit_bias", "a bias must be from -100 to 100"));
-        }
-        let seed =
-            self.get("seed").or_else(|_| self.get("seed").map(|it| it.map(i64::cast_unsigned)))?;
-        let mut sampling = Sampling::default();
-        sampling.temperature = self.within("temperature", 0.0..=2.0)?;
-        // Other servers take -1 for all.
-        sampling.top_k = self.within("top_k", -1..=i32::MAX)?.map(|it| it.max(0) as usize);
-        sampling.top_p = self.within("top_p", 0.0..=1.0)?;
-        sampling.min_p = self.within("min_p", 0.0..=1.0)?;
-        sampling.repetition_penalty = self.within("repetition_penalty", 0.01..=100.0)?;
-        sampling.presence_penalty = self.within("presence_penalty", -2.0..=2.0)?.unwrap_or(0.0);
-        sampling.frequency_penalty = self.within("frequency_penalty", -2.0..=2.0)?.unwrap_or(0.0);
-        (sampling.seed, sampling.biases) = (seed, biases);
-        Ok(sampling.or(usual))
-    }
-
-    fn stop_texts(&self) -> Result<Option<Vec<String>>, ApiError> {
-        let one = self.0.get("stop").and_then(Value::as_str).map(|text| vec![text.to_owned()]);
-        let Some(mut texts) = one.map_or_else(|| self.get("stop"), |it| Ok(Some(it)))? else {
-            return Ok(None);
-        };
-        texts.retain(|text| !text.is_empty());
-        if texts.len() > MOST_STOPS || texts.iter().any(|text| text.len() > MOST_STOP_BYTES) {
-            let message =
-                format!("stop takes up to {MOST_STOPS} texts of up to {MOST_STOP_BYTES} bytes");
-            return Err(ApiError::invalid("stop", message));
-        }
-        Ok(Some(texts))
-    }
-}
-
-fn is_nothing(value: &Value) -> bool {
-    value.is_null() || value.as_array().is_some_and(Vec::is_empty)
-}
-
-pub fn parse(endpoint: Endpoint, body: &[u8], settings: &Settings) -> Result<Completion, ApiError> {
-    let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
-    let fields = Fields(serde_json::from_slice(body).map_err(|error| {
-        ApiError::new(
-            StatusCode::BAD_REQUEST,
-            "invalid_json",
-            format!("the body is not a JSON object: {error}"),
-        )
-    })?);
-    for (name, harmless) in lacking() {
-        let is_harmless =
-            |it: &&Value| is_nothing(it) || harmless.as_array().is_some_and(|all| all.contains(it));
-        if fields.0.get(name).is_some_and(|value| !is_harmless(&value)) {
-            return Err(unsupported(name, format_args!("this value of {name}")));
-        }
-    }
-    let (prompt, usual_tokens) = match endpoint {
-        Endpoint::Chat => (fields.messages()?, usize::MAX),
-        Endpoint::Text => (fields.prompt()?, COMPLETION_TOKENS),
     };
-    let limit = |name| fields.within(name, 0..=u32::MAX as usize);
-    let asked = limit("max_completion_tokens")?.or(limit("max_tokens")?);
-    let stream_options: Map<String, Value> = fields.get("stream_options")?.unwrap_or_default();
-    let mut request = Request::new(prompt);
-    request.max_new_tokens = asked.unwrap_or(usual_tokens).min(settings.max_new_tokens);
-    request.sampling = fields.sampling(&settings.sampling)?;
-    request.stop_texts = fields.stop_texts()?.unwrap_or_else(|| settings.stop_texts.clone());
-    request.ignores_eos = fields.get("ignore_eos")?.unwrap_or(false);
-    Ok(Completion {
-        model: fields.0.get("model").and_then(Value::as_str).map(String::from),
+    let stream_options = Fields(fields.get("stream_options")?.unwrap_or_default());
+    Ok(Asked {
+        model: fields.value("model").as_str().map(String::from),
+        input,
         request,
-        streams: fields.get("stream")?.unwrap_or(false),
-        streams_usage: Fields(stream_options).get("include_usage")?.unwrap_or(false),
+        format: format::parse(&mut fields)?,
+        streams: fields.flag("stream")?,
+        streams_usage: stream_options.flag("include_usage")?,
     })
+}
+
+fn chat(fields: &mut Fields) -> Result<Chat, ApiError> {
+    let mut variables: Variables = fields.get("chat_template_kwargs")?.unwrap_or_default();
+    if variables.get("tools").is_some_and(|it| !is_nothing(it)) {
+        let message = "tools belong in the request's own field of that name";
+        return Err(ApiError::invalid("chat_template_kwargs", message));
+    }
+    for name in ["add_generation_prompt", "continue_final_message"] {
+        variables.extend(fields.get::<bool>(name)?.map(|it| (name.into(), it.into())));
+    }
+    Ok(Chat {
+        messages: messages::parse(fields.take("messages"))?,
+        variables,
+        tools: OfferedTools::parse(fields)?,
+        reasoning_effort: fields.get("reasoning_effort")?,
+    })
+}
+
+fn prompts(given: &Value, samples: usize) -> Result<Vec<Prompt>, ApiError> {
+    let all = match given.as_array().map(Vec::as_slice) {
+        Some(several @ [first, ..]) if !first.is_number() => several,
+        _ => std::slice::from_ref(given),
+    };
+    if all.len() * samples > MOST_CHOICES {
+        let message = format!("the number of prompts times n must be at most {MOST_CHOICES}");
+        return Err(ApiError::invalid("prompt", message));
+    }
+    let prompt = |one: &Value| {
+        let tokens = || Vec::deserialize(one).ok().map(Prompt::Tokens);
+        one.as_str().map(Prompt::from).or_else(tokens)
+    };
+    all.iter().map(prompt).collect::<Option<_>>().ok_or_else(|| {
+        let message = "prompt must be a string, a list of token ids, or a list of either";
+        ApiError::invalid("prompt", message)
+    })
+}
+
+fn generation(
+    fields: &Fields,
+    endpoint: Endpoint,
+    settings: &Settings,
+) -> Result<Request, ApiError> {
+    let mut request = Request::new(Vec::<u32>::new());
+    // llama.cpp takes -1 for no limit.
+    let limit = |name| fields.within(name, -1..=i64::from(u32::MAX));
+    let asked = limit("max_completion_tokens")?.or(limit("max_tokens")?);
+    let usual = if endpoint == Endpoint::Text { COMPLETION_TOKENS } else { usize::MAX };
+    let most = asked.map_or(usual, |it| it.try_into().unwrap_or(usize::MAX));
+    request.max_new_tokens = most.min(settings.max_new_tokens);
+    request.min_new_tokens = fields.within("min_tokens", 0..=request.max_new_tokens)?.unwrap_or(0);
+    request.samples = fields.within("n", 1..=MOST_SAMPLES)?.unwrap_or(1);
+    if fields.get("best_of")?.is_some_and(|it: usize| it != request.samples && it != 1) {
+        return Err(unsupported("best_of", "a best_of that differs from n"));
+    }
+    request.sampling = sampling(fields, &settings.sampling)?;
+    request.stop_texts = stop_texts(fields)?.unwrap_or_else(|| settings.stop_texts.clone());
+    request.stop_tokens = fields.get("stop_token_ids")?.unwrap_or_default();
+    if request.stop_tokens.len() > MOST_STOP_TOKENS {
+        let message = format!("stop_token_ids takes up to {MOST_STOP_TOKENS} ids");
+        return Err(ApiError::invalid("stop_token_ids", message));
+    }
+    request.ignores_eos = fields.flag("ignore_eos")?;
+    request.logprobs = alternatives(fields, endpoint)?;
+    Ok(request)
+}
+
+/// How many to give beside each token's logprob, if that is asked for.
+fn alternatives(fields: &Fields, endpoint: Endpoint) -> Result<Option<usize>, ApiError> {
+    let count = |name| fields.within(name, 0..=MOST_ALTERNATIVES);
+    match (endpoint, fields.value("logprobs")) {
+        (Endpoint::Text, Value::Bool(is_asked)) => Ok(is_asked.then_some(0)),
+        (Endpoint::Text, _) => count("logprobs"),
+        (Endpoint::Chat, _) => {
+            match (fields.flag("logprobs")?, count("top_logprobs")?.unwrap_or(0)) {
+                (false, 1..) => {
+                    Err(ApiError::invalid("top_logprobs", "top_logprobs needs logprobs: true"))
+                }
+                (is_asked, count) => Ok(is_asked.then_some(count)),
+            }
+        }
+    }
+}
+
+fn sampling(fields: &Fields, usual: &Sampling) -> Result<Sampling, ApiError> {
+    let biases: BTreeMap<u32, f32> = fields.get("logit_bias")?.unwrap_or_default();
+    if biases.values().any(|bias| bias.abs() > 100.0) {
+        return Err(ApiError::invalid("logit_bias", "a bias must be from -100 to 100"));
+    }
+    let seed =
+        fields.get("seed").or_else(|_| fields.get("seed").map(|it| it.map(i64::cast_unsigned)))?;
+    let mut sampling = Sampling::default();
+    sampling.temperature = fields.within("temperature", 0.0..=2.0)?;
+    // Other servers take -1 for all.
+    sampling.top_k = fields.within("top_k", -1..=i32::MAX)?.map(|it| it.max(0) as usize);
+    sampling.top_p = fields.within("top_p", 0.0..=1.0)?;
+    sampling.min_p = fields.within("min_p", 0.0..=1.0)?;
+    sampling.repetition_penalty = fields.within("repetition_penalty", 0.01..=100.0)?;
+    sampling.presence_penalty = fields.within("presence_penalty", -2.0..=2.0)?.unwrap_or(0.0);
+    sampling.frequency_penalty = fields.within("frequency_penalty", -2.0..=2.0)?.unwrap_or(0.0);
+    (sampling.seed, sampling.biases) = (seed, biases);
+    Ok(sampling.or(usual))
+}
+
+fn stop_texts(fields: &Fields) -> Result<Option<Vec<String>>, ApiError> {
+    let one = fields.value("stop").as_str().map(|text| vec![text.to_owned()]);
+    let Some(mut texts) = one.map_or_else(|| fields.get("stop"), |it| Ok(Some(it)))? else {
+        return Ok(None);
+    };
+    texts.retain(|text| !text.is_empty());
+    if texts.len() > MOST_STOPS || texts.iter().any(|text| text.len() > MOST_STOP_BYTES) {
+        let message =
+            format!("stop takes up to {MOST_STOPS} texts of up to {MOST_STOP_BYTES} bytes");
+        return Err(ApiError::invalid("stop", message));
+    }
+    Ok(Some(texts))
 }

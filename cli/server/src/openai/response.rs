@@ -1,110 +1,134 @@
 //! Answers in OpenAI's shapes: whole, or as chunks.
 
-use std::hash::{BuildHasher, RandomState};
+use std::sync::Arc;
 
-use aotload_engine::{Completion as Generated, StopReason};
+use aotload_text::Tokenizer;
+use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::request::{Completion, Endpoint};
+use super::choice::{Choice, Sent};
+use super::{Endpoint, random_id};
+use crate::error::ApiError;
 use crate::language::Event;
 use crate::now;
 
+/// The fields that every chunk has.
+#[derive(Serialize)]
+pub struct Envelope {
+    id: String,
+    object: &'static str,
+    created: u64,
+    model: String,
+}
+
+impl Envelope {
+    pub fn new(model: &str, endpoint: Endpoint, streams: bool) -> Self {
+        let (prefix, object) = match endpoint {
+            Endpoint::Chat if streams => ("chatcmpl-", "chat.completion.chunk"),
+            Endpoint::Chat => ("chatcmpl-", "chat.completion"),
+            Endpoint::Text => ("cmpl-", "text_completion"),
+        };
+        Self { id: random_id(prefix), object, created: now(), model: model.into() }
+    }
+
+    fn around(&self, choices: Vec<Sent>, usage: Option<&Usage>) -> String {
+        #[derive(Serialize)]
+        struct Body<'a> {
+            #[serde(flatten)]
+            envelope: &'a Envelope,
+            choices: Vec<Sent<'a>>,
+            #[serde(skip_serializing_if = "Option::is_none")]
+            usage: Option<Value>,
+        }
+        let body = Body { envelope: self, choices, usage: usage.map(Usage::to_json) };
+        serde_json::to_string(&body)
+            .unwrap_or_else(|it| ApiError::internal(it.to_string()).body().to_string())
+    }
+}
+
+/// A prompt counts once, however many choices it has.
+#[derive(Default)]
+struct Usage {
+    prompt: usize,
+    cached: usize,
+    completion: usize,
+}
+
+impl Usage {
+    fn to_json(&self) -> Value {
+        json!({
+            "prompt_tokens": self.prompt,
+            "completion_tokens": self.completion,
+            "total_tokens": self.prompt + self.completion,
+            "prompt_tokens_details": {"cached_tokens": self.cached},
+        })
+    }
+}
+
 pub struct Answer {
-    endpoint: Endpoint,
-    /// The fields that every chunk has.
-    envelope: Value,
-    streams_usage: bool,
-    has_begun: bool,
+    envelope: Envelope,
+    /// Those of one prompt after another's.
+    choices: Vec<Choice>,
+    /// For each prompt.
+    samples: usize,
+    /// If logprobs were asked for.
+    tokenizer: Option<Arc<Tokenizer>>,
+    unfinished: usize,
+    usage: Usage,
 }
 
 impl Answer {
-    pub fn new(model: &str, endpoint: Endpoint, completion: &Completion) -> Self {
-        let (prefix, object) = match endpoint {
-            Endpoint::Chat if completion.streams => ("chatcmpl", "chat.completion.chunk"),
-            Endpoint::Chat => ("chatcmpl", "chat.completion"),
-            Endpoint::Text => ("cmpl", "text_completion"),
-        };
-        let id = format!("{prefix}-{:016x}", RandomState::new().hash_one(()));
-        let envelope = json!({"id": id, "object": object, "created": now(), "model": model});
-        Self { endpoint, envelope, streams_usage: completion.streams_usage, has_begun: false }
+    pub fn new(
+        envelope: Envelope,
+        choices: Vec<Choice>,
+        samples: usize,
+        tokenizer: Option<Arc<Tokenizer>>,
+    ) -> Self {
+        let (unfinished, usage) = (choices.len(), Usage::default());
+        Self { envelope, choices, samples, tokenizer, unfinished, usage }
     }
 
-    pub fn whole(&self, generated: &Generated) -> Value {
-        let text = self.trimmed(&generated.text);
-        let content = match self.endpoint {
-            Endpoint::Chat => {
-                ("message", json!({"role": "assistant", "content": text, "refusal": null}))
+    pub fn has_ended(&self) -> bool {
+        self.unfinished == 0
+    }
+
+    /// Gives the index of the choice, if a stream should get a chunk of it now.
+    pub fn take(&mut self, event: Event) -> Result<Option<usize>, ApiError> {
+        match event {
+            Event::Piece { request, sample, piece } => {
+                let index = request * self.samples + sample;
+                self.choices[index].push(piece, self.tokenizer.as_deref());
+                Ok(self.choices[index].has_news().then_some(index))
             }
-            Endpoint::Text => ("text", json!(text)),
-        };
-        let mut answer = self.choice(content, Some(generated));
-        answer["usage"] = usage(generated);
-        answer
-    }
-
-    /// The data of the server-sent events that `event` makes.
-    pub fn chunks(&mut self, event: Event) -> Vec<String> {
-        let chunks = match event {
-            Event::Piece { piece, .. } => {
-                let text = self.trimmed(&piece.text);
-                if text.is_empty() {
-                    return Vec::new();
+            Event::Ended { request, sample, outcome } => {
+                let (index, completion) = (request * self.samples + sample, outcome?);
+                if sample == 0 {
+                    self.usage.prompt += completion.prompt_len;
+                    self.usage.cached += completion.reused_len;
                 }
-                let chunk = self.chunk(text, None);
-                self.has_begun = true;
-                return vec![chunk.to_string()];
+                self.usage.completion += completion.tokens.len();
+                self.choices[index].end(completion);
+                self.unfinished -= 1;
+                Ok(Some(index))
             }
-            Event::Ended { outcome: Ok(generated), .. } if self.streams_usage => {
-                vec![self.chunk("", Some(&generated)), self.usage_chunk(&generated)]
+            Event::Refused { request, error } => {
+                Err(ApiError::invalid("prompt", format!("prompt {request} is refused: {error}")))
             }
-            Event::Ended { outcome: Ok(generated), .. } => vec![self.chunk("", Some(&generated))],
-            Event::Ended { outcome: Err(error), .. } => vec![error.body()],
-            Event::Refused { .. } => Vec::new(),
-        };
-        chunks.iter().map(Value::to_string).chain(["[DONE]".into()]).collect()
+        }
     }
 
-    fn usage_chunk(&self, generated: &Generated) -> Value {
-        let mut chunk = self.envelope.clone();
-        chunk["choices"] = json!([]);
-        chunk["usage"] = usage(generated);
-        chunk
+    pub fn whole(mut self) -> String {
+        let (choices, tokenizer) = (self.choices.iter_mut().enumerate(), self.tokenizer.as_deref());
+        let choices = choices.map(|(index, choice)| choice.send(index, false, tokenizer));
+        self.envelope.around(choices.collect(), Some(&self.usage))
     }
 
-    /// SentencePiece starts a message with a space.
-    fn trimmed<'a>(&self, text: &'a str) -> &'a str {
-        if self.endpoint == Endpoint::Chat && !self.has_begun { text.trim_start() } else { text }
+    pub fn chunk(&mut self, index: usize) -> String {
+        let choice = self.choices[index].send(index, true, self.tokenizer.as_deref());
+        self.envelope.around(vec![choice], None)
     }
 
-    fn chunk(&self, text: &str, end: Option<&Generated>) -> Value {
-        let content = match self.endpoint {
-            Endpoint::Chat if !self.has_begun => {
-                ("delta", json!({"role": "assistant", "content": text}))
-            }
-            Endpoint::Chat if text.is_empty() => ("delta", json!({})),
-            Endpoint::Chat => ("delta", json!({"content": text})),
-            Endpoint::Text => ("text", json!(text)),
-        };
-        self.choice(content, end)
+    pub fn usage_chunk(&self) -> String {
+        self.envelope.around(Vec::new(), Some(&self.usage))
     }
-
-    fn choice(&self, (key, content): (&str, Value), end: Option<&Generated>) -> Value {
-        let reason = end.map(|generated| match generated.stop_reason {
-            StopReason::Length | StopReason::Context => "length",
-            _ => "stop",
-        });
-        let mut answer = self.envelope.clone();
-        answer["choices"] =
-            json!([{"index": 0, key: content, "logprobs": null, "finish_reason": reason}]);
-        answer
-    }
-}
-
-fn usage(Generated { prompt_len, reused_len, tokens, .. }: &Generated) -> Value {
-    json!({
-        "prompt_tokens": prompt_len,
-        "completion_tokens": tokens.len(),
-        "total_tokens": prompt_len + tokens.len(),
-        "prompt_tokens_details": {"cached_tokens": reused_len},
-    })
 }

@@ -1,0 +1,69 @@
+//! The fields of a JSON object, with errors that name the field.
+
+use std::fmt::{Debug, Display};
+use std::ops::RangeInclusive;
+
+use axum::http::StatusCode;
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value};
+
+use crate::error::ApiError;
+
+pub struct Fields(pub Map<String, Value>);
+
+impl Fields {
+    pub fn parse(body: &[u8]) -> Result<Self, ApiError> {
+        let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
+        serde_json::from_slice(body).map(Self).map_err(|error| {
+            let message = format!("the body is not a JSON object: {error}");
+            ApiError::new(StatusCode::BAD_REQUEST, "invalid_json", message)
+        })
+    }
+
+    /// Null, if it is absent.
+    pub fn value(&self, name: &str) -> &Value {
+        self.0.get(name).unwrap_or(&Value::Null)
+    }
+
+    /// The same without a copy, for a field that may be large.
+    pub fn take(&mut self, name: &str) -> Value {
+        self.0.get_mut(name).map(Value::take).unwrap_or_default()
+    }
+
+    pub fn get<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>, ApiError> {
+        Option::deserialize(self.value(name))
+            .map_err(|error| ApiError::invalid(name, format!("{name}: {error}")))
+    }
+
+    pub fn flag(&self, name: &str) -> Result<bool, ApiError> {
+        Ok(self.get(name)?.unwrap_or(false))
+    }
+
+    pub fn within<T>(&self, name: &str, range: RangeInclusive<T>) -> Result<Option<T>, ApiError>
+    where
+        T: DeserializeOwned + PartialOrd + Debug,
+    {
+        match self.get(name)? {
+            Some(value) if !range.contains(&value) => {
+                let (least, most) = range.into_inner();
+                Err(ApiError::invalid(name, format!("{name} must be from {least:?} to {most:?}")))
+            }
+            value => Ok(value),
+        }
+    }
+}
+
+/// Clients send either for an option that is not set.
+pub fn is_nothing(value: &Value) -> bool {
+    value.is_null() || value.as_array().is_some_and(Vec::is_empty)
+}
+
+pub fn unsupported(parameter: &str, what: impl Display) -> ApiError {
+    refused(parameter, format!("{what} is not supported"))
+}
+
+/// For a valid value that cannot be honoured.
+pub fn refused(parameter: &str, message: impl Into<String>) -> ApiError {
+    ApiError::invalid(parameter, message).with_code("unsupported_parameter")
+}
