@@ -10,6 +10,7 @@ use std::{io, ptr, slice};
 
 use memmap2::{Advice, MmapOptions, MmapRaw, UncheckedAdvice};
 
+use super::foreign;
 use super::truncation::Guard;
 use crate::ErrorKind;
 
@@ -23,6 +24,7 @@ pub(crate) struct MappedFile {
     mapping: MmapRaw,
     file: File,
     stamp: Stamp,
+    identity: FileIdentity,
     is_scratch: bool,
 }
 
@@ -71,6 +73,13 @@ pub(crate) fn while_unchanged<T>(
     check().and(outcome)
 }
 
+/// Tells a file from any other, and from itself after a change. No program can set the time in it.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct FileIdentity {
+    inode: (u64, u64),
+    changed: (i64, i64),
+}
+
 /// What every write changes. Renaming or deleting the file changes neither, and is harmless.
 #[derive(PartialEq, Eq)]
 struct Stamp {
@@ -104,8 +113,8 @@ impl MappedFile {
         let metadata = file.metadata().map_err(ErrorKind::Io)?;
         let other = match () {
             () if metadata.is_dir() => Some("a folder"),
-            () if !metadata.is_file() => Some("a pipe or a device, which cannot be mapped"),
-            () => (metadata.len() == 0).then_some("empty"),
+            () if !metadata.is_file() => Some(foreign::STREAM.0),
+            () => (metadata.len() == 0).then_some(foreign::EMPTY.0),
         };
         if let Some(other) = other {
             return Err(ErrorKind::NotAnArtifact(other.into()));
@@ -119,13 +128,21 @@ impl MappedFile {
         let mapping = MmapRaw::from(mapping.map_err(ErrorKind::Io)?);
         // SAFETY: the mapping is ours, and outlives the guard.
         let guard = unsafe { Guard::new(mapping.as_mut_ptr(), mapping.len()) };
-        Ok(Self { guard, mapping, file, stamp: Stamp::of(&metadata), is_scratch })
+        let (inode, changed) =
+            ((metadata.dev(), metadata.ino()), (metadata.ctime(), metadata.ctime_nsec()));
+        let (stamp, identity) = (Stamp::of(&metadata), FileIdentity { inode, changed });
+        Ok(Self { guard, mapping, file, stamp, identity, is_scratch })
     }
 
     /// For the steps of a load, which end before the model writes anything.
     pub fn bytes(&self) -> &[u8] {
         // SAFETY: the mapping lives as long as `self`.
         unsafe { slice::from_raw_parts(self.mapping.as_ptr(), self.mapping.len()) }
+    }
+
+    /// As it was when it was opened.
+    pub fn identity(&self) -> FileIdentity {
+        self.identity
     }
 
     pub fn is_scratch(&self) -> bool {
