@@ -67,7 +67,7 @@ def test_the_model_is_listed(client: openai.OpenAI) -> None:
 
 def test_errors_become_the_clients_own(client: openai.OpenAI) -> None:
     with pytest.raises(openai.BadRequestError) as refusal:
-        client.chat.completions.create(**CHAT, n=2)
+        client.chat.completions.create(**CHAT, n=200)
     assert refusal.value.param == "n"
     with pytest.raises(openai.BadRequestError) as refusal:
         client.completions.create(model="stories", prompt="x" * 300, stream=True)

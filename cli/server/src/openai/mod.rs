@@ -22,7 +22,7 @@ use axum::http::header;
 use axum::response::{IntoResponse, Response, Sse, sse};
 use axum::routing::post;
 use futures_util::{StreamExt, stream};
-use prepare::Preparer;
+use prepare::{Prepared, Preparer};
 use response::Answer;
 
 use crate::error::ApiError;
@@ -55,13 +55,18 @@ async fn complete(
     let lease = server.language_model(asked.model.as_deref()).await?;
     let (encoder, model) = (lease.encoder().clone(), lease.name().to_owned());
     let prepare = move || Preparer { encoder: &encoder, model: &model }.prepare(asked);
-    let (requests, mut answer) = off_thread(prepare).await??;
-    let mut events = lease.submit(requests)?;
+    let Prepared { requests, answer, tool_syntax } = off_thread(prepare).await??;
+    let events = lease.submit(requests)?;
     drop(lease);
 
-    if streams {
-        return stream_of(answer, events, streams_usage).await;
-    }
+    let response = match streams {
+        true => stream_of(answer, events, streams_usage).await?,
+        false => whole_of(answer, events).await?,
+    };
+    Ok((tool_syntax.map(|it| [("aotload-tool-syntax", it.to_string())]), response).into_response())
+}
+
+async fn whole_of(mut answer: Answer, mut events: Events) -> Result<Response, ApiError> {
     while !answer.has_ended() {
         advance(&mut answer, &mut events).await?;
     }

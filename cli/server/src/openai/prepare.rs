@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use aotload_engine::{Encoder, Error, LogitsMask, Prompt, Request};
 use aotload_text::{
     AnswerFormat, AnswerReader, ChatTemplate, Constraint, Content, Error as TextError, Tokenizer,
-    Variables,
+    ToolSyntax, Variables,
 };
 use axum::http::StatusCode;
 
@@ -27,8 +27,15 @@ pub struct Preparer<'a> {
     pub model: &'a str,
 }
 
+pub struct Prepared {
+    pub requests: Vec<Request>,
+    pub answer: Answer,
+    /// If the model may call tools.
+    pub tool_syntax: Option<ToolSyntax>,
+}
+
 impl Preparer<'_> {
-    pub fn prepare(&self, asked: Asked) -> Result<(Vec<Request>, Answer), ApiError> {
+    pub fn prepare(&self, asked: Asked) -> Result<Prepared, ApiError> {
         let Asked { input, request, format, streams, .. } = asked;
         self.check_tokens("stop_token_ids", &request.stop_tokens)?;
         self.check_tokens("logit_bias", request.sampling.biases.keys())?;
@@ -53,7 +60,7 @@ impl Preparer<'_> {
         }
         let envelope = Envelope::new(self.model, endpoint, streams);
         let answer = Answer::new(envelope, choices, request.samples, tokenizer);
-        Ok((requests, answer))
+        Ok(Prepared { requests, answer, tool_syntax: format.tools.map(|it| it.syntax) })
     }
 
     fn chat(&self, chat: Chat, format: &mut AnswerFormat) -> Result<(Vec<u32>, Origin), ApiError> {
