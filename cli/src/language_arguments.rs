@@ -36,7 +36,7 @@ pub struct LanguageArguments {
     #[arg(long, value_name = "N", default_value_t = aotload_engine::PREFILL_CHUNK, value_parser = clap::value_parser!(u32).range(1..))]
     prefill_chunk: u32,
 
-    /// The most memory for the KV cache of format 2 [default: a full context for each sequence, within a quarter of what is available]
+    /// The most memory for the KV cache of format 2 [default: a full context for each sequence, within a quarter of what is available, or half of what is left on a GPU]
     #[arg(long, value_name = "SIZE", value_parser = size)]
     kv_memory: Option<u64>,
 

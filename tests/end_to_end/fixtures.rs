@@ -140,7 +140,7 @@ fn all_files() -> Vec<Vec<u8>> {
 
 #[test]
 fn they_stay_within_their_budget() {
-    assert!(all_files().iter().map(Vec::len).sum::<usize>() <= 15_000_000);
+    assert!(all_files().iter().map(Vec::len).sum::<usize>() <= 16_000_000);
     assert!(read(DEMO).len() + read(DEMO_TOKENIZER).len() <= 4_000_000);
 }
 

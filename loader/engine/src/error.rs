@@ -21,6 +21,12 @@ pub enum Error {
     BadGenerationConfig { model: String, problem: String },
     #[error("the KV cache of {model} needs at least {}, for one page", ByteSize(*page_bytes))]
     CacheTooSmall { model: String, page_bytes: u64 },
+    #[error(
+        "a KV cache of {} does not fit the GPU, where the weights and the reserve of {model} leave {}",
+        ByteSize(*cache_bytes),
+        ByteSize(*spare_bytes)
+    )]
+    CacheTooLarge { model: String, cache_bytes: u64, spare_bytes: u64 },
     #[error("the model has no tokenizer, so it takes only token ids and no stop texts")]
     NoTokenizer,
     #[error("{0}")]
@@ -70,6 +76,7 @@ impl Error {
             Self::PromptTooLong { .. } => {
                 "shorten the prompt, or export the model with a larger --max-seq-length"
             }
+            Self::CacheTooLarge { .. } => "give a smaller --kv-memory, or leave it out",
             Self::PromptExceedsCache { .. } => "shorten the prompt, or give a larger --kv-memory",
             _ => return None,
         };

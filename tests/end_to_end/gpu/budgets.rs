@@ -172,8 +172,9 @@ fn a_prompt_of_ten_chunks_takes_no_more_working_memory_than_one() {
     let simulator = Simulator::new("--kernels skip");
     for artifact in [PACKAGE, EMBEDDED, fixtures::DYNAMIC, fixtures::DEMO].map(fixtures::path) {
         let [one, ten] = [15, 150].map(|len| {
-            let flags =
-                format!("{} --prefill-chunk 15 --max-new-tokens 1", prompt_ids(&vec![5; len]));
+            // Only a second chunk would be captured, for which cuBLAS gets a workspace.
+            let flags = "--prefill-chunk 15 --max-new-tokens 1 --no-cuda-graphs";
+            let flags = format!("{} {flags}", prompt_ids(&vec![5; len]));
             let run = &json(&mut generate(&simulator, &artifact, &flags))["run"];
             ["peak_working_bytes", "peak_device_bytes"].map(|field| run[field].as_u64().unwrap())
         });

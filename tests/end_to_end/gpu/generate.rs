@@ -12,7 +12,7 @@ use crate::fixtures::{self, VOCABULARY};
 #[test]
 fn steady_decoding_allocates_nothing_and_fetches_only_the_sampled_logits() {
     for (artifact, logit_bytes) in LANGUAGE_MODELS.into_iter().zip([4, 2, 4]) {
-        let [short, long] = [2, 40].map(|tokens| {
+        let [short, long] = [4, 40].map(|tokens| {
             let simulator = Simulator::new("--kernels skip");
             let flags = format!("--prompt-ids 1,2,3,4,5,6,7 --max-new-tokens {tokens}");
             let report = json(&mut generate(&simulator, &fixtures::path(artifact), &flags));

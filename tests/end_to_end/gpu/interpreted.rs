@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use aotload::ErrorKind;
+use aotload::{Backend, ErrorKind, LoadOptions};
 use simgpu::harness::{inside, report};
 
 use super::budgets::offloading_beyond;
@@ -18,8 +18,12 @@ fn kernels_of(artifact: &Path) -> String {
 
 fn assert_matches_eager(artifact: PathBuf) {
     inside(&kernels_of(&artifact), || {
-        assert_model_replays(&mut load(&artifact), &artifact, &Answers::of(&artifact));
-        assert!(report().count("cublasGemmEx") > 20);
+        // Where a call repeats, its first one runs as it would without graphs.
+        let options = LoadOptions::new().backend(Backend::Native).cuda_graphs(true);
+        let mut model = try_load(options.check_inputs(false), &artifact).unwrap();
+        assert_model_replays(&mut model, &artifact, &Answers::of(&artifact));
+        assert_eq!(model.cuda_graphs().unwrap().refusal, None);
+        drop(model);
         report().assert_clean();
     });
 }
@@ -38,7 +42,13 @@ matching_eager! {
     the_fixture_of_torch_2_6: fixtures::path(STATIC);
     the_fixture_of_torch_2_11: fixtures::path(PACKAGE);
     the_fixture_of_torch_2_16: fixtures::path(EMBEDDED);
-    a_fresh_package: exports().join("cuda/bf16.pt2");
+    a_default_llama: exports().join("cuda/llama.pt2");
+    a_llama_with_int8_weights: exports().join("cuda/int8.pt2");
+    a_llama_with_int4_weights: exports().join("cuda/int4.pt2");
+    a_default_bert: exports().join("cuda/bert.pt2");
+    a_default_resnet: exports().join("cuda/resnet.pt2");
+    rare_forms_of_attention_convolution_and_quantized_matmuls: exports().join("cuda/operators.pt2");
+    three_sequences_in_one_call_of_format_2: fixtures::path(PAGED);
     a_fresh_static_library: exports().join("cuda/f32-static.so");
     fresh_products_in_every_type: exports().join("cuda/products.pt2");
 }
@@ -53,6 +63,36 @@ fn the_command_gives_eagers_greedy_tokens() {
 #[ignore = "needs PyTorch: tests/torch/run"]
 fn our_own_export_gives_transformers_tokens_on_the_native_backend() {
     assert_greedy_tokens(exports().join("cuda/exported.pt2"));
+}
+
+#[test]
+#[ignore = "needs PyTorch: tests/torch/run"]
+fn the_stored_package_of_format_2_gives_transformers_tokens() {
+    let artifact = fixtures::path(PAGED);
+    inside(&kernels_of(&artifact), || paged::assert_transformers_tokens(&artifact));
+}
+
+#[test]
+#[ignore = "needs PyTorch: tests/torch/run"]
+fn so_does_a_fresh_one_with_experts_and_a_window() {
+    let artifact = exports().join("cuda/experts.pt2");
+    inside(&kernels_of(&artifact), || paged::assert_transformers_tokens(&artifact));
+}
+
+/// The interpreter has no tensor maps, so this checks the calls and not the result.
+#[test]
+#[ignore = "needs PyTorch: tests/torch/run"]
+fn an_export_gets_its_tensor_maps_and_one_that_reads_a_value_runs_without_a_graph() {
+    let artifact = exports().join("cuda/tensor-maps.pt2");
+    inside("--kernels skip", || {
+        let mut model = try_load(LoadOptions::new().cuda_graphs(true), &artifact).unwrap();
+        (0..3).for_each(|_| _ = model.run(&Answers::of(&artifact).calls()[0].inputs).unwrap());
+        assert_eq!(report().count("cuTensorMapEncodeTiled"), 3 * 2);
+        let graphs = model.cuda_graphs().unwrap();
+        assert!(graphs.launches == 0 && graphs.refusal.unwrap().contains("item()"));
+        drop(model);
+        report().assert_clean();
+    });
 }
 
 fn assert_greedy_tokens(artifact: PathBuf) {

@@ -4,13 +4,16 @@ mod budgets;
 mod deferred;
 mod failures;
 mod generate;
+mod graphs;
 mod interpreted;
 mod large;
 mod libraries;
 mod libtorch;
 mod loading;
 mod neighbours;
+mod paged;
 mod refusals;
+mod sharing;
 mod weights;
 
 use std::collections::HashMap;
@@ -18,7 +21,7 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use aotload::Model;
+use aotload::{Model, Tensor};
 use simgpu::harness::Simulator;
 
 use crate::command;
@@ -28,6 +31,8 @@ const STATIC: &str = "cuda/2.6-f32-static.so";
 const PACKAGE: &str = "cuda/2.11-bf16.pt2";
 const EMBEDDED: &str = "cuda/2.16-f32-embedded.so";
 const ONLY_CUBLAS: &str = "cuda/2.11-only-cublas.so";
+/// Of format 2, with int4 weights. It stands for users' stored packages, and is never remade.
+const PAGED: &str = "cuda/2.16-format-2.pt2";
 const LANGUAGE_MODELS: [&str; 3] = [STATIC, PACKAGE, EMBEDDED];
 
 /// [`command::generate`] on a simulator.
@@ -48,4 +53,12 @@ fn assert_every_byte_arrived(model: &Model, artifact: &Path) {
         (constant.name().to_owned(), crc32fast::hash(&bytes))
     });
     assert_eq!(found.collect::<HashMap<_, _>>(), expected, "{artifact:?}");
+}
+
+fn fetched(tensors: &[Tensor]) -> Result<Vec<Vec<u8>>, aotload::Error> {
+    tensors.iter().map(Tensor::to_bytes).collect()
+}
+
+fn bytes_of(tensors: &[Tensor]) -> Vec<Vec<u8>> {
+    fetched(tensors).unwrap()
 }

@@ -3,7 +3,7 @@
 use aotload::{Device, LoadOptions, Model, RawParts, Tensor};
 use simgpu::harness::{inside, report};
 
-use super::ONLY_CUBLAS;
+use super::{ONLY_CUBLAS, bytes_of};
 use crate::answers::Answers;
 use crate::fixtures::{self, try_load};
 
@@ -23,10 +23,6 @@ fn input_made_by(model: &mut Model, step: usize) -> Tensor {
     let strides = vec![step * shape[1] * shape[2], step * shape[2], step];
     // SAFETY: the view lies in the result, which it keeps.
     unsafe { model.borrow_tensor(&RawParts { shape, strides, ..wide.raw_parts() }, wide) }.unwrap()
-}
-
-fn bytes_of(tensors: &[Tensor]) -> Vec<Vec<u8>> {
-    tensors.iter().map(|tensor| tensor.to_bytes().unwrap()).collect()
 }
 
 #[test]

@@ -114,16 +114,17 @@ pub fn fused(
     Ok([output, log_sums])
 }
 
+/// As torch's own, which follow the queries'. The last dimension is always dense.
 fn output_strides(entry: Entry, queries: &Tensor, sizes: &[usize; 4]) -> Result<Dims, Error> {
     let mut order = [0, 2, 1, 3];
     if !matches!(entry, Entry::Efficient { .. }) {
-        if queries.sizes() == sizes {
+        if queries.sizes() == sizes && queries.memory_order()[3] == 3 {
             return queries.dense_strides();
         }
         // By stride, where one of 0 counts as the longest.
         order = [0, 1, 2, 3];
-        order.sort_by_key(|&at| queries.strides()[at].wrapping_sub(1));
-        order.reverse();
+        order[..3].sort_by_key(|&at| queries.strides()[at].wrapping_sub(1));
+        order[..3].reverse();
     }
     strides_in_order(sizes, order.into_iter())
 }

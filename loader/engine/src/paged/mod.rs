@@ -35,7 +35,8 @@ impl Paged {
         })?;
         let page_bytes = (elements as u64).saturating_mul(size * PAGE_TOKENS as u64);
         // A GPU gives the memory at once, where Linux supplies it as it is written.
-        let affordable = match model.model.spare_device_bytes()? {
+        let spare = model.model.spare_device_bytes()?;
+        let affordable = match spare {
             Some(spare) => spare / 2,
             None => aotload::available_host_memory().map_or(u64::MAX, |it| it / 4),
         };
@@ -46,6 +47,14 @@ impl Paged {
         let pages = options.kv_memory.map_or_else(usual, |bytes| bytes / page_bytes);
         if pages == 0 {
             return Err(Error::CacheTooSmall { model: model.shown_path(), page_bytes });
+        }
+        let cache_bytes = pages * page_bytes;
+        if let Some(spare_bytes) = spare.filter(|&spare| spare < cache_bytes) {
+            return Err(Error::CacheTooLarge {
+                model: model.shown_path(),
+                cache_bytes,
+                spare_bytes,
+            });
         }
         let pages = pages.min(i32::MAX as u64) as usize;
         let cache = model.model.allocate(dtype, &[pages, PAGE_TOKENS, elements])?;

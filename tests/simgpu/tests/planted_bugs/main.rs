@@ -3,6 +3,8 @@
 
 #![expect(clippy::undocumented_unsafe_blocks, reason = "misusing the driver is the point")]
 
+mod capture;
+
 use std::ffi::{CStr, CString, c_void};
 use std::path::Path;
 use std::ptr::{self, null_mut};
@@ -112,7 +114,7 @@ fn load_cubin() -> (CUresult, CUmodule) {
 /// Queues one of a fixture's kernels, with `pointer` for each argument.
 fn launch(mut pointer: CUdeviceptr, stream: CUstream) {
     let (module, mut function) = (load_cubin().1, null_mut());
-    let kernels = include_str!("../../../fixtures/cuda/2.6-f32-static.kernels.json");
+    let kernels = include_str!("../../../../fixtures/cuda/2.6-f32-static.kernels.json");
     let kernels: serde_json::Map<_, _> = serde_json::from_str(kernels).unwrap();
     let mut names = kernels.keys().map(|name| CString::new(name.as_str()).unwrap());
     let mut arguments = [(&raw mut pointer).cast::<c_void>(); 32];
