@@ -154,7 +154,8 @@ impl Signature {
             self.hints[position].read_dimensions.as_ref().is_none_or(|it| it.contains(&at))
         };
         for (_, at, range) in self.dynamic_dimensions().filter(|it| it.0 == position) {
-            if is_read(position, at) || may_be_derived(range) || self.hints[position].is_derived(at) {
+            if is_read(position, at) || may_be_derived(range) || self.hints[position].is_derived(at)
+            {
                 continue;
             }
             let sources =

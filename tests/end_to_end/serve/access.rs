@@ -48,7 +48,8 @@ fn only_the_origins_that_are_named_may_read_answers() {
         has(&format!("origin: {origin}")) && (!is_preflight || has("headers: authorization"))
     };
     let closed = Server::of(&fixtures::path(DEMO), "");
-    let open = Server::of(&fixtures::path(DEMO), "--api-key key --cors-origin https://App.example:443/");
+    let open =
+        Server::of(&fixtures::path(DEMO), "--api-key key --cors-origin https://App.example:443/");
     for route in ["OPTIONS /v1/completions", TEXT] {
         assert!(allowed(&open, route, "https://app.example"), "{route}");
         assert!(!allowed(&open, route, "https://other.example"));
@@ -60,6 +61,12 @@ fn only_the_origins_that_are_named_may_read_answers() {
 fn an_unknown_route_is_named_in_the_shape_of_its_protocol() {
     let server = Server::of(&fixtures::path(DEMO), "");
     let (status, answer) = server.post("POST /chat/completions", &().into());
-    assert_eq!((status, &answer["error"]["message"]), (404, &"there is no route POST /chat/completions".into()));
-    assert_eq!(server.get("/v2/trace"), (404, r#"{"error":"there is no route GET /v2/trace"}"#.into()));
+    assert_eq!(
+        (status, &answer["error"]["message"]),
+        (404, &"there is no route POST /chat/completions".into())
+    );
+    assert_eq!(
+        server.get("/v2/trace"),
+        (404, r#"{"error":"there is no route GET /v2/trace"}"#.into())
+    );
 }

@@ -72,7 +72,8 @@ impl Server {
     pub fn loaded(&self) -> Vec<String> {
         let metrics = self.get("/metrics").1;
         let counts = metrics.lines().filter_map(|line| {
-            let (name, count) = line.strip_prefix("aotload_model_loaded{model=\"")?.split_once("\"} ")?;
+            let (name, count) =
+                line.strip_prefix("aotload_model_loaded{model=\"")?.split_once("\"} ")?;
             Some(vec![name.to_owned(); count.parse().unwrap()])
         });
         counts.flatten().collect()

@@ -35,8 +35,13 @@ fn json_and_bytes_give_torchs_answer() {
         let body = json!({"id": "a\"b", "inputs": [input], "outputs": [{"name": "OUTPUT__2"}]});
         // As Notepad saves it.
         let saved = format!("\u{feff}{body:#}\n").replace('\n', "\r\n");
-        let answer: Value = serde_json::from_str(&response(server.send(INFER, "", &saved)).1).unwrap();
-        assert_eq!((&answer["id"], &answer["model_name"]), (&body["id"], &json!("net")), "{answer}");
+        let answer: Value =
+            serde_json::from_str(&response(server.send(INFER, "", &saved)).1).unwrap();
+        assert_eq!(
+            (&answer["id"], &answer["model_name"]),
+            (&body["id"], &json!("net")),
+            "{answer}"
+        );
         let found: Vec<f32> = serde_json::from_value(answer["outputs"][0]["data"].clone()).unwrap();
         assert_eq!(found, binary[2].to_f32_vec().unwrap());
     }
@@ -45,7 +50,8 @@ fn json_and_bytes_give_torchs_answer() {
 #[test]
 fn a_wrong_request_is_a_400_that_says_what_is_wrong() {
     let server = net(QUANTIZED, "");
-    let good = json!({"name": "INPUT__0", "datatype": "FP32", "shape": [2, 128], "data": vec![0; 256]});
+    let good =
+        json!({"name": "INPUT__0", "datatype": "FP32", "shape": [2, 128], "data": vec![0; 256]});
     let changed = |changes: Value| {
         let mut input = good.clone();
         input.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
@@ -72,9 +78,15 @@ fn a_wrong_request_is_a_400_that_says_what_is_wrong() {
         (changed(json!({"data": null, "parameters": {"binary_data_size": 3}})), "has 1024 bytes"),
     ] {
         let (status, answer) = server.post(INFER, &body);
-        assert!(status == 400 && answer["error"].as_str().unwrap().contains(phrase), "{phrase}: {answer}");
+        assert!(
+            status == 400 && answer["error"].as_str().unwrap().contains(phrase),
+            "{phrase}: {answer}"
+        );
     }
-    assert_eq!(server.post("POST /v2/models/net/versions/2/infer", &json!({"inputs": [good]})).0, 404);
+    assert_eq!(
+        server.post("POST /v2/models/net/versions/2/infer", &json!({"inputs": [good]})).0,
+        404
+    );
     assert!(server.complete("net").1.contains("/v2/models/net/infer"));
     server.assert_replays("net", QUANTIZED);
 }
@@ -100,8 +112,14 @@ fn an_artifact_that_a_client_could_crash_is_served_only_on_trust() {
 fn the_trial_call_for_the_metadata_leaves_no_trace_in_a_models_buffers() {
     let server = net(BLOB, "");
     let metadata: Value = serde_json::from_str(&server.get("/v2/models/net").1).unwrap();
-    assert_eq!(metadata["inputs"], json!([{"name": "INPUT__0", "datatype": "FP32", "shape": [3, 16]}]));
-    assert_eq!(metadata["outputs"], json!([{"name": "OUTPUT__0", "datatype": "FP32", "shape": [-1, -1]}]));
+    assert_eq!(
+        metadata["inputs"],
+        json!([{"name": "INPUT__0", "datatype": "FP32", "shape": [3, 16]}])
+    );
+    assert_eq!(
+        metadata["outputs"],
+        json!([{"name": "OUTPUT__0", "datatype": "FP32", "shape": [-1, -1]}])
+    );
     assert_eq!(server.metric(r#"model_loads_total{model="net",outcome="loaded"}"#), 2.0);
     for call in Answers::of(&fixtures::path(BLOB)).calls() {
         assert_answers(&server.infer("net", &call.inputs).unwrap(), &call);
@@ -116,7 +134,8 @@ fn a_triton_repository_serves_each_models_latest_version() {
         ("b/1/my net.so", CONVOLUTIONS),
         ("b/2/my net.so", QUANTIZED),
     ]);
-    let config = "default_model_filename: \"my net.so\"\r\nversion_policy { specific { versions: [1] } }";
+    let config =
+        "default_model_filename: \"my net.so\"\r\nversion_policy { specific { versions: [1] } }";
     fs::write(folder.path().join("b/config.pbtxt"), config).unwrap();
     let server = Server::of(folder.path(), "");
     server.assert_replays("a/versions/10", QUANTIZED);
@@ -124,7 +143,9 @@ fn a_triton_repository_serves_each_models_latest_version() {
     put(&folder.path().join("a/11/model.so"), CONVOLUTIONS);
     server.assert_replays("a", CONVOLUTIONS);
 
-    let ask = |route: &str, body| response(server.send(&format!("POST /v2/repository/{route}"), "", body));
+    let ask = |route: &str, body| {
+        response(server.send(&format!("POST /v2/repository/{route}"), "", body))
+    };
     assert_eq!(ask("models/b/unload", "").0, 200);
     let ready: Value = serde_json::from_str(&ask("index", r#"{"ready": true}"#).1).unwrap();
     assert_eq!(ready, json!([{"name": "a", "version": "11", "state": "READY", "reason": ""}]));
@@ -139,7 +160,8 @@ fn tensors_have_a_body_limit_of_their_own() {
     let server = net(QUANTIZED, "--max-body-size 1KiB --max-tensor-body-size 1MiB");
     assert!(server.infer("net", &rows(1000)).is_ok());
     assert_eq!(server.infer("net", &rows(3000)).unwrap_err().0, 413);
-    let announced = server.send_bytes(format!("{INFER} HTTP/1.0\r\nContent-Length: {}\r\n\r\n", 1u64 << 50));
+    let announced =
+        server.send_bytes(format!("{INFER} HTTP/1.0\r\nContent-Length: {}\r\n\r\n", 1u64 << 50));
     assert_eq!(response(announced).0, 413);
 }
 
@@ -156,7 +178,8 @@ fn a_call_that_outgrows_its_working_memory_gets_more_while_the_budget_has_it() {
 
 #[test]
 fn a_client_that_does_not_read_holds_up_nobody_and_is_dropped() {
-    let (server, bodies) = (net(QUANTIZED, "--read-timeout 2"), r#"allotted_bytes{place="bodies"}"#);
+    let (server, bodies) =
+        (net(QUANTIZED, "--read-timeout 2"), r#"allotted_bytes{place="bodies"}"#);
     // The answer has 25 MB, which is more than sockets hold.
     let mut idle = server.send_tensors("net", &rows(20_000));
     server.await_metric(r#"model_request_seconds_count{model="net"}"#, 1.0);

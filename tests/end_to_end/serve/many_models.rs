@@ -21,11 +21,15 @@ pub fn alone(fixture: &str) -> String {
 
 #[test]
 fn models_load_when_they_are_asked_for_by_name() {
-    let folder = folder_of(&[("b.pt2", PAGED), ("c.so", BIASED), ("d.so", QUANTIZED), (".e.so", BIASED)]);
+    let folder =
+        folder_of(&[("b.pt2", PAGED), ("c.so", BIASED), ("d.so", QUANTIZED), (".e.so", BIASED)]);
     let server = Server::start(aotload("serve", &fixtures::path(DEMO), "").arg(folder.path()));
     let listed: Value = serde_json::from_str(&server.get("/v1/models").1).unwrap();
     let names = Vec::from_iter(listed["data"].as_array().unwrap().iter().map(|it| &it["id"]));
-    assert_eq!((names, server.loaded().len()), (vec![&json!("stories"), &json!("b"), &json!("c")], 0));
+    assert_eq!(
+        (names, server.loaded().len()),
+        (vec![&json!("stories"), &json!("b"), &json!("c")], 0)
+    );
 
     assert_eq!(server.complete("c"), (200, alone(BIASED)));
     assert_eq!(server.complete("random-qwen3"), (200, alone(PAGED)));
@@ -38,7 +42,13 @@ fn models_load_when_they_are_asked_for_by_name() {
 
 #[test]
 fn a_command_line_that_cannot_work_is_refused_at_the_start() {
-    let folder = folder_of(&[("a.so", BIASED), ("a.pt2", PAGED), ("two/a.so", BIASED), ("two/b.so", BIASED), ("none/a.txt", BIASED)]);
+    let folder = folder_of(&[
+        ("a.so", BIASED),
+        ("a.pt2", PAGED),
+        ("two/a.so", BIASED),
+        ("two/b.so", BIASED),
+        ("none/a.txt", BIASED),
+    ]);
     for (within, flags, phrase) in [
         ("", "", "second model that is called a"),
         ("none", "", "holds no .pt2 or .so file"),
@@ -84,10 +94,16 @@ fn an_idle_model_is_unloaded_and_comes_back() {
 
 #[test]
 fn a_model_that_cannot_be_served_fails_only_its_own_requests() {
-    let folder = folder_of(&[("good.so", BIASED), ("large.pt2", PAGED), ("gpu.pt2", "cuda/2.11-bf16.pt2")]);
+    let folder =
+        folder_of(&[("good.so", BIASED), ("large.pt2", PAGED), ("gpu.pt2", "cuda/2.11-bf16.pt2")]);
     fs::write(folder.path().join("cut.pt2"), &read(DEMO)[..9999]).unwrap();
-    let server = Server::on(&Simulator::new("--driver none"), folder.path(), "--memory 1GiB --kv-memory 2GiB");
-    for (name, phrase) in [("cut", "cut.pt2"), ("large", "large needs 2.1 GiB"), ("gpu", "driver")] {
+    let server = Server::on(
+        &Simulator::new("--driver none"),
+        folder.path(),
+        "--memory 1GiB --kv-memory 2GiB",
+    );
+    for (name, phrase) in [("cut", "cut.pt2"), ("large", "large needs 2.1 GiB"), ("gpu", "driver")]
+    {
         let (status, message) = server.complete(name);
         assert!(status == 503 && message.contains(phrase), "{message}");
         assert_eq!(server.get(&format!("/v2/models/{name}/ready")).0, 503);
@@ -141,4 +157,22 @@ fn with_no_budget_models_take_turns_on_a_gpu_that_holds_one() {
     }
     server.stop();
     simulator.report().assert_clean();
+}
+
+#[test]
+fn kv_pages_and_graphs_count_against_the_gpus_budget() {
+    let folder =
+        folder_of(&["a.pt2", "b.pt2", "c.pt2"].map(|name| (name, "cuda/2.16-format-2.pt2")));
+    let (simulator, budget) = (Simulator::new("--kernels skip"), 7 << 20);
+    let flags = format!("--reserve 2MiB --kv-memory 1MiB --device-memory {budget}");
+    let server = Server::on(&simulator, folder.path(), &flags);
+    ["a", "b", "c", "a"].iter().for_each(|name| assert_eq!(server.complete(name).0, 200));
+    assert_eq!(server.loaded(), ["a", "c"]);
+    server.stop();
+    let report = simulator.report();
+    assert!(
+        (2 << 20..=budget).contains(&report.peak_allocated_bytes)
+            && report.count("cuGraphLaunch") > 0
+    );
+    report.assert_clean();
 }

@@ -36,7 +36,14 @@ impl Slot {
         let is_language = ![QUANTIZED, ONLY_CUBLAS, VIEW].contains(&fixtures[0]);
         let path = folder.join(format!("{name}.pt2"));
         put(&path, fixtures[0]);
-        Self { name, path, fixtures, texts: is_language.then(|| fixtures.map(alone)), begun: 0.into(), ended: 0.into() }
+        Self {
+            name,
+            path,
+            fixtures,
+            texts: is_language.then(|| fixtures.map(alone)),
+            begun: 0.into(),
+            ended: 0.into(),
+        }
     }
 
     fn replace(&self) {
@@ -64,7 +71,11 @@ impl Slot {
             false => server.complete(&self.name).1,
         };
         let mut versions = first..=self.begun.load(SeqCst);
-        assert!(versions.any(|it| texts[it % 2] == text), "{}: {text:?} is not in {texts:?}", self.name);
+        assert!(
+            versions.any(|it| texts[it % 2] == text),
+            "{}: {text:?} is not in {texts:?}",
+            self.name
+        );
     }
 
     fn stream(&self, server: &Server, tokens: usize) -> std::net::TcpStream {
@@ -93,7 +104,8 @@ fn soak(server: &Server, slots: &[Slot; 10]) {
     let (sent, most_loaded) = (AtomicUsize::new(0), AtomicUsize::new(0));
     let request = || {
         let number = sent.fetch_add(1, SeqCst) as u64;
-        let [model, action] = [0x9E37_79B9_7F4A_7C15u64, 0xD1B5_4A32_D192_ED03].map(|odd| (number * number + number).wrapping_mul(odd) >> 40);
+        let [model, action] = [0x9E37_79B9_7F4A_7C15u64, 0xD1B5_4A32_D192_ED03]
+            .map(|odd| (number * number + number).wrapping_mul(odd) >> 40);
         // Two models get more than the others, and must not keep them out.
         let slot = &slots[model as usize % 14 % 12 % 10];
         match action % 20 {
@@ -119,8 +131,13 @@ fn soak(server: &Server, slots: &[Slot; 10]) {
         server.kernel_count("RssAnon") >> 10
     };
     let private = Vec::from_iter((0..ROUNDS).map(round));
-    let loads = |Slot { name, .. }: &Slot| server.metric(&format!(r#"model_loads_total{{model="{name}",outcome="loaded"}}"#));
-    eprintln!("{} loads; private KiB after each round: {private:?}", slots.iter().map(loads).sum::<f64>());
+    let loads = |Slot { name, .. }: &Slot| {
+        server.metric(&format!(r#"model_loads_total{{model="{name}",outcome="loaded"}}"#))
+    };
+    eprintln!(
+        "{} loads; private KiB after each round: {private:?}",
+        slots.iter().map(loads).sum::<f64>()
+    );
     assert_eq!(most_loaded.into_inner(), 3);
     assert!(private[ROUNDS - 1] < private[1] + 2048);
 }
@@ -147,7 +164,8 @@ fn on_the_cpu() {
 fn on_the_simulated_gpu() {
     let (folder, slots) = ten_slots(&[[ONLY_CUBLAS, VIEW], [VIEW, ONLY_CUBLAS]]);
     let (simulator, budget) = (Simulator::new(""), 4000 << 10);
-    let server = Server::on(&simulator, folder.path(), &format!("--reserve 1MiB --device-memory {budget}"));
+    let server =
+        Server::on(&simulator, folder.path(), &format!("--reserve 1MiB --device-memory {budget}"));
     soak(&server, &slots);
     server.stop();
     let report = simulator.report();

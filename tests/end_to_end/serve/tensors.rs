@@ -34,7 +34,10 @@ pub fn recorded(fixture: &str) -> Call {
 #[track_caller]
 pub fn assert_answers(found: &[Tensor], call: &Call) {
     assert_eq!(found.len(), call.outputs.len());
-    found.iter().zip(&call.outputs).for_each(|(ours, torchs)| assert_close(ours, torchs, "an output"));
+    found
+        .iter()
+        .zip(&call.outputs)
+        .for_each(|(ours, torchs)| assert_close(ours, torchs, "an output"));
 }
 
 impl Server {
@@ -45,7 +48,8 @@ impl Server {
             let parameters = json!({"binary_data_size": bytes.len()});
             json!({"name": format!("INPUT__{at}"), "shape": it.shape(), "datatype": datatype, "parameters": parameters})
         }));
-        let json = json!({"inputs": inputs, "parameters": {"binary_data_output": true}}).to_string();
+        let json =
+            json!({"inputs": inputs, "parameters": {"binary_data_output": true}}).to_string();
         let (json_len, bytes) = (json.len(), bytes.concat());
         let len = json_len + bytes.len();
         let start = format!(

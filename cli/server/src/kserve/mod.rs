@@ -151,7 +151,8 @@ fn tensor(name: &str, dtype: DType, shape: Vec<i64>) -> Value {
 /// The smallest inputs that the model takes, and that are not empty.
 fn zeros(signature: &Signature) -> Result<Vec<Tensor>, String> {
     let zeros = |input: &Input| {
-        let shape = Vec::from_iter(input.shape().iter().map(|it| *it.start().max(&1).min(it.end())));
+        let shape =
+            Vec::from_iter(input.shape().iter().map(|it| *it.start().max(&1).min(it.end())));
         Tensor::zeros(input.dtype(), &shape).map_err(|error| error.to_string())
     };
     signature.inputs.iter().map(zeros).collect()
