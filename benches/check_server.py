@@ -91,20 +91,20 @@ def sizes(aotload: str, package: Path, resnet: Path) -> bool:
         return "/v1/chat/completions", json.dumps({"messages": messages, "max_tokens": 1}).encode(), {}
 
     cases = [
-        *((f"{n} images as bytes", resnet, images(n, binary=True)) for n in (2, 20, 200)),
-        *((f"{n} images as JSON", resnet, images(n, binary=False)) for n in (2, 20, 60)),
+        *((f"{n} images as bytes", resnet, images(n, binary=True)) for n in (1, 10, 200)),
+        *((f"{n} images as JSON", resnet, images(n, binary=False)) for n in (1, 10, 60)),
         *((f"{n} messages", package, chat(n)) for n in (4, 40, 4000, 40000)),
     ]
     budget, is_within = 1024 * MIB, True
-    print("| Request | Body, MiB | Status | Time, s | Added to the peak, MiB |\n" + "|---" * 5 + "|")
+    print("| Request | Body, MiB | Status | Time, s | Resident peak, MiB |\n" + "|---" * 5 + "|")
     for label, model, (path, body, headers) in cases:
         with serving(aotload, "serve", model, "--served-model-name", "net", "--memory", budget) as it:
             it.open(*(images(1, binary=True) if model == resnet else chat(1))).close()
-            before, started = it.kernel_count("VmHWM"), time.perf_counter()
+            started = time.perf_counter()
             status, seconds = status_of(it, path, body, headers), time.perf_counter() - started
-            added = (it.kernel_count("VmHWM") - before) / MIB
-            is_within &= it.kernel_count("VmHWM") <= budget
-        print(f"| {label} | {len(body) / MIB:.2f} | {status} | {seconds:.2f} | {added:.0f} |", flush=True)
+            peak = it.kernel_count("VmHWM")
+        is_within &= peak <= budget
+        print(f"| {label} | {len(body) / MIB:.2f} | {status} | {seconds:.2f} | {peak / MIB:.0f} |", flush=True)
     return is_within
 
 

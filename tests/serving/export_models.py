@@ -62,6 +62,7 @@ def export(repository: Path) -> None:
     program = torch.export.export(embedder, (), texts, dynamic_shapes=sizes)
     save(repository / "minilm", program, **texts, **embedder(**texts))
 
+    # torch's choice of a convolution lowers this model's bound on the batch to 15.
     images = torch.randn(2, 3, 224, 224, generator=torch.Generator().manual_seed(0))
     program = torch.export.export(classifier, (images,), dynamic_shapes=({0: batch},))
     save(repository / "resnet", program, images=images, logits=classifier(images))

@@ -150,7 +150,7 @@ def test_the_replies_fit_kserves_data_models(server: Server) -> None:
 
 
 def test_the_kernel_never_counts_more_than_the_budget(tmp_path: Path) -> None:
-    """The six models have 550 MiB of weights, and a batch of 20 needs more than its reserve."""
+    """The six models have 550 MiB of weights, and a batch of 14 needs more than its reserve."""
     for copy in range(3):
         for name in ("minilm", "resnet"):
             (tmp_path / f"{name}{copy}.pt2").symlink_to(REPOSITORY / name / "1/model.pt2")
@@ -159,7 +159,7 @@ def test_the_kernel_never_counts_more_than_the_budget(tmp_path: Path) -> None:
         if number % 2:
             assert_close(infer(server, f"minilm{number % 3}", TEXTS, "embedding"), EMBEDDINGS)
             return
-        times = (10 if number == 8 else 1, 1, 1, 1)
+        times = (7 if number == 8 else 1, 1, 1, 1)
         logits = infer(server, f"resnet{number % 3}", {"x__0": np.tile(IMAGES, times)}, "y__0")
         assert_close(logits, np.tile(LOGITS, times[:2]))
 

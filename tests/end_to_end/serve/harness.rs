@@ -151,11 +151,15 @@ impl Drop for Server {
 /// Copies of fixtures under other names, with a tokenizer for the small language models.
 pub fn folder_of(files: &[(&str, &str)]) -> TempDir {
     let folder = tempfile::tempdir().unwrap();
-    let vocabulary = Value::from_iter((0..VOCABULARY).map(|id| (format!("t{id}"), id)));
-    let tokenizer = json!({"model": {"type": "BPE", "vocab": vocabulary, "merges": []}});
-    fs::write(folder.path().join("tokenizer.json"), tokenizer.to_string()).unwrap();
+    put_tokenizer(folder.path(), VOCABULARY);
     files.iter().for_each(|(name, fixture)| put(&folder.path().join(name), fixture));
     folder
+}
+
+pub fn put_tokenizer(folder: &Path, tokens: usize) {
+    let vocabulary = Value::from_iter((0..tokens).map(|id| (format!("t{id}"), id)));
+    let tokenizer = json!({"model": {"type": "BPE", "vocab": vocabulary, "merges": []}});
+    fs::write(folder.join("tokenizer.json"), tokenizer.to_string()).unwrap();
 }
 
 /// Puts a copy of a fixture at `path`, by a rename.

@@ -94,7 +94,7 @@ fn a_wrong_request_is_a_400_that_says_what_is_wrong() {
 #[test]
 fn an_index_out_of_range_is_a_400_and_the_model_goes_on() {
     let (server, mut inputs) = (net(INDEXING, "--trust-inputs"), recorded(INDEXING).inputs);
-    inputs[1] = Tensor::from_slice(&[9, 5], &[1i64 << 40; 45]).unwrap();
+    inputs[1] = Tensor::from_slice(&[9, 5], &[6i64; 45]).unwrap();
     let (status, message) = server.infer("net", &inputs).unwrap_err();
     assert!(status == 400 && message.contains("out of bounds"), "{message}");
     server.assert_replays("net", INDEXING);

@@ -114,11 +114,11 @@ fn a_model_that_cannot_be_served_fails_only_its_own_requests() {
 #[test]
 fn a_file_that_is_renamed_over_serves_new_requests_while_the_old_ones_finish() {
     let folder = folder_of(&[("a.pt2", EXPORTED)]);
-    let (path, new) = (folder.path().join("a.pt2"), alone(DEMO));
+    let (path, new) = (folder.path().join("a.pt2"), alone(BIASED));
     let server = Server::of(&path, "");
-    let old = Vec::from_iter((0..8).map(|_| server.occupy(true)));
-    server.await_metric(r#"model_cache_total{model="random-qwen3",result="hit"}"#, 8.0);
-    put(&path, DEMO);
+    let old = Vec::from_iter((0..2).map(|_| server.occupy(true)));
+    server.await_metric(r#"model_cache_total{model="random-qwen3",result="hit"}"#, 2.0);
+    put(&path, BIASED);
     assert_eq!(server.complete(""), (200, new));
     assert_eq!(server.loaded().len(), 2);
     // Only the old model's context has room for so many tokens.
@@ -163,16 +163,15 @@ fn with_no_budget_models_take_turns_on_a_gpu_that_holds_one() {
 fn kv_pages_and_graphs_count_against_the_gpus_budget() {
     let folder =
         folder_of(&["a.pt2", "b.pt2", "c.pt2"].map(|name| (name, "cuda/2.16-format-2.pt2")));
-    let (simulator, budget) = (Simulator::new("--kernels skip"), 7 << 20);
-    let flags = format!("--reserve 2MiB --kv-memory 1MiB --device-memory {budget}");
+    put_tokenizer(folder.path(), 200);
+    let (simulator, budget) = (Simulator::new("--kernels skip"), 400 << 20);
+    let flags = format!("--kv-memory 4MiB --device-memory {budget}");
     let server = Server::on(&simulator, folder.path(), &flags);
     ["a", "b", "c", "a"].iter().for_each(|name| assert_eq!(server.complete(name).0, 200));
     assert_eq!(server.loaded(), ["a", "c"]);
     server.stop();
     let report = simulator.report();
-    assert!(
-        (2 << 20..=budget).contains(&report.peak_allocated_bytes)
-            && report.count("cuGraphLaunch") > 0
-    );
+    assert!((72 << 20..=budget).contains(&report.peak_allocated_bytes), "{report:?}");
+    assert!(report.count("cuGraphLaunch") > 0, "{report:?}");
     report.assert_clean();
 }

@@ -145,7 +145,7 @@ fn soak(server: &Server, slots: &[Slot; 10]) {
 #[test]
 fn on_the_cpu() {
     let (folder, slots) = ten_slots(&[
-        [PAGED, DEMO],
+        [PAGED, BIASED],
         [QUANTIZED, CONVOLUTIONS],
         [BIASED, APPENDED],
         [EXPORTED, STATIC],

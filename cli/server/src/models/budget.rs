@@ -17,6 +17,10 @@ const PAGE_TOKENS: usize = 16;
 /// Under a tight budget, a KV cache still gets room for so many tokens if it can.
 const LEAST_KV_TOKENS: usize = 8192;
 
+/// What a language model on a GPU takes beyond its tensors, and alone would take from free memory:
+/// cuBLAS's workspace for graphs, a prompt's attention scores, and unpacked weights.
+const GPU_SCRATCH_BYTES: u64 = 3 * (32 << 20);
+
 /// In bytes.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Size {
@@ -127,6 +131,9 @@ impl Budget {
         let working_bytes = match profile.context {
             None if is_stated => {
                 (profile.working_bytes + spare).min(room.max(profile.working_bytes))
+            }
+            Some(_) if is_stated && profile.is_on_gpu && !self.is_for_one_model => {
+                settings.reserve.unwrap_or(profile.working_bytes + GPU_SCRATCH_BYTES)
             }
             _ => profile.working_bytes,
         }

@@ -9,7 +9,7 @@ use tokio::sync::OnceCell;
 
 use super::profile::Profile;
 use super::source::{Snapshot, Source};
-use super::{Failure, Loader, ModelSettings};
+use super::{Failure, Loader, MOST_TRIES, ModelSettings};
 use crate::lock;
 
 /// A file that cannot be examined is tried again after this, since the cause may lie outside it.
@@ -43,7 +43,7 @@ pub struct Revision {
 
 impl Entry {
     pub fn new(source: Source, loader: &dyn Loader, settings: &ModelSettings) -> Self {
-        let latest = Arc::new(Revision::new(0, source.snapshot(), loader, settings)).into();
+        let latest = Arc::new(Revision::new(0, &source, loader, settings)).into();
         Self {
             source,
             alias: None,
@@ -70,15 +70,15 @@ impl Entry {
         settings: &ModelSettings,
     ) -> Arc<Revision> {
         let _refreshing = lock(&self.refreshing);
-        let (latest, snapshot) = (self.latest(), self.source.snapshot());
+        let latest = self.latest();
         let is_trusted = latest.profile.is_ok() || latest.seen.elapsed() < RETRY;
-        let is_same = match &snapshot {
-            Ok(now) => is_trusted && latest.snapshot.as_ref() == Some(now),
+        let is_same = match self.source.snapshot() {
+            Ok(now) => is_trusted && latest.snapshot == Some(now),
             Err(_) => is_loaded && latest.profile.is_ok(),
         };
         if !is_same {
             *lock(&self.latest) =
-                Revision::new(latest.number + 1, snapshot, loader, settings).into();
+                Revision::new(latest.number + 1, &self.source, loader, settings).into();
         }
         self.latest()
     }
@@ -89,7 +89,15 @@ impl Entry {
 }
 
 impl Revision {
-    fn new(
+    /// An examination opens the file several times, so a rename meanwhile would mix two artifacts.
+    fn new(number: u64, source: &Source, loader: &dyn Loader, settings: &ModelSettings) -> Self {
+        let tries = (0..MOST_TRIES).map(|_| Self::of(number, source.snapshot(), loader, settings));
+        let mut settled = tries.filter(|it| it.snapshot == source.snapshot().ok());
+        let restless = || Self::of(number, Err(source.keeps_changing()), loader, settings);
+        settled.next().unwrap_or_else(restless)
+    }
+
+    fn of(
         number: u64,
         snapshot: Result<Snapshot, Failure>,
         loader: &dyn Loader,

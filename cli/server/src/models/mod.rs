@@ -31,8 +31,8 @@ use crate::metrics::Metrics;
 use crate::off_thread;
 use crate::worker::Cores;
 
-/// How often a request starts again because its model's file changed under the load.
-const MOST_TRIES: usize = 4;
+/// How often an examination or a load starts again because the model's file changed under it.
+const MOST_TRIES: usize = 8;
 
 /// The flags of `aotload serve` that are about the models.
 #[derive(Clone, Default)]
@@ -178,10 +178,7 @@ impl Models {
                 return Ok(lease);
             }
         }
-        Err(ApiError::unavailable(
-            "model_failed",
-            format!("the file of {} keeps changing", entry.name()),
-        ))
+        Err(entry.source.keeps_changing().into())
     }
 
     /// Unloads it as soon as its requests have ended.

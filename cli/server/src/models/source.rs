@@ -83,6 +83,10 @@ impl Source {
         }
     }
 
+    pub(super) fn keeps_changing(&self) -> Failure {
+        Failure::new(format!("the file of {} keeps changing", self.name))
+    }
+
     pub(super) fn snapshot(&self) -> Result<Snapshot, Failure> {
         let (path, version) = if self.has_versions {
             triton::artifact_in(&self.path)?
