@@ -16,8 +16,9 @@ def checkpoint():
 
 @pytest.fixture(scope="session")
 def base_url(checkpoint):
-    """SmolLM2's own template has no place for tools."""
-    command = [AOTLOAD, "serve", checkpoint, "--port", "0", "--chat-template", "chatml"]
+    """SmolLM2's own template has no place for tools. fp32 allows a close comparison."""
+    flags = ["--dtype", "fp32", "--chat-template", "chatml", "--port", "0"]
+    command = [AOTLOAD, "serve", checkpoint, *flags]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         log = ""
         for line in server.stderr:

@@ -33,7 +33,7 @@ def test_a_bound_tool_is_called_and_its_result_is_used(model):
     reply = caller.invoke(messages)
     (call,) = reply.tool_calls
     assert (call["name"], call["args"]) == ("weather", {"city": "Rome"})
-    final = model.bind_tools([weather]).invoke([*messages, reply, weather.invoke(call)], stop=["\n"])
+    final = model.bind_tools([weather]).invoke([*messages, reply, weather.invoke(call)])
     assert "31" in final.content
 
 

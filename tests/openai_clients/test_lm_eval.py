@@ -47,8 +47,7 @@ def test_multiple_choice_has_transformers_scores(base_url, checkpoint, tmp_path)
     url = f"{base_url}/completions"
     metrics, scores, greedy = evaluate("local-completions", model=checkpoint, base_url=url)
     expected = evaluate("hf", pretrained=checkpoint, dtype="float32", device="cpu")
-    print(metrics, max(abs(a - b) for a, b in zip(scores, expected[1], strict=True)))
-    # The package is bf16.
-    assert len(scores) == 24 and scores == pytest.approx(expected[1], abs=0.1)
+    print("largest difference:", max(abs(a - b) for a, b in zip(scores, expected[1], strict=True)))
+    assert len(scores) == 24 and scores == pytest.approx(expected[1], abs=1e-3)
     assert (metrics, greedy) == (expected[0], expected[2])
     assert any(greedy) and 0 < metrics["acc,none"] < 1

@@ -42,7 +42,7 @@ def test_a_whole_tool_loop(client, ask):
     assert (call.function.name, call.function.parsed_arguments) == ("weather", Weather(city="Rome"))
 
     result = {"role": "tool", "tool_call_id": call.id, "content": "It is 31 degrees in Rome."}
-    second = ask(client, messages=[*messages, first.message, result], tools=tools, stop="\n")
+    second = ask(client, messages=[*messages, first.message, result], tools=tools)
     assert not second.message.tool_calls and "31" in second.message.content
 
 

@@ -9,8 +9,10 @@ use llguidance::{Matcher, ParserFactory};
 
 use crate::{Error, Result, Tokenizer};
 
-/// llguidance recurses once for each property of an object. Only the pages that it uses are taken.
-const COMPILER_STACK: usize = 64 << 20;
+/// llguidance recurses for each property and each reference. Only the pages that it uses are taken.
+const COMPILER_STACK: usize = 128 << 20;
+/// In a row of the parser. An optional property takes four.
+const MOST_ROW_ITEMS: usize = 8192;
 /// llguidance's trie cannot hold a longer token.
 const MOST_TOKEN_BYTES: usize = 1000;
 const MOST_MESSAGE_CHARS: usize = 500;
@@ -101,14 +103,17 @@ fn parser_factory(tokenizer: &Tokenizer) -> Result<ParserFactory, String> {
     let trie = TokTrie::from(&TokRxInfo::new(words.len() as u32, first_end), &words);
     let tokens: TokEnv = Arc::new(ApproximateTokEnv::new(trie.with_eos_tokens(&ends)));
     let mut factory = ParserFactory::new_simple(&tokens).map_err(brief)?;
-    factory.quiet().limits_mut().verbose_errors = false;
+    let limits = factory.quiet().limits_mut();
+    (limits.verbose_errors, limits.max_items_in_row) = (false, MOST_ROW_ITEMS);
     Ok(factory)
 }
 
-/// llguidance's messages can quote a whole grammar, or hold a backtrace.
+/// llguidance's messages can quote a whole grammar, or give advice that a client cannot follow.
 fn brief(error: impl ToString) -> String {
-    let message = error.to_string();
-    let message = message.split("<backtrace>").next().unwrap_or_default();
+    let mut message = error.to_string().replace("NoExtensionBias", "no text fits it");
+    for tail in ["<backtrace>", "<non-verbose/>", "; consider making", ". Enable 'coerce"] {
+        message.truncate(message.find(tail).unwrap_or(message.len()));
+    }
     let words = Vec::from_iter(message.split_whitespace().take(MOST_MESSAGE_CHARS));
     words.join(" ").chars().take(MOST_MESSAGE_CHARS).collect()
 }

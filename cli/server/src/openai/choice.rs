@@ -149,6 +149,16 @@ impl Choice {
         !waits && (!text.is_empty() || !reasoning.is_empty() || !calls.is_empty())
     }
 
+    /// A chat's first chunk, which has only the role. OpenAI's SDK counts the logprobs in it twice.
+    pub fn open<'a>(&mut self, index: usize) -> Option<Sent<'a>> {
+        if self.has_begun || !self.is_chat() {
+            return None;
+        }
+        let content = json!({"delta": self.message(Unsent::default(), true)});
+        self.has_begun = true;
+        Some(Sent { index, content, logprobs: None, finish_reason: None })
+    }
+
     /// All that has not been sent.
     pub fn send<'a>(
         &mut self,

@@ -93,7 +93,7 @@ async fn stream_of(
             None => advance(&mut answer, &mut events).await,
         };
         let mut chunks = match news {
-            Ok(index) => Vec::from_iter(index.map(|index| answer.chunk(index))),
+            Ok(index) => index.map(|index| answer.chunks(index)).unwrap_or_default(),
             Err(error) => return Some((vec![error.body().to_string(), "[DONE]".into()], None)),
         };
         if !answer.has_ended() {

@@ -123,9 +123,10 @@ impl Answer {
         self.envelope.around(choices.collect(), Some(&self.usage))
     }
 
-    pub fn chunk(&mut self, index: usize) -> String {
-        let choice = self.choices[index].send(index, true, self.tokenizer.as_deref());
-        self.envelope.around(vec![choice], None)
+    pub fn chunks(&mut self, index: usize) -> Vec<String> {
+        let choice = &mut self.choices[index];
+        let sent = [choice.open(index), Some(choice.send(index, true, self.tokenizer.as_deref()))];
+        sent.into_iter().flatten().map(|it| self.envelope.around(vec![it], None)).collect()
     }
 
     pub fn usage_chunk(&self) -> String {

@@ -4,7 +4,7 @@ use llguidance::api::{GrammarWithLexer, TopLevelGrammar};
 use serde_json::{Value, json};
 
 use super::marker::{ARGUMENTS, CALL_ID, Marker};
-use super::{AnswerFormat, Content, Function, Tools};
+use super::{AnswerFormat, Content, Function, Tools, schema_limits};
 use crate::{Constraint, Error, Result, Tokenizer, ToolSyntax};
 
 /// Of one request's schemas together, as compact JSON.
@@ -196,6 +196,7 @@ fn blame(function: &Function, problem: &str) -> Error {
 }
 
 fn json_grammar(schema: Value) -> Result<GrammarWithLexer, String> {
+    schema_limits::check(&schema)?;
     let mut schema = match schema {
         Value::Object(fields) => fields,
         Value::Bool(true) => serde_json::Map::new(),

@@ -6,6 +6,8 @@ mod call;
 mod grammar;
 mod marker;
 mod reader;
+#[cfg(feature = "constraints")]
+mod schema_limits;
 #[cfg(test)]
 mod tests;
 

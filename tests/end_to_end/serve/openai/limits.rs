@@ -44,6 +44,18 @@ fn chain(depth: usize, width: usize, keyword: &str) -> Value {
     with(next(0), json!({"$defs": Value::from_iter(all)}))
 }
 
+/// The most nesting that the limit on references allows.
+fn deep_chain(definitions: usize, depth: usize) -> Value {
+    let next = |at| json!({"$ref": format!("#/$defs/{at}")});
+    let nested = |at| (0..depth).fold(next(at), |it, _| json!({"type": "array", "items": it}));
+    let links = (0..definitions).map(|at| (at.to_string(), nested((at + 1) % definitions)));
+    with(next(0), json!({"$defs": Value::from_iter(links)}))
+}
+
+fn optional(properties: usize) -> Value {
+    with(object(properties), json!({"required": []}))
+}
+
 #[test]
 fn large_schemas_and_tool_lists_are_kept_to() {
     let model = capped_model();
@@ -54,11 +66,9 @@ fn large_schemas_and_tool_lists_are_kept_to() {
         assert_eq!(arguments.as_object().unwrap().len(), properties);
     }
     let words = Value::from_iter((0..5000).map(|at| format!("word {at}")));
-    for (schema, start) in [
-        (object(200), "{\"field_0\":"),
-        (object(5000), "{\"field_0\":"),
-        (json!({"enum": words}), "\"word"),
-    ] {
+    for (schema, start) in
+        [(optional(1024), "{"), (object(5000), "{\"field_0\":"), (json!({"enum": words}), "\"word")]
+    {
         let body = with(ask(schema_format(schema)), json!({"max_tokens": 80}));
         let content = answer(&model, CHAT, &body)["choices"][0]["message"]["content"].take();
         assert!(String::from_iter(content.as_str().unwrap().split_whitespace()).starts_with(start));
@@ -74,6 +84,9 @@ fn what_is_past_a_limit_is_refused() {
         (CHAT, ask(required(1024, 20)), "tools", "524288"),
         (CHAT, ask(schema_format(object(20_000))), "response_format", "524288"),
         (CHAT, ask(json!({"guided_choice": vec!["word"; 100_000]})), "guided_choice", "524288"),
+        (CHAT, ask(schema_format(optional(1025))), "response_format", "1025 optional"),
+        (CHAT, ask(schema_format(chain(10_000, 1, "anyOf"))), "response_format", "8192"),
+        (CHAT, ask(json!({"json_schema": {"multipleOf": 999_999_937}})), "json_schema", "8 digits"),
         (CHAT, ask(json!({"n": 129})), "n", "128"),
         (TEXT, json!({"prompt": vec!["a"; 129], "n": 2}), "prompt", "256"),
         (TEXT, scored, "logprobs", "2097152"),
@@ -99,17 +112,15 @@ fn a_small_schema_that_stands_for_a_huge_grammar_harms_nobody() {
         json!({"type": "array", "maxItems": 1_000_000_000}),
         json!({"type": "object", "minProperties": 1_000_000_000}),
         json!({"type": "object", "maxProperties": 1_000_000_000}),
-        json!({"type": "integer", "multipleOf": 999_999_937}),
         json!({"type": "number", "minimum": -1e300, "maximum": 1e300}),
         json!({"allOf": vec![json!({"anyOf": [{"required": ["a"]}, {"required": ["b"]}]}); 60]}),
-        with(object(5000), json!({"required": []})),
         json!({"$ref": "#"}),
-        chain(10_000, 1, "anyOf"),
+        chain(1600, 1, "anyOf"),
+        deep_chain(80, 97),
         chain(60, 2, "anyOf"),
         chain(60, 2, "allOf"),
     ] {
         let start = String::from_iter(schema.to_string().chars().take(100));
-        eprintln!("{start}");
         let (status, answer) =
             model.post(CHAT, &with(ask(schema_format(schema)), json!({"max_tokens": 20})));
         assert!(status == 200 || answer["error"]["code"] == "invalid_schema", "{start}: {answer}");
