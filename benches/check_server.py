@@ -36,7 +36,9 @@ def soak(aotload: str, package: Path, minilm: Path, folder: Path) -> bool:
     """Each answer must be the model's first. A file is replaced by a copy of itself."""
     names, budget = [f"m{number}" for number in range(10)], 800 * MIB
     (copies := folder / ".copies").mkdir()
-    files = {name: [it, copies / name[1:]] for name, it in zip(names, [package, minilm] * 5, strict=True)}
+    files = {
+        name: [it, copies / name[1:]] for name, it in zip(names, [package, minilm] * 5, strict=True)
+    }
     for name, (original, copy) in files.items():
         copy.write_bytes(original.read_bytes())
         link(folder / f"{name}.pt2", copy)
@@ -84,11 +86,19 @@ def sizes(aotload: str, package: Path, resnet: Path) -> bool:
         tail = struct.pack("f", values[0]) * len(values) if binary else b""
         data = {"parameters": {"binary_data_size": len(tail)}} if binary else {"data": values}
         head = json.dumps({"inputs": [tensor | data]}).encode()
-        return "/v2/models/net/infer", head + tail, {"Inference-Header-Content-Length": f"{len(head)}"}
+        return (
+            "/v2/models/net/infer",
+            head + tail,
+            {"Inference-Header-Content-Length": f"{len(head)}"},
+        )
 
     def chat(count: int) -> tuple[str, bytes, dict[str, str]]:
         messages = [{"role": "user", "content": f"{count} is a word. " * 5}] * count
-        return "/v1/chat/completions", json.dumps({"messages": messages, "max_tokens": 1}).encode(), {}
+        return (
+            "/v1/chat/completions",
+            json.dumps({"messages": messages, "max_tokens": 1}).encode(),
+            {},
+        )
 
     cases = [
         *((f"{n} images as bytes", resnet, images(n, binary=True)) for n in (1, 10, 200)),
@@ -98,13 +108,18 @@ def sizes(aotload: str, package: Path, resnet: Path) -> bool:
     budget, is_within = 1024 * MIB, True
     print("| Request | Body, MiB | Status | Time, s | Resident peak, MiB |\n" + "|---" * 5 + "|")
     for label, model, (path, body, headers) in cases:
-        with serving(aotload, "serve", model, "--served-model-name", "net", "--memory", budget) as it:
+        with serving(
+            aotload, "serve", model, "--served-model-name", "net", "--memory", budget
+        ) as it:
             it.open(*(images(1, binary=True) if model == resnet else chat(1))).close()
             started = time.perf_counter()
             status, seconds = status_of(it, path, body, headers), time.perf_counter() - started
             peak = it.kernel_count("VmHWM")
         is_within &= peak <= budget
-        print(f"| {label} | {len(body) / MIB:.2f} | {status} | {seconds:.2f} | {peak / MIB:.0f} |", flush=True)
+        print(
+            f"| {label} | {len(body) / MIB:.2f} | {status} | {seconds:.2f} | {peak / MIB:.0f} |",
+            flush=True,
+        )
     return is_within
 
 
@@ -134,7 +149,10 @@ def turns(aotload: str, artifact: Path, folder: Path) -> bool:
             host = server.kernel_count("VmHWM")
         seen = json.loads(counts.read_text())
         device, copies = seen["peak_bytes"][0], seen["uploaded_bytes"] / size
-        print(f"{' '.join(flags) or 'No budget'}: {copies:.2f} uploads of {size / MIB:.0f} MiB,", end=" ")
+        print(
+            f"{' '.join(flags) or 'No budget'}: {copies:.2f} uploads of {size / MIB:.0f} MiB,",
+            end=" ",
+        )
         print(f"device peak {device / MIB:.0f} MiB, host peak {host / MIB:.0f} MiB")
         is_met &= device < 1.1 * size and round(copies) == 4 and host < 256 * MIB
         is_met &= not seen["violations"] and not seen["live"]

@@ -79,7 +79,9 @@ def first_tokens(ours: Server, router: Server, rounds: int) -> None:
         unload(server, "a")
         return unloaded, loaded
 
-    turns = [(turn(ours, Server.unload), turn(router, unload_from_router)) for _ in range(rounds + 1)]
+    turns = [
+        (turn(ours, Server.unload), turn(router, unload_from_router)) for _ in range(rounds + 1)
+    ]
     rows: dict[str, Callable[[float, float], float]] = {
         "First token of an unloaded model, ms": lambda unloaded, _: unloaded,
         "First token of a loaded model, ms": lambda _, loaded: loaded,

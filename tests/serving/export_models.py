@@ -58,7 +58,8 @@ def export(repository: Path) -> None:
     tokenizer = transformers.AutoTokenizer.from_pretrained(MINILM)
     encoded = tokenizer(SENTENCES, padding=True, return_tensors="pt")
     texts = {name: encoded[name] for name in ("input_ids", "attention_mask")}
-    sizes = dict.fromkeys(texts, {0: batch, 1: Dim("length", max=512)})
+    length = Dim("length", max=512)
+    sizes = {name: {0: batch, 1: length} for name in texts}
     program = torch.export.export(embedder, (), texts, dynamic_shapes=sizes)
     save(repository / "minilm", program, **texts, **embedder(**texts))
 
