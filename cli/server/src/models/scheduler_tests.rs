@@ -148,7 +148,9 @@ fn a_gpu_that_proves_too_small_is_cleared_before_the_load_is_given_up() {
         assert_eq!(table.scheduler.failed(id, Some(3)).len(), refused);
         table.follow();
         assert_eq!(table.loaded(), left);
-        table.unloading.is_empty().then_some(false).unwrap_or_else(|| table.progress());
+        if !table.unloading.is_empty() {
+            table.progress();
+        }
     }
 }
 
@@ -180,7 +182,9 @@ fn under_random_load_nobody_is_starved() {
             assert!(table.tickets - oldest < 150, "seed {seed}");
         }
         while table.progress() || !table.granted.is_empty() {
-            (!table.granted.is_empty()).then(|| table.end_at(0));
+            if !table.granted.is_empty() {
+                table.end_at(0);
+            }
         }
         assert!(table.scheduler.waiting.is_empty(), "seed {seed}");
     }
