@@ -110,7 +110,9 @@ def print_sizes(aotload: str, artifact: Path) -> None:
         with serving(aotload, artifact) as server:
             server.seconds(as_format(wide(1)), 1)
             before, seconds = server.peak_mib(), server.seconds(fields, 1, status)
-            print(f"| {name} | {status} | {1000 * seconds:.0f} | {server.peak_mib() - before:.0f} |")
+            print(
+                f"| {name} | {status} | {1000 * seconds:.0f} | {server.peak_mib() - before:.0f} |"
+            )
 
 
 def main() -> None:

@@ -66,7 +66,10 @@ def test_a_call_that_the_model_chooses_to_make(client, ask):
     else:
         choice = ask(client, **request)
     (call,) = choice.message.tool_calls
-    assert (call.function.name, json.loads(call.function.arguments)) == ("weather", {"city": "Rome"})
+    assert (call.function.name, json.loads(call.function.arguments)) == (
+        "weather",
+        {"city": "Rome"},
+    )
 
 
 @pytest.mark.parametrize("ask", [whole, streamed])
@@ -95,4 +98,6 @@ def test_each_of_several_choices_has_its_logprobs(client):
     for choice, twin in zip(choices, summed, strict=True):
         tokens = choice.logprobs.content
         assert "".join(it.token for it in tokens).lstrip() == choice.message.content
-        assert [it.model_dump() for it in twin.logprobs.content] == [it.model_dump() for it in tokens]
+        assert [it.model_dump() for it in twin.logprobs.content] == [
+            it.model_dump() for it in tokens
+        ]

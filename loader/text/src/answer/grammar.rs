@@ -170,8 +170,9 @@ impl Writer<'_> {
     }
 }
 
+/// Lark's strings are JSON's, except that DEL must be escaped too.
 fn literal(text: &str) -> String {
-    json!(text).to_string()
+    json!(text).to_string().replace('\x7f', "\\u007f")
 }
 
 fn rule_for(marker: Marker) -> String {
