@@ -1,5 +1,6 @@
 //! How a model writes a tool call. Its template shows that when it is given a call to render.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::hash::{DefaultHasher, Hash, Hasher};
 
@@ -72,6 +73,7 @@ impl ToolSyntax {
             Self::Hermes => {}
             Self::Llama3 => return with_single_calls(messages),
             Self::MistralList | Self::Mistral => {
+                name_results(&mut messages);
                 for message in &mut messages {
                     message.0.get_mut("tool_call_id").into_iter().for_each(shorten_id);
                     let calls = message.0.get_mut("tool_calls").and_then(Value::as_array_mut);
@@ -84,6 +86,19 @@ impl ToolSyntax {
             }
         }
         messages
+    }
+}
+
+/// Gives each result the name of its function.
+fn name_results(messages: &mut [Message]) {
+    let mut names = BTreeMap::new();
+    for message in messages {
+        let calls = message.calls().iter();
+        names.extend(calls.map(|it| (it["id"].to_string(), it["function"]["name"].clone())));
+        if let Some(name) = message.0.get("tool_call_id").and_then(|it| names.get(&it.to_string()))
+        {
+            message.0.entry("name").or_insert_with(|| name.clone());
+        }
     }
 }
 
@@ -107,7 +122,7 @@ fn with_single_calls(messages: Vec<Message>) -> Vec<Message> {
         }
         let Some(Value::Array(calls)) = message.0.remove("tool_calls") else { continue };
         let places = calls.iter().enumerate().filter_map(|(at, it)| Some((it["id"].as_str()?, at)));
-        let places = std::collections::BTreeMap::from_iter(places);
+        let places = BTreeMap::from_iter(places);
         let mut results = vec![Vec::new(); calls.len()];
         while let Some(result) = rest.next_if(|it| it.role() == "tool") {
             let place = result.0.get("tool_call_id").and_then(|it| places.get(it.as_str()?));

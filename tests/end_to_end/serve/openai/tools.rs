@@ -7,7 +7,7 @@ use super::*;
 const MISTRAL_LIST: &str = "<s>{{ tools | tojson if tools else '' }}{% for m in messages %}\
     {% if m.tool_calls %}[TOOL_CALLS]{{ m.tool_calls | map(attribute='function') | list | tojson }}\
     {% else %}{{ m.content }}{% endif %}{% endfor %}";
-const MISTRAL: &str = "<s>{{ tools | tojson if tools else '' }}{% for m in messages %}{{ m.content }}\
+const MISTRAL: &str = "<s>{{ tools | tojson if tools else '' }}{% for m in messages %}{{ m.name }}{{ m.content }}\
     {% for call in m.tool_calls %}{{ raise_exception('a bad id') if call.id | length != 9 else '' }}\
     [TOOL_CALLS]{{ call.function.name }}[ARGS]{{ call.function.arguments | tojson }}\
     {% endfor %}{% endfor %}";
@@ -112,7 +112,8 @@ fn history(result: &str) -> Value {
 fn a_history_reaches_the_template_in_the_form_that_it_takes() {
     let [hermes, llama_3, _, mistral] = models().map(|it| it.1);
     let body = || ask(json!({"messages": history("hot")}));
-    let prompt = r#"Hi[TOOL_CALLS]weather[ARGS]{"city": "Rome"}[TOOL_CALLS]time[ARGS]{}noonhot"#;
+    let prompt =
+        r#"Hi[TOOL_CALLS]weather[ARGS]{"city": "Rome"}[TOOL_CALLS]time[ARGS]{}timenoonweatherhot"#;
     assert_prompt(&mistral.serve(), body(), prompt);
 
     // As Meta's own, it takes one call in a message.
