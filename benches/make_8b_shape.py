@@ -29,21 +29,22 @@ LLAMA_8B = LlamaConfig(
     rope_scaling=RopeScaling(8.0, 1.0, 4.0, 8192),
 )
 TENTH = dataclasses.replace(LLAMA_8B, layers=3, vocab_size=17920)
+QUARTER = dataclasses.replace(LLAMA_8B, layers=8, vocab_size=32064)
 CONTEXT = 304  # torchchat's default
 PIECE = 1 << 24
 
 
-def untouched_model(config: LlamaConfig, device: str) -> Llama:
+def untouched_model(config: LlamaConfig, device: str, context: int = CONTEXT) -> Llama:
     """Its matrices are allocated but never written, so they take no host memory."""
     with torch.device("meta"):
-        shapes = {name: w.shape for name, w in Llama(config, CONTEXT).state_dict().items()}
+        shapes = {name: w.shape for name, w in Llama(config, context).state_dict().items()}
     weights = {
         name: torch.empty(shape, dtype=torch.bfloat16, device=device)
         if len(shape) == 2
         else torch.ones(shape, dtype=torch.bfloat16)
         for name, shape in shapes.items()
     }
-    return with_weights(config, CONTEXT, weights).to(device)
+    return with_weights(config, context, weights).to(device)
 
 
 @functools.cache
@@ -74,7 +75,10 @@ def write_by_torch(config: LlamaConfig, output: Path, device: str, *, static: bo
     compile_llama(model, output, static=static, math_attention=True, options=options)
 
 
-def write_streaming(config: LlamaConfig, output: Path, device: str, *, static: bool) -> None:
+def write_streaming(
+    config: LlamaConfig, output: Path, device: str, *, static: bool, context: int = CONTEXT
+) -> None:
+    """A static export has math attention, as torchchat's has, and a dynamic one the default."""
     torch.manual_seed(0)
     checksums = Checksums()
 
@@ -83,12 +87,11 @@ def write_streaming(config: LlamaConfig, output: Path, device: str, *, static: b
             checksums.extend(name, piece)
             yield piece
 
-    model = untouched_model(config, device)
+    model = untouched_model(config, device, context)
     with tempfile.TemporaryDirectory() as scratch, replacing(output) as target:
         code = Path(scratch) / output.name
         with weights_left_out() as (options, constants):
-            is_math = static or device == "cuda"
-            compile_llama(model, code, static=static, math_attention=is_math, options=options)
+            compile_llama(model, code, static=static, math_attention=static, options=options)
         if output.suffix == ".pt2":
             write_package(ZipFile(code), constants, fill, target, {})
         else:

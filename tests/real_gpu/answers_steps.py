@@ -1,19 +1,19 @@
 """The steps that compare small artifacts' results with torch's."""
 
-import shutil
 from pathlib import Path
 from typing import Any
 
 from commands import ROOT
-from exports import SMALL, Exports
+from exports import Exports
 from machine import Machine
-from report import Check, FailedError, Findings, SkippedError
+from report import Check, Findings
 
 FIXTURES = ROOT / "fixtures/cuda"
 STATIC, PACKAGE = FIXTURES / "2.6-f32-static.so", FIXTURES / "2.11-bf16.pt2"
+PAGED = FIXTURES / "2.16-format-2.pt2"
 #: In epsilons of the largest value. A GPU's `exp` and `rsqrt` are a few roundings from the CPU's,
 #: and TF32 would be thousands.
-MOST_EPSILONS = {"float32": 100, "float16": 4, "bfloat16": 4}
+MOST_EPSILONS = {"float64": 100, "float32": 100, "float16": 4, "bfloat16": 4}
 
 
 def committed() -> list[Path]:
@@ -34,7 +34,7 @@ def judge(found: Any, whose: str, backend: str) -> Findings:
 
 
 def replay(artifact: Path, machine: Machine, backend: str = "native") -> Findings:
-    found = machine.python("replay", artifact, kernels=kernels_of(artifact)).result
+    found = machine.python("replay", artifact, backend, kernels=kernels_of(artifact)).result
     return judge(found, "eager torch's on the CPU", backend)
 
 
@@ -50,39 +50,19 @@ def command_tokens(machine: Machine) -> Findings:
     return Findings(checks, outcome.result["load"]["gpu"])
 
 
-def under_sanitizer(machine: Machine) -> Findings:
-    machine.needs_a_gpu("compute-sanitizer")
-    sanitizer = shutil.which("compute-sanitizer") or shutil.which(
-        "/usr/local/cuda/bin/compute-sanitizer"
-    )
-    if sanitizer is None:
-        raise SkippedError("compute-sanitizer is not installed")
-    # aotload handles the driver's errors, such as a refusal to register memory.
-    options = ["--tool", "memcheck", "--leak-check", "full", "--report-api-errors", "no"]
-    try:
-        printed = machine.run(
-            [sanitizer, *options, *machine.generation(PACKAGE, [1, 2, 3], 4)]
-        ).stdout
-    except FailedError as error:
-        if "Device not supported" in str(error):
-            raise SkippedError("compute-sanitizer does not support this machine") from error
-        raise
-    log = "\n".join(line for line in printed.splitlines() if line.startswith("====="))
-    is_clean = "ERROR SUMMARY: 0 errors" in log
-    return Findings([Check("memcheck finds no error and no leak", is_clean)], {"log": log[-4000:]})
-
-
 def fresh(exports: Exports, name: str, machine: Machine) -> Findings:
-    artifact, (_, backend) = exports.small(name), SMALL[name]
-    if backend == "libtorch":
-        machine.needs_a_gpu("libtorch's kernels")
-    return replay(artifact, machine, backend)
+    return replay(exports.small(name), machine)
+
+
+def fresh_through_libtorch(exports: Exports, machine: Machine) -> Findings:
+    machine.needs_a_gpu("libtorch's kernels")
+    return replay(exports.small("llama.pt2"), machine, "libtorch")
 
 
 def fresh_beside_runner(exports: Exports, name: str, machine: Machine) -> Findings:
     machine.needs_a_gpu("torch's runner")
     found = machine.torch("beside_torchs_runner", exports.small(name), wheel=True).result
-    return judge(found, "those of torch's runner", SMALL[name][1])
+    return judge(found, "those of torch's runner", "native")
 
 
 def device_assert(machine: Machine) -> Findings:

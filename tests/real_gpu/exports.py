@@ -9,13 +9,12 @@ from pathlib import Path
 from machine import Machine
 from report import Check, FailedError, Findings, SkippedError
 
-#: Each with its recipe, and the backend that must run it.
-SMALL = {
-    "f32-static.so": ("cuda-f32-static", "native"),
-    "bf16.pt2": ("cuda-bf16", "native"),
-    "bert.pt2": ("cuda-bert", "native"),
-    "default-attention.pt2": ("cuda-default-attention", "libtorch"),
-}
+#: Each is named after its recipe.
+SMALL = ["operators.pt2", "bert.pt2", "llama.pt2", "resnet.pt2", "int8.pt2", "int4.pt2"]
+SMALL += ["experts.pt2", "f32-static.so"]
+#: Those of `timed_cases`.
+TIMED = ["bias", "attention-decode", "attention-prefill", "attention-encoder", "convolution"]
+TIMED += ["depthwise", "int8-decode", "int8-prefill", "int4-decode", "int4-batch", "int4-prefill"]
 SMALL_SECONDS, LARGE_SECONDS = 300, 540
 
 
@@ -26,17 +25,33 @@ class Exports:
         self.small_folder = machine.folder / "small"
         self.by_torch = machine.folder / "by-torch.pt2"
         self.streamed = machine.folder / "streamed.pt2"
+        self.for_prefill = machine.folder / "prefill/model.so"
+        # tests/torch/run has the other small ones on the simulator, which times nothing.
+        self.small_names = SMALL[1:2] if machine.is_simulated else SMALL
+        self.timed_names = TIMED[:1] if machine.is_simulated else TIMED
+        self.timed_device = "cpu" if machine.is_simulated else "cuda"
         self.pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
         self.running: dict[Path, Future[Findings]] = {}
 
     def start_large(self) -> None:
         self._start(self.by_torch, LARGE_SECONDS, self._large_job(self.by_torch))
 
-    def start_small(self) -> None:
+    def start_small(self, names: list[str]) -> None:
         self.small_folder.mkdir(exist_ok=True)
-        for name, (recipe, _) in SMALL.items():
-            artifact = self.small_folder / name
-            self._start(artifact, SMALL_SECONDS, ["export_small", recipe, artifact])
+        for artifact in (self.small_folder / it for it in names if it in self.small_names):
+            job: list[object] = ["export_small", f"cuda-{artifact.stem}", artifact]
+            self._start(artifact, SMALL_SECONDS, job)
+
+    def start_timed(self) -> None:
+        for name in self.timed_names:
+            artifact = self.machine.folder / f"{name}.pt2"
+            job: list[object] = ["export_timed", name, artifact, self.timed_device]
+            self._start(artifact, SMALL_SECONDS, job)
+
+    def start_for_prefill(self) -> None:
+        if not self.machine.is_simulated:
+            self.for_prefill.parent.mkdir(exist_ok=True)
+            self._start(self.for_prefill, LARGE_SECONDS, ["export_for_prefill", self.for_prefill])
 
     def await_torchs_writer(self, _: Machine) -> Findings:
         self._await_all()
@@ -58,15 +73,23 @@ class Exports:
         raise FailedError("the large artifact was not made")
 
     def small(self, name: str) -> Path:
+        if name not in self.small_names:
+            raise SkippedError("tests/torch/run has it on the simulator")
         self._await_all()
         shutil.make_archive(str(self.archive), "gztar", self.small_folder)
-        self.running[self.small_folder / name].result()
-        return self.small_folder / name
+        return self.finished(self.small_folder / name)
+
+    def finished(self, artifact: Path) -> Path:
+        self._await_all()
+        self.running[artifact].result()
+        return artifact
 
     def _large_job(self, artifact: Path) -> list[object]:
         return ["export_large", artifact, self.machine.is_simulated, artifact == self.by_torch]
 
     def _start(self, artifact: Path, seconds: float, job: list[object]) -> None:
+        if artifact in self.running:
+            return
         self.running[artifact] = self.pool.submit(
             lambda: self._export(self.machine.within(seconds * self.slowness), artifact, job)
         )
@@ -78,7 +101,7 @@ class Exports:
             # Inductor's cache keeps a whole copy of the artifact, for which the disk has no room.
             with tempfile.TemporaryDirectory(dir=machine.folder) as scratch:
                 machine = machine.setting(TORCHINDUCTOR_CACHE_DIR=scratch, TMPDIR=scratch)
-                if is_small:
+                if artifact not in (self.by_torch, self.streamed):
                     machine = machine.setting(TORCHINDUCTOR_COMPILE_THREADS="1")
                 outcome = machine.torch(str(job[0]), *job[1:])
             figures = {"export_seconds": outcome.seconds, "host_peak_bytes": outcome.host_bytes}

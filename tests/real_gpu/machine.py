@@ -77,15 +77,17 @@ class Machine:
         """A function of `torch_side`. In a rehearsal its GPU is one that can only export."""
         python, *call = _call(HERE / "torch_side.py", function, *arguments)
         fake = ["-m", "fake_h100"] if self.is_simulated else []
-        return (self._with_wheel() if wheel else self).run([python, *fake, *call])
+        return (self.with_wheel() if wheel else self).run([python, *fake, *call])
 
     def files(self, function: str, *arguments: object) -> Any:
         return self.run(_call(HERE / "files.py", function, *arguments)).result
 
     def python(self, function: str, *arguments: object, kernels: Path | None = None) -> Outcome:
         """A function of `wheel_side`. `kernels` is the source for the simulator to interpret."""
-        command = _call(HERE / "wheel_side.py", function, *arguments)
-        return self._with_wheel().on_card(command, kernels)
+        return self.with_wheel().on_card(self.python_call(function, *arguments), kernels)
+
+    def python_call(self, function: str, *arguments: object) -> list[str]:
+        return _call(HERE / "wheel_side.py", function, *arguments)
 
     def generate(
         self,
@@ -140,7 +142,7 @@ class Machine:
             printed = stdout.read()[-1000:] + stderr.read()[-2000:]
             raise error(f"{' '.join(command)[-400:]} {ending}\n{printed}")
 
-    def _with_wheel(self) -> "Machine":
+    def with_wheel(self) -> "Machine":
         if self.wheel is None:
             raise FailedError("there is no wheel; tests/real_gpu/build makes one")
         return self.setting(PYTHONPATH=f"{self.wheel}{os.pathsep}{os.environ['PYTHONPATH']}")

@@ -3,9 +3,11 @@
 fixtures  the checked-in CUDA artifacts give their answers, one of them under compute-sanitizer
 proof     the shape of Llama 3.1 8B runs in 24 GB, and with --offload in 12 GB, and loads again
 exports   small artifacts that this card has exported give torch's results
+kernels   our own kernels give torch's results, pass compute-sanitizer, and are timed beside torch's
 python    a device assert is an error, and the wheel takes torch's tensors
 load      the load rate, beside torch's loaders, the storage and the bus
 decode    the decoding rate and the tokens, beside torch's runner
+prefill   the rate of a prompt through a default export, beside torch's runner
 
 The exit status is 0 if every step passed or was skipped, 3 if --watch ends first, and otherwise 1.
 """
@@ -20,7 +22,7 @@ from pathlib import Path
 
 import background
 from commands import AOTLOAD, ROOT
-from exports import Exports
+from exports import SMALL, Exports
 from machine import Machine, end_all
 from report import Report
 from steps import NEED_THE_LARGE_ARTIFACT, PARTS, all_steps, take
@@ -46,7 +48,7 @@ def parse() -> argparse.Namespace:
     add("--rehearse", action="store_true", help="on the simulator, at a tenth of the size")
     add("--aotload", default=AOTLOAD, help="the binary")
     add("--wheel", type=Path, default=max(ROOT.glob("target/wheels/aotload-*.whl"), default=None))
-    add("--folder", type=Path, default=scratch / "aotload-real-gpu", help="needs 50 GB; is kept")
+    add("--folder", type=Path, default=scratch / "aotload-real-gpu", help="needs 55 GB; is kept")
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - set(PARTS):
         parser.error(f"there is no part {', '.join(unknown)}")
@@ -73,7 +75,12 @@ def run(arguments: argparse.Namespace) -> int:
         if parts.intersection(NEED_THE_LARGE_ARTIFACT):
             exports.start_large()
         if "exports" in parts:
-            exports.start_small()
+            exports.start_small(SMALL)
+        if "kernels" in parts:
+            exports.start_small(["operators.pt2"])
+            exports.start_timed()
+        if "prefill" in parts:
+            exports.start_for_prefill()
         for step in all_steps(exports):
             if parts.intersection(step.parts):
                 take(step, machine.within(step.seconds * slowness), report)

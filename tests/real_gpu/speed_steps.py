@@ -92,9 +92,32 @@ def decoding(exports: Exports, facts: dict[str, Any], machine: Machine) -> Findi
         f"{found['agreed']} of {scale.tokens} tokens are torch's, and the rest within"
         f" {found['widest_gap']:.1f} epsilons of its best (at most 3)"
     )
+    rate = statistics.median(ours)
+    ratio = rate / statistics.median(torchs)
     rates = f"tokens/s: aotload {spread(ours, 1)}, torch {spread(torchs, 1)}"
+    run, bandwidth = report["run"], facts["memory_bytes_per_second"]
+    share = run["decode_bytes_per_second"] / run["decode_tokens_per_second"] * rate / bandwidth
+    reading = f"it reads the weights at {share:.0%} of the memory's {bandwidth / 1e9:.0f} GB/s"
     checks = [
         Check(agreement, found["widest_gap"] <= 3),
-        Check(rates, statistics.median(ours) >= statistics.median(torchs), is_about_speed=True),
+        Check(f"CUDA graphs: {run['cuda_graphs']}", run["cuda_graphs"]["launches"] > 0),
+        Check(f"{rates}: {ratio:.2f} times (at least 1.3)", ratio >= 1.3, is_about_speed=True),
+        Check(f"{reading} (at least 80%)", share >= 0.8, is_about_speed=True),
     ]
     return Findings(checks, {"aotload": ours, "torch": torchs, "cublas": facts["cublas"]})
+
+
+def prefill(exports: Exports, machine: Machine) -> Findings:
+    machine.needs_a_gpu("torch's runner")
+    found = machine.torch("time_prefill", exports.finished(exports.for_prefill), wheel=True).result
+    ratio, epsilons = found["torch"] / found["aotload"], found["epsilons"]
+    times = f"aotload takes {found['aotload'] * 1e3:.1f} ms, and torch {found['torch'] * 1e3:.1f}"
+    checks = [
+        Check(
+            f"the logits are within {epsilons:.1f} epsilons of torch's (at most 8)", epsilons <= 8
+        ),
+        Check(
+            f"{times}: {ratio:.2f} times its rate (at least 0.8)", ratio >= 0.8, is_about_speed=True
+        ),
+    ]
+    return Findings(checks, found)

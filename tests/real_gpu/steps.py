@@ -7,13 +7,14 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import answers_steps as answers
+import kernel_steps as kernels
 import proof_steps as proof
 import speed_steps as speed
 from exports import LARGE_SECONDS, SMALL, Exports
 from machine import Machine
 from report import Check, Entry, FailedError, Findings, Report, SkippedError, TimedOutError
 
-PARTS = ["fixtures", "proof", "exports", "python", "load", "decode"]
+PARTS = ["fixtures", "proof", "exports", "kernels", "python", "load", "decode", "prefill"]
 NEED_THE_LARGE_ARTIFACT = ["proof", "load", "decode"]
 
 
@@ -42,7 +43,7 @@ def all_steps(exports: Exports) -> list[Step]:
             (["fixtures"], f"the fixture {it.name}", 45, partial(answers.replay, it))
             for it in answers.committed()
         ),
-        (["fixtures"], "a fixture under compute-sanitizer", 90, answers.under_sanitizer),
+        (["fixtures"], "a fixture under compute-sanitizer", 90, kernels.command_under_sanitizer),
         (large, "the 8B shape, by torch's writer", LARGE_SECONDS, exports.await_torchs_writer),
         (large, "the 8B shape, by our streaming writer", 360, exports.stream_instead),
         (
@@ -60,10 +61,22 @@ def all_steps(exports: Exports) -> list[Step]:
         (["proof"], "unload and load again", 90, partial(proof.load_again, exports)),
     ]
     for name in SMALL:
-        beside = partial(answers.fresh_beside_runner, exports, name)
-        rows.append((["exports"], f"a fresh {name}", 90, partial(answers.fresh, exports, name)))
-        rows.append((["exports"], f"a fresh {name}, beside torch's runner", 60, beside))
+        parts = ["exports", "kernels"] if name == "operators.pt2" else ["exports"]
+        rows.append((parts, f"a fresh {name}", 90, partial(answers.fresh, exports, name)))
+        if name != "experts.pt2":  # Only aotload runs format 2.
+            beside = partial(answers.fresh_beside_runner, exports, name)
+            rows.append((parts, f"a fresh {name}, beside torch's runner", 60, beside))
+    sanitized = partial(kernels.kernels_under_sanitizer, exports)
     rows += [
+        (
+            ["exports"],
+            "the way round our kernels",
+            60,
+            partial(answers.fresh_through_libtorch, exports),
+        ),
+        (["kernels"], "our kernels under memcheck", 90, partial(sanitized, "memcheck")),
+        (["kernels"], "our kernels under racecheck", 90, partial(sanitized, "racecheck")),
+        (["kernels"], "our kernels' times", 90, partial(kernels.kernel_times, exports)),
         (["python"], "a device assert", 45, answers.device_assert),
         (["python"], "the wheel with torch's tensors", 60, answers.torchs_tensors),
         (["load"], "a load from the cache", 90, partial(speed.load_rate, exports, cold=False)),
@@ -76,6 +89,7 @@ def all_steps(exports: Exports) -> list[Step]:
             partial(speed.torchs_pinned_load, exports, facts),
         ),
         (["decode"], "decoding beside torch", 180, partial(speed.decoding, exports, facts)),
+        (["prefill"], "prefill beside torch", 90, partial(speed.prefill, exports)),
         # These two are the slowest, and the last one empties the cache.
         (["load"], "torch's load of the package", 180, partial(speed.torchs_package_load, exports)),
         (["load"], "a load from storage", 150, partial(speed.load_rate, exports, cold=True)),

@@ -47,7 +47,13 @@ def test_it_runs_in_the_background_and_names_what_it_skips(folder: Path, tmp_pat
     assert run(folder, tmp_path, "--watch", "--watch-seconds", "2400") == 0
 
     steps = steps_in(tmp_path)
-    for name in (IN_24_GB, IN_12_GB, "unload and load again", "a fresh bert.pt2"):
+    for name in (
+        IN_24_GB,
+        IN_12_GB,
+        "unload and load again",
+        "a fresh bert.pt2",
+        "our kernels' times",
+    ):
         assert steps[name]["verdict"] == "passed"
     assert steps[IN_24_GB]["findings"]["figures"]["artifact"] == "by-torch.pt2"
     assert steps["decoding beside torch"]["verdict"] == "skipped"

@@ -1,24 +1,32 @@
 """The work that needs torch."""
 
 import json
+import statistics
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from child import call_one_of
 from torch_runner import Runner, decode_rate
+
+PREFILL_TOKENS = 1024
 
 
 def describe() -> Any:
     """The card, and the torch and cuBLAS that it is compared with."""
     headers = Path(torch.__file__).parent / "include/torch/csrc/inductor/aoti_runtime"
     mapped = Path("/proc/self/maps").read_text().split()
+    card = torch.cuda.get_device_properties(0)
     return {
         "card": torch.cuda.get_device_name(),
         "architecture": "sm_{}{}".format(*torch.cuda.get_device_capability()),
         "memory_bytes": torch.cuda.mem_get_info()[1],
+        # Two transfers in each cycle, of a clock in kHz and a bus in bits.
+        "memory_bytes_per_second": card.memory_clock_rate * card.memory_bus_width * 2000 // 8,
         "torch": torch.__version__,
         "cublas": next((path for path in mapped if "/libcublas.so" in path), None),
         "has_pinned_ring": any(
@@ -42,6 +50,55 @@ def export_large(artifact: str, is_tenth: bool, by_torchs_writer: bool) -> None:
 
     write = write_by_torch if by_torchs_writer else write_streaming
     write(TENTH if is_tenth else LLAMA_8B, Path(artifact), "cuda", static=True)
+
+
+def export_for_prefill(artifact: str) -> None:
+    from make_8b_shape import QUARTER, write_streaming
+
+    write_streaming(QUARTER, Path(artifact), "cuda", static=False, context=2 * PREFILL_TOKENS)
+
+
+def export_timed(name: str, artifact: str, device: str) -> None:
+    from cuda_operators import Cases
+    from cuda_recipes import on_cuda
+    from stock_export import compile_module
+    from timed_cases import CASES
+
+    case = CASES[name]()
+    module = Cases([case]) if device == "cpu" else on_cuda(Cases([case]))
+    compile_module(module, tuple(it.to(device) for it in case.inputs), Path(artifact))
+    torch.save(case.inputs, Path(artifact).with_suffix(".inputs"))
+
+
+def time_cases(artifacts: list[str], device: str) -> Any:
+    """In one process, since each start of torch takes seconds."""
+    inputs = (torch.load(Path(it).with_suffix(".inputs")) for it in artifacts)
+    return [_time_both(*each, device, 200) for each in zip(artifacts, inputs, strict=True)]
+
+
+def time_prefill(artifact: str) -> Any:
+    positions = torch.arange(PREFILL_TOKENS, dtype=torch.int32)
+    return _time_both(artifact, [positions[None] * 7, positions], "cuda", 15)
+
+
+def _time_both(artifact: str, given: list[torch.Tensor], device: str, rounds: int) -> Any:
+    """The median seconds of alternating calls, each with its wait, and how far the results are."""
+    import aotload
+
+    inputs, runner = [it.to(device) for it in given], Runner(artifact, device).runner
+    with aotload.load(artifact, backend="native") as model:
+        calls = {"aotload": partial(model, *inputs), "torch": partial(runner.run, inputs)}
+        seconds: dict[str, list[float]] = {side: [] for side in calls}
+        for side, call in [*calls.items()] * rounds:
+            started = time.perf_counter()
+            call()
+            if device != "cpu":
+                torch.cuda.synchronize()
+            seconds[side].append(time.perf_counter() - started)
+        (ours,), (torchs,) = (tree_leaves(call()) for call in calls.values())
+        difference = (ours.double() - torchs.double()).abs().max() / torchs.abs().max()
+    epsilons = float(difference.nan_to_num(1e30)) / torch.finfo(torchs.dtype).eps
+    return {side: statistics.median(it) for side, it in seconds.items()} | {"epsilons": epsilons}
 
 
 def beside_torchs_runner(artifact: str) -> Any:
@@ -120,6 +177,10 @@ if __name__ == "__main__":
         describe,
         export_small,
         export_large,
+        export_for_prefill,
+        export_timed,
+        time_cases,
+        time_prefill,
         beside_torchs_runner,
         call_on_a_busy_stream,
         bus_rate,

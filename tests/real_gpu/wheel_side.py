@@ -34,9 +34,9 @@ def deviations(model: Any, artifact: Path, judge: Callable[..., Any] | None = No
     return {"backend": model.report.backend, "epsilons": worst}
 
 
-def replay(artifact: str) -> Any:
+def replay(artifact: str, backend: Any = "native") -> Any:
     weights = Path(artifact).with_suffix(".weights.safetensors")
-    with aotload.load(artifact) as model:
+    with aotload.load(artifact, backend=backend) as model:
         if weights.exists():
             model.load_constants(tensors_in(weights), check_full_update=True)
         return deviations(model, Path(artifact))

@@ -62,6 +62,7 @@ def mend_interpreter() -> None:
     libdevice.exp, libdevice.tanh = elementwise(np.exp), elementwise(np.tanh)
     libdevice.erf = elementwise(lambda x: np.vectorize(math.erf)(x).astype(x.dtype))
     libdevice.rsqrt = elementwise(lambda x: 1 / np.sqrt(x))
+    libdevice.isnan = lambda x: x != x
     # Left alone, these make one Python call for each element.
     triton_helpers.max2, triton_helpers.any = reduction(np.max), reduction(np.any)
     triton_helpers.fmax2 = reduction(np.fmax.reduce)  # 2.16's, which an older torch lacks
@@ -89,6 +90,8 @@ def arguments(kernel: dict[str, Any], raw: list[int], shift: int) -> dict[str, A
     # The wrapper may add scratch pointers at the end.
     for (name, kind), bits in zip(passed, raw[: len(passed)], strict=True):
         if kind.startswith("*"):
+            if bits % 16 and name not in kernel.get("unaligned", []):
+                raise ValueError(f"{name} is misaligned")
             pointer, address = tl.str_to_ty(kind, None), np.array([bits + shift], np.uint64)
             values[name] = tl.tensor(interpreter.TensorHandle(address, pointer), pointer)
         else:

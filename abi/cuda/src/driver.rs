@@ -111,6 +111,7 @@ driver_calls! {
         config: *const CUlaunchConfig, function: CUfunction,
         arguments: *mut *mut c_void, extra: *mut *mut c_void
     );
+    cuDriverGetVersion(version: *mut c_int);
     cuTensorMapEncodeTiled(
         map: *mut CUtensorMap, kind: c_uint as CUtensorMapDataType, rank: u32, start: *mut c_void,
         sizes: *const u64, strides: *const u64, box_sizes: *const u32, steps: *const u32,

@@ -98,7 +98,9 @@ pub(super) unsafe fn destroy_event(event: CUevent) -> Result<(), Error> {
 }
 
 pub(super) fn module_at_path(result: Out<CUmodule>, path: Text) -> Result<(), Error> {
-    let absent = || Error::Invalid(format!("the load did not find {}", path.lossy()));
+    let absent = || {
+        Error::Invalid(format!("{} was not beside the artifact when it was loaded", path.lossy()))
+    };
     result.set(with_gpu(|gpu| gpu.modules.at_path(path.as_c_str().to_bytes()).ok_or_else(absent))?)
 }
 

@@ -1,10 +1,12 @@
 //! Finds the GPU code of a CUDA artifact: a cubin for each kernel.
 
 use std::borrow::Cow;
-use std::ffi::OsStr;
+use std::cell::LazyCell;
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::ffi::{OsStr, OsString};
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::path::{self, Path, PathBuf};
 
 use object::LittleEndian as Le;
 use object::elf::FileHeader64;
@@ -13,12 +15,14 @@ use object::read::elf::{FileHeader, SectionHeader};
 use super::{Artifact, Elf, limits};
 use crate::ErrorKind;
 
+const SUFFIXES: [&str; 2] = [".cubin", ".fatbin"];
+const OPERAND_BYTES: usize = 8;
 const FATBIN_MAGIC: &[u8] = &0xBA55_ED50_u32.to_le_bytes();
 
 /// A kernel's code, known to be as long as its headers say.
 pub(crate) struct Cubin<'a> {
     /// The name of its file, or of its kernel if it is embedded.
-    pub name: &'a OsStr,
+    pub name: Cow<'a, OsStr>,
     pub embedded: bool,
     pub bytes: Cow<'a, [u8]>,
 }
@@ -36,22 +40,42 @@ impl Cubin<'_> {
 }
 
 /// The artifact knows each by a path of the exporting machine, which is tried last.
+///
+/// A compiler may spread such a path over the operands of several instructions. So all of a
+/// package's cubins count, and those beside a library if it has the pieces of their names.
 pub(crate) fn cubins<'a>(artifact: &Artifact<'a>) -> Result<Vec<Cubin<'a>>, ErrorKind> {
     let path = &artifact.package.path;
     let links_resolved = path.canonicalize().unwrap_or_default();
-    let (mut cubins, mut missing) = (embedded(&artifact.elf), Vec::new());
-    for export_path in export_paths(&artifact.elf) {
-        let Some(name) = export_path.file_name() else { continue };
-        let packaged = name.to_str().and_then(|name| artifact.companion(name));
-        let places = [path.with_file_name(name), links_resolved.with_file_name(name)];
-        let on_disk = || places.into_iter().chain([export_path.into()]).find_map(read);
-        match packaged.map(Cow::from).or_else(|| on_disk().map(Cow::from)) {
-            Some(bytes) => cubins.push(Cubin { name, embedded: false, bytes }),
-            None => missing.push(name.to_string_lossy().into()),
+    let packaged = artifact.package.companions.iter().filter(|(name, _)| is_cubin(name.as_ref()));
+    let mut files: BTreeMap<Cow<OsStr>, Cow<[u8]>> =
+        packaged.map(|(name, bytes)| (OsStr::new(name).into(), bytes.into())).collect();
+    let mut wanted = Vec::from_iter(export_paths(&artifact.elf).map(PathBuf::from));
+    if files.is_empty() {
+        let absolute = path::absolute(path).unwrap_or_default();
+        let folders = [absolute.parent(), links_resolved.parent()];
+        let entries = folders.into_iter().flatten().flat_map(fs::read_dir).flatten().flatten();
+        let beside = entries.map(|entry| entry.path()).filter(|it| is_cubin(it));
+        let pieces = LazyCell::new(|| pieces_of_text(artifact.elf.code()));
+        let named = BTreeSet::from_iter(wanted.iter().map(|it| it.file_name().map(OsString::from)));
+        let unnamed = beside.filter(|it| !named.contains(&it.file_name().map(OsString::from)));
+        wanted.extend(unnamed.filter(|it| it.file_stem().is_some_and(|it| is_among(&pieces, it))));
+    }
+    let mut missing = BTreeSet::new();
+    for export_path in wanted {
+        let Some(name) = export_path.file_name().filter(|it| !files.contains_key(*it)) else {
+            continue;
+        };
+        let places =
+            [&path.with_file_name(name), &links_resolved.with_file_name(name), &export_path];
+        match places.into_iter().find_map(|it| read(it)) {
+            Some(bytes) => _ = files.insert(name.to_owned().into(), bytes.into()),
+            None => _ = missing.insert(name.to_string_lossy().into_owned()),
         }
     }
+    let mut cubins = embedded(&artifact.elf);
+    cubins.extend(files.into_iter().map(|(name, bytes)| Cubin { name, embedded: false, bytes }));
     if !missing.is_empty() {
-        return Err(ErrorKind::CubinsMissing(missing));
+        return Err(ErrorKind::CubinsMissing(missing.into_iter().collect()));
     }
     match cubins.iter().find(|cubin| !is_whole(&cubin.bytes)) {
         Some(Cubin { name, .. }) => {
@@ -61,17 +85,31 @@ pub(crate) fn cubins<'a>(artifact: &Artifact<'a>) -> Result<Vec<Cubin<'a>>, Erro
     }
 }
 
-fn read(path: PathBuf) -> Option<Vec<u8>> {
-    let is_one = |file: fs::Metadata| file.is_file() && file.len() <= limits::COMPANION_BYTES;
-    fs::metadata(&path).is_ok_and(is_one).then(|| fs::read(path).ok())?
+fn is_cubin(path: &Path) -> bool {
+    SUFFIXES.iter().any(|suffix| path.as_os_str().as_bytes().ends_with(suffix.as_bytes()))
 }
 
-fn export_paths<'a>(elf: &Elf<'a>) -> Vec<&'a Path> {
-    let found = [".cubin", ".fatbin"].into_iter().flat_map(|suffix| elf.paths_ending(suffix));
-    let mut paths = Vec::from_iter(found.map(|path| Path::new(OsStr::from_bytes(path))));
-    paths.sort_by_key(|path| path.file_name());
-    paths.dedup_by_key(|path| path.file_name());
-    paths
+fn read(path: &Path) -> Option<Vec<u8>> {
+    let is_one = |file: fs::Metadata| file.is_file() && file.len() <= limits::COMPANION_BYTES;
+    fs::metadata(path).is_ok_and(is_one).then(|| fs::read(path).ok())?
+}
+
+fn export_paths<'a>(elf: &Elf<'a>) -> impl Iterator<Item = &'a OsStr> {
+    SUFFIXES.into_iter().flat_map(|suffix| elf.paths_ending(suffix)).map(OsStr::from_bytes)
+}
+
+/// Every stretch of printable characters that is as long as an instruction's operand.
+fn pieces_of_text<'a>(code: impl IntoIterator<Item = &'a [u8]>) -> HashSet<&'a [u8]> {
+    let texts = code.into_iter().flat_map(|code| code.split(|byte| !byte.is_ascii_graphic()));
+    texts.flat_map(|text| text.windows(OPERAND_BYTES)).collect()
+}
+
+/// Whether `name` can be cut into such pieces, apart from its two ends.
+fn is_among(pieces: &HashSet<&[u8]>, name: &OsStr) -> bool {
+    let is_cut_at = |start| {
+        name.as_bytes()[start..].chunks_exact(OPERAND_BYTES).all(|piece| pieces.contains(piece))
+    };
+    name.len() >= 2 * OPERAND_BYTES && (0..OPERAND_BYTES).any(is_cut_at)
 }
 
 /// Those that `embed_kernel_binary` links in, between `__NAME_start` and `__NAME_end`.
@@ -80,7 +118,11 @@ fn embedded<'a>(elf: &Elf<'a>) -> Vec<Cubin<'a>> {
         elf.symbols.iter().filter_map(|it| it.name.strip_prefix("__")?.strip_suffix("_start"));
     let cubin = |name: &'a str| {
         let range = elf.between(&format!("__{name}_start"), &format!("__{name}_end"))?;
-        Some(Cubin { name: name.as_ref(), embedded: true, bytes: elf.bytes[range].into() })
+        Some(Cubin {
+            name: OsStr::new(name).into(),
+            embedded: true,
+            bytes: elf.bytes[range].into(),
+        })
     };
     names.filter_map(cubin).filter(|cubin| !cubin.bytes.is_empty()).collect()
 }
@@ -104,6 +146,20 @@ fn is_whole(bytes: &[u8]) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_name_is_found_in_the_operands_of_instructions_wherever_its_path_is_cut() {
+        let name = "cjavxrg5mtay2jtef27qj4ki3udstrx4gru2kkrgki44ma2i5hkh";
+        for folder_len in 1..20 {
+            let path = format!("{}/{name}.cubin", "f".repeat(folder_len));
+            let moves = path.as_bytes().chunks(8).map(|operand| [b"\x48\xb8", operand].concat());
+            let code = Vec::from_iter(moves.flatten());
+            let pieces = pieces_of_text([&code[..]]);
+            assert!(is_among(&pieces, name.as_ref()));
+            assert!(!is_among(&pieces, name.replace("ki3u", "ki4u").as_ref()));
+            assert!(!is_among(&pieces, "other".as_ref()));
+        }
+    }
 
     #[test]
     fn a_fatbin_must_hold_what_its_header_says() {

@@ -53,6 +53,23 @@ matching_eager! {
     fresh_products_in_every_type: exports().join("cuda/products.pt2");
 }
 
+/// With so many kernels, g++ spreads the paths of their cubins over instructions.
+#[test]
+#[ignore = "needs PyTorch: tests/torch/run"]
+fn the_cubins_beside_a_large_library_are_found() {
+    let (package, folder) = (exports().join("cuda/operators.pt2"), tempfile::tempdir().unwrap());
+    for (name, bytes) in fixtures::members_of(package.to_str().unwrap()) {
+        let name =
+            if name.ends_with(".so") { "model.so" } else { name.rsplit('/').next().unwrap() };
+        fs::write(folder.path().join(name), bytes).unwrap();
+    }
+    inside("--kernels skip", || {
+        let inputs = Answers::of(&package).calls().swap_remove(0).inputs;
+        load(&folder.path().join("model.so")).run(&inputs).unwrap();
+        assert!(report().count("cuModuleLoadData") > 15);
+    });
+}
+
 #[test]
 #[ignore = "needs PyTorch: tests/torch/run"]
 fn the_command_gives_eagers_greedy_tokens() {

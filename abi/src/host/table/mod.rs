@@ -190,6 +190,7 @@ host_functions! {
     passed to the driver {
         cudaEventCreateWithFlags(event: *mut CUevent, flags: c_uint) = cuEventCreate;
         cuCtxGetDevice(device: *mut CUdevice) = cuCtxGetDevice;
+        cuDriverGetVersion(version: *mut c_int) = cuDriverGetVersion;
         cuDeviceGetAttribute(value: *mut c_int, which: c_uint, device: CUdevice) =
             cuDeviceGetAttribute;
         cuModuleGetFunction(function: *mut CUfunction, module: CUmodule, name: *const c_char) =

@@ -145,8 +145,10 @@ impl State {
                 LAUNCH_FAILED,
                 "a module was unloaded with a kernel queued",
             )?;
-            // Triton compiles for that. Each access of aotload's own kernels is checked as it is made.
-            let are_aligned = is_own || pointers.iter().all(|pointer| pointer % 16 == 0);
+            // Triton mostly compiles for that, and the interpreter knows where it does not. Each
+            // access of aotload's own kernels is checked as it is made.
+            let is_checked_later = is_own || state.settings.kernels != Kernels::Skipped;
+            let are_aligned = is_checked_later || pointers.iter().all(|pointer| pointer % 16 == 0);
             state.require(are_aligned, MISALIGNED_ADDRESS, "a kernel's pointer is misaligned")?;
             state.run_kernel(&launch, is_own)
         };
