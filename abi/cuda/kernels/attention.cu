@@ -69,7 +69,8 @@ INLINE void store_log_sum(const Attention& a, i64 b, i64 h, i64 q, float top, fl
   if (a.log_sums.start) store(a.log_sums.start, F32, a.log_sums.at(b, h, q), top + logf(total));
 }
 
-INLINE void finish(const Attention& a, i64 b, i64 h, i64 q, int d, float sum, float top, float total) {
+INLINE void finish(const Attention& a, i64 b, i64 h, i64 q, int d, float sum, float top,
+                   float total) {
   store(a.output.start, a.output.type, a.output.at(b, h, q) + d, normalized(sum, total));
   if (d == 0) store_log_sum(a, b, h, q, top, total);
 }
@@ -101,8 +102,9 @@ INLINE void attend(const Attention& a, Shared& shared) {
   unsigned b = blockIdx.x;
   const int first_row = ROWS * peel(b, (rows + ROWS - 1) / ROWS), kv_head = peel(b, a.kv_heads);
   // Rows past the end repeat the last one, and are not stored.
-  auto query = [&](int r) { return min(first_row + r, rows - 1) / (int)a.group; };
-  auto head = [&](int r) { return kv_head * a.group + min(first_row + r, rows - 1) % (int)a.group; };
+  auto row = [&](int r) { return min(first_row + r, rows - 1); };
+  auto query = [&](int r) { return row(r) / (int)a.group; };
+  auto head = [&](int r) { return kv_head * a.group + row(r) % (int)a.group; };
 
   int last_key[ROWS];
   i64 mask_row[ROWS];
@@ -146,12 +148,16 @@ INLINE void attend(const Attention& a, Shared& shared) {
         }
       }
     }
-    UNROLLED for (int r = 0; r < ROWS; r++) shared.weights[thread][r] = score(a, dots[r], biases[r]);
+    UNROLLED for (int r = 0; r < ROWS; r++) {
+      shared.weights[thread][r] = score(a, dots[r], biases[r]);
+    }
     if (!__syncthreads_or(is_seen)) continue;
 
     // A warp brings one row's softmax up to date.
     float new_top = top, added = 0;
-    UNROLLED for (int j = lane; j < THREADS; j += 32) new_top = fmaxf(new_top, shared.weights[j][warp]);
+    UNROLLED for (int j = lane; j < THREADS; j += 32) {
+      new_top = fmaxf(new_top, shared.weights[j][warp]);
+    }
     new_top = warp_max(new_top);
     UNROLLED for (int j = lane; j < THREADS; j += 32) {
       added += shared.weights[j][warp] = weight(shared.weights[j][warp], new_top);
@@ -163,7 +169,8 @@ INLINE void attend(const Attention& a, Shared& shared) {
     __syncthreads();
 
     UNROLLED for (int i = 0; i < ROWS * 8; i++) sums[i / 8][i % 8] *= shared.rescale[i / 8];
-    _Pragma("unroll (TYPE == UNALIGNED ? 1 : 4)") for (int j = team; j < THREADS && team < teams; j += teams) {
+    _Pragma("unroll (TYPE == UNALIGNED ? 1 : 4)")
+    for (int j = team; j < THREADS && team < teams; j += teams) {
       float values[8] = {};
       const i64 at = shared.values_at[j];
       if (at >= 0) load_eight<TYPE>(a.values, at + column, value_width - column, values);
@@ -195,7 +202,8 @@ INLINE void attend(const Attention& a, Shared& shared) {
   }
 }
 
-KERNEL(THREADS) attention(Attention a) {
+// Left to choose how many blocks share a multiprocessor, ptxas spills registers for older cards.
+KERNEL(THREADS, 3) attention(Attention a) {
   __shared__ Shared shared;
   if (!a.is_aligned) attend<UNALIGNED>(a, shared);
   else if (a.keys.type == F32) attend<F32>(a, shared);
@@ -206,7 +214,8 @@ KERNEL(THREADS) attention(Attention a) {
 // Joins the splits. A thread has one element of the output.
 KERNEL(256) merge_splits(Attention a) {
   i64 b = own_item();
-  const i64 d = peel(b, a.value_width), q = peel(b, a.query_count), h = peel(b, a.kv_heads * a.group);
+  const i64 d = peel(b, a.value_width), q = peel(b, a.query_count);
+  const i64 h = peel(b, a.kv_heads * a.group);
   if (b >= a.batches) return;
   const float* parts = a.part(b, h, q);
   const int step = a.value_width + 2, end = a.splits * step;
@@ -243,7 +252,8 @@ KERNEL(256) softmax(Softmax s) {
   for (int key = lane; key < keys; key += 32) total += weight(scores[key], top);
   total = warp_sum(total);
   for (int key = lane; key < keys; key += 32) {
-    store(s.weights, a.values.type, row * s.pitch + key, normalized(weight(scores[key], top), total));
+    const float share = normalized(weight(scores[key], top), total);
+    store(s.weights, a.values.type, row * s.pitch + key, share);
   }
   if (lane == 0) store_log_sum(a, 0, h, q, top, total);
 }

@@ -3,7 +3,7 @@
 //
 // This is also compiled for the host, against tests/simgpu/fibers/cuda.h. Use only what that has.
 
-#define KERNEL(threads) extern "C" __global__ __launch_bounds__(threads) void
+#define KERNEL(...) extern "C" __global__ __launch_bounds__(__VA_ARGS__) void
 #define INLINE __device__ __forceinline__
 #define UNROLLED _Pragma("unroll")
 #define HIDDEN __uint_as_float(0xff800000u)  // minus infinity

@@ -48,7 +48,8 @@ KERNEL(256) gather_windows(Gather g) {
   }
   const Words<4> zeros = {};
   const char* source = w.image + position * w.batch_bytes + from;
-  write_bytes(g.target + own_item() * g.size, g.size, is_inside ? read_bytes(source, g.size) : zeros);
+  char* target = g.target + own_item() * g.size;
+  write_bytes(target, g.size, is_inside ? read_bytes(source, g.size) : zeros);
 }
 
 // Each channel of the image makes `multiplier` of the output's, which is dense.
@@ -67,7 +68,8 @@ KERNEL(256) depthwise(Depthwise d) {
   UNROLLED for (int axis = 0; axis < 3; axis++) place[axis] = peel(batch, w.axes[axis].output);
   if (!d.is_channels_last) channel = peel(batch, d.channels);
 
-  const char* image = w.image + batch * w.batch_bytes + channel / (int)d.multiplier * w.channel_bytes;
+  const char* image = w.image + batch * w.batch_bytes;
+  image += channel / (int)d.multiplier * w.channel_bytes;
   float sum = d.bias ? load(d.bias, d.type, channel) : 0;
   i64 tap = (i64)channel * w.taps();
   for (int z = 0; z < w.axes[2].taps; z++) {

@@ -67,7 +67,8 @@ struct Int4Tiles {
   INLINE Int4Tiles(const Matrix& m, int output)
       : outputs(m.outputs), group_shift(m.group_shift), word_shift(m.word_shift) {
     output = min(output, outputs - 4);
-    words = (const unsigned*)(m.weights + output / 8 * m.stride_bytes) + (output % 8 * 4 << word_shift);
+    words = (const unsigned*)(m.weights + output / 8 * m.stride_bytes);
+    words += output % 8 * 4 << word_shift;
     scales = (const unsigned*)m.scales + output;
   }
   INLINE static int first_input(int piece) { return piece / 4 * 32 + piece % 4 * 2; }
@@ -116,9 +117,9 @@ struct Panels {
   }
 };
 
-#define FOR_LAYOUT(layout, call)                       \
-  if (layout == INT8_ROWS) { using L = Int8Rows; call; }        \
-  else if (layout == INT4_TILES) { using L = Int4Tiles; call; } \
+#define FOR_LAYOUT(layout, call)                                 \
+  if (layout == INT8_ROWS) { using L = Int8Rows; call; }         \
+  else if (layout == INT4_TILES) { using L = Int4Tiles; call; }  \
   else if (layout == INT8_PANELS) { using L = Panels<2>; call; } \
   else { using L = Panels<1>; call; }
 
@@ -153,7 +154,9 @@ INLINE void multiply(const Matvec& p, float (*shared)[ROWS][OUTPUTS]) {
   float sums[ROWS][4] = {};
   _Pragma("unroll 1") for (int first = thread / 4; first < pieces; first += AHEAD * PIECES) {
     typename L::Bits bits[AHEAD];
-    UNROLLED for (int n = 0; n < AHEAD; n++) bits[n] = layout.fetch(min(first + n * PIECES, pieces - 1));
+    UNROLLED for (int n = 0; n < AHEAD; n++) {
+      bits[n] = layout.fetch(min(first + n * PIECES, pieces - 1));
+    }
     UNROLLED for (int n = 0; n < AHEAD; n++) {
       const int piece = first + n * PIECES;
       if (piece >= pieces) break;
@@ -207,7 +210,8 @@ INLINE void unpack_as(const Unpack& u) {
   assert(wanted >= 0 && wanted < u.matrix.outputs);
   const int output = wanted / OUTPUTS * OUTPUTS + threadIdx.x % 4 * 4;
   const L layout(u.matrix, output);
-  for (int piece = blockIdx.y * PIECES + threadIdx.x / 4; piece < u.matrix.pieces; piece += gridDim.y * PIECES) {
+  const int first = blockIdx.y * PIECES + threadIdx.x / 4;
+  for (int piece = first; piece < u.matrix.pieces; piece += gridDim.y * PIECES) {
     const typename L::Bits bits = layout.fetch(piece);
     UNROLLED for (int o = 0; o < 4; o++) {
       if (u.indices ? output + o != wanted : output + o >= u.matrix.outputs) continue;

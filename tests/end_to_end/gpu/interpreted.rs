@@ -91,7 +91,14 @@ fn the_stored_package_of_format_2_gives_transformers_tokens() {
 
 #[test]
 #[ignore = "needs PyTorch: tests/torch/run"]
-fn so_does_a_fresh_one_with_experts_and_a_window() {
+fn so_does_a_fresh_one_with_float_weights_a_window_and_soft_caps() {
+    let artifact = exports().join("cuda/floats.pt2");
+    inside(&kernels_of(&artifact), || paged::assert_transformers_tokens(&artifact));
+}
+
+#[test]
+#[ignore = "needs PyTorch: tests/torch/run"]
+fn so_does_a_fresh_one_with_quantized_experts() {
     let artifact = exports().join("cuda/experts.pt2");
     inside(&kernels_of(&artifact), || paged::assert_transformers_tokens(&artifact));
 }

@@ -10,7 +10,9 @@ use crate::libtorch::torch_environment;
 #[test]
 #[ignore = "needs PyTorch: tests/torch/run"]
 fn the_weights_are_streamed_by_us_in_one_copy() {
-    let (artifact, simulator) = (exports().join("cuda/f32-static.so"), Simulator::new(""));
+    // With no compiler, none of our own kernels can be loaded.
+    let (artifact, simulator) =
+        (exports().join("cuda/llama.pt2"), Simulator::new("--compiler none"));
     let folders = fs::read_dir(torch_environment()).unwrap().flatten();
     let mut runtimes = folders.map(|folder| folder.path().join("lib64/libfake_cudart.so"));
     let flags = "--prompt-ids 1 --max-new-tokens 0 --backend libtorch --libtorch";

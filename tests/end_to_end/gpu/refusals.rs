@@ -127,3 +127,22 @@ fn cubins_that_are_missing_or_cut_short() {
     let package = scratch("bare.pt2", zip(&members, ::zip::CompressionMethod::Stored));
     assert_refused_on("", &package.path, "", &["lacks 12 of its GPU kernels"]);
 }
+
+#[test]
+fn a_driver_that_cannot_compile_runs_only_what_needs_none_of_our_kernels() {
+    assert_refused_on(
+        "--compiler none",
+        &fixtures::path(PAGED),
+        "",
+        &["cannot compile", "libtorch"],
+    );
+    simgpu::harness::inside("--compiler none", || {
+        let artifact = fixtures::path(ONLY_CUBLAS);
+        let answers = crate::answers::Answers::of(&artifact);
+        crate::against_torch::assert_model_replays(
+            &mut fixtures::load(&artifact),
+            &artifact,
+            &answers,
+        );
+    });
+}

@@ -93,9 +93,11 @@ Stop run_warp(unsigned first) {
       threadIdx.x = first + lane;
       switch_stack(&scheduler, lanes[lane].stack);
     }
-    for (unsigned lane : order) require(lanes[lane].stop == lanes[0].stop, "a warp's lanes diverge");
+    for (unsigned lane : order) require(lanes[lane].stop == lanes[0].stop, "some lanes diverge");
     if (lanes[0].stop != SHUFFLE) return lanes[0].stop;
-    for (unsigned lane : order) lanes[lane].shuffled = lanes[lane ^ lanes[lane].flipped_bits].offered;
+    for (unsigned lane : order) {
+      lanes[lane].shuffled = lanes[lane ^ lanes[lane].flipped_bits].offered;
+    }
   }
 }
 
@@ -115,9 +117,13 @@ void run_block() {
 }  // namespace
 
 // The sanitizer's own report goes to stderr.
-extern "C" void __asan_on_error() { std::cout << "AddressSanitizer has found an error" << std::endl; }
+extern "C" void __asan_on_error() {
+  std::cout << "AddressSanitizer has found an error" << std::endl;
+}
 
-void fail_assert(const char* condition) { require(false, ("assert " + std::string(condition)).c_str()); }
+void fail_assert(const char* condition) {
+  require(false, ("assert " + std::string(condition)).c_str());
+}
 
 int __syncthreads_or(int predicate) {
   has_voted |= predicate != 0;
@@ -141,7 +147,8 @@ int main(int, char** arguments) {
   require(memory != MAP_FAILED && stacks != MAP_FAILED, "the memory cannot be mapped");
 
   std::string name;
-  for (size_t memory_start, count; std::cin >> name >> gridDim.x >> gridDim.y >> blockDim.x >> memory_start;) {
+  size_t memory_start, count;
+  while (std::cin >> name >> gridDim.x >> gridDim.y >> blockDim.x >> memory_start) {
     kernel = (void (*)(Argument))dlsym(RTLD_DEFAULT, name.c_str());
     std::cin >> count;
     require(kernel && count <= std::size(argument.words) && blockDim.x % 32 == 0, "no such launch");
