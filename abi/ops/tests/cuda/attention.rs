@@ -41,14 +41,19 @@ fn mask(make: &mut Maker, dtype: DType, full: [usize; 4]) -> Known {
 }
 
 pub fn check(make: &mut Maker) {
-    let (dtype, entry) = (make.one_of(&FLOATS), make.one_of(&ENTRIES));
     let (batches, kv_heads, group) =
         (make.up_to(2), make.up_to(2), make.one_of(&[1, 1, 2, 3, 4, 5]));
-    let (heads, queries) = (kv_heads * group, make.one_of(&[1, 1, 2, 3, 7, 37]));
+    let queries = make.one_of(&[1, 1, 2, 3, 7, 37]);
     let keys = make.one_of(&[1, 5, 37, 128, 129, 300, if queries == 1 { 900 } else { 0 }]);
     let width = make.one_of(&[8, 16, 24, 64, 5, 12, if keys * queries < 300 { 512 } else { 8 }]);
     let value_width =
         make.one_of(&[width, width, width, 8, 19, 136, if keys < 40 { 520 } else { 1 }]);
+    check_sizes(make, [batches, kv_heads, group, queries, keys, width, value_width]);
+}
+
+fn check_sizes(make: &mut Maker, sizes: [usize; 7]) {
+    let [batches, kv_heads, group, queries, keys, width, value_width] = sizes;
+    let (dtype, entry, heads) = (make.one_of(&FLOATS), make.one_of(&ENTRIES), kv_heads * group);
     let value_heads = make.one_of(&[kv_heads, kv_heads, kv_heads, kv_heads, heads]);
     let q = make.random(dtype, &[batches, heads, queries, width]);
     let mut k = make.random(dtype, &[batches, kv_heads, keys, width]);
@@ -99,6 +104,15 @@ fn any_shapes_strides_and_masks_give_the_results_of_f64() {
     on_gpu(SANITIZED, |gpu| {
         with_seeds(gpu, 150, check);
         assert!(report().count("cublasGemmStridedBatchedEx") > 10);
+    });
+}
+
+/// Only with more tiles than splits does a block carry its softmax from one tile to the next.
+#[test]
+fn so_do_blocks_that_take_several_tiles_of_keys() {
+    on_gpu(SANITIZED, |gpu| {
+        with_seeds(gpu, 6, |make| check_sizes(make, [1, 1, 3, 1, 20_000, 8, 8]));
+        with_seeds(gpu, 2, |make| check_sizes(make, [256, 2, 1, 1, 260, 2, 2]));
     });
 }
 
