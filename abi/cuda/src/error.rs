@@ -66,6 +66,9 @@ pub enum GpuProblem {
     /// No cuBLAS suits the driver and the device, for the reason in the text.
     #[error("it needs cuBLAS, and {0}")]
     NoCublas(String),
+    /// The driver refuses the PTX of aotload's own kernels, for the reason in the text.
+    #[error("the driver cannot compile aotload's own GPU kernels: {0}")]
+    NoCompiler(String),
 }
 
 impl Error {

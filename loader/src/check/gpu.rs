@@ -6,7 +6,7 @@ use aotload_abi::backends::Native;
 use aotload_abi::{ForkDelay, Gpu};
 
 use crate::open::{self, Artifact};
-use crate::{Backend, ErrorKind};
+use crate::{Backend, ErrorKind, GpuProblem};
 
 pub(crate) fn ready_gpu(
     artifact: &Artifact,
@@ -39,9 +39,7 @@ pub(crate) fn ready_gpu(
         let imports = artifact.elf.imports().map(|symbol| symbol.name);
         Native::prepare(&mut gpu, imports, super::python::site_packages).map_err(|error| {
             match error.rejects_image() {
-                true => ErrorKind::Unsupported(format!(
-                    "the driver cannot compile aotload's own GPU kernels, which the libtorch backend does without: {error}"
-                )),
+                true => ErrorKind::NoGpu(GpuProblem::NoCompiler(error.to_string())),
                 false => error.into(),
             }
         })?;

@@ -111,7 +111,7 @@ fn any_shapes_strides_and_masks_give_the_results_of_f64() {
 #[test]
 fn so_do_blocks_that_take_several_tiles_of_keys() {
     on_gpu(SANITIZED, |gpu| {
-        with_seeds(gpu, 6, |make| check_sizes(make, [1, 1, 3, 1, 20_000, 8, 8]));
+        with_seeds(gpu, 6, |make| check_sizes(make, [1, 1, 3, 1, 20_000, 8, 24]));
         with_seeds(gpu, 2, |make| check_sizes(make, [256, 2, 1, 1, 260, 2, 2]));
     });
 }

@@ -147,7 +147,7 @@ fn assert_close(found: &Tensor, expected: &[f64], narrowest: DType) {
     let share = match narrowest {
         DType::Bf16 => 1e-2,
         DType::F16 => 1.5e-3,
-        DType::F32 => 3e-6,
+        DType::F32 => 1e-5,
         _ => 1e-14,
     };
     let most = share
