@@ -63,6 +63,7 @@ pub fn check_launches(make: &mut Maker) {
     let (sizes, value) = (shape(make), make.one_of(&[Number::Int(0), Number::Float(-2.7)]));
     // SAFETY: nothing else has the target.
     let calls = compare(make, dtype, &sizes, |target| {
+        // SAFETY: nothing else has the tensor.
         unsafe { target.fill(value, Account::NONE) }.unwrap()
     });
     assert!(calls == 1 || sizes.len() > 6, "{calls}");

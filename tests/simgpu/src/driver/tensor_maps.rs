@@ -18,7 +18,7 @@ export! {
     ) = call |state| {
         state.require(state.settings.architecture >= 90, NOT_SUPPORTED, "the GPU has no such unit")?;
         let is_known = (1..=5).contains(&rank) && interleave == 0 && swizzle < 4 && promotion < 4 && fill < 2;
-        let element = ELEMENT_BYTES.get(kind as usize).filter(|_| is_known && map.addr() % 64 == 0);
+        let element = ELEMENT_BYTES.get(kind as usize).filter(|_| is_known && map.addr().is_multiple_of(64));
         let Some(&element) = element else {
             return state.violation(INVALID_VALUE, "a type, a rank or an option is out of range");
         };
