@@ -61,7 +61,6 @@ pub fn check_launches(make: &mut Maker) {
         assert!(calls == 1 || rank > 6, "{calls}");
     }
     let (sizes, value) = (shape(make), make.one_of(&[Number::Int(0), Number::Float(-2.7)]));
-    // SAFETY: nothing else has the target.
     let calls = compare(make, dtype, &sizes, |target| {
         // SAFETY: nothing else has the tensor.
         unsafe { target.fill(value, Account::NONE) }.unwrap()
