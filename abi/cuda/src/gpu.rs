@@ -60,10 +60,10 @@ impl Gpu {
     }
 
     /// Makes a graph of what `work` queues, none of which is carried out. `work` gives the places
-    /// of its results, which each launch then allocates.
+    /// of its results, which each launch then allocates. It may be called twice.
     pub fn capture<E: From<Error>>(
         &self,
-        work: impl FnOnce() -> Result<Vec<Place>, E>,
+        mut work: impl FnMut() -> Result<Vec<Place>, E>,
     ) -> Result<Graph, E> {
         let aside = match self.aside.get() {
             Some(stream) => stream,
@@ -72,8 +72,20 @@ impl Gpu {
                 self.aside.get_or_init(|| new)
             }
         };
-        let workspace = self.cublas.as_ref().map(|it| it.workspace_for_capture(&self.pool));
-        Graph::capture(&self.pool, aside, workspace.transpose()?.as_ref(), work)
+        let (pool, cublas) = (&self.pool, self.cublas.as_ref());
+        let mut attempt = || {
+            pool.ran_short.store(false, Ordering::Relaxed);
+            let workspace = cublas.map(|it| it.workspace_for_capture(pool)).transpose()?;
+            Graph::capture(pool, aside, workspace.as_ref(), &mut work)
+        };
+        let outcome = attempt();
+        // The workspace may have taken room that the work needs. A usual call has no workspace, so
+        // it would never grow the pool to hold both.
+        let ran_short = outcome.is_err() && pool.ran_short.load(Ordering::Relaxed);
+        match cublas.map(Cublas::workspace_len) {
+            Some(len) if ran_short && pool.grow(len, len).is_ok() => attempt(),
+            _ => outcome,
+        }
     }
 
     /// How many more bytes the model may allocate: those that are free, within its limit.

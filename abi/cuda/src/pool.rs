@@ -31,6 +31,8 @@ pub struct MemoryPool {
     returned: Mutex<Vec<Place>>,
     /// What the present capture has allocated, with the numbers of the segments.
     captured: Mutex<RangeMap<usize, usize>>,
+    /// Whether the latest capture was refused a block, since nothing may grow during one.
+    pub(crate) ran_short: AtomicBool,
 }
 
 struct Segment {
@@ -74,11 +76,20 @@ impl Segment {
 
 impl MemoryPool {
     pub(crate) fn new(stream: Arc<Stream>) -> Arc<Self> {
-        let (segments, segments_made, returned, captured) = Default::default();
+        let (segments, segments_made, returned, captured, ran_short) = Default::default();
         let keeps_nothing =
             env::var_os("AOTLOAD_NO_CUDA_MEMORY_CACHING").is_some_and(|it| it == "1");
         let limit = usize::MAX.into();
-        Arc::new(Self { stream, limit, keeps_nothing, segments, segments_made, returned, captured })
+        Arc::new(Self {
+            stream,
+            limit,
+            keeps_nothing,
+            segments,
+            segments_made,
+            returned,
+            captured,
+            ran_short,
+        })
     }
 
     /// At least `len` bytes, aligned to [`DEVICE_ALIGNMENT`].
@@ -96,6 +107,7 @@ impl MemoryPool {
                 return Ok(self.block(place));
             }
             if is_capturing() {
+                self.ran_short.store(true, Ordering::Relaxed);
                 return Err(Error::Invalid("its working memory has not stopped growing"));
             } else if self.reclaim()? {
                 continue;
@@ -149,7 +161,7 @@ impl MemoryPool {
     }
 
     /// Adds a segment of `wanted` bytes, or as near as the limit allows.
-    fn grow(&self, least: usize, wanted: usize) -> Result<(), Error> {
+    pub(crate) fn grow(&self, least: usize, wanted: usize) -> Result<(), Error> {
         let allowed = self.allowance();
         if allowed < least {
             return Err(Error::out_of_device_memory(least, allowed));

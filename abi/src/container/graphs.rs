@@ -166,6 +166,7 @@ impl Captured {
         let (mut result_bytes, mut outputs) = (Vec::new(), Vec::new());
         let graph = gpu.capture(|| {
             let mut places: Vec<Place> = Vec::new();
+            (result_bytes, outputs) = (Vec::new(), Vec::new());
             for output in call()? {
                 if output.is_none() {
                     outputs.push(None);

@@ -77,10 +77,14 @@ impl Cublas {
         cublas.bind().map(|()| cublas)
     }
 
+    /// The size that NVIDIA recommends.
+    pub(crate) fn workspace_len(&self) -> usize {
+        if self.stream.device.facts.architecture >= 90 { 32 << 20 } else { 4 << 20 }
+    }
+
     /// Left to itself, cuBLAS would put an allocation of its own in each graph.
     pub(crate) fn workspace_for_capture(&self, pool: &Arc<MemoryPool>) -> Result<Block, Error> {
-        // The sizes that NVIDIA recommends.
-        let len = if self.stream.device.facts.architecture >= 90 { 32 << 20 } else { 4 << 20 };
+        let len = self.workspace_len();
         let block = pool.allocate(len)?;
         self.workspace.set((block.start().addr(), len));
         self.bound_to.set(None);

@@ -3,6 +3,7 @@
 mod attention;
 mod convolution;
 mod copies;
+mod graphs;
 mod matmul;
 mod paged;
 mod planted_bugs;
