@@ -80,6 +80,11 @@ dtypes! {
 }
 
 impl DType {
+    /// Whether it is one of the types whose elements we only copy, and never convert.
+    pub(crate) fn is_float8(self) -> bool {
+        matches!(self, Self::F8E4M3 | Self::F8E5M2)
+    }
+
     #[doc(hidden)]
     pub fn is_complex(self) -> bool {
         matches!(self, Self::Complex64 | Self::Complex128)

@@ -54,7 +54,7 @@ fn check_copy(make: &mut Maker) {
     assign(make, [dtype; 2]);
 }
 
-pub fn check_launches(make: &mut Maker) {
+fn check_launches(make: &mut Maker) {
     let (dtype, floats) = (make.one_of(&TYPES), [(); 2].map(|()| make.one_of(&FLOATS)));
     for types in [[dtype; 2], floats] {
         let (rank, calls) = assign(make, types);
@@ -90,5 +90,19 @@ fn a_copy_may_overlap_its_source() {
                 |it: &Tensor| unsafe { it.copy_from(&it.permute([1, 0]), Account::NONE) }.unwrap();
             compare(make, DType::F32, &[40, 40], transpose);
         });
+    });
+}
+
+#[test]
+fn float8_is_filled_only_with_zero() {
+    on_gpu("", |gpu| {
+        let on_host = Tensor::from_bytes(DType::F8E4M3, &[2], &[7, 7]).unwrap();
+        for tensor in [on_host.to_device(&gpu.pool, Account::NONE).unwrap(), on_host] {
+            // SAFETY: nothing else has the tensor.
+            let fill = |value| unsafe { tensor.fill(Number::Float(value), Account::NONE) };
+            assert!(fill(1.0).unwrap_err().to_string().contains("not supported"));
+            fill(0.0).unwrap();
+            assert_eq!(tensor.to_bytes().unwrap(), [0, 0]);
+        }
     });
 }

@@ -69,7 +69,7 @@ impl Tensor {
         if self.dtype == dtype {
             return Ok(self.clone());
         }
-        if [self.dtype, dtype].iter().any(|it| matches!(it, DType::F8E4M3 | DType::F8E5M2)) {
+        if self.dtype.is_float8() || dtype.is_float8() {
             return Err(Error::Unsupported(format!("converting {} to {dtype}", self.dtype)));
         }
         let is_unsigned = self.dtype == DType::U64 && dtype.is_inexact();

@@ -105,11 +105,11 @@ impl Tensor {
     /// # Safety
     /// As for [`Tensor::copy_from`].
     pub unsafe fn fill(&self, value: Number, account: &Account) -> Result<(), Error> {
-        let mut element = Self::zeros(self.dtype, &[], Account::NONE)?;
         // Zero has no bit set in any type, even in those that we cannot convert to.
-        if !matches!(value, Number::Int(0)) {
-            element = element.filled([value])?;
+        if self.dtype.is_float8() && value.is_true() {
+            return Err(Error::Unsupported(format!("filling {} with anything but 0", self.dtype)));
         }
+        let element = Self::zeros(self.dtype, &[], Account::NONE)?.filled([value])?;
         // SAFETY: the view lies in its storage, and the caller vouches for the rest.
         unsafe {
             match self.storage.pool() {
