@@ -33,7 +33,7 @@ impl Axis {
 
     /// The input position that a tap brings to an output position, unless that is padding.
     #[inline(always)]
-    fn source(self, transposed: bool, position: usize, tap: usize) -> Option<usize> {
+    pub fn source(self, transposed: bool, position: usize, tap: usize) -> Option<usize> {
         let source = if transposed {
             let spread = (position + self.padding).checked_sub(tap * self.dilation)?;
             spread.is_multiple_of(self.stride).then(|| spread / self.stride)?

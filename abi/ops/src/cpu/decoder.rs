@@ -100,7 +100,7 @@ fn new_result(
     sizes: &[usize],
     fill: impl FnOnce(&mut [f32]) -> Result<(), Error>,
 ) -> Result<Tensor, Error> {
-    let mut result = Tensor::allocate(DType::F32, sizes.into(), row_major(sizes)?, cx.account)?;
+    let mut result = Tensor::zeros(DType::F32, sizes, cx.account)?;
     if result.numel() > 0 {
         fill(cast_slice_mut(result.bytes_mut()?))?;
     }

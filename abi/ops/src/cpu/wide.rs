@@ -134,17 +134,7 @@ pub unsafe fn convolution(
             coordinates(tap, axes.map(|it| it.taps)),
         );
         (0..3).try_fold(0, |flat, at| {
-            let Axis { input, stride, padding, dilation, .. } = axes[at];
-            let source = match transposed {
-                false => (position[at] * stride + tap[at] * dilation).checked_sub(padding)?,
-                true => {
-                    (position[at] + padding)
-                        .checked_sub(tap[at] * dilation)
-                        .filter(|it| it % stride == 0)?
-                        / stride
-                }
-            };
-            (source < input).then_some(flat * input + source)
+            Some(flat * axes[at].input + axes[at].source(transposed, position[at], tap[at])?)
         })
     };
     let (taps, channels, positions) =

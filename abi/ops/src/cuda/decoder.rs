@@ -17,6 +17,9 @@ use crate::shapes::mismatch;
 /// The inputs that share a scale.
 const GROUP: usize = 32;
 
+// `Paging::check` holds the cache to the CPU kernels' page.
+const _: () = assert!(PAGE_TOKENS == aotload_kernels::PAGE_TOKENS);
+
 /// `input × weightsᵀ` in f32. With `experts`, each row meets the matrix that it has chosen.
 pub fn linear(
     cx: Context,

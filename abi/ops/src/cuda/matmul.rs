@@ -3,9 +3,10 @@
 use std::ffi::c_int;
 
 use aotload_cuda::{Gemm, Matrix, Precision};
-use aotload_tensor::{Account, DType, Dims, Error, Number, Tensor, row_major};
+use aotload_tensor::{Account, DType, Error, Number, Tensor, row_major};
 
 use super::Context;
+use crate::shapes::mismatch;
 
 /// `output = alpha * left × right + beta * addend`, for matrices or batches of them. The output may
 /// be `float32` where the operands have 16 bits. It writes over an input only in its last copy.
@@ -22,8 +23,7 @@ pub unsafe fn matmul(
     let [output, left, right] = &[batch(output)?, batch(left)?, batch(right)?];
     let ([count, rows, cols], inner) = (shape(output), shape(left)[2]);
     if (shape(left), shape(right)) != ([count, rows, inner], [count, inner, cols]) {
-        let shapes = [output, left, right].map(shape);
-        return Err(Error::Invalid(format!("the shapes {shapes:?} do not fit together")));
+        return Err(mismatch(&[output, left, right]));
     }
     // As in torch, a term that counts for nothing is not read, so its NaNs do not spread.
     let addend = addend.filter(|(beta, _)| *beta != 0.0);
@@ -49,7 +49,7 @@ pub unsafe fn matmul(
         }
     }
 
-    let mut in_place = column_major(&transposed(output)?).is_some();
+    let mut in_place = column_major(&transposed(output)).is_some();
     for input in [left, right].into_iter().chain(&term) {
         in_place &= !output.overlaps(input)?;
     }
@@ -117,9 +117,8 @@ fn shape(batch: &Tensor) -> [usize; 3] {
     three(batch.sizes())
 }
 
-fn transposed(batch: &Tensor) -> Result<Tensor, Error> {
-    let swap = |dims: &[usize]| Dims::from_slice(&[dims[0], dims[2], dims[1]]);
-    batch.reinterpret(swap(batch.sizes()), swap(batch.strides()), 0)
+fn transposed(batch: &Tensor) -> Tensor {
+    batch.permute([0, 2, 1])
 }
 
 /// The leading dimension, if each column is contiguous and no two overlap.
@@ -132,7 +131,7 @@ fn column_major(batch: &Tensor) -> Option<usize> {
 /// The transpose of `batch` as cuBLAS sees it, and the tensor that holds it: a packed copy if
 /// neither the rows nor the columns are contiguous.
 fn operand(batch: &Tensor, account: &Account) -> Result<(Matrix, Tensor), Error> {
-    let (leading, transpose) = match (column_major(&transposed(batch)?), column_major(batch)) {
+    let (leading, transpose) = match (column_major(&transposed(batch)), column_major(batch)) {
         (Some(leading), _) => (leading, false),
         (None, Some(leading)) => (leading, true),
         (None, None) => {

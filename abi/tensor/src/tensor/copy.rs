@@ -83,7 +83,7 @@ impl Tensor {
         if self.data() == source.data() && self.has_strides(&source.strides) {
             return Ok(());
         }
-        let source = if self.overlaps(&source)? { source.copy_dense(account)? } else { source };
+        let source = self.apart_from(source, account)?;
         let (to, from) = (self.host_span()?.cast::<u8>(), source.host_span()?.cast::<u8>());
         let order = self.memory_order();
         let (target, source) = (self.permute(order.clone()), source.permute(order));
@@ -118,6 +118,11 @@ impl Tensor {
             }
         }
         Ok(())
+    }
+
+    /// `source`, or a copy if writing this tensor could change it.
+    pub(super) fn apart_from(&self, source: Self, account: &Account) -> Result<Self, Error> {
+        if self.overlaps(&source)? { source.copy_dense(account) } else { Ok(source) }
     }
 }
 

@@ -123,11 +123,6 @@ impl Tensor {
         }
     }
 
-    /// `source`, or a copy if writing this tensor could change it.
-    fn apart_from(&self, source: Self, account: &Account) -> Result<Self, Error> {
-        if self.overlaps(&source)? { source.copy_dense(account) } else { Ok(source) }
-    }
-
     /// Of a copy from `source`, which has the same shape, or else of a fill.
     fn axes(&self, source: Option<&Self>) -> impl Iterator<Item = Axis> {
         let step = |tensor: &Self, at: usize| tensor.strides[at].wrapping_mul(tensor.dtype.size());
