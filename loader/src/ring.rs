@@ -1,10 +1,9 @@
 //! The ring of pinned chunks through which weights are streamed to a GPU.
 
-use std::thread;
-
 use aotload_abi::Uploader;
 
 use crate::open::PAGE;
+use crate::threads::cpus;
 use crate::{ErrorKind, LoadOptions};
 
 pub(crate) struct Ring {
@@ -30,10 +29,6 @@ impl Ring {
     pub fn pinned_bytes(&self) -> u64 {
         (self.readers * Uploader::SLOTS * self.chunk_len) as u64
     }
-}
-
-pub(crate) fn cpus() -> usize {
-    thread::available_parallelism().map_or(1, usize::from)
 }
 
 fn refuse(allowed: &str, given: String) -> ErrorKind {

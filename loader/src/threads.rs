@@ -31,11 +31,7 @@ impl Threads {
         let team = match options.threads {
             // Physical cores, as torch counts: two threads of one core share its arithmetic.
             0 => {
-                let allowed = thread::available_parallelism().map_or(1, usize::from);
-                num_cpus::get_physical()
-                    .min(allowed)
-                    .min(system.default_threads())
-                    .min(MOST_THREADS)
+                num_cpus::get_physical().min(cpus()).min(system.default_threads()).min(MOST_THREADS)
             }
             requested @ ..=MOST_THREADS => requested,
             requested => {
@@ -45,6 +41,11 @@ impl Threads {
         };
         Ok(Self { team, kernels: kernel_limit(artifact, options).unwrap_or(team).clamp(1, team) })
     }
+}
+
+/// How many this process may use at once.
+pub(crate) fn cpus() -> usize {
+    thread::available_parallelism().map_or(1, usize::from)
 }
 
 fn kernel_limit(artifact: &Artifact, options: &LoadOptions) -> Option<usize> {

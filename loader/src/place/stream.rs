@@ -16,7 +16,8 @@ use super::source::Source;
 use crate::open::{MappedFile, PAGE};
 use crate::options::Observer;
 use crate::plan::Home;
-use crate::ring::{Ring, cpus};
+use crate::ring::Ring;
+use crate::threads::cpus;
 use crate::weights::{Sources, files_of};
 use crate::{ErrorKind, LoadMode, LoadOptions, Progress, UploadReport};
 
