@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import nn
 
-from cuda_operators import CUDNN, FLASH, Case, attention, convolution, linear
+from cuda_operators import Case, attention, convolution, linear
 from quantized_layers import Int4Linear, Int8Linear
 
 BF16 = torch.bfloat16
@@ -25,11 +25,9 @@ def _image_layer(channels: int, groups: int) -> Case:
 #: By the names in `exports.TIMED`.
 CASES: dict[str, Callable[[], Case]] = {
     "bias": lambda: linear(nn.Linear(768, 768).bfloat16(), 128, 768),
-    "attention-decode": lambda: attention(CUDNN, BF16, (1, 32, 8, 1, 8192, 128), (1, 8192)),
-    "attention-prefill": lambda: attention(
-        FLASH, BF16, (1, 32, 8, 2048, 2048, 128), is_causal=True
-    ),
-    "attention-encoder": lambda: attention(CUDNN, BF16, (32, 12, 12, 128, 128, 64)),
+    "attention-decode": lambda: attention(BF16, (1, 32, 8, 1, 8192, 128), (1, 8192)),
+    "attention-prefill": lambda: attention(BF16, (1, 32, 8, 2048, 2048, 128), is_causal=True),
+    "attention-encoder": lambda: attention(BF16, (32, 12, 12, 128, 128, 64)),
     "int8-decode": lambda: _quantized(Int8Linear, 1),
     "int8-prefill": lambda: _quantized(Int8Linear, 256),
     "int4-decode": lambda: _quantized(Int4Linear, 1),
