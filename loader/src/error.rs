@@ -226,7 +226,7 @@ impl Error {
                 "devices count from cuda:0, among those that CUDA_VISIBLE_DEVICES leaves"
             }
             ErrorKind::NoGpu(GpuProblem::NoCompiler(_)) => {
-                "install the driver's libnvidia-ptxjitcompiler, or give --backend libtorch, which needs none of those kernels"
+                "install the driver's libnvidia-ptxjitcompiler, or, unless the package has format 2, give --backend libtorch"
             }
             ErrorKind::NoGpu(GpuProblem::NoCublas(_)) => {
                 "activate an environment that has pip's nvidia-cublas (13) or nvidia-cublas-cu12, or set AOTLOAD_CUBLAS to the library"

@@ -109,7 +109,7 @@ class _Call:
         self.masks: dict[tuple[int, int], Tensor] = {}
         self.filled: Any = model.context
         # On a GPU, reading a position would keep the call out of a CUDA graph. There the mask hides
-        # the rest of the cache, and aotload's attention does not read what is hidden.
+        # the rest of the cache, and a decoding step does not read what is hidden.
         if not positions.is_cuda:
             # Rounded up, because torch sets size 1 apart.
             self.filled = (positions.max().long() // 16 * 16 + 16).clamp(2, model.context).item()
