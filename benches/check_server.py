@@ -132,7 +132,7 @@ def status_of(server: Server, path: str, body: bytes, headers: dict[str, str]) -
 
 
 def turns(aotload: str, artifact: Path, folder: Path) -> bool:
-    """The simulator drops the copies and skips the kernels, so only its counts mean something."""
+    """The simulator drops the copies, so that it needs no RAM. A call would take it minutes."""
     for name in "ab":
         link(folder / f"{name}.so", artifact)
     for cubin in artifact.parent.glob("*.cubin"):
@@ -142,10 +142,10 @@ def turns(aotload: str, artifact: Path, folder: Path) -> bool:
     size, is_met = artifact.stat().st_size, True
     for flags in ((), ("--device-memory", "23GiB")):
         counts = folder / "counts.json"
-        card = on_simulator("--bus", "free", "--kernels", "skip", "--report", counts)
+        card = on_simulator("--bus", "free", "--report", counts)
         with serving(*card, aotload, "serve", folder, *flags) as server:
             for name in "abab":
-                server.ask(TEXT, {"model": name, "prompt": [1, 2], "max_tokens": 1})
+                server.ask(f"/v2/repository/models/{name}/load", {})
             host = server.kernel_count("VmHWM")
         seen = json.loads(counts.read_text())
         device, copies = seen["peak_bytes"][0], seen["uploaded_bytes"] / size
