@@ -14,8 +14,8 @@ from typing import Any
 
 from commands import AOTLOAD, spread
 
-#: Of the server's writable memory.
-CAP = 2 << 30
+#: The writable memory that the server may add to what it has at its start.
+CAP = 512 << 20
 NEW_TOKENS = 128
 QUESTION = [{"role": "user", "content": "List ten people, each with a name, an age and a city."}]
 Json = dict[str, Any]
@@ -26,7 +26,9 @@ class Server:
         assert process.stderr is not None
         self.url = process.stderr.readline().split()[-1] + "/v1/chat/completions"
         self.status = Path(f"/proc/{process.pid}/status")
-        resource.prlimit(process.pid, resource.RLIMIT_DATA, (CAP, CAP))
+        self.seconds({}, 1)
+        most = self.bytes_of("VmData") + CAP
+        resource.prlimit(process.pid, resource.RLIMIT_DATA, (most, most))
 
     def send(self, fields: Json) -> Any:
         body = json.dumps({"messages": QUESTION, "temperature": 0} | fields).encode()
@@ -35,8 +37,11 @@ class Server:
         except urllib.error.HTTPError as refusal:
             return refusal
 
+    def bytes_of(self, name: str) -> int:
+        return int(self.status.read_text().split(f"{name}:")[1].split()[0]) * 1024
+
     def peak_mib(self) -> float:
-        return int(self.status.read_text().split("VmHWM:")[1].split()[0]) / 1024
+        return self.bytes_of("VmHWM") / 2**20
 
     def seconds(self, fields: Json, tokens: int, status: int = 200) -> float:
         """For an answer that must have so many tokens."""

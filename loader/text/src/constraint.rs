@@ -13,6 +13,8 @@ use crate::{Error, Result, Tokenizer};
 const COMPILER_STACK: usize = 128 << 20;
 /// In a row of the parser. An optional property takes four.
 const MOST_ROW_ITEMS: usize = 8192;
+/// Each takes about 1 KiB, and llguidance fails if more than 65,525 are left after its optimizer.
+const MOST_SYMBOLS: usize = 100_000;
 /// llguidance's trie cannot hold a longer token.
 const MOST_TOKEN_BYTES: usize = 1000;
 const MOST_MESSAGE_CHARS: usize = 500;
@@ -105,12 +107,16 @@ fn parser_factory(tokenizer: &Tokenizer) -> Result<ParserFactory, String> {
     let mut factory = ParserFactory::new_simple(&tokens).map_err(brief)?;
     let limits = factory.quiet().limits_mut();
     (limits.verbose_errors, limits.max_items_in_row) = (false, MOST_ROW_ITEMS);
+    limits.max_grammar_size = MOST_SYMBOLS;
     Ok(factory)
 }
 
 /// llguidance's messages can quote a whole grammar, or give advice that a client cannot follow.
 fn brief(error: impl ToString) -> String {
     let mut message = error.to_string().replace("NoExtensionBias", "no text fits it");
+    if message.contains("grammar.symbols.len()") {
+        return "its grammar has too many symbols".into();
+    }
     for tail in ["<backtrace>", "<non-verbose/>", "; consider making", ". Enable 'coerce"] {
         message.truncate(message.find(tail).unwrap_or(message.len()));
     }

@@ -78,6 +78,10 @@ fn large_schemas_and_tool_lists_are_kept_to() {
 #[test]
 fn what_is_past_a_limit_is_refused() {
     let model = capped_model();
+    let lists = (0..5000).map(|at| (at.to_string(), json!({"type": "array", "maxItems": at})));
+    let lists = with(object(0), json!({"properties": Value::from_iter(lists)}));
+    let names = Value::from_iter((0..5000).map(|at| at.to_string()));
+    let lists = with(lists, json!({"required": names}));
     let scored = json!({"prompt": vec![2; 1000], "echo": true, "logprobs": 20, "n": 128});
     for (route, body, parameter, cause) in [
         (CHAT, ask(required(1025, 1)), "tools", "1024"),
@@ -87,6 +91,7 @@ fn what_is_past_a_limit_is_refused() {
         (CHAT, ask(schema_format(optional(1025))), "response_format", "1025 optional"),
         (CHAT, ask(schema_format(chain(10_000, 1, "anyOf"))), "response_format", "8192"),
         (CHAT, ask(json!({"json_schema": {"multipleOf": 999_999_937}})), "json_schema", "8 digits"),
+        (CHAT, ask(schema_format(lists)), "response_format", "100000"),
         (CHAT, ask(json!({"n": 129})), "n", "128"),
         (TEXT, json!({"prompt": vec!["a"; 129], "n": 2}), "prompt", "256"),
         (TEXT, scored, "logprobs", "2097152"),
