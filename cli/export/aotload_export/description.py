@@ -29,7 +29,7 @@ def metadata(
     }
     if version == 2:
         fields["vocabulary_size"] = graph.vocabulary
-        fields["kv_elements"] = sum(it.kv_elements for it in graph.attentions)
+        fields["kv_elements"] = graph.kv_elements
         fields["kv_dtype"] = dtype
     return {f"aotload.{name}": str(value) for name, value in fields.items()}
 

@@ -61,7 +61,7 @@ class Format2(Exportable):
         self, graph: Graph, dtype: torch.dtype, quantize: str | None, device: torch.device
     ) -> None:
         super().__init__(graph, device)
-        self.dtype, self.kv_elements = dtype, sum(it.kv_elements for it in graph.attentions)
+        self.dtype = dtype
         for name, matrix in graph.matrices.items():
             kind = matrix.quantization(quantize)
             shape: tuple[int, ...] = (matrix.outputs, matrix.inputs)
@@ -92,7 +92,9 @@ class Format2(Exportable):
         indices = [
             torch.zeros(it, dtype=torch.int32).to(self.device) for it in (32, 32, 3, 32, (5, 7))
         ]
-        cache = torch.empty(2, PAGE_TOKENS, self.kv_elements, dtype=self.dtype, device=self.device)
+        cache = torch.empty(
+            2, PAGE_TOKENS, self.graph.kv_elements, dtype=self.dtype, device=self.device
+        )
         tokens, rows, sequences, width, pages = (
             torch.export.Dim(it, min=1) for it in ("tokens", "rows", "sequences", "width", "pages")
         )

@@ -125,3 +125,8 @@ class Graph:
     vocabulary: int
     #: Numbers of positions beyond which it would be wrong, each by its cause.
     limits: dict[str, int]
+
+    @property
+    def kv_elements(self) -> int:
+        """Of one token, in all layers."""
+        return sum(it.kv_elements for it in self.attentions)
