@@ -136,7 +136,11 @@ fn a_triton_repository_serves_each_models_latest_version() {
     ]);
     let config =
         "default_model_filename: \"my net.so\"\r\nversion_policy { specific { versions: [1] } }";
-    fs::write(folder.path().join("b/config.pbtxt"), config).unwrap();
+    // As PowerShell writes it.
+    let utf16 = Vec::from_iter(
+        [0xfeff].into_iter().chain(config.encode_utf16()).flat_map(u16::to_le_bytes),
+    );
+    fs::write(folder.path().join("b/config.pbtxt"), utf16).unwrap();
     let server = Server::of(folder.path(), "");
     server.assert_replays("a/versions/10", QUANTIZED);
     server.assert_replays("b", CONVOLUTIONS);

@@ -1,10 +1,11 @@
 //! A model's folder in a Triton repository: `NAME/VERSION/model.pt2`, and a `config.pbtxt`.
 
 use std::path::{Path, PathBuf};
-use std::{fs, io};
+
+use aotload_text::text_file;
 
 use super::Failure;
-use super::source::{children, unreadable};
+use super::source::children;
 
 pub const CONFIG: &str = "config.pbtxt";
 const USUAL_FILES: [&str; 2] = ["model.pt2", "model.so"];
@@ -24,11 +25,11 @@ fn versions(folder: &Path) -> Result<Vec<u64>, Failure> {
 
 /// The highest version that the configuration allows, and its file.
 pub fn artifact_in(folder: &Path) -> Result<(PathBuf, u64), Failure> {
-    let config = match fs::read(folder.join(CONFIG)) {
-        Ok(bytes) => Config::parse(&String::from_utf8_lossy(&bytes)),
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Config::default(),
-        Err(error) => return Err(unreadable(&folder.join(CONFIG), &error)),
-    };
+    // A broken link counts, so that it is reported and not passed over.
+    let file = Some(folder.join(CONFIG)).filter(|it| it.symlink_metadata().is_ok());
+    let text = file.map(|it| text_file::read(&it)).transpose();
+    let text = text.map_err(|error| Failure::new(error.to_string()))?;
+    let config = Config::parse(&text.unwrap_or_default());
     let is_allowed = |it: &u64| config.versions.is_empty() || config.versions.contains(it);
     let Some(version) = versions(folder)?.into_iter().filter(is_allowed).max() else {
         let which = if config.versions.is_empty() { "" } else { " that its version_policy lists" };
