@@ -14,7 +14,11 @@ from typing import Any
 from commands import AOTLOAD, spread
 from servers import Server, serving
 
-CLIENTS, PROMPT_TOKENS, NEW_TOKENS = 8, 32, 64
+CLIENTS, NEW_TOKENS = 8, 64
+STORY = (
+    "Once upon a time, in a small village at the foot of a high mountain, there lived an old "
+    "baker who got up before the sun and"
+)
 THREADS = len(os.sched_getaffinity(0))
 # llama.cpp's defaults, for both.
 SAMPLING = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05}
@@ -22,7 +26,7 @@ SAMPLING = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05}
 
 def complete(server: Server, seed: int) -> str:
     """No two seeds' prompts start alike, so nothing is cached."""
-    prompt = list(range(1000 + 40 * seed, 1000 + 40 * seed + PROMPT_TOKENS))
+    prompt = f"{seed}. {STORY}"
     body = {"prompt": prompt, "seed": seed, "max_tokens": NEW_TOKENS, "ignore_eos": True}
     answer = server.ask("/v1/completions", body | SAMPLING)
     assert answer["usage"]["completion_tokens"] == NEW_TOKENS

@@ -26,8 +26,12 @@ class Server(NamedTuple):
         return urllib.request.urlopen(urllib.request.Request(self.url + path, data, headers))
 
     def ask(self, path: str, body: object = None) -> Any:
-        with self.open(path, body) as response:
-            return json.loads(response.read() or "null")
+        try:
+            with self.open(path, body) as response:
+                return json.loads(response.read() or "null")
+        except urllib.error.HTTPError as refusal:
+            refusal.add_note(refusal.read().decode())
+            raise
 
     def metric(self, name: str) -> float:
         """The sum over all of its samples that start so."""
