@@ -139,7 +139,8 @@ fn soak(server: &Server, slots: &[Slot; 10]) {
         slots.iter().map(loads).sum::<f64>()
     );
     assert_eq!(most_loaded.into_inner(), 3);
-    assert!(private[ROUNDS - 1] < private[1] + 2048);
+    // The allocator's arenas take a few rounds to settle.
+    assert!(private[ROUNDS - 1] < private[2] + 2048);
 }
 
 #[test]
