@@ -15,10 +15,9 @@ use aotload_abi::backends::{Libtorch, Native};
 use aotload_abi::{Backend, Gpu, Host, Library, Settings, System};
 use object::elf::{self, Dyn64, SymbolInfo};
 use object::{I64, LittleEndian as Le, Pod, U64};
-use rustix::fs::{MemfdFlags, memfd_create};
 
 use crate::check::{self, Chosen, Instructions, Runnable};
-use crate::open::{Artifact, Elf, WEIGHTS_SYMBOL};
+use crate::open::{Artifact, Elf, WEIGHTS_SYMBOL, memory_file};
 use crate::threads::Threads;
 use crate::{ErrorKind, LoadOptions, WeightLayout};
 
@@ -112,9 +111,8 @@ struct Image<'a> {
 
 impl<'a> Image<'a> {
     fn copy_of(elf: &'a Elf) -> io::Result<Self> {
-        let file = File::from(memfd_create(c"aotload-image", MemfdFlags::CLOEXEC)?);
         // The artifact finds appended weights by counting back from the end.
-        file.set_len(elf.bytes.len() as u64)?;
+        let file = memory_file(c"aotload-image", elf.bytes.len() as u64)?;
         let image = Self { elf, file };
         elf.code().into_iter().try_for_each(|part| image.patch(part.as_ptr(), part))?;
         Ok(image)

@@ -11,7 +11,7 @@ use memchr::memmem;
 use zip::{CompressionMethod, ZipArchive};
 
 use super::members::Members;
-use super::{MappedFile, Part, limits};
+use super::{MappedFile, Part, limits, set_len};
 use crate::{ByteSize, ErrorKind};
 
 pub(super) struct Archive<'a> {
@@ -157,7 +157,7 @@ impl Members for Archive<'_> {
         if let Some(free) = free_bytes(&copy).filter(|&free| free < len) {
             return Err(no_room(format!("only {} is free", ByteSize(free))));
         }
-        copy.set_len(len).map_err(unwritable)?;
+        set_len(&copy, len).map_err(unwritable)?;
         self.inflate(name, len, |piece, at| match piece.iter().fold(0, |all, byte| all | byte) {
             0 => Ok(()),
             _ => copy.write_all_at(piece, at).map_err(unwritable),

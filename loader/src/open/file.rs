@@ -54,11 +54,6 @@ impl Part {
     }
 }
 
-/// An unnamed file in the temporary folder, or in memory if that cannot be written.
-pub(crate) fn scratch_file() -> io::Result<File> {
-    tempfile::tempfile().or_else(|_| tempfile::tempfile_in("/dev/shm"))
-}
-
 /// The outcome of `work`, provided that the files were as they were opened throughout.
 pub(crate) fn while_unchanged<T>(
     files: &[Arc<MappedFile>],

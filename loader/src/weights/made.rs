@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
 use super::Sources;
-use crate::open::{MappedFile, Part, scratch_file};
+use crate::open::{MappedFile, Part, scratch_file, set_len};
 use crate::{Constant, ErrorKind};
 
 #[derive(Default)]
@@ -27,7 +27,7 @@ impl Made {
                 Some(file) => file,
                 none => none.insert(scratch_file()?),
             };
-            file.set_len(end.max(1) as u64)?;
+            set_len(file, end.max(1) as u64)?;
             file.write_all_at(bytes, start as u64)
         };
         write().map_err(|error| {
