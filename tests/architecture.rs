@@ -10,10 +10,12 @@ use serde_json::Value;
 const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
 
 /// By their folders. Benchmarks, fuzz targets and the simulator are no part of the product.
-const MAY_IMPORT: [(&str, &[&str]); 12] = [
+const MAY_IMPORT: [(&str, &[&str]); 14] = [
     ("cli", &["cli/server", "loader/engine", "loader/text", "loader"]),
     ("cli/server", &["loader/engine", "loader/text", "loader"]),
-    ("loader/python", &["loader/engine", "loader"]),
+    ("loader/python", &["loader/bindings", "loader/engine", "loader"]),
+    ("loader/c", &["loader/bindings", "loader/engine", "loader"]),
+    ("loader/bindings", &["loader"]),
     ("loader/engine", &["loader/text", "loader"]),
     ("loader/text", &[]),
     ("loader", &["abi"]),

@@ -28,6 +28,7 @@
 //!   and no crash. It passes on any signal that is not about a loaded file.
 
 mod backend;
+mod callers_stream;
 mod check;
 mod clock;
 mod constant;
@@ -64,6 +65,8 @@ pub use exchange::RawParts;
 pub use inspect::{Inspection, Packaging, Survey, WeightLayout};
 pub use memory::{MemoryMonitor, MemoryPeaks, MemoryUse};
 pub use model::Model;
+#[doc(hidden)]
+pub use open::memory_file;
 pub use options::{LoadMode, LoadOptions, Progress};
 pub use plan::MemoryPlan;
 pub use report::{GpuReport, LoadReport, StepTime, UploadReport};

@@ -64,7 +64,6 @@ class LoadReport:
 def report_from(fields: dict[str, Any]) -> LoadReport:
     if gpu := fields["gpu"]:
         fields["gpu"] = GpuReport(**gpu | {"pinned_by": tuple(gpu["pinned_by"])})
-    fields["step_seconds"] = dict(fields["step_seconds"])
     return LoadReport(**fields)
 
 

@@ -1,8 +1,7 @@
 //! Tensors to and from DLPack capsules. No element is copied.
 
-use aotload::{DType, Device, RawParts};
-use dlpark::ffi::{DLDataType, DLDataTypeCode as Code, DLDevice, DLDeviceType};
-use dlpark::metadata::Dynamic;
+use aotload::{Device, RawParts};
+use aotload_bindings::dlpack;
 use dlpark::python::{ExportRequest, from_dlpack};
 use dlpark::{DlpackFlags, Managed, ManagedTensorBase};
 use pyo3::exceptions::PyBufferError;
@@ -10,30 +9,6 @@ use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
 use crate::errors::{InputError, exception};
-
-const CODES: [(DType, Code); 17] = [
-    (DType::Bool, Code::BOOL),
-    (DType::U8, Code::UINT),
-    (DType::U16, Code::UINT),
-    (DType::U32, Code::UINT),
-    (DType::U64, Code::UINT),
-    (DType::I8, Code::INT),
-    (DType::I16, Code::INT),
-    (DType::I32, Code::INT),
-    (DType::I64, Code::INT),
-    (DType::F8E4M3, Code::FLOAT8_E4M3FN),
-    (DType::F8E5M2, Code::FLOAT8_E5M2),
-    (DType::Bf16, Code::BFLOAT),
-    (DType::F16, Code::FLOAT),
-    (DType::F32, Code::FLOAT),
-    (DType::F64, Code::FLOAT),
-    (DType::Complex64, Code::COMPLEX),
-    (DType::Complex128, Code::COMPLEX),
-];
-
-fn described(dtype: DType, code: Code) -> DLDataType {
-    DLDataType { code, bits: (8 * dtype.size()) as u8, lanes: 1 }
-}
 
 /// A capsule, and the name of its elements' type if it holds them as unsigned integers.
 #[derive(FromPyObject)]
@@ -43,38 +18,7 @@ impl Offer<'_> {
     pub fn take(&self) -> PyResult<Taken> {
         let Self(capsule, dtype_name) = self;
         let managed = from_dlpack(capsule.as_borrowed(), None, None)?;
-        let view = managed.validate().map_err(buffer_error)?;
-        let is_its_type = |&&(dtype, code): &&(DType, Code)| match dtype_name {
-            Some(name) => {
-                dtype.to_string() == *name && described(dtype, Code::UINT) == view.dtype()
-            }
-            None => described(dtype, code) == view.dtype(),
-        };
-        let Some(&(dtype, _)) = CODES.iter().find(is_its_type) else {
-            let name = dtype_name.clone().unwrap_or_else(|| format!("{:?}", view.dtype()));
-            return Err(InputError::new_err(format!("no artifact takes elements of {name}")));
-        };
-        let device = match view.device() {
-            DLDevice { device_type: DLDeviceType::CPU | DLDeviceType::CUDAHOST, .. } => Device::Cpu,
-            DLDevice { device_type: DLDeviceType::CUDA, device_id } => {
-                Device::Cuda(device_id as usize)
-            }
-            other => return Err(InputError::new_err(format!("no artifact runs on {other:?}"))),
-        };
-        let counts = |values: &[i64]| {
-            let counts = values.iter().map(|&value| usize::try_from(value));
-            counts.collect::<Result<_, _>>().map_err(|_| buffer_error("a stride is negative"))
-        };
-        let parts = RawParts {
-            data: view.data_ptr().cast::<u8>().cast_mut().wrapping_add(view.byte_offset() as usize),
-            device,
-            dtype,
-            shape: counts(view.shape())?,
-            strides: counts(&view.strides_or_compact().map_err(buffer_error)?)?,
-        };
-        if managed.flags().contains(DlpackFlags::READ_ONLY) {
-            return Err(buffer_error("a model may write to its inputs, and this one is read-only"));
-        }
+        let parts = dlpack::parts_of(&managed, dtype_name.as_deref()).map_err(refusal)?;
         Ok(Taken { parts, owner: Box::new(managed) })
     }
 }
@@ -143,7 +87,7 @@ impl Tensor {
     }
 
     fn __dlpack_device__(&self) -> (u32, i32) {
-        self.dlpack_device().into()
+        dlpack::device_of(self.tensor.device()).into()
     }
 
     /// The run has ended, so the elements are ready on whichever stream is given.
@@ -157,7 +101,7 @@ impl Tensor {
         copy: Option<bool>,
     ) -> PyResult<Py<PyAny>> {
         let request = ExportRequest::parse(stream, max_version, dl_device, copy)?;
-        let (device, flags) = (self.dlpack_device(), DlpackFlags::empty());
+        let (device, flags) = (dlpack::device_of(self.tensor.device()), DlpackFlags::empty());
         request.export_zero_copy(py, device, flags, || self.managed(), || self.managed())
     }
 
@@ -167,30 +111,16 @@ impl Tensor {
 }
 
 impl Tensor {
-    fn dlpack_device(&self) -> DLDevice {
-        match self.tensor.device() {
-            Device::Cuda(index) => DLDevice::cuda(index as i32),
-            _ => DLDevice::CPU,
-        }
-    }
-
     fn managed<M: ManagedTensorBase>(&self) -> PyResult<Managed<M>> {
-        let RawParts { data, dtype, shape, strides, .. } = self.tensor.raw_parts();
-        let code = CODES.iter().find(|(known, _)| *known == dtype).map(|(_, code)| *code);
-        let code = if self.as_bits { Some(Code::UINT) } else { code };
-        let code = code.ok_or_else(|| buffer_error(format!("DLPack has no {dtype}")))?;
-        let keeper = Box::new(self.tensor.clone());
-        let mut header =
-            Dynamic::new(shape, strides).initialize_as(keeper).map_err(buffer_error)?;
-        header
-            .set_data(data.cast())
-            .set_device(self.dlpack_device())
-            .set_dtype(described(dtype, code));
-        // SAFETY: the header describes the tensor, a clone of which it keeps until its deleter runs.
-        Ok(unsafe { header.finish() })
+        // SAFETY: a clone keeps the tensor's elements.
+        unsafe { dlpack::export(self.tensor.raw_parts(), self.as_bits, self.tensor.clone()) }
+            .map_err(refusal)
     }
 }
 
-fn buffer_error(problem: impl ToString) -> PyErr {
-    PyBufferError::new_err(problem.to_string())
+fn refusal(error: dlpack::Error) -> PyErr {
+    match error {
+        dlpack::Error::Unsupported(problem) => InputError::new_err(problem),
+        dlpack::Error::Layout(problem) => PyBufferError::new_err(problem),
+    }
 }

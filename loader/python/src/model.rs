@@ -4,12 +4,14 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use aotload::{Device, ErrorKind};
+use aotload_bindings::report::fields_of;
 use pyo3::prelude::*;
+use pyo3::types::PyDict;
 
 use crate::dlpack::{Offer, Taken, Tensor};
 use crate::errors::exception;
 use crate::options::Options;
-use crate::report::LoadReport;
+use crate::report::dictionary;
 use crate::shared::Shared;
 
 #[pyclass(frozen, module = "aotload._native")]
@@ -123,8 +125,8 @@ impl Model {
         self.0.read(py, |model| Ok(model.metadata().clone()))
     }
 
-    fn report(&self, py: Python) -> PyResult<LoadReport> {
-        self.0.read(py, |model| Ok(model.report().clone().into()))
+    fn report<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        dictionary(py, self.0.read(py, |model| Ok(fields_of(model.report())))?)
     }
 
     /// What its calls hold, and the most that they have held.
