@@ -10,10 +10,15 @@ use aotload_text::{Tokenizer, TokenizerFiles, text_file};
 use clap::Args;
 
 use super::{print, print_json};
+use crate::language_arguments::find_tokenizer;
 use crate::load_arguments::LoadArguments;
 use crate::logging::log;
 use crate::progress::TokenBar;
+use crate::prompt_arguments::check_size;
 use crate::report::Scores;
+
+/// Millions of tokens, which take hours to score.
+const MOST_TEXT_BYTES: u64 = 16 << 20;
 
 #[derive(Args)]
 #[command(
@@ -47,9 +52,10 @@ pub struct Arguments {
 pub fn run(arguments: &Arguments) -> Result<()> {
     let Arguments { load, against, .. } = arguments;
     let text = text_file::read(&arguments.prompt_file)?;
+    check_size(&text, MOST_TEXT_BYTES)?;
     let unchecked = || LoadOptions::new().check_inputs(false);
     let mut engine = engine_of(load.load(unchecked())?, load.artifact(), load.options()?)?;
-    let tokenizer = Arc::new(arguments.tokenizer_of(load.artifact(), &load.options()?)?);
+    let tokenizer = Arc::new(find_tokenizer(load, arguments.tokenizer_path.as_deref(), &[])?);
     engine.set_tokenizer(Arc::clone(&tokenizer))?;
     let tokens = tokenizer.encode(&text)?;
     ensure!(tokens.len() > 1, "the text must have at least two tokens");
@@ -94,21 +100,6 @@ fn engine_of(model: Model, path: &Path, options: LoadOptions) -> Result<Engine> 
     let mut engine = EngineOptions::new().load_options(options).parallel(1).around(model, path)?;
     engine.prepare()?;
     Ok(engine)
-}
-
-impl Arguments {
-    fn tokenizer_of(&self, artifact: &Path, options: &LoadOptions) -> Result<Tokenizer> {
-        let files = match &self.tokenizer_path {
-            Some(path) => TokenizerFiles::read(path)?,
-            None => match TokenizerFiles::among(options.attachments(artifact)?, artifact)? {
-                Some(own) => own,
-                None => {
-                    TokenizerFiles::read(&TokenizerFiles::path_in(&artifact.with_file_name("")))?
-                }
-            },
-        };
-        Ok(Tokenizer::new(files)?)
-    }
 }
 
 /// Each window, and how many of its tokens only lead in. Every token but the first is scored once.
