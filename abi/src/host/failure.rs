@@ -64,7 +64,7 @@ pub(crate) extern "C-unwind" fn proxy(
 fn throw(message: &CStr) -> ! {
     aotload_team::fail_region(message.to_string_lossy().into_owned());
     // One of libgomp's workers has no host.
-    if let Some((system, false)) = with_current(|host| (host.system, host.openmp().in_region())) {
+    if let Some((system, false)) = with_current(|host| (host.system, host.is_in_libgomp_region())) {
         // SAFETY: the message is a C string. This frame and its caller have nothing to drop, and
         // the artifact's entry point catches the exception before it can reach another of ours.
         unsafe { (system.cxx.throw_runtime_error)(message.as_ptr()) }

@@ -94,6 +94,8 @@ pub struct Host {
     failure: Cell<Option<Error>>,
     /// Whether a parallel region has failed in this call.
     is_stopped: Cell<bool>,
+    /// How many of the program's own OpenMP regions are around this call.
+    callers_level: Cell<i32>,
     /// Whether the last operator of format 2 had a result so small that the artifact's kernels,
     /// which work on it next, are quicker on one thread.
     has_small_result: Cell<bool>,
@@ -121,6 +123,7 @@ impl Host {
             failure: Cell::new(None),
             has_small_result: false.into(),
             is_stopped: Cell::new(false),
+            callers_level: Cell::new(0),
             loading: RefCell::new(None),
             reservations: RefCell::default(),
         }
@@ -176,6 +179,11 @@ impl Host {
         self.backend().openmp().unwrap_or(&self.system.openmp)
     }
 
+    /// Whether this thread is in one of libgomp's regions that the present call has started.
+    fn is_in_libgomp_region(&self) -> bool {
+        self.openmp().level() > self.callers_level.get()
+    }
+
     /// A handle for the artifact to own. The caller must keep `tensor` for as long.
     pub(crate) fn give(&self, tensor: &Tensor) -> Result<Handle, Error> {
         self.backend().give(tensor.clone(), None, self.gpu())
@@ -218,6 +226,7 @@ impl Host {
         }
         let _cpus = self.backend().uses_libgomp().then(KeptAffinity::of_this_thread);
         let _team_size = self.openmp().size_teams(self.settings.kernel_threads);
+        self.callers_level.set(self.openmp().level());
         let _outer = Outer(CURRENT.replace(self));
         call()
     }

@@ -65,9 +65,9 @@ impl OpenMp {
         TeamSize { openmp: self, outer, outer_of_mkl }
     }
 
-    /// Whether this thread is inside a parallel region, even one with a single thread.
-    pub(crate) fn in_region(&self) -> bool {
-        (self.get_level)() > 0
+    /// How many parallel regions this thread is inside, even those with a single thread.
+    pub(crate) fn level(&self) -> c_int {
+        (self.get_level)()
     }
 }
 
