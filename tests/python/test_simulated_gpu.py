@@ -158,6 +158,26 @@ def test_user_managed_weights_exist_once() -> None:
     assert_close(model(*inputs), outputs)
 
 
+def test_cuda_graphs_replay_a_call_that_repeats() -> None:
+    inputs, outputs = next(calls(ONLY_CUBLAS))
+    assert aotload.load(ONLY_CUBLAS).cuda_graphs() is None
+    model = aotload.load(ONLY_CUBLAS, cuda_graphs=True)
+    assert model.cuda_graphs() == aotload.CudaGraphs(captures=0, launches=0, refusal=None)
+    for _ in range(5):
+        assert_close(model(*inputs), outputs)
+    graphs = model.cuda_graphs()
+    assert graphs and (graphs.captures, graphs.refusal) == (1, None) and graphs.launches >= 3
+
+
+def test_the_report_counts_weights_that_another_model_has_uploaded() -> None:
+    artifact = FIXTURES / "cuda/2.11-weightless.so"
+    weights = artifact.with_suffix(".weights.safetensors")
+    models = [aotload.load(artifact, weights=weights) for _ in range(2)]
+    first, second = (model.report.gpu for model in models)
+    assert first and second and first.shared_bytes == 0
+    assert second.shared_bytes >= 11 * 4099 * 4 > second.resident_bytes
+
+
 def test_the_memory_options() -> None:
     budget: dict[str, Any] = {"device_memory": "150KB", "reserve": 100_000}
     with pytest.raises(aotload.OutOfMemoryError, match="offload=True keeps"):

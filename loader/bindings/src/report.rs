@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 
-use aotload::{GpuReport, LoadReport};
+use aotload::{CudaGraphs, GpuReport, LoadReport};
 
 /// Names and values, in order.
 pub type Fields = Vec<(&'static str, Value)>;
@@ -49,12 +49,22 @@ pub fn fields_of(report: &LoadReport) -> Fields {
     ]
 }
 
+/// What CUDA graphs have done for a model.
+pub fn graph_fields(graphs: CudaGraphs) -> Fields {
+    vec![
+        ("captures", Count(graphs.captures)),
+        ("launches", Count(graphs.launches)),
+        ("refusal", graphs.refusal.map_or(Absent, text)),
+    ]
+}
+
 fn gpu_fields(gpu: &GpuReport) -> Fields {
     vec![
         ("name", text(&gpu.name)),
         ("cuda_version", text(&gpu.cuda_version)),
         ("cublas_version", gpu.cublas_version.as_ref().map_or(Absent, text)),
         ("resident_bytes", Count(gpu.resident_bytes)),
+        ("shared_bytes", Count(gpu.shared_bytes)),
         ("offloaded_bytes", Count(gpu.offloaded_bytes)),
         ("reserve_bytes", Count(gpu.reserve_bytes)),
         ("free_memory_change_bytes", Count(gpu.free_memory_change_bytes)),

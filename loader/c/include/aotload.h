@@ -200,6 +200,7 @@ typedef struct aotload_model aotload_model;
  *   device_memory   the most that the model may allocate there
  *   reserve         the size to leave free for working memory
  *   offload         a switch: keep the weights that do not fit in host memory
+ *   cuda_graphs     a switch: replay a call that repeats as one launch; on only for an engine
  *   load_mode       auto, mmap, read or direct
  *   chunk_size      the size of each copy to the GPU
  *   readers         how many threads read the weights
@@ -256,7 +257,8 @@ aotload_error *aotload_read_metadata(const char *path, const aotload_options *op
                                      aotload_info **metadata);
 
 /* What the load chose and cost, under keys such as "backend", "device", "threads", "seconds" and
- * "weight_bytes". "working_memory.held_bytes" and "working_memory.peak_bytes" are up to date. */
+ * "weight_bytes". The keys that start with "working_memory." and "cuda_graphs." tell of the runs
+ * so far, apart from those that are under way. */
 aotload_error *aotload_model_report(const aotload_model *model, aotload_info **report);
 
 /* A copy of a constant's present values, in host memory. */

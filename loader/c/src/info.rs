@@ -2,7 +2,7 @@
 
 use std::ffi::CString;
 
-use aotload_bindings::report::{Fields, Value, fields_of};
+use aotload_bindings::report::{Fields, Value, fields_of, graph_fields};
 
 use crate::arguments::{Out, Text, c_string, item};
 use crate::boundary::call;
@@ -33,6 +33,7 @@ impl Info {
         ];
         info.add("", fields_of(model.report()));
         info.add("working_memory.", memory);
+        info.add("cuda_graphs.", model.cuda_graphs().map(graph_fields).unwrap_or_default());
         info.add("", more);
         info
     }

@@ -1,5 +1,5 @@
-//! The C library. `include/aotload.h` documents each function, and `tests/c/header.py` checks that
-//! the two agree.
+//! The C library. `include/aotload.h` documents each function, and `tests/c/test_header.py` checks
+//! that the two agree.
 
 mod arguments;
 mod boundary;

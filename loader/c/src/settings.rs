@@ -33,6 +33,7 @@ fn loading(given: &mut Reader) -> Result<LoadOptions> {
         .with(given.size("device_memory")?, LoadOptions::device_memory)
         .with(given.size("reserve")?, LoadOptions::reserve)
         .with(given.switch("offload")?, LoadOptions::offload)
+        .with(given.switch("cuda_graphs")?, LoadOptions::cuda_graphs)
         .with(given.choice("load_mode", &modes)?, LoadOptions::load_mode)
         .with(given.size("chunk_size")?, |options, bytes| options.chunk_bytes(bytes as usize))
         .with(given.count("readers")?, LoadOptions::readers))

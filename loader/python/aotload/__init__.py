@@ -18,13 +18,14 @@ from aotload._load import load
 from aotload._loader import Loader
 from aotload._model import Model
 from aotload._native import VERSION, Tensor
-from aotload._report import GpuReport, Input, LoadReport, WorkingMemory
+from aotload._report import CudaGraphs, GpuReport, Input, LoadReport, WorkingMemory
 
 __version__ = VERSION
 del VERSION
 
 __all__ = [
     "Completion",
+    "CudaGraphs",
     "Engine",
     "Error",
     "GpuReport",

@@ -36,6 +36,7 @@ class Engine:
         kv_memory: The most memory for the KV cache of format 2, such as "2GiB".
         prefill_chunk: The most tokens of prompts in one step.
         device: As for `load`, like the next three.
+        cuda_graphs: Whether each step on a GPU is replayed as one launch.
     """
 
     def __init__(
@@ -51,6 +52,7 @@ class Engine:
         threads: int | None = None,
         device_memory: int | str | None = None,
         offload: bool = False,
+        cuda_graphs: bool = True,
     ) -> None:
         if min(parallel, prefill_chunk) < 1:
             raise InputError("parallel and prefill_chunk must be at least 1")
@@ -59,6 +61,7 @@ class Engine:
             "threads": threads,
             "device_memory": size_text(device_memory),
             "offload": offload,
+            "cuda_graphs": cuda_graphs,
         }
         setup = {
             "tokenizer": tokenizer,

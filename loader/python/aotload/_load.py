@@ -35,6 +35,7 @@ def load(
     device_memory: int | str | None = None,
     reserve: int | str | None = None,
     offload: bool = False,
+    cuda_graphs: bool = False,
     load_mode: Literal["mmap", "read", "direct"] | None = None,
     chunk_size: int | str | None = None,
     readers: int | None = None,
@@ -65,6 +66,7 @@ def load(
         device_memory: The most that the model may allocate on its GPU.
         reserve: What must stay free there for working memory.
         offload: Whether weights that do not fit there stay in pinned host memory.
+        cuda_graphs: Whether a call on a GPU that repeats with the same shapes becomes one launch.
         load_mode: How weights are read on their way to a GPU. By default, it depends on the cache.
         chunk_size: The most that goes to a GPU in one copy.
         readers: How many threads read weights for a GPU.
@@ -98,6 +100,7 @@ def load(
         "device_memory": size_text(device_memory),
         "reserve": size_text(reserve),
         "offload": offload,
+        "cuda_graphs": cuda_graphs,
         "load_mode": load_mode,
         "chunk_size": size_text(chunk_size),
         "readers": readers,
@@ -124,7 +127,7 @@ def load(
 def usual_options() -> dict[str, Any]:
     """The native module's options for a load with no arguments."""
     unset = "device model_name threads exporter_cores seed backend device_memory reserve load_mode"
-    return dict.fromkeys([*unset.split(), "chunk_size", "readers"]) | {
+    return dict.fromkeys([*unset.split(), "chunk_size", "readers", "cuda_graphs"]) | {
         "weights": [],
         "op_libraries": [],
         "num_runners": 1,

@@ -7,7 +7,7 @@ from aotload import _arrays, _native
 from aotload._errors import InputError
 from aotload._loader import Loader, Path, paths_in
 from aotload._nesting import Nesting, arrays_in, other_values_in
-from aotload._report import Input, LoadReport, WorkingMemory, input_from, report_from
+from aotload._report import CudaGraphs, Input, LoadReport, WorkingMemory, input_from, report_from
 
 
 class Model:
@@ -100,6 +100,11 @@ class Model:
     def working_memory(self) -> WorkingMemory:
         """What the model's calls hold now, and the most that they have held."""
         return WorkingMemory(*self._native.working_memory())
+
+    def cuda_graphs(self) -> CudaGraphs | None:
+        """What `load(cuda_graphs=True)` has done so far. None if the model uses no graphs."""
+        fields = self._native.cuda_graphs()
+        return None if fields is None else CudaGraphs(**fields)
 
     def close(self) -> None:
         """Gives back the weights, the code and the threads. Results stay valid.

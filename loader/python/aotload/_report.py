@@ -13,6 +13,8 @@ class GpuReport:
     cublas_version: str | None
     resident_bytes: int
     """The weights and buffers in the device's own memory."""
+    shared_bytes: int = 0
+    """The weights that another model had put there from the same checkpoint. They come on top."""
     offloaded_bytes: int
     """The weights in pinned host memory."""
     reserve_bytes: int
@@ -74,6 +76,17 @@ class WorkingMemory:
     held_bytes: int
     """Those that are alive: results that you keep, and folded constants."""
     peak_bytes: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class CudaGraphs:
+    """What CUDA graphs have done for a model."""
+
+    captures: int
+    launches: int
+    """How many of its calls were one launch of a graph."""
+    refusal: str | None
+    """Why the latest call that could not be captured was not."""
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use aotload::{Device, ErrorKind};
-use aotload_bindings::report::fields_of;
+use aotload_bindings::report::{fields_of, graph_fields};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
@@ -133,6 +133,11 @@ impl Model {
     fn working_memory(&self, py: Python) -> PyResult<(u64, u64)> {
         let memory = self.0.write(py, |model| Ok(model.working_memory()))?;
         Ok((memory.held_bytes, memory.peak_bytes))
+    }
+
+    fn cuda_graphs<'py>(&self, py: Python<'py>) -> PyResult<Option<Bound<'py, PyDict>>> {
+        let graphs = self.0.write(py, |model| Ok(model.cuda_graphs()))?;
+        graphs.map(|graphs| dictionary(py, graph_fields(graphs))).transpose()
     }
 
     /// By the index of their GPU: one, or none.

@@ -28,6 +28,7 @@ pub struct Options {
     device_memory: Option<String>,
     reserve: Option<String>,
     offload: bool,
+    cuda_graphs: Option<bool>,
 }
 
 impl Options {
@@ -42,6 +43,7 @@ impl Options {
             .offload(self.offload);
         options = self.exporter_cores.into_iter().fold(options, LoadOptions::exporter_cores);
         options = self.seed.into_iter().fold(options, LoadOptions::seed);
+        options = self.cuda_graphs.into_iter().fold(options, LoadOptions::cuda_graphs);
         options = self.weights.into_iter().fold(options, LoadOptions::weights);
         options = self.op_libraries.into_iter().fold(options, LoadOptions::operator_library);
         if let Some(device) = self.device {
