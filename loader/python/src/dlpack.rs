@@ -2,7 +2,7 @@
 
 use aotload::{Device, RawParts};
 use aotload_bindings::dlpack;
-use dlpark::python::{ExportRequest, from_dlpack};
+use dlpark::python::{ExportRequest, ImportedDlpack, from_dlpack};
 use dlpark::{DlpackFlags, Managed, ManagedTensorBase};
 use pyo3::exceptions::PyBufferError;
 use pyo3::prelude::*;
@@ -18,8 +18,11 @@ impl Offer<'_> {
     pub fn take(&self) -> PyResult<Taken> {
         let Self(capsule, dtype_name) = self;
         let managed = from_dlpack(capsule.as_borrowed(), None, None)?;
-        let parts = dlpack::parts_of(&managed, dtype_name.as_deref()).map_err(refusal)?;
-        Ok(Taken { parts, owner: Box::new(managed) })
+        let parts = match &managed {
+            ImportedDlpack::Legacy(it) => dlpack::parts_of(it, dtype_name.as_deref()),
+            ImportedDlpack::Versioned(it) => dlpack::parts_of(it, dtype_name.as_deref()),
+        };
+        Ok(Taken { parts: parts.map_err(refusal)?, owner: Box::new(managed) })
     }
 }
 
