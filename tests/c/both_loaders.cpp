@@ -67,5 +67,5 @@ int main(int, char **argv) {
   }
   compare(argv[1], clusters, 1e-13);
   const at::Tensor positions = at::arange(20, at::kInt);
-  compare(argv[2], {{positions.mul(30).unsqueeze(0), positions}}, 1e-5);
+  compare(argv[2], {{positions.mul(30).unsqueeze(0), positions}}, /* three roundings of bf16 */ 3. / 128);
 }

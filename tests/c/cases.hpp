@@ -30,10 +30,19 @@ inline std::string fixtures, demo;
   std::_Exit(1);
 }
 
-inline std::vector<float> logits_of(const aotload::Model &model, int32_t last_token = 79) {
+// The demo computes in bf16. Adding this to a number's bits doubles it.
+constexpr uint16_t doubling = 1 << 7;
+
+inline std::vector<uint16_t> bits_of(const aotload::Tensor &tensor) {
+  std::vector<uint16_t> bits(tensor.numel());
+  tensor.copy_to(bits.data(), AOTLOAD_BFLOAT16, bits.size());
+  return bits;
+}
+
+inline std::vector<uint16_t> logits_of(const aotload::Model &model, int32_t last_token = 79) {
   int32_t tokens[] = {0, 48, last_token}, positions[] = {0, 1, 2};
   using aotload::Tensor;
-  return model.run({Tensor::wrap(tokens, {1, 3}), Tensor::wrap(positions, {3})})[0].to_vector<float>();
+  return bits_of(model.run({Tensor::wrap(tokens, {1, 3}), Tensor::wrap(positions, {3})})[0]);
 }
 
 inline const aotload::Options &greedy() {

@@ -10,25 +10,29 @@ static void cuda(const char *name, Arguments... arguments) {
 
 // The model's last result is its first input times its transpose.
 struct OnGpu {
+  static constexpr size_t room = 4096;
   aotload::Model model;
   void *stream = nullptr;
+  // A graph is for inputs at the same addresses.
+  std::vector<aotload::Tensor> inputs;
 
   explicit OnGpu(const aotload::Options &options) : model(fixtures + "/cuda/2.11-only-cublas.so", options) {
     void *context;
     cuda("cuDevicePrimaryCtxRetain", &context, 0);
-    cuda("cuCtxSetCurrent", context);
+    cuda("cuCtxPushCurrent_v2", context);
     cuda("cuStreamCreate", &stream, /* CU_STREAM_NON_BLOCKING */ 1);
+    for (const aotload::Input &input : model.inputs()) {
+      void *data;
+      cuda("cuMemAlloc_v2", &data, 4 * room);
+      inputs.push_back(aotload::Tensor::wrap(data, input.dtype, input.min_shape, {}, 0));
+      EXPECT(inputs.back().numel() <= room);
+    }
   }
 
   float square_of(float value, void *told_stream) {
-    const std::vector<float> values(4096, value);
-    std::vector<aotload::Tensor> inputs;
-    for (const aotload::Input &input : model.inputs()) {
-      void *data;
-      cuda("cuMemAlloc_v2", &data, 4 * values.size());
-      cuda("cuMemcpyHtoDAsync_v2", data, values.data(), 4 * values.size(), stream);
-      inputs.push_back(aotload::Tensor::wrap(data, input.dtype, input.min_shape, {}, 0));
-      EXPECT(inputs.back().numel() <= values.size());
+    const std::vector<float> values(room, value);
+    for (const aotload::Tensor &input : inputs) {
+      cuda("cuMemcpyHtoDAsync_v2", input.data(), values.data(), 4 * room, stream);
     }
     const aotload::Tensor result = model.run(inputs, told_stream).back();
     cuda("cuStreamSynchronize", stream);

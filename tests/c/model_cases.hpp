@@ -125,29 +125,29 @@ CASE(dlpack_passes_both_ways_with_no_copy) {
     EXPECT(input.data() == tokens + 1 && result->dl_tensor.data == output.data() && deletions == 0);
   }
   const DLTensor &view = result->dl_tensor;
-  EXPECT(deletions == 1 && view.dtype.code == kDLFloat && view.shape[2] == 768);
-  const float *values = static_cast<float *>(view.data);
-  EXPECT(std::vector<float>(values, values + 3 * 768) == logits_of(Model(demo)));
+  EXPECT(deletions == 1 && view.dtype.code == kDLBfloat && view.shape[2] == 768);
+  const auto *values = static_cast<uint16_t *>(view.data);
+  EXPECT(std::vector<uint16_t>(values, values + 3 * 768) == logits_of(Model(demo)));
   result->deleter(result);
 }
 
 CASE(constants_are_copied_or_shared) {
   Model model(demo);
-  const float usual = logits_of(model)[0];
-  const auto weight = std::make_shared<std::vector<float>>(model.read_constant("norm.weight").to_vector<float>());
-  const auto twice = [&] { for (float &value : *weight) value *= 2; };
+  const uint16_t usual = logits_of(model)[0];
+  const auto weight = std::make_shared<std::vector<uint16_t>>(bits_of(model.read_constant("norm.weight")));
+  const auto twice = [&] { for (uint16_t &value : *weight) value += doubling; };
   const auto view = [&] {
-    return Tensor::wrap(weight->data(), AOTLOAD_FLOAT32, {int64_t(weight->size())}, {}, AOTLOAD_CPU, weight);
+    return Tensor::wrap(weight->data(), AOTLOAD_BFLOAT16, {int64_t(weight->size())}, {}, AOTLOAD_CPU, weight);
   };
   twice();
   REFUSED(INVALID_ARGUMENT, "absent", model.write_constants({{"norm.weight", view()}, {"zz.absent", view()}}));
   EXPECT(logits_of(model)[0] == usual);
   model.write_constants({{"norm.weight", view()}});
   twice();
-  EXPECT(logits_of(model)[0] == 2 * usual && weight.use_count() == 1);
+  EXPECT(logits_of(model)[0] == usual + doubling && weight.use_count() == 1);
   model.share_constants({{"norm.weight", view()}});
   twice();
-  EXPECT(logits_of(model)[0] == 8 * usual && weight.use_count() == 2);
+  EXPECT(logits_of(model)[0] == usual + 3 * doubling && weight.use_count() == 2);
   model = Model(demo);
   EXPECT(weight.use_count() == 1);
 }

@@ -80,7 +80,8 @@ def test_loads_and_unloads_are_clean_under_address_sanitizer(
     run("gcc", "-c", HERE / "repeat.c", "-o", repeat)
 
     def build(source: str) -> Path:
-        flags = [repeat, "-fsanitize=address", "-Wl,--wrap=main"]
+        # The sanitizer looks for libstdc++ only as the program starts.
+        flags = [repeat, "-fsanitize=address", "-Wl,--wrap=main,--no-as-needed", "-lstdc++"]
         return installed.compile(EXAMPLES / source, *flags, name=f"{Path(source).stem}-sanitized")
 
     for program in ThreadPoolExecutor(2).map(build, SOURCES):

@@ -205,10 +205,14 @@ class Tensor {
     return data;
   }
 
-  // These two copy a result to the host, in row-major order.
+  // These three copy a result to the host, in row-major order.
+  void copy_to(void *buffer, int dtype, size_t count) const {
+    detail::check(aotload_tensor_copy_to(get(), buffer, dtype, count));
+  }
+
   template <class T>
   void copy_to(T *buffer, size_t count) const {
-    detail::check(aotload_tensor_copy_to(get(), buffer, dtype_of<T>(), count));
+    copy_to(buffer, dtype_of<T>(), count);
   }
 
   template <class T>
