@@ -63,11 +63,12 @@ def test_a_stream_that_is_cancelled_or_dropped_frees_its_place(path: Path) -> No
     assert steps == [[]]
 
 
-def test_ctrl_c_ends_a_batch_and_the_engine_goes_on(engine: aotload.Engine) -> None:
+@pytest.mark.parametrize("delay", [0.01, 1], ids=["while it is added", "while it runs"])
+def test_ctrl_c_ends_a_batch_and_the_engine_goes_on(engine: aotload.Engine, delay: float) -> None:
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT]).start()
     try:
         with pytest.raises(KeyboardInterrupt):
+            threading.Timer(delay, os.kill, [os.getpid(), signal.SIGINT]).start()
             engine.batch([[5]] * 500, samples=100)
     finally:
         signal.signal(signal.SIGINT, previous)

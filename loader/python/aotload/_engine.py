@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -135,10 +136,16 @@ class _Batch:
     ) -> None:
         self._native, self._abandoned = engine._native, engine._abandoned
         self._count = len(prompts) * samples
-        self._number = self._native.add(
-            [native_prompt(it) for it in prompts], native_settings(settings, samples)
-        )
-        self.abandon = weakref.finalize(self, self._abandoned.append, self._number)
+        arguments = [native_prompt(it) for it in prompts], native_settings(settings, samples)
+        added: list[int] = []
+        self.abandon = weakref.finalize(self, self._abandoned.extend, added)
+        try:
+            # Ctrl-C during `add` is raised before an assignment would keep its result.
+            added.extend(itertools.starmap(self._native.add, [arguments]))
+        except BaseException:
+            self.abandon()
+            raise
+        [self._number] = added
         self.completions: dict[tuple[int, int], Completion] = {}
 
     @property
