@@ -28,7 +28,8 @@ def build(side: str, prefix: Path, folder: Path) -> Path:
 
 def measure(program: Path, potential: Path) -> dict[str, float]:
     start = time.monotonic_ns()
-    printed = subprocess.check_output([program, potential], text=True)
+    environment = {"LD_LIBRARY_PATH": str(program.parent)}
+    printed = subprocess.check_output([program, potential], text=True, env=environment)
     fields = dict(re.findall(r"^(\w+):\s+(\S+)", printed, re.MULTILINE))
     return {
         "energy": float(fields["Energy"]),
@@ -48,11 +49,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("prefix", type=Path, help="where the C library is installed")
     parser.add_argument("potential", type=Path, help="from examples/embed/export_potential.py")
-    parser.add_argument("--folder", type=Path, default=Path("target"), help="keeps the programs")
+    parser.add_argument("--folder", type=Path, required=True, help="keeps the programs")
     parser.add_argument("--runs", type=int, default=15)
     given = parser.parse_args()
+    given.folder.mkdir(parents=True, exist_ok=True)
     sides = ["TORCH", "AOTLOAD_WITH_TORCH", "AOTLOAD"]
     programs = [build(side, given.prefix.resolve(), given.folder.resolve()) for side in sides]
+    # The artifact names libtorch.so, which has no code. That of a CUDA build would load CUDA too.
+    empty = ["gcc", "-shared", "-xc", "/dev/null", "-o", given.folder / "libtorch.so"]
+    subprocess.run(empty, check=True)
     # The first round only warms the page cache.
     rounds = [[measure(it, given.potential) for it in programs] for _ in range(given.runs + 1)][1:]
     for program, runs in zip(programs, zip(*rounds, strict=True), strict=True):

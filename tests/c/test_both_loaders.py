@@ -10,6 +10,8 @@ def test_one_program_gets_the_same_from_torchs_loader_and_from_ours(
     torch = importlib.metadata.distribution("torch").locate_file("torch")
     flags = ["-std=c++20", "-isystem", f"{torch}/include", f"-L{torch}/lib"]
     flags += [f"-Wl,-rpath,{torch}/lib", "-ltorch_cpu", "-lc10"]
-    printed = run(installed.compile(HERE / "both_loaders.cpp", *flags), potential, DEMO)
+    program = installed.compile(HERE / "both_loaders.cpp", *flags)
+    # Under torch's loader, an artifact looks for libtorch.so itself.
+    printed = run(program, potential, DEMO, LD_LIBRARY_PATH=f"{torch}/lib")
     print(printed)
     assert printed.count(" differs by ") == 4
