@@ -28,7 +28,7 @@ def build(package: Path) -> Path:
     return Path(next(filter(None, programs))).parent
 
 
-class CompiledParts(BuildHookInterface):  # type: ignore[misc]
+class CompiledParts(BuildHookInterface):  # type: ignore[type-arg]
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         if version == "editable":
             raise SystemExit("aotload has no editable install: leave out -e")
