@@ -22,7 +22,7 @@ Tensors results_of(Loader loader, const std::vector<Tensors> &calls, const std::
   std::unordered_map<std::string, at::Tensor> constants{{name, weight.clone()}};
   loader.load_constants(constants, false, false);
   keep(loader.boxed_run(Tensors(calls[0])));
-  loader.update_constant_buffer(constants, false, false, /* user_managed */ true);
+  loader.load_constants(constants, false, false, /* user_managed */ true);
   constants[name].mul_(3);
   keep(loader.run(calls[0]));
   return all;
@@ -52,6 +52,7 @@ void compare(const std::string &path, const std::vector<Tensors> &calls, double 
     for (size_t at = 0; at < found.size(); at++) {
       EXPECT(found[at].sizes() == expected[at].sizes() && found[at].dtype() == expected[at].dtype());
       const double off = found[at].sub(expected[at]).abs().max().div(expected[at].abs().max()).item<double>();
+      if (!(off <= tolerance)) std::fprintf(stderr, "result %zu differs by %g\n", at, off);
       EXPECT(off <= tolerance);
       most = std::max(most, off);
     }

@@ -52,11 +52,11 @@ type TokenCallback = Option<unsafe extern "C" fn(*mut c_void, u32, Text, usize) 
 struct Listener(TokenCallback, *mut c_void);
 
 impl Listener {
-    fn wants_more_after(&self, Piece { token, text, .. }: Piece) -> bool {
-        let (len, terminated) = (text.len(), text + "\0");
+    fn wants_more_after(&self, Piece { token, text, .. }: &Piece) -> bool {
+        let (len, terminated) = (text.len(), format!("{text}\0"));
         let text = Text::of_terminated(&terminated);
         // SAFETY: the caller has asked for these calls, and the text outlives this one.
-        self.0.is_none_or(|callback| unsafe { callback(self.1, token, text, len) } == 0)
+        self.0.is_none_or(|callback| unsafe { callback(self.1, *token, text, len) } == 0)
     }
 }
 
@@ -76,10 +76,8 @@ fn complete(
             while let Some(event) = events.next() {
                 match event {
                     Event::Ended { outcome, .. } => return Ok(outcome?),
-                    Event::Piece { piece, .. } => {
-                        if !listener.wants_more_after(piece) {
-                            events.cancel();
-                        }
+                    Event::Piece { piece, .. } if !listener.wants_more_after(&piece) => {
+                        events.cancel()
                     }
                     _ => {}
                 }
