@@ -42,5 +42,6 @@ class Installation:
     def compile(self, source: Path, *flags: object, name: str = "") -> Path:
         program = self.scratch / (name or source.stem)
         ours = [*self.pkg_config("--cflags", "--libs"), f"-Wl,-rpath,{self.prefix}/lib"]
+        ours += shlex.split(os.environ.get("LDFLAGS", ""))
         run(*COMPILERS[source.suffix], source, "-o", program, *flags, *ours)
         return program
