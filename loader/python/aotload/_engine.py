@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -36,6 +37,7 @@ class Engine:
         kv_memory: The most memory for the KV cache of format 2, such as "2GiB".
         prefill_chunk: The most tokens of prompts in one step.
         device: As for `load`, like the next three.
+        cuda_graphs: Whether each step on a GPU is replayed as one launch.
     """
 
     def __init__(
@@ -51,6 +53,7 @@ class Engine:
         threads: int | None = None,
         device_memory: int | str | None = None,
         offload: bool = False,
+        cuda_graphs: bool = True,
     ) -> None:
         if min(parallel, prefill_chunk) < 1:
             raise InputError("parallel and prefill_chunk must be at least 1")
@@ -59,6 +62,7 @@ class Engine:
             "threads": threads,
             "device_memory": size_text(device_memory),
             "offload": offload,
+            "cuda_graphs": cuda_graphs,
         }
         setup = {
             "tokenizer": tokenizer,
@@ -132,10 +136,16 @@ class _Batch:
     ) -> None:
         self._native, self._abandoned = engine._native, engine._abandoned
         self._count = len(prompts) * samples
-        self._number = self._native.add(
-            [native_prompt(it) for it in prompts], native_settings(settings, samples)
-        )
-        self.abandon = weakref.finalize(self, self._abandoned.append, self._number)
+        arguments = [native_prompt(it) for it in prompts], native_settings(settings, samples)
+        added: list[int] = []
+        self.abandon = weakref.finalize(self, self._abandoned.extend, added)
+        try:
+            # Ctrl-C during `add` is raised before an assignment would keep its result.
+            added.extend(itertools.starmap(self._native.add, [arguments]))
+        except BaseException:
+            self.abandon()
+            raise
+        [self._number] = added
         self.completions: dict[tuple[int, int], Completion] = {}
 
     @property
