@@ -288,10 +288,8 @@ fn export_hands_over_its_flags_and_every_file_of_the_exporter() {
     let asked =
         Vec::from_iter(machine.jobs().iter().map(|job| json!([job["format"], job["revision"]])));
     assert_eq!(asked, [json!([1, null]), json!([2, "refs/pr/1"])]);
-    assert_refused(
-        &mut machine.aotload("export us/tiny -o m.pt2 --format 2 --device cuda"),
-        &["CPU"],
-    );
+    succeed(&mut machine.aotload("export tiny -o m.pt2 --format 2 --device cuda --quantize int4"));
+    assert_eq!(machine.jobs()[2]["quantize"], "int4");
 
     let mut zip =
         zip::ZipArchive::new(fs::File::open(machine.path("exporter.zip")).unwrap()).unwrap();
