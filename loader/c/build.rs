@@ -2,5 +2,7 @@
 
 fn main() {
     println!("cargo::rustc-cdylib-link-arg=-Wl,-soname,libaotload.so.0");
+    // Built together with the command, it links llguidance, which has C functions of its own.
+    println!("cargo::rustc-cdylib-link-arg=-Wl,--exclude-libs,ALL");
     println!("cargo::rerun-if-changed=build.rs");
 }

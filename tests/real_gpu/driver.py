@@ -7,6 +7,7 @@ import sys
 from child import call_one_of
 
 PIECE = 1 << 30
+MEMORY_CLOCK_KHZ, MEMORY_BUS_BITS = 36, 37
 
 
 class Card:
@@ -27,6 +28,17 @@ class Card:
         self.call("cuMemGetInfo_v2", ctypes.byref(free), ctypes.byref(total))
         return free.value
 
+    def attribute(self, which: int) -> int:
+        value = ctypes.c_int()
+        self.call("cuDeviceGetAttribute", ctypes.byref(value), which, 0)
+        return value.value
+
+
+def bandwidth() -> int:
+    """The memory's nominal bytes a second. It makes two transfers in each cycle."""
+    card = Card()
+    return 2 * 1000 * card.attribute(MEMORY_CLOCK_KHZ) * card.attribute(MEMORY_BUS_BITS) // 8
+
 
 def hold(left: int) -> None:
     """Takes all but `left` bytes. Answers each line with others' peak since the line before."""
@@ -45,4 +57,4 @@ def hold(left: int) -> None:
 
 
 if __name__ == "__main__":
-    call_one_of(hold)
+    call_one_of(bandwidth, hold)

@@ -79,6 +79,9 @@ class Machine:
         fake = ["-m", "fake_h100"] if self.is_simulated else []
         return (self.with_wheel() if wheel else self).run([python, *fake, *call])
 
+    def bandwidth(self) -> int:
+        return int(self.run(_call(HERE / "driver.py", "bandwidth")).result)
+
     def files(self, function: str, *arguments: object) -> Any:
         return self.run(_call(HERE / "files.py", function, *arguments)).result
 

@@ -95,7 +95,7 @@ def decoding(exports: Exports, facts: dict[str, Any], machine: Machine) -> Findi
     rate = statistics.median(ours)
     ratio = rate / statistics.median(torchs)
     rates = f"tokens/s: aotload {spread(ours, 1)}, torch {spread(torchs, 1)}"
-    run, bandwidth = report["run"], facts["memory_bytes_per_second"]
+    run, bandwidth = report["run"], machine.bandwidth()
     share = run["decode_bytes_per_second"] / run["decode_tokens_per_second"] * rate / bandwidth
     reading = f"it reads the weights at {share:.0%} of the memory's {bandwidth / 1e9:.0f} GB/s"
     checks = [

@@ -20,13 +20,10 @@ def describe() -> Any:
     """The card, and the torch and cuBLAS that it is compared with."""
     headers = Path(torch.__file__).parent / "include/torch/csrc/inductor/aoti_runtime"
     mapped = Path("/proc/self/maps").read_text().split()
-    card = torch.cuda.get_device_properties(0)
     return {
         "card": torch.cuda.get_device_name(),
         "architecture": "sm_{}{}".format(*torch.cuda.get_device_capability()),
         "memory_bytes": torch.cuda.mem_get_info()[1],
-        # Two transfers in each cycle, of a clock in kHz and a bus in bits.
-        "memory_bytes_per_second": card.memory_clock_rate * card.memory_bus_width * 2000 // 8,
         "torch": torch.__version__,
         "cublas": next((path for path in mapped if "/libcublas.so" in path), None),
         "has_pinned_ring": any(
