@@ -18,6 +18,14 @@ fn kernels_of(artifact: &Path) -> String {
 
 fn assert_matches_eager(artifact: PathBuf) {
     inside(&kernels_of(&artifact), || {
+        assert_model_replays(&mut load(&artifact), &artifact, &Answers::of(&artifact));
+        assert!(report().count("cublasGemmEx") > 20);
+        report().assert_clean();
+    });
+}
+
+fn assert_matches_eager_with_graphs(artifact: PathBuf) {
+    inside(&kernels_of(&artifact), || {
         // Where a call repeats, its first one runs as it would without graphs.
         let options = LoadOptions::new().backend(Backend::Native).cuda_graphs(true);
         let mut model = try_load(options.check_inputs(false), &artifact).unwrap();
@@ -29,19 +37,29 @@ fn assert_matches_eager(artifact: PathBuf) {
 }
 
 macro_rules! matching_eager {
-    ($($name:ident: $artifact:expr;)*) => {$(
+    ($check:ident: $($name:ident: $artifact:expr;)*) => {$(
         #[test]
         #[ignore = "needs PyTorch: tests/torch/run"]
         fn $name() {
-            assert_matches_eager($artifact);
+            $check($artifact);
         }
     )*};
 }
 
 matching_eager! {
+    assert_matches_eager:
     the_fixture_of_torch_2_6: fixtures::path(STATIC);
     the_fixture_of_torch_2_11: fixtures::path(PACKAGE);
     the_fixture_of_torch_2_16: fixtures::path(EMBEDDED);
+    a_fresh_static_library: exports().join("cuda/f32-static.so");
+    fresh_products_in_every_type: exports().join("cuda/products.pt2");
+}
+
+matching_eager! {
+    assert_matches_eager_with_graphs:
+    the_fixture_of_torch_2_6_as_graphs: fixtures::path(STATIC);
+    the_fixture_of_torch_2_11_as_graphs: fixtures::path(PACKAGE);
+    the_fixture_of_torch_2_16_as_graphs: fixtures::path(EMBEDDED);
     a_default_llama: exports().join("cuda/llama.pt2");
     a_llama_with_int8_weights: exports().join("cuda/int8.pt2");
     a_llama_with_int4_weights: exports().join("cuda/int4.pt2");
@@ -49,8 +67,6 @@ matching_eager! {
     a_default_resnet: exports().join("cuda/resnet.pt2");
     rare_forms_of_attention_convolution_and_quantized_matmuls: exports().join("cuda/operators.pt2");
     three_sequences_in_one_call_of_format_2: fixtures::path(PAGED);
-    a_fresh_static_library: exports().join("cuda/f32-static.so");
-    fresh_products_in_every_type: exports().join("cuda/products.pt2");
 }
 
 /// With so many kernels, g++ spreads the paths of their cubins over instructions.
