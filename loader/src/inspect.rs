@@ -202,6 +202,7 @@ impl LoadOptions {
         noted(check::check_weights(artifact, self), &mut problems);
         let chosen = noted(check::choose_backend(artifact, &lacking, self), &mut problems);
         noted(threads::Threads::choose(self, artifact, system), &mut problems);
+        let would_run_on = chosen.as_ref().map_or(backend, check::Chosen::backend);
         let mut gpu_architectures = Vec::new();
         let mut asserts_indices = artifact.elf.mentions(INDEX_ASSERTION);
         if let Device::Cuda(index) = device {
@@ -212,9 +213,8 @@ impl LoadOptions {
             gpu_architectures.dedup();
             let asserts = |code: &[u8]| memmem::find(code, INDEX_ASSERTION.as_bytes()).is_some();
             asserts_indices |= cubins.iter().flatten().any(|cubin| asserts(&cubin.bytes));
-            let backend = chosen.as_ref().map_or(backend, check::Chosen::backend);
             let gpu = match cubins {
-                Some(_) => check::ready_gpu(artifact, backend, index),
+                Some(_) => check::ready_gpu(artifact, would_run_on, index),
                 None => Gpu::open(index).map_err(ErrorKind::from),
             };
             noted(gpu, &mut problems);
@@ -237,8 +237,7 @@ impl LoadOptions {
             metadata: artifact.metadata.clone(),
             has_input_checks: artifact.has_input_checks(),
             asserts_indices,
-            uses_libgomp: chosen.as_ref().map_or(backend, check::Chosen::backend)
-                == Backend::Libtorch
+            uses_libgomp: would_run_on == Backend::Libtorch
                 || Native::new(artifact.elf.imports().map(|it| it.name)).uses_libgomp(),
             backend,
             unsupported_imports: lacking,

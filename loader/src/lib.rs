@@ -69,6 +69,8 @@ pub use model::Model;
 pub use open::memory_file;
 pub use options::{LoadMode, LoadOptions, Progress};
 pub use plan::MemoryPlan;
+#[doc(hidden)]
+pub use plan::{default_reserve, padded_bytes};
 pub use report::{GpuReport, LoadReport, StepTime, UploadReport};
 pub use shortfall::Shortfall;
 pub use signature::Input;

@@ -44,6 +44,8 @@ pub use error::Error;
 pub use language_model::context_of;
 pub use logprobs::Logprob;
 pub use options::{EngineOptions, PREFILL_CHUNK};
+#[doc(hidden)]
+pub use paged::PAGE_TOKENS;
 pub use request::{LogitsMask, Prompt, Request, Reuse};
 pub use sampler::Sampling;
 pub use stream::Stream;

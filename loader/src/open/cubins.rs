@@ -85,7 +85,7 @@ pub(crate) fn cubins<'a>(artifact: &Artifact<'a>) -> Result<Vec<Cubin<'a>>, Erro
     }
 }
 
-fn is_cubin(path: &Path) -> bool {
+pub(super) fn is_cubin(path: &Path) -> bool {
     SUFFIXES.iter().any(|suffix| path.as_os_str().as_bytes().ends_with(suffix.as_bytes()))
 }
 

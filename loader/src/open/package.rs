@@ -9,6 +9,7 @@ use std::sync::Arc;
 use memchr::memmem;
 
 use super::archive::Archive;
+use super::cubins::is_cubin;
 use super::folder::Folder;
 use super::members::Members;
 use super::models::{Choice, DEFAULT_MODEL, belongs_to, choose, file_name};
@@ -126,7 +127,7 @@ impl Package {
         };
         let kinds = [METADATA, NODES, KERNEL_SOURCE].map(|it| (it, named(it).or_else(|| only(it))));
         let kinds = kinds.into_iter().chain([(WRAPPER_SOURCE, named(WRAPPER_SOURCE))]);
-        let cubins = names.iter().filter(|it| it.ends_with(".cubin") || it.ends_with(".fatbin"));
+        let cubins = names.iter().filter(|it| is_cubin(it.as_ref()));
         let wanted = kinds.filter_map(|(kind, name)| Some((kind, name?)));
         let mut total = 0u64;
         for (key, name) in wanted.chain(cubins.map(|name| (file_name(name), name))) {

@@ -120,11 +120,12 @@ fn pack(slab_len: &mut u64, constant: &Constant) -> usize {
 }
 
 /// Working memory grows with the width of the model and with its vocabulary, as the weights do.
-fn default_reserve(weights: u64) -> u64 {
+pub fn default_reserve(weights: u64) -> u64 {
     (weights / 32).max(64 << 20)
 }
 
-fn padded_bytes(constant: &Constant) -> u64 {
+/// What it takes on a GPU, where the next constant starts at an aligned address.
+pub fn padded_bytes(constant: &Constant) -> u64 {
     constant.bytes().next_multiple_of(DEVICE_ALIGNMENT as u64)
 }
 

@@ -5,6 +5,7 @@ use std::iter::Sum;
 use std::ops::Add;
 
 use aotload::{ByteSize, MemoryUse};
+use aotload_engine::PAGE_TOKENS;
 
 use super::profile::Profile;
 use super::{Failure, Limits, ModelSettings};
@@ -12,8 +13,6 @@ use super::{Failure, Limits, ModelSettings};
 /// What the process may come to need beyond its size at the start: more of its own code, the
 /// buffers of connections, and what the allocator keeps.
 const SERVER_GROWTH: u64 = 24 << 20;
-/// The engine's KV cache comes in pages of this many tokens.
-const PAGE_TOKENS: usize = 16;
 /// Under a tight budget, a KV cache still gets room for so many tokens if it can.
 const LEAST_KV_TOKENS: usize = 8192;
 

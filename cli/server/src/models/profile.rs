@@ -5,13 +5,10 @@ use aotload::{DType, Device, Inspection, Survey};
 use super::source::Snapshot;
 use super::{Examination, Failure, ModelSettings};
 
-const MIB: u64 = 1 << 20;
-/// The loader starts each constant on a GPU at a multiple of this.
-const ALIGNMENT: u64 = 256;
 /// As a multiple of its file: a tokenizer while it is parsed, or later with the trie for grammars.
 const TOKENIZER_GROWTH: u64 = 16;
 /// A stack, and the kernels' scratch space.
-const THREAD_BYTES: u64 = MIB;
+const THREAD_BYTES: u64 = 1 << 20;
 
 pub struct Profile {
     /// What `aotload export` called it.
@@ -49,7 +46,7 @@ impl Profile {
                 .with_help("serve it with --trust-inputs, if every client can be trusted"));
         }
 
-        let sizes = || survey.constants.iter().map(|it| it.bytes().next_multiple_of(ALIGNMENT));
+        let sizes = || survey.constants.iter().map(aotload::padded_bytes);
         let weight_bytes = inspection.weight_bytes.max(sizes().sum());
         let is_on_gpu = inspection.device != Device::Cpu;
         // It is mapped, and copied for the survey and again to run.
@@ -67,7 +64,7 @@ impl Profile {
             weight_bytes,
             largest_weight_bytes: sizes().max().unwrap_or(0),
             overhead_bytes: 3 * code + tokenizer + ring + logits + threads,
-            working_bytes: settings.reserve.unwrap_or((weight_bytes / 32).max(64 * MIB)),
+            working_bytes: settings.reserve.unwrap_or(aotload::default_reserve(weight_bytes)),
             context,
             kv_token_bytes: number("kv_elements").filter(|&it| it > 0).map(|it| it * element_bytes),
         })

@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 use std::time::Instant;
 
 use aotload::{DType, Device, Tensor};
-pub(crate) use pages::PAGE_TOKENS;
+pub use pages::PAGE_TOKENS;
 use scheduler::{Running, Scheduler};
 
 use crate::language_model::LanguageModel;

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 /// The tokens in a page. The package's attention has the same number.
-pub(crate) const PAGE_TOKENS: usize = 16;
+pub const PAGE_TOKENS: usize = 16;
 
 /// A full page's tokens, after the page that holds those before them. Two pages with one key have
 /// the same bits.
