@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 
 use crate::system::OpenMp;
-use crate::{Error, Gpu, Tensor};
+use crate::{Account, Error, Gpu, Tensor};
 
 /// An `AtenTensorHandle`, or a handle of a container or a model.
 pub type Handle = *mut c_void;
@@ -61,7 +61,7 @@ pub trait Backend {
         false
     }
 
-    /// Whether kernels run on libgomp, and not on our team.
+    /// Whether its calls use libgomp's threads.
     fn uses_libgomp(&self) -> bool {
         false
     }
@@ -70,6 +70,21 @@ pub trait Backend {
     fn openmp(&self) -> Option<&OpenMp> {
         None
     }
+
+    /// Starts a trial, in a process that will end with it: the tensors that the backend allocates
+    /// outside the model's account are to be fenced too. Those `given` are left where they are.
+    fn fence_own_tensors(&self, _given: Vec<Tensor>) {}
+
+    /// Called before a kernel gets the address of a tensor that may be one of those.
+    ///
+    /// # Safety
+    /// The handle must be live.
+    unsafe fn before_use(&self, _handle: Handle, _account: &Account) -> Result<(), Error> {
+        Ok(())
+    }
+
+    /// Seeds the generator of random numbers, if it has its own.
+    fn seed(&self, _seed: u64) {}
 
     /// Announces a run with this many inputs.
     fn expect_inputs(&self, _count: usize) {}

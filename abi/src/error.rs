@@ -22,6 +22,9 @@ pub enum Error {
     /// The artifact has refused the input at this position, with this text.
     #[error("input {0}: {1}")]
     Input(usize, String),
+    /// The artifact writes to the input at this position, whose elements are also others.
+    #[error("input {0} is written, and shares its memory")]
+    SharedInput(usize),
     /// An allocation failed.
     #[error(transparent)]
     OutOfMemory(Shortage),

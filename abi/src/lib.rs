@@ -26,8 +26,9 @@ pub use aotload_tensor::{
 };
 pub use backend::Backend;
 pub use constant::ConstantRecord;
-pub use container::{Argument, Container, CudaGraphs};
+pub use container::{Argument, Container, CudaGraphs, Effects, Finding};
 pub use error::Error;
+pub use host::openmp::needs_libgomp;
 pub use host::{Host, Settings, WorkingMemory};
 pub use library::Library;
 pub use survey::{InputRecord, Survey};

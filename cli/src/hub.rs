@@ -11,7 +11,6 @@ use ureq::Agent;
 use ureq::http::{Response, StatusCode, Uri};
 use ureq::tls::{Certificate, TlsConfig};
 
-use crate::cache_folder;
 use crate::failure::with_help;
 
 pub const MAIN: &str = "main";
@@ -52,7 +51,7 @@ fn place(names: &[&str], name: &str) -> Option<PathBuf> {
         Some((rest, home)) => home.join(rest),
         None => text.into(),
     };
-    let usual = || Some(cache_folder::of_all_programs()?.join("huggingface"));
+    let usual = || Some(aotload::cache_of_all_programs()?.join("huggingface"));
     let home = || setting(&["HF_HOME"]).map(expanded).or_else(usual);
     setting(names).map(expanded).or_else(|| Some(home()?.join(name)))
 }

@@ -13,6 +13,7 @@ use clap::builder::NonEmptyStringValueParser;
 
 use crate::failure::with_help;
 use crate::load_arguments::{LoadArguments, size};
+use crate::logging::log;
 use crate::model_cache::ExportArguments;
 use crate::sampling_arguments::SamplingArguments;
 use crate::torchchat;
@@ -128,6 +129,11 @@ impl LanguageArguments {
         })
     }
 
+    /// For a command with no report. A wrong tokenizer gives gibberish, and no other clue.
+    pub fn name_if_found(&self, tokenizer: &Tokenizer) {
+        name_unless_given(tokenizer, self.tokenizer_path.as_deref());
+    }
+
     fn tokenizer(&self) -> Result<Tokenizer> {
         Ok(Tokenizer::new(self.tokenizer_files()?)?)
     }
@@ -147,7 +153,16 @@ pub fn find_tokenizer(
     given: Option<&Path>,
     folders: &[PathBuf],
 ) -> Result<Tokenizer> {
-    Ok(Tokenizer::new(find_tokenizer_files(load, given, folders)?)?)
+    let tokenizer = Tokenizer::new(find_tokenizer_files(load, given, folders)?)?;
+    name_unless_given(&tokenizer, given);
+    Ok(tokenizer)
+}
+
+fn name_unless_given(tokenizer: &Tokenizer, given: Option<&Path>) {
+    // The name of a package's own is no path.
+    if given.is_none() && Path::new(tokenizer.name()).exists() {
+        log(format_args!("note: the tokenizer is {}", tokenizer.name()));
+    }
 }
 
 fn find_tokenizer_files(

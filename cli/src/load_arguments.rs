@@ -209,11 +209,6 @@ impl LoadArguments {
         self.source.artifact.as_deref().filter(|_| self.source.dso_path.is_some())
     }
 
-    /// The files of weights that were named.
-    pub fn weights(&self) -> impl Iterator<Item = &Path> {
-        self.loading.weights.iter().map(PathBuf::as_path)
-    }
-
     pub fn options(&self) -> Result<LoadOptions, aotload::Error> {
         self.loading.apply(LoadOptions::new(), self.load_mode)
     }

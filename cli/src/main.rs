@@ -5,6 +5,7 @@
 
 mod bench;
 mod cache_folder;
+mod check_arguments;
 mod command_line;
 mod commands;
 mod crash;

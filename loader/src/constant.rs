@@ -48,8 +48,7 @@ impl Constant {
 
     /// Whether it is the table that tokens index, as far as its name tells.
     pub fn is_token_embedding(&self) -> bool {
-        let module = self.name().strip_suffix(".weight").and_then(|name| name.rsplit('.').next());
-        self.shape().len() == 2 && matches!(module, Some("tok_embeddings" | "embed_tokens" | "wte"))
+        self.shape().len() == 2 && names_token_embedding(self.name())
     }
 
     /// Whether a token reads only one row of it: a token embedding that does not give the logits too.
@@ -101,6 +100,11 @@ impl Constant {
             "to be used in place, {name} must be aligned, on {device}, with the strides {strides:?}"
         )))
     }
+}
+
+pub(crate) fn names_token_embedding(name: &str) -> bool {
+    let module = name.strip_suffix(".weight").and_then(|name| name.rsplit('.').next());
+    matches!(module, Some("tok_embeddings" | "embed_tokens" | "wte"))
 }
 
 pub(crate) fn constants_of(records: Vec<ConstantRecord>) -> Vec<Constant> {

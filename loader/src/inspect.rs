@@ -4,8 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::path::{Path, PathBuf};
 
-use aotload_abi::backends::Native;
-use aotload_abi::{Backend as _, Gpu, System};
+use aotload_abi::{Gpu, System, needs_libgomp};
 use memchr::memmem;
 
 use crate::check::{self, Instructions, Runnable};
@@ -102,9 +101,6 @@ pub struct Survey {
     pub output_names: Vec<String>,
     /// As [`Model::inputs`](crate::Model::inputs).
     pub inputs: Vec<Input>,
-    /// Whether a call is sure to be refused if sizes that must agree do not.
-    #[doc(hidden)]
-    pub compares_all_sizes: bool,
     /// Where a load would put the constants, or why it could not. With no GPU to measure, that is
     /// for one as large as [`LoadOptions::device_memory`], or else large enough.
     pub plan: Result<MemoryPlan, Error>,
@@ -148,8 +144,20 @@ impl LoadOptions {
                 .trial_plan(artifact, &found)
                 .map_err(|kind| Error::of_opening(path.as_ref(), self, kind));
             let survey::Description { constants, input_names, output_names, signature, .. } = found;
-            let (compares_all_sizes, inputs) = (signature.compares_all_sizes(), signature.inputs);
-            Ok(Survey { constants, input_names, output_names, inputs, compares_all_sizes, plan })
+            Ok(Survey { constants, input_names, output_names, inputs: signature.inputs, plan })
+        })
+    }
+
+    /// For the command: the files that a load of `path` reads, apart from other libraries.
+    #[doc(hidden)]
+    pub fn files_of(&self, path: &Path) -> Result<Vec<PathBuf>, Error> {
+        self.with_artifact(path, |artifact| {
+            let mut files = weights::files_in(&self.weights)?;
+            files.extend(artifact.package.other_paths.iter().map(PathBuf::from));
+            let cubins = artifact.is_cuda().then(|| open::cubins(artifact)).transpose()?;
+            files.extend(cubins.iter().flatten().map(|it| path.with_file_name(&it.name)));
+            files.push(path.into());
+            Ok(files)
         })
     }
 
@@ -237,8 +245,7 @@ impl LoadOptions {
             metadata: artifact.metadata.clone(),
             has_input_checks: artifact.has_input_checks(),
             asserts_indices,
-            uses_libgomp: would_run_on == Backend::Libtorch
-                || Native::new(artifact.elf.imports().map(|it| it.name)).uses_libgomp(),
+            uses_libgomp: needs_libgomp(artifact.elf.imports().map(|it| it.name)),
             backend,
             unsupported_imports: lacking,
             libtorch: chosen.and_then(|chosen| chosen.libtorch_folder()),

@@ -22,12 +22,13 @@
 //!
 //! - Build with the default `panic = "unwind"`: an artifact's failed checks are C++ exceptions
 //!   that pass through a Rust frame.
-//! - Under [`Backend::Libtorch`], validate indices, such as token ids, before [`Model::run`]. A
-//!   range check that fails in a parallel kernel there is printed, and **the process exits**.
+//! - A call that the artifact cannot vouch for, such as the first with a dynamic size of 1, is tried
+//!   in a short-lived copy of the process. No `SIGCHLD` comes of that, and no fork handler runs.
 //! - The first load installs a handler for `SIGBUS`, so that truncating a loaded file is an error
 //!   and no crash. It passes on any signal that is not about a loaded file.
 
 mod backend;
+mod cache_folder;
 mod callers_stream;
 mod check;
 mod clock;
@@ -58,6 +59,8 @@ mod weights;
 pub use aotload_abi::available_host_memory;
 pub use aotload_abi::{CudaGraphs, DType, GpuProblem, WorkingMemory};
 pub use backend::Backend;
+#[doc(hidden)]
+pub use cache_folder::{cache_folder, cache_of_all_programs};
 pub use constant::Constant;
 pub use device::Device;
 pub use error::{Error, ErrorKind};

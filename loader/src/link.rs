@@ -12,12 +12,12 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use aotload_abi::backends::{Libtorch, Native};
-use aotload_abi::{Backend, Gpu, Host, Library, Settings, System};
+use aotload_abi::{Backend, Gpu, Host, Library, Settings, System, needs_libgomp};
 use object::elf::{self, Dyn64, SymbolInfo};
 use object::{I64, LittleEndian as Le, Pod, U64};
 
 use crate::check::{self, Chosen, Instructions, Runnable};
-use crate::open::{Artifact, Elf, WEIGHTS_SYMBOL, memory_file};
+use crate::open::{Artifact, Elf, WEIGHTS_SYMBOL, memory_file, while_unchanged};
 use crate::threads::Threads;
 use crate::{ErrorKind, LoadOptions, WeightLayout};
 
@@ -44,16 +44,24 @@ impl<'a> Linker<'a> {
     /// # Safety
     /// It runs libtorch and the operator libraries, if that is the backend.
     pub unsafe fn backend(&self, chosen: &Chosen) -> Result<Box<dyn Backend>, ErrorKind> {
+        let imports = self.artifact.elf.imports().map(|it| it.name);
         let Chosen::Libtorch { installation, nodes } = chosen else {
-            return Ok(Box::new(Native::new(self.artifact.elf.imports().map(|it| it.name))));
+            return Ok(Box::new(Native::new(imports)));
         };
         // Without a slash, the dynamic linker would look elsewhere.
         let libraries =
             Vec::from_iter(self.operator_libraries.iter().map(|it| Path::new(".").join(it)));
         let with_cuda = self.artifact.is_cuda();
         // SAFETY: the caller's promise.
-        let libtorch =
-            unsafe { Libtorch::open(&installation.folder, with_cuda, &libraries, nodes.as_ref()) }?;
+        let libtorch = unsafe {
+            Libtorch::open(
+                &installation.folder,
+                with_cuda,
+                &libraries,
+                nodes.as_ref(),
+                needs_libgomp(imports),
+            )
+        }?;
         Ok(Box::new(libtorch))
     }
 
@@ -92,8 +100,11 @@ impl<'a> Linker<'a> {
             })?;
             image.forgo_executable_stack().map(|()| image.file)
         };
-        let image = build().map_err(|error| {
-            ErrorKind::Link(format!("making an image of its code failed: {error}"))
+        // Code from a file that was being overwritten would crash the dynamic linker.
+        let image = while_unchanged(&artifact.package.files(), || {
+            build().map_err(|error| {
+                ErrorKind::Link(format!("making an image of its code failed: {error}"))
+            })
         })?;
         let path = unique_path(&image);
         // SAFETY: the image is the caller's artifact, bound to this host.

@@ -26,7 +26,7 @@ impl LoadOptions {
     /// - [`LoadOptions::exporter_cores`] is true, and a model with several [runners](LoadOptions::runners)
     ///   does not write to its buffers;
     /// - every [`Model::run`] gets inputs of the types and shapes that the model was exported
-    ///   for, as far as [`LoadOptions::check_inputs`] does not catch a mistake;
+    ///   for, if [`LoadOptions::check_inputs`] is off or [`LoadOptions::trust_inputs`] is on;
     /// - if the model writes to an input, no other thread uses that tensor during the run.
     pub unsafe fn load(&self, path: impl AsRef<Path>) -> Result<Model, Error> {
         let path = path.as_ref();
@@ -49,6 +49,7 @@ impl LoadOptions {
         mut clock: Clock,
         monitor: MemoryMonitor,
     ) -> Result<Model, ErrorKind> {
+        package.files().iter().try_for_each(|file| file.verify_if_small())?;
         let artifact = &Artifact::of(package)?;
         clock.end_of("open");
 

@@ -6,11 +6,11 @@ use std::path::{Path, PathBuf};
 
 use aotload_abi::{Account, Container, Gpu, row_major};
 
-use crate::open::while_unchanged;
+use crate::open::while_intact;
 use crate::place::Instance;
 use crate::survey::Description;
 use crate::{
-    Constant, CudaGraphs, DType, Error, ErrorKind, GpuReport, Input, LoadReport, Tensor,
+    Backend, Constant, CudaGraphs, DType, Error, ErrorKind, GpuReport, Input, LoadReport, Tensor,
     WorkingMemory, weights,
 };
 
@@ -54,7 +54,8 @@ impl Model {
     ///
     /// Buffers that the model changes, such as a KV cache, carry over to the next run. If the
     /// weights are in the file's mapping, and the file has been written to since the load, the
-    /// result is [`ErrorKind::FileChanged`].
+    /// result is [`ErrorKind::FileChanged`]. The first run of a large package compares the weights
+    /// with their checksum, unless that has been done for this file.
     ///
     /// An input that lies on another device than the model is copied there, so the caller does not
     /// see a write to it. On a GPU the call waits for the device, and outputs stay there.
@@ -65,19 +66,32 @@ impl Model {
     /// Like [`Model::run`], for a model that threads share. As many calls as it has
     /// [runners](crate::LoadOptions::runners) run side by side, and further ones wait.
     pub fn run_shared(&self, inputs: &[Tensor]) -> Result<Vec<Tensor>, Error> {
+        self.run_seeded(inputs, None)
+    }
+
+    /// For Python: a call whose random numbers follow from `key`.
+    #[doc(hidden)]
+    pub fn run_seeded(&self, inputs: &[Tensor], key: Option<u64>) -> Result<Vec<Tensor>, Error> {
         if !self.deferred.is_empty() {
             let names = self.deferred.iter().map(|&at| self.constants()[at].name().into());
             return self.with_path(Err(ErrorKind::ConstantsMissing(names.collect())));
         }
-        let (Instance { runners, files, .. }, signature) =
-            (&self.instance, &self.description.signature);
+        let signature = &self.description.signature;
         let arguments = self.with_path(signature.arguments(inputs))?;
-        // SAFETY: whoever loaded the model vouched for its inputs.
-        let run = || match runners.with_one(|container| unsafe { container.run(&arguments) }) {
-            Err(aotload_abi::Error::Input(at, text)) => Err(signature.explain(at, &text, inputs)),
-            outcome => Ok(outcome?),
+        let run = |container: &mut Container| {
+            key.inspect(|&key| container.reseed(key));
+            signature.judge(container, &arguments, inputs)?;
+            // SAFETY: whoever loaded the model vouched for what could not be checked.
+            unsafe { container.run(&arguments) }.map_err(|error| signature.explain(error, inputs))
         };
-        Ok(self.with_path(while_unchanged(files, run))?.into_iter().map(Tensor).collect())
+        let outputs = while_intact(&self.instance.files, || self.instance.runners.with_one(run));
+        Ok(self.with_path(outputs)?.into_iter().map(Tensor).collect())
+    }
+
+    /// For Python: whether it calls a random operator of the native backend.
+    #[doc(hidden)]
+    pub fn draws_random_numbers(&self) -> bool {
+        self.description.is_random && self.report.backend == Backend::Native
     }
 
     /// Starts reading mapped weights in the background, which speeds up the first run, most of all
@@ -133,7 +147,7 @@ impl Model {
 
     /// A copy of the present values of one of [`Model::constants`], in host memory.
     pub fn read_constant(&self, name: &str) -> Result<Tensor, Error> {
-        self.with_path(while_unchanged(&self.instance.files, || {
+        self.with_path(while_intact(&self.instance.files, || {
             let index = self.index_of(name)?;
             if self.constants()[index].record.is_opaque {
                 return Err(ErrorKind::InvalidInput(format!(

@@ -37,7 +37,9 @@ pub struct LoadOptions {
     pub(crate) runners: usize,
     pub(crate) seed: Option<u64>,
     pub(crate) check_inputs: bool,
+    pub(crate) trust_inputs: bool,
     pub(crate) allow_size_one: bool,
+    pub(crate) allow_small_sizes: bool,
     pub(crate) load_mode: Option<LoadMode>,
     pub(crate) chunk_bytes: usize,
     pub(crate) readers: usize,
@@ -85,7 +87,9 @@ impl Default for LoadOptions {
             device: None,
             threads: 0,
             check_inputs: true,
+            trust_inputs: false,
             allow_size_one: true,
+            allow_small_sizes: false,
             exporter_cores: None,
             runners: 1,
             seed: None,
@@ -209,26 +213,44 @@ impl LoadOptions {
         self
     }
 
-    /// Makes the native backend's random operators repeatable. By default each load draws a seed.
+    /// Makes the random operators repeatable. By default each load draws a seed. With libtorch, this
+    /// seeds the process's default generator.
     #[must_use]
     pub fn seed(mut self, seed: u64) -> Self {
         self.seed = Some(seed);
         self
     }
 
-    /// Whether the types and shapes of inputs are checked, as far as the artifact tells them. On by
-    /// default. Artifacts tell them from torch 2.7, and newer ones also how sizes must agree.
+    /// Whether a call is refused unless its inputs are known to be of the types and shapes that the
+    /// code works for. On by default.
     #[must_use]
     pub fn check_inputs(mut self, check: bool) -> Self {
         self.check_inputs = check;
         self
     }
 
-    /// Whether the input checks let a dynamic dimension have size 0 or 1, as decoding and a batch of
-    /// one need. On by default.
+    /// Whether a call runs although the artifact tells too little to check it, as those of torch
+    /// 2.11 and earlier may. What can be checked still is. Off by default.
+    #[must_use]
+    pub fn trust_inputs(mut self, trust: bool) -> Self {
+        self.trust_inputs = trust;
+        self
+    }
+
+    /// Whether a dynamic dimension may have size 0 or 1, as decoding and a batch of one need. On by
+    /// default. The first such call is tried in a forked process, and is refused if the code
+    /// reaches outside a tensor.
     #[must_use]
     pub fn allow_size_one(mut self, allow: bool) -> Self {
         self.allow_size_one = allow;
+        self
+    }
+
+    /// Like [`LoadOptions::allow_size_one`], for any size below a dimension's recorded range. The
+    /// compiler may have raised that only for speed. Off by default.
+    #[must_use]
+    pub fn allow_small_sizes(mut self, allow: bool) -> Self {
+        self.allow_small_sizes = allow;
         self
     }
 

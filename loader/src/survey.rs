@@ -13,6 +13,7 @@ use crate::{Constant, ErrorKind, LoadOptions};
 pub(crate) struct Description {
     pub constants: Vec<Constant>,
     pub holds_weights: bool,
+    pub is_random: bool,
     pub input_names: Vec<String>,
     pub output_names: Vec<String>,
     pub signature: Signature,
@@ -32,7 +33,12 @@ pub(crate) fn survey(
     options: &LoadOptions,
 ) -> Result<Description, ErrorKind> {
     let survey = linked.library.survey()?;
+    let is_random = |name: &str| {
+        let words = ["_rand", "_uniform", "_normal_", "_exponential", "_bernoulli"];
+        name.starts_with("aoti_torch_") && words.iter().any(|word| name.contains(word))
+    };
     Ok(Description {
+        is_random: artifact.elf.imports().any(|it| is_random(it.name)),
         signature: Signature::of(&survey, artifact, options),
         constants: constants_of(survey.constants),
         holds_weights: survey.holds_weights,

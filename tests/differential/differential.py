@@ -23,7 +23,9 @@ from verdict import FAULTS, export, judge
 
 NOT_EXPORTED = "not exported"
 SECONDS = 180
-Verdict = tuple[str, str]
+#: With its reason, and how the calls with odd sizes ended.
+Verdict = tuple[str, str, collections.Counter[str]]
+NO_CALLS: collections.Counter[str] = collections.Counter()
 
 
 def in_child(work: Callable[[], Verdict], after_a_crash: str) -> Verdict:
@@ -34,7 +36,7 @@ def in_child(work: Callable[[], Verdict], after_a_crash: str) -> Verdict:
         try:
             pipe.send(work())
         except Exception as error:
-            pipe.send((after_a_crash, repr(error)))
+            pipe.send((after_a_crash, repr(error), NO_CALLS))
 
     context = multiprocessing.get_context("fork")
     reader, writer = context.Pipe(duplex=False)
@@ -42,27 +44,27 @@ def in_child(work: Callable[[], Verdict], after_a_crash: str) -> Verdict:
     process.start()
     writer.close()
     try:
-        return reader.recv() if reader.poll(SECONDS) else (after_a_crash, "it hung")
+        return reader.recv() if reader.poll(SECONDS) else (after_a_crash, "it hung", NO_CALLS)
     except EOFError:
         process.join()
-        return after_a_crash, f"exit status {process.exitcode}"
+        return after_a_crash, f"exit status {process.exitcode}", NO_CALLS
     finally:
         process.kill()
 
 
 def exported(make: Callable[[], Case], package: Path) -> Verdict:
     export(make(), package)
-    return "exported", ""
+    return "exported", "", NO_CALLS
 
 
 def verdict_on(make: Callable[[], Case], package: Path, arguments: argparse.Namespace) -> Verdict:
     refusal = package.with_suffix(".txt")
     if not package.exists() and not refusal.exists():
-        verdict, reason = in_child(partial(exported, make, package), NOT_EXPORTED)
+        verdict, reason, _ = in_child(partial(exported, make, package), NOT_EXPORTED)
         if verdict == NOT_EXPORTED:
             refusal.write_text(reason)
     if refusal.exists():
-        return NOT_EXPORTED, refusal.read_text()
+        return NOT_EXPORTED, refusal.read_text(), NO_CALLS
     return in_child(lambda: judge(make(), package, arguments.backend), "crashed")
 
 
@@ -87,7 +89,7 @@ def main() -> int:
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
-    counts: collections.Counter[str] = collections.Counter()
+    counts, ends = NO_CALLS.copy(), NO_CALLS.copy()
     with tempfile.TemporaryDirectory() as scratch:
         folder = (arguments.folder or Path(scratch)) / f"{torch.__version__}-{arguments.seed}"
         folder.mkdir(parents=True, exist_ok=True)
@@ -98,10 +100,12 @@ def main() -> int:
                 # The compiler's own start takes longer than a case, so the children inherit it.
                 export(signature_cases()["empty-float32"](), Path(scratch) / "first.pt2")
                 is_warm = True
-            verdict, reason = verdict_on(make, package, arguments)
+            verdict, reason, own_ends = verdict_on(make, package, arguments)
+            ends += own_ends
             counts[verdict] += 1
             print(f"{verdict}: {name} {' '.join(reason.split())[:300]}", flush=True)
-    print(", ".join(f"{count} {verdict}" for verdict, count in counts.most_common()))
+    for what, counter in (("cases", counts), ("calls outside the export", ends)):
+        print(f"{what}:", ", ".join(f"{count} {end}" for end, count in counter.most_common()))
     return int(any(counts[it] for it in FAULTS) or not counts["native"] + counts["libtorch"])
 
 

@@ -76,9 +76,8 @@ def equal(make: Make) -> Case:
 
 def changed(make: Make) -> Case:
     def function(x: Tensor, y: Tensor) -> Tensor:
-        result = y * y
         x.add_(x)
-        return result
+        return y * y
 
     def aliased() -> Inputs:
         x = make(4, 4)
@@ -139,8 +138,44 @@ def late(make: Make) -> Case:
     return Case(lambda x, y: y.flip(0) * x.cumsum(0)[-1, -1], [*calls], shapes)
 
 
+def of_rows(name: str, function: Callable[[Tensor], Any], dynamic: int = 0) -> Any:
+    """A kind with one dynamic size, of which the compiler takes it that there are two at least."""
+
+    def kind(make: Make) -> Case:
+        return Case(function, shaped(make, [(5, 3, 4)]), ({dynamic: Dim("rows")},))
+
+    kind.__name__ = name
+    return kind
+
+
+def two_of_three(make: Make) -> Case:
+    pair, other = {0: Dim("pair")}, {0: Dim("other")}
+    outside = shaped(make, [(4000,), (2,), (2,)], [(2,), (4000,), (4000,)], [(6,), (6,), (9,)])
+    calls = shaped(make, [(5,)] * 3)
+    return Case(lambda a, b, c: (a + b, c * c), calls, (pair, pair, other), outside)
+
+
+def changed_first(make: Make) -> Case:
+    """The sizes of the last input are asserted after the first has been written."""
+
+    def function(x: Tensor, y: Tensor) -> Tensor:
+        return x.add_(x).sort().values + y[1:]
+
+    d = Dim("d")
+    outside = shaped(make, [(4,), (9,)])
+    return Case(function, shaped(make, [(4,), (5,)]), ({0: d}, {0: d + 1}), outside)
+
+
 KINDS = [repeated, permuted, channels_last, with_gaps, multiples, one_longer, equal, changed]
-KINDS += [read_twice, empty, mistyped, numbers, unread, late]
+KINDS += [read_twice, empty, mistyped, numbers, unread, late, two_of_three, changed_first]
+KINDS += [
+    of_rows("second_row", lambda x: x[1] * x[0]),
+    of_rows("first_two", lambda x: x[:2].sum(0)),
+    of_rows("last_two", lambda x: x[-2:].sum(0)),
+    of_rows("last_column", lambda x: x[:, -1] * x[:, 0], 1),
+    of_rows("one_element", lambda x: x[0, 1] * x[1, 0], 1),
+    of_rows("after_a_scan", lambda x: x.sort(0).values[1] * x[0]),
+]
 
 
 def signature_cases() -> dict[str, Callable[[], Case]]:

@@ -12,17 +12,14 @@ use crate::{Error, Gpu, GpuError, Tensor};
 /// The handles that the artifact leaks are freed with it.
 #[derive(Default)]
 pub struct Native {
-    /// Whether the artifact imports more of OpenMP than our team has, so that its own kernels run
-    /// on libgomp.
     needs_libgomp: bool,
     handles: RefCell<HashSet<*mut Tensor>>,
 }
 
 impl Native {
     /// For an artifact with these imports.
-    pub fn new<'a>(mut imports: impl Iterator<Item = &'a str>) -> Self {
-        let needs_libgomp = imports.any(|it| openmp::is_openmp(it) && openmp::find(it).is_none());
-        Self { needs_libgomp, handles: RefCell::default() }
+    pub fn new<'a>(imports: impl Iterator<Item = &'a str>) -> Self {
+        Self { needs_libgomp: openmp::needs_libgomp(imports), handles: RefCell::default() }
     }
 
     /// Whether it has the function called `symbol`.

@@ -2,14 +2,17 @@
 
 mod graphs;
 mod run;
+mod trial;
 
 use std::cell::RefCell;
 use std::ptr;
 
+use aotload_ops::cpu::random::Generator;
 use aotload_tensor::Storage;
 pub use graphs::CudaGraphs;
 use graphs::Graphs;
 pub use run::Argument;
+pub use trial::{Effects, Finding};
 
 use crate::backend::Handle;
 use crate::host::Loading;
@@ -26,6 +29,8 @@ pub struct Container {
     output_count: usize,
     folds: bool,
     constants: Vec<Tensor>,
+    /// The indices of those that a run may change.
+    buffers: Vec<usize>,
 }
 
 // SAFETY: neither the container nor its host keeps anything per thread between calls.
@@ -34,8 +39,8 @@ unsafe impl Send for Container {}
 impl Container {
     /// One that cannot run until [`Container::rebuild`] has given it its constants.
     pub fn new(library: Library) -> Self {
-        let handle = ptr::null_mut();
-        Self { graphs: None, library, handle, output_count: 0, folds: false, constants: Vec::new() }
+        let (handle, constants, buffers) = (ptr::null_mut(), Vec::new(), Vec::new());
+        Self { graphs: None, library, handle, output_count: 0, folds: false, constants, buffers }
     }
 
     /// Creates the artifact's container with each constant at its address, and folds constants.
@@ -73,6 +78,7 @@ impl Container {
         };
         prepare().inspect_err(|_| self.retire())?;
         self.constants = loading.tensors;
+        self.buffers = (0..constants.len()).filter(|&at| !constants[at].0.is_parameter).collect();
         Ok(())
     }
 
@@ -144,6 +150,11 @@ impl Container {
     /// The most host memory that the model's calls may hold, with what is kept between them.
     pub fn limit_working_memory(&self, bytes: usize) {
         self.library.host().account.limit(bytes);
+    }
+
+    /// Where the native backend's random numbers come from, from now on.
+    pub fn reseed(&mut self, key: u64) {
+        self.library.host().random.replace(Generator::of_key(key));
     }
 
     /// What the model's calls hold and have held.

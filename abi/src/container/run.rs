@@ -3,6 +3,7 @@
 use std::ptr;
 
 use aotload_tensor::{Dims, GPU_KERNEL_ALIGNMENT, extent};
+use smallvec::SmallVec;
 
 use super::Container;
 use crate::backend::Handle;
@@ -34,22 +35,17 @@ impl Container {
         self.library.host().check_not_forked()?;
         let together = self.uploaded_together(arguments);
         let together = together.inspect_err(|_| _ = self.gpu().map(Gpu::finish))?;
-        let prepared = arguments.iter().zip(together).map(|(argument, uploaded)| {
-            let passed = uploaded.map_or_else(|| self.arranged(argument), Ok)?;
-            let before = values_before(argument.tensor, &passed, arguments)?;
-            Ok::<_, Error>((passed, before))
+        let aliased = aliased(arguments);
+        let prepared = together.into_iter().enumerate().map(|(at, uploaded)| {
+            uploaded.map_or_else(|| self.arranged(&arguments[at], aliased.contains(&at)), Ok)
         });
         // The caller may free its inputs once we return, so no copy of one may still be queued.
-        let prepared: Vec<_> =
+        let passed: Vec<_> =
             prepared.collect::<Result<_, _>>().inspect_err(|_| _ = self.gpu().map(Gpu::finish))?;
         // SAFETY: the caller's promise.
         unsafe {
-            let inputs = Vec::from_iter(prepared.iter().map(|(passed, _)| passed));
-            let outputs = self.run_or_launch(arguments, &inputs)?;
-            for (argument, (passed, before)) in arguments.iter().zip(&prepared) {
-                write_back(argument.tensor, passed, before.as_deref())?;
-            }
-            Ok(outputs)
+            let outputs = self.run_or_launch(arguments, &Vec::from_iter(&passed))?;
+            write_back(arguments, &passed, &aliased).map(|()| outputs)
         }
     }
 
@@ -80,27 +76,16 @@ impl Container {
         Ok(arguments.iter().zip(starts).map(|it| view(it).transpose()).collect::<Result<_, _>>()?)
     }
 
-    /// The input itself if it lies as the model needs it, and otherwise a copy that does.
-    fn arranged(&self, argument: &Argument) -> Result<Tensor, Error> {
+    /// The input itself if it lies as the model needs it, and otherwise a copy that does. The code
+    /// was compiled for inputs that lie apart, so one that `is_aliased` is copied too.
+    fn arranged(&self, argument: &Argument, is_aliased: bool) -> Result<Tensor, Error> {
         let (Argument { tensor, strides, .. }, account) = (argument, Account::NONE);
-        let gpu = self.gpu().filter(|_| !argument.stays_on_host);
-        if let Some(sizes) = argument.within_bounds.as_ref().filter(|_| tensor.numel() == 0) {
-            // The code was compiled for those sizes, and may read a first or a last row.
-            let room = extent(tensor.dtype(), sizes, strides, 0)?.next_multiple_of(256)
-                / tensor.dtype().size();
-            let (pool, len) = (gpu.map(|gpu| &gpu.pool), [room.saturating_mul(2)][..].into());
-            let padding = Tensor::allocate_in(pool, tensor.dtype(), len, [1][..].into(), account)?;
-            return Ok(padding.reinterpret(
-                tensor.sizes().into(),
-                strides.clone(),
-                room as isize,
-            )?);
-        }
-        let Some(gpu) = gpu else {
-            return Ok(tensor.on_host(account)?.with_strides(strides, account)?);
+        let arranged = match self.gpu().filter(|_| !argument.stays_on_host) {
+            Some(gpu) => tensor.with_strides(strides, account)?.to_device(&gpu.pool, account)?,
+            None => tensor.on_host(account)?.with_strides(strides, account)?,
         };
-        let on_gpu = tensor.with_strides(strides, account)?.to_device(&gpu.pool, account)?;
-        Ok(if on_gpu.is_aligned() { on_gpu } else { on_gpu.copy_with_strides(account)? })
+        let will_do = arranged.is_aligned() && !(is_aliased && arranged.data() == tensor.data());
+        Ok(if will_do { arranged } else { arranged.copy_with_strides(account)? })
     }
 
     /// # Safety
@@ -130,7 +115,7 @@ impl Container {
 
     /// # Safety
     /// As for [`Container::run`].
-    unsafe fn run_arranged(
+    pub(super) unsafe fn run_arranged(
         &self,
         arguments: &[Argument],
         inputs: &[&Tensor],
@@ -188,46 +173,72 @@ impl Container {
     }
 }
 
-fn is_copy_on_its_device(input: &Tensor, passed: &Tensor) -> bool {
-    input.data() != passed.data() && input.gpu_index() == passed.gpu_index() && input.numel() > 0
-}
-
-/// The values of a copied input that shares memory with another. A change of that other one must not
-/// be taken for a difference that the model has made in the copy.
-fn values_before(
-    input: &Tensor,
-    passed: &Tensor,
-    all: &[Argument],
-) -> Result<Option<Vec<u8>>, Error> {
-    if !is_copy_on_its_device(input, passed) {
-        return Ok(None);
+/// The positions of the inputs whose bytes lie among another's.
+fn aliased(arguments: &[Argument]) -> Dims {
+    let span = |(at, it): (usize, &Argument)| Some((it.tensor.span().ok()?, at));
+    let mut spans = SmallVec::<[_; 8]>::from_iter(arguments.iter().enumerate().filter_map(span));
+    spans.sort_unstable_by_key(|(span, _)| span.start);
+    let mut found = Dims::new();
+    for (index, (span, at)) in spans.iter().enumerate() {
+        let later = spans[index + 1..].iter().take_while(|(other, _)| other.start < span.end);
+        found.extend(later.flat_map(|(_, other)| [*at, *other]));
     }
-    let overlapping = all.iter().filter(|other| input.overlaps(other.tensor).unwrap_or(true));
-    Ok((overlapping.count() > 1).then(|| passed.to_bytes()).transpose()?)
+    found
 }
 
-/// Passes on what the model may have written to the copy of an input, within one device.
+/// Unlike [`Tensor::overlaps`], this is false for two halves of each row of one matrix.
+fn share_an_element(one: &Tensor, other: &Tensor) -> bool {
+    fn starts(tensor: &Tensor) -> impl Iterator<Item = usize> {
+        tensor.offsets().map(|at| tensor.data().addr() + at * tensor.dtype().size())
+    }
+    let mut own = Vec::from_iter(starts(one));
+    own.sort_unstable();
+    starts(other).any(|start| {
+        let next = own.partition_point(|it| it + one.dtype().size() <= start);
+        own.get(next).is_some_and(|&it| it < start + other.dtype().size())
+    })
+}
+
+/// Passes on what the model has written to copies of the inputs, within one device. After an
+/// error, no such input has changed.
 ///
 /// # Safety
 /// As for [`Container::run`].
-unsafe fn write_back(input: &Tensor, passed: &Tensor, before: Option<&[u8]>) -> Result<(), Error> {
-    if !is_copy_on_its_device(input, passed) {
-        return Ok(());
-    }
-    let repeats =
-        || input.sizes().iter().zip(input.strides()).any(|(&len, &step)| len > 1 && step == 0);
-    let may_differ = match before {
-        Some(before) => before != passed.to_bytes()?,
+unsafe fn write_back(
+    arguments: &[Argument],
+    passed: &[Tensor],
+    aliased: &[usize],
+) -> Result<(), Error> {
+    let mut changed = Vec::new();
+    for (at, (&Argument { tensor: input, .. }, copy)) in arguments.iter().zip(passed).enumerate() {
+        if input.data() == copy.data()
+            || input.gpu_index() != copy.gpu_index()
+            || input.numel() == 0
+        {
+            continue;
+        }
+        let mut dimensions = input.sizes().iter().zip(input.strides());
+        let repeats = dimensions.any(|(&len, &step)| len > 1 && step == 0);
+        let is_aliased = aliased.contains(&at);
+        let is_same = || match input.has_strides(copy.strides()) && !input.is_on_gpu() {
+            true if input.bytes()? == copy.bytes()? => Ok(true),
+            _ => Ok::<_, Error>(input.to_bytes()? == copy.to_bytes()?),
+        };
         // Comparing on a GPU would cost more than the copy.
-        None if input.is_on_gpu() => !repeats(),
-        None => input.to_bytes()? != passed.to_bytes()?,
-    };
-    if may_differ && repeats() {
-        return Err(Error::Invalid("it has changed an input whose elements share memory".into()));
-    } else if may_differ {
+        if (repeats || is_aliased || !input.is_on_gpu()) && is_same()? {
+            continue;
+        }
+        let is_shared =
+            |&other: &usize| other != at && share_an_element(input, arguments[other].tensor);
+        if repeats || (is_aliased && aliased.iter().any(is_shared)) {
+            return Err(Error::SharedInput(at));
+        }
+        changed.push((input, copy));
+    }
+    for (input, copy) in changed {
         // SAFETY: the caller vouches for an input that the model writes. Any other gets the bytes
         // that it has.
-        unsafe { input.copy_from(passed, Account::NONE) }?;
+        unsafe { input.copy_from(copy, Account::NONE) }?;
         input.storage().pool().map_or(Ok(()), |pool| pool.stream.finish())?;
     }
     Ok(())

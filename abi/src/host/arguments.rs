@@ -114,7 +114,7 @@ pub(super) fn non_negative(value: i64) -> Result<usize, Error> {
 /// A C string, or null.
 #[derive(Clone, Copy)]
 #[repr(transparent)]
-pub(super) struct Text<'a>(*const c_char, PhantomData<&'a CStr>);
+pub(crate) struct Text<'a>(*const c_char, PhantomData<&'a CStr>);
 
 impl<'a> Text<'a> {
     pub(super) fn as_c_str(self) -> &'a CStr {

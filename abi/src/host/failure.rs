@@ -42,6 +42,16 @@ pub(super) extern "C-unwind" fn check(
     }
 }
 
+/// `c10::detail::torchCheckFail`
+pub(crate) extern "C-unwind" fn check_failed(
+    _function: Text,
+    _file: Text,
+    _line: u32,
+    message: Text,
+) {
+    throw(message.as_c_str());
+}
+
 /// `aoti_torch_proxy_executor_call_function`, whose status most versions ignore.
 pub(crate) extern "C-unwind" fn proxy(
     _executor: *mut c_void,

@@ -85,7 +85,7 @@ impl WorkingMemory {
 pub struct Host {
     pub(crate) account: Account,
     team: Team,
-    random: RefCell<Generator>,
+    pub(crate) random: RefCell<Generator>,
     pub(crate) input_checks: InputChecks,
     pub(crate) settings: Settings,
     pub(crate) system: &'static System,
@@ -112,6 +112,7 @@ thread_local! {
 impl Host {
     /// A host that no artifact is bound to yet.
     pub fn new(system: &'static System, settings: Settings) -> Self {
+        settings.seed.inspect(|&seed| settings.backend.seed(seed));
         Self {
             account: Account::open(),
             team: Team::new(settings.threads),
@@ -277,6 +278,17 @@ fn with_context<T>(work: impl FnOnce(Context) -> T) -> T {
         Some(host) => work(Context { threads: &host.team, account: &host.account }),
         None => work(Context { threads: &Serial, account: Account::NONE }),
     })
+}
+
+/// The status with which a backend's own function may go on to use a handle. After a failed
+/// region, this is what keeps the next kernel from running.
+///
+/// # Safety
+/// The handle must be live.
+pub(crate) unsafe fn before_use(handle: Handle) -> i32 {
+    // SAFETY: the caller's promise.
+    let prepare = |host: &Host| unsafe { host.backend().before_use(handle, &host.account) };
+    failure::status("a view of a tensor", || with_current(prepare).unwrap_or(Ok(())))
 }
 
 /// Passes on the result of an operator of format 2, noting its size.

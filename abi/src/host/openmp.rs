@@ -23,6 +23,12 @@ pub(crate) fn is_openmp(symbol: &str) -> bool {
     symbol.starts_with("GOMP_") || symbol.starts_with("omp_")
 }
 
+/// Whether an artifact with these imports uses more of OpenMP than our team has, so that libgomp
+/// must run its kernels.
+pub fn needs_libgomp<'a>(mut imports: impl Iterator<Item = &'a str>) -> bool {
+    imports.any(|it| is_openmp(it) && find(it).is_none())
+}
+
 unsafe extern "C" fn parallel(
     body: unsafe extern "C" fn(*mut c_void),
     data: *mut c_void,
@@ -34,11 +40,20 @@ unsafe extern "C" fn parallel(
     let data = AtomicPtr::new(data);
     // SAFETY: the artifact's own call, whose body is made to run on several threads.
     let body = || unsafe { body(data.load(Ordering::Relaxed)) };
-    let outcome = with_host(|host| match host {
-        Some(host) if size == 0 && host.has_small_result.get() => host.team.run_region(1, &body),
-        Some(host) if size == 0 => host.team.run_region(host.settings.kernel_threads, &body),
-        Some(host) => host.team.run_region(size as usize, &body),
-        None => team::Team::new(1).run_region(size.max(1) as usize, &body),
+    let outcome = with_host(|host| {
+        let Some(host) = host else {
+            return team::Team::new(1).run_region(size.max(1) as usize, &body);
+        };
+        let size = match size {
+            0 if host.has_small_result.get() => 1,
+            0 => host.settings.kernel_threads,
+            size => size as usize,
+        };
+        // libtorch's threads spin between its operators, and would fight ours for the cores.
+        match host.backend().openmp() {
+            Some(libtorchs) => host.team.run_region_on(libtorchs, size, &body),
+            None => host.team.run_region(size, &body),
+        }
     });
     match outcome {
         Ok(()) => {}

@@ -1,6 +1,7 @@
 //! The C++ and OpenMP runtimes, which we share with every artifact.
 
 mod affinity;
+mod child;
 mod cxx;
 mod openmp;
 mod stl;
@@ -10,6 +11,7 @@ use std::sync::OnceLock;
 
 pub(crate) use affinity::KeptAffinity;
 use aotload_team::ForkDelay;
+pub(crate) use child::{Ending, in_child};
 pub(crate) use cxx::{CapturedStream, Cxx};
 use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 pub use openmp::OpenMp;

@@ -1,7 +1,8 @@
-//! libgomp, on which libtorch's kernels run, and those of an artifact that our team cannot serve.
+//! libgomp, which runs libtorch's operators, and the kernels of an artifact that our team cannot serve.
 
-use std::ffi::c_int;
+use std::ffi::{c_int, c_uint, c_void};
 
+use aotload_team::ThreadPool;
 use libloading::os::unix::Library;
 
 use super::function;
@@ -12,6 +13,7 @@ pub struct OpenMp {
     get_max_threads: extern "C" fn() -> c_int,
     set_num_threads: extern "C" fn(c_int),
     get_level: extern "C" fn() -> c_int,
+    parallel: unsafe extern "C" fn(unsafe extern "C" fn(*mut c_void), *mut c_void, c_uint, c_uint),
     /// libtorch's first call on a thread sets the size to its own default, so it must come first.
     start_libtorch: Option<extern "C" fn() -> c_int>,
     /// It gives the size before.
@@ -33,6 +35,7 @@ impl OpenMp {
                 get_max_threads: function(libgomp, "omp_get_max_threads")?,
                 set_num_threads: function(libgomp, "omp_set_num_threads")?,
                 get_level: function(libgomp, "omp_get_level")?,
+                parallel: function(libgomp, "GOMP_parallel")?,
                 start_libtorch: None,
                 set_mkl_threads: None,
             })
@@ -68,6 +71,21 @@ impl OpenMp {
     /// How many parallel regions this thread is inside, even those with a single thread.
     pub(crate) fn level(&self) -> c_int {
         (self.get_level)()
+    }
+}
+
+impl ThreadPool for OpenMp {
+    fn threads(&self) -> usize {
+        self.max_threads()
+    }
+
+    fn run(&self, mut worker: &(dyn Fn() + Sync)) {
+        unsafe extern "C" fn call(worker: *mut c_void) {
+            // SAFETY: it is the reference below, which outlives the region.
+            unsafe { (*worker.cast::<&(dyn Fn() + Sync)>())() }
+        }
+        // SAFETY: the worker may run on several threads, and the call waits for them all.
+        unsafe { (self.parallel)(call, (&raw mut worker).cast(), 0, 0) }
     }
 }
 

@@ -1,6 +1,7 @@
 //! Forks. Only the thread that forks exists in the child, so the locks of the others stay taken.
 
 use std::cell::Cell;
+use std::io;
 use std::marker::PhantomData;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
@@ -55,22 +56,44 @@ impl Drop for ForkDelay {
     }
 }
 
+/// Like `fork`, except that the parent's other code does not notice: there is no `SIGCHLD`, only a
+/// wait with `__WALL` finds the child, and no other library's handlers run. OpenBLAS's would stop
+/// threads that are in use.
+///
+/// # Safety
+/// The child must end with `_exit`, and may wait for ever for any lock, even the allocator's.
+pub unsafe fn fork_unnoticed() -> io::Result<libc::pid_t> {
+    before();
+    // SAFETY: with no flags the child gets a copy of everything, and the caller vouches for the rest.
+    let child = unsafe { libc::syscall(libc::SYS_clone, 0usize, 0usize, 0usize, 0usize, 0usize) };
+    let outcome = if child < 0 { Err(io::Error::last_os_error()) } else { Ok(child as _) };
+    if child == 0 {
+        in_child()
+    } else {
+        in_parent()
+    }
+    outcome
+}
+
+extern "C" fn before() {
+    FORKS_UNDER_WAY.fetch_add(1, SeqCst);
+    let started = Instant::now();
+    while DELAYS.load(SeqCst) > OWN_DELAYS.get() && started.elapsed() < LONGEST_DELAY {
+        sleep(POLL);
+    }
+}
+
+extern "C" fn in_parent() {
+    FORKS_UNDER_WAY.fetch_sub(1, SeqCst);
+}
+
+extern "C" fn in_child() {
+    FORKS.fetch_add(1, SeqCst);
+    FORKS_UNDER_WAY.store(0, SeqCst);
+    DELAYS.store(OWN_DELAYS.get(), SeqCst);
+}
+
 fn watch() {
-    extern "C" fn before() {
-        FORKS_UNDER_WAY.fetch_add(1, SeqCst);
-        let started = Instant::now();
-        while DELAYS.load(SeqCst) > OWN_DELAYS.get() && started.elapsed() < LONGEST_DELAY {
-            sleep(POLL);
-        }
-    }
-    extern "C" fn in_parent() {
-        FORKS_UNDER_WAY.fetch_sub(1, SeqCst);
-    }
-    extern "C" fn in_child() {
-        FORKS.fetch_add(1, SeqCst);
-        FORKS_UNDER_WAY.store(0, SeqCst);
-        DELAYS.store(OWN_DELAYS.get(), SeqCst);
-    }
     // Not a `Once`, which a fork could leave begun for ever. A second set of handlers does no harm.
     static IS_WATCHING: AtomicBool = AtomicBool::new(false);
     if !IS_WATCHING.load(SeqCst) {

@@ -18,7 +18,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, PoisonError};
 
 pub use aotload_kernels::{Serial, ThreadPool};
-pub use fork::{ForkDelay, fork_count};
+pub use fork::{ForkDelay, fork_count, fork_unnoticed};
 use region::Stacks;
 pub use region::{barrier, fail_region, is_in_region, member_count, member_number, single_start};
 use signal::Signal;

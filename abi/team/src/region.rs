@@ -72,13 +72,23 @@ fn with_member<T>(use_member: impl FnOnce(&Member) -> T) -> Option<T> {
 impl Team {
     /// Calls `body` once for each of `size` members, unless one of them [fails](fail_region).
     pub fn run_region(&self, size: usize, body: &(dyn Fn() + Sync)) -> Result<(), String> {
+        self.run_region_on(self, size, body)
+    }
+
+    /// The same on other threads than the team's own.
+    pub fn run_region_on(
+        &self,
+        threads: &dyn ThreadPool,
+        size: usize,
+        body: &(dyn Fn() + Sync),
+    ) -> Result<(), String> {
         // Like libgomp, we give a nested region one member.
         let region = Region { size: if is_in_region() { 1 } else { size }, ..Region::default() };
         let take_part = || region.take_part(&self.stacks, body);
         if region.size == 1 {
             take_part()
         } else {
-            self.run(&take_part)
+            threads.run(&take_part)
         }
         region.first_failure.into_inner().map_or(Ok(()), Err)
     }

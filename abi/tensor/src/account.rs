@@ -1,10 +1,10 @@
 //! One model's working memory: the count of the tensors that its calls allocate, and their pool.
 
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use crate::Error;
 use crate::heap::{HeapBlock, HeapPool};
+use crate::{Error, Fence};
 
 const NO_LIMIT: usize = usize::MAX;
 
@@ -18,6 +18,9 @@ struct Counts {
     limit: AtomicUsize,
     /// `None` once the account is dropped, which results may outlive.
     pool: Mutex<Option<HeapPool>>,
+    /// Saves other calls than trials from taking the lock.
+    is_fenced: AtomicBool,
+    fence: Mutex<Option<Fence>>,
 }
 
 impl Counts {
@@ -42,7 +45,22 @@ impl Account {
             peak: 0.into(),
             limit: NO_LIMIT.into(),
             pool,
+            is_fenced: false.into(),
+            fence: None.into(),
         })))
+    }
+
+    /// How its new tensors are fenced from now on, if at all.
+    pub fn set_fence(&self, fence: Option<Fence>) {
+        if let Some(counts) = &self.0 {
+            counts.is_fenced.store(fence.is_some(), Relaxed);
+            *counts.fence.lock().unwrap_or_else(PoisonError::into_inner) = fence;
+        }
+    }
+
+    pub(crate) fn fence(&self) -> Option<Fence> {
+        let counts = self.0.as_ref().filter(|it| it.is_fenced.load(Relaxed))?;
+        counts.fence.lock().unwrap_or_else(PoisonError::into_inner).clone()
     }
 
     /// From now on, a tensor on the host that would take it past `bytes` is out of memory.
@@ -61,6 +79,9 @@ impl Account {
         let limit = self.0.as_ref().map_or(NO_LIMIT, |counts| counts.limit.load(Relaxed));
         let left = limit.checked_sub(self.held().saturating_add(len));
         let left = left.ok_or(Error::out_of_memory(len))?;
+        if let Some(fence) = self.fence() {
+            return fence.on_host(len).map(HeapBlock::Fenced);
+        }
         // What a longer block has to spare would not be counted.
         let longest = if limit == NO_LIMIT { len.saturating_mul(2) } else { len };
         let pooled = || {

@@ -7,6 +7,7 @@ use std::alloc::{self, Layout};
 use std::collections::VecDeque;
 use std::ops::RangeInclusive;
 
+use crate::fence::GuardedPages;
 use crate::{Error, available_host_memory};
 
 /// What PyTorch's allocator gives, and so what compiled kernels may count on.
@@ -22,9 +23,9 @@ const MOST_IDLE_BYTES: usize = 256 << 20;
 const MOST_IDLE_BLOCKS: usize = 256;
 
 /// Initialized bytes: zeros at first.
-pub(crate) struct HeapBlock {
-    allocation: *mut u8,
-    layout: Layout,
+pub(crate) enum HeapBlock {
+    Plain { allocation: *mut u8, layout: Layout },
+    Fenced(GuardedPages),
 }
 
 // SAFETY: it owns its bytes, like a `Vec`.
@@ -43,16 +44,22 @@ impl HeapBlock {
         if allocation.is_null() {
             Err(Error::out_of_memory(len))
         } else {
-            Ok(Self { allocation, layout })
+            Ok(Self::Plain { allocation, layout })
         }
     }
 
     pub fn start(&self) -> *mut u8 {
-        self.allocation.wrapping_add(self.allocation.addr().wrapping_neg() % ALIGNMENT)
+        match self {
+            Self::Plain { allocation, .. } => {
+                allocation.wrapping_add(allocation.addr().wrapping_neg() % ALIGNMENT)
+            }
+            Self::Fenced(pages) => pages.start(),
+        }
     }
 
+    /// What another tensor could use.
     fn len(&self) -> usize {
-        self.layout.size() - ALIGNMENT
+        if let Self::Plain { layout, .. } = self { layout.size() - ALIGNMENT } else { 0 }
     }
 
     pub fn is_worth_pooling(&self) -> bool {
@@ -62,8 +69,10 @@ impl HeapBlock {
 
 impl Drop for HeapBlock {
     fn drop(&mut self) {
-        // SAFETY: `zeroed` got this allocation with this layout.
-        unsafe { alloc::dealloc(self.allocation, self.layout) }
+        if let Self::Plain { allocation, layout } = *self {
+            // SAFETY: `zeroed` got this allocation with this layout.
+            unsafe { alloc::dealloc(allocation, layout) }
+        }
     }
 }
 

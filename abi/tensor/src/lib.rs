@@ -7,6 +7,7 @@
 mod account;
 mod dtype;
 mod error;
+mod fence;
 mod heap;
 mod host_memory;
 mod layout;
@@ -17,6 +18,7 @@ mod tensor;
 pub use account::Account;
 pub use dtype::DType;
 pub use error::Error;
+pub use fence::Fence;
 pub use host_memory::{ProcessMemory, available_host_memory};
 pub use layout::{Dims, extent, offsets, row_major, strides_in_order, wrap};
 pub use number::Number;

@@ -69,6 +69,7 @@ pub fn converse(language: &LanguageArguments, options: &Options) -> Result<()> {
         log("note: --num-samples has no effect in a chat, and is ignored");
     }
     let (mut engine, tokenizer) = language.load(1, true)?;
+    language.name_if_found(&tokenizer);
     let template = options.template.require(&tokenizer)?;
     let context = engine.context();
     let encode =

@@ -93,7 +93,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
             print_continuation(&mut engine, request.clone(), shown_prompt)?
         };
         request.sampling.seed = Some(generated.seed.wrapping_add(1));
-        let report = GenerateReport::new(&engine, generated, needs_tokenizer, monitor.peaks());
+        let report = GenerateReport::new(&engine, generated, monitor.peaks());
         if arguments.json {
             print_json(&report)?;
         }

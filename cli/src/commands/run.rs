@@ -1,6 +1,9 @@
 //! `aotload run`
 
-use std::path::PathBuf;
+use std::ffi::OsStr;
+use std::fs;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use anyhow::Result;
@@ -8,6 +11,7 @@ use aotload::{LoadOptions, MemoryMonitor};
 use clap::Args;
 
 use super::{check_output, print_json};
+use crate::check_arguments::CheckArguments;
 use crate::crash::{self, Suspect};
 use crate::load_arguments::LoadArguments;
 use crate::logging::log;
@@ -31,6 +35,9 @@ pub struct Arguments {
     #[arg(long)]
     no_input_checks: bool,
 
+    #[command(flatten)]
+    checks: CheckArguments,
+
     /// Makes the model's random operators repeatable [default: random]
     #[arg(long, value_name = "S")]
     seed: Option<u64>,
@@ -45,21 +52,22 @@ pub struct Arguments {
 
 pub fn run(arguments: &Arguments) -> Result<()> {
     let (monitor, artifact) = (MemoryMonitor::start(), arguments.load.artifact());
+    let files = arguments.load.options()?.files_of(artifact)?;
     check_output(
         &arguments.outputs,
-        [artifact, &arguments.inputs].into_iter().chain(arguments.load.weights()),
+        files.iter().chain([&arguments.inputs]).map(PathBuf::as_path),
     )?;
     let file = InputFile::read(&arguments.inputs)?;
-    let options = LoadOptions::new().check_inputs(!arguments.no_input_checks);
+    let options = arguments.checks.options().check_inputs(!arguments.no_input_checks);
     let mut model =
         arguments.load.load(arguments.seed.into_iter().fold(options, LoadOptions::seed))?;
+    // Only the load finds libtorch, and whatever that and the libraries of operators need.
+    let maps = fs::read("/proc/self/maps")?;
+    let names = maps
+        .split(|&it| it == b'\n')
+        .filter_map(|it| it.get(it.iter().position(|&it| it == b'/')?..));
+    check_output(&arguments.outputs, names.map(|name| Path::new(OsStr::from_bytes(name))))?;
     let (inputs, is_named) = file.in_order_of(model.input_keys())?;
-    if !arguments.no_input_checks && !model.report().checks_inputs {
-        log(format_args!(
-            "warning: {} has no input checks, so a wrong type or shape gives wrong numbers or a crash",
-            artifact.display()
-        ));
-    }
     crash::suspect(Suspect::Inputs);
     let started = Instant::now();
     let outputs = model.run(&inputs)?;

@@ -3,7 +3,8 @@
 
 use std::collections::BTreeSet;
 use std::fs::{self, File, TryLockError};
-use std::io::{self, ErrorKind::NotFound};
+use std::io;
+use std::io::ErrorKind::{DirectoryNotEmpty, NotFound};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
@@ -15,6 +16,8 @@ use crate::cache_folder;
 use crate::logging::log;
 
 const RECORD: &str = "entry.json";
+/// It is also there during an export, to show whose folder that is.
+const DRAFT: &str = "entry.partial";
 
 #[derive(Clone, Deserialize, Serialize)]
 pub struct Entry {
@@ -34,6 +37,9 @@ impl Entry {
     fn read(folder: &Path) -> Option<Self> {
         let read = || {
             let entry: Self = serde_json::from_slice(&fs::read(folder.join(RECORD))?)?;
+            if !is_folder_of(folder, &entry.key) {
+                return Err(io::Error::other("it is a copy of another folder, or was renamed"));
+            }
             let path = package_in(folder, &entry.key);
             match fs::metadata(&path)?.len() {
                 bytes if bytes == entry.bytes => Ok(Self { path, ..entry }),
@@ -49,7 +55,7 @@ impl Entry {
     }
 
     fn write(&self) -> io::Result<()> {
-        let draft = self.folder().join("entry.partial");
+        let draft = self.folder().join(DRAFT);
         fs::write(&draft, serde_json::to_vec(self)?)?;
         File::open(&draft)?.sync_all()?;
         fs::rename(draft, self.folder().join(RECORD))
@@ -73,6 +79,32 @@ fn package_in(folder: &Path, key: &Key) -> PathBuf {
     folder.join(key.short_name() + ".pt2")
 }
 
+fn is_folder_of(folder: &Path, key: &Key) -> bool {
+    key.folder_name().is_ok_and(|name| folder.ends_with(name))
+}
+
+/// AOTLOAD_CACHE may name a folder in which the user keeps models too. Ours has a record whose
+/// hash is its name, and even there only the files of an export are deleted.
+fn delete_own_files(folder: &Path) -> io::Result<()> {
+    let key_in = |name| serde_json::from_slice(&fs::read(folder.join(name)).ok()?).ok();
+    let Some(key) =
+        [RECORD, DRAFT].into_iter().filter_map(key_in).find(|it| is_folder_of(folder, it))
+    else {
+        return Ok(());
+    };
+    let (package, partial) = (package_in(folder, &key), format!(".{}.pt2.", key.short_name()));
+    let is_partial = |path: &PathBuf| {
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        name.starts_with(&partial) && name.ends_with(".partial")
+    };
+    let partials = fs::read_dir(folder)?.flatten().map(|it| it.path()).filter(is_partial);
+    for path in partials.chain([package, folder.join(DRAFT), folder.join(RECORD)]) {
+        fs::remove_file(path).or_else(|it| if it.kind() == NotFound { Ok(()) } else { Err(it) })?;
+    }
+    fs::remove_dir(folder)
+        .or_else(|it| if it.kind() == DirectoryNotEmpty { Ok(()) } else { Err(it) })
+}
+
 pub struct Store(PathBuf);
 
 impl Store {
@@ -80,19 +112,19 @@ impl Store {
         Ok(Self(cache_folder::path()?.join("models")))
     }
 
-    /// Also those of exports that are running, or were killed.
+    /// Also those of exports that are running, or were killed, and any of the user's own that are
+    /// named alike.
     pub fn folders(&self) -> Result<Vec<PathBuf>> {
         let list = || fs::read_dir(&self.0)?.map(|entry| Ok(entry?.path())).collect();
         let mut folders: Vec<PathBuf> = match list() {
             Err::<_, io::Error>(error) if error.kind() == NotFound => Vec::new(),
             listed => listed.with_context(|| format!("{} cannot be read", self.0.display()))?,
         };
-        // AOTLOAD_CACHE may name a folder in which the user keeps models too.
-        let is_ours = |name: &str| {
+        let may_be_ours = |name: &str| {
             let hash = name.rsplit_once('-').map_or("", |(_, hash)| hash);
             hash.len() == 16 && hash.bytes().all(|it| it.is_ascii_hexdigit())
         };
-        folders.retain(|it| it.is_dir() && it.to_str().is_some_and(is_ours));
+        folders.retain(|it| it.is_dir() && it.to_str().is_some_and(may_be_ours));
         folders.sort();
         Ok(folders)
     }
@@ -121,11 +153,12 @@ impl Store {
             Some(entry) => entry,
             None => {
                 let path = package_in(&folder, key);
+                fs::write(folder.join(DRAFT), serde_json::to_vec(key)?).with_context(unwritable)?;
                 let bytes = export(&path).and_then(|()| {
                     Ok(fs::metadata(&path).context("the exporter wrote no package")?.len())
                 });
                 // If this fails too, `aotload cache clear` finds what is left.
-                let bytes = bytes.inspect_err(|_| drop(fs::remove_dir_all(&folder)))?;
+                let bytes = bytes.inspect_err(|_| drop(delete_own_files(&folder)))?;
                 Entry { key: key.clone(), refs: BTreeSet::new(), bytes, path }
             }
         };
@@ -143,7 +176,7 @@ impl Store {
                 Err(TryLockError::WouldBlock) => Ok(false),
                 Err(TryLockError::Error(error)) => Err(error),
                 Ok(()) if !is_at(&file, folder)? => Ok(false),
-                Ok(()) => fs::remove_dir_all(folder).map(|()| true),
+                Ok(()) => delete_own_files(folder).map(|()| true),
             }
         };
         match remove() {

@@ -17,6 +17,7 @@ pub struct GenerateReport {
     prompt_tokens: usize,
     context_length: usize,
     seed: u64,
+    tokenizer: Option<String>,
     #[serde(flatten)]
     loaded: Loaded,
     run: Run,
@@ -63,22 +64,19 @@ impl fmt::Display for Graphs {
 }
 
 impl GenerateReport {
-    pub fn new(
-        engine: &Engine,
-        generated: Completion,
-        has_tokenizer: bool,
-        peaks: MemoryPeaks,
-    ) -> Self {
+    pub fn new(engine: &Engine, generated: Completion, peaks: MemoryPeaks) -> Self {
         let Completion { seed, prompt_len, tokens, text, stop_reason, prefill, decode, .. } =
             generated;
+        let tokenizer = engine.tokenizer_name().map(String::from);
         let decode_rate = rate(tokens.len().saturating_sub(1), decode);
         Self {
             tokens,
-            text: has_tokenizer.then_some(text),
+            text: tokenizer.is_some().then_some(text),
             stop_reason,
             prompt_tokens: prompt_len,
             context_length: engine.context(),
             seed,
+            tokenizer,
             loaded: Loaded::of(engine.model().report()),
             run: Run {
                 first_token_seconds: prefill.as_secs_f64(),
@@ -101,6 +99,9 @@ impl fmt::Display for GenerateReport {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         let Self { loaded, run, .. } = self;
         write!(out, "{loaded}")?;
+        if let Some(tokenizer) = &self.tokenizer {
+            write!(out, "\ntokenizer     {tokenizer}")?;
+        }
         if self.tokens.is_empty() {
             return Ok(());
         }

@@ -189,6 +189,8 @@ typedef struct aotload_model aotload_model;
  *   weights         a safetensors file or folder, to fill or replace the artifact's weights
  *   defer_weights   a switch: load without weights, and refuse to run until they are given
  *   check_inputs    a switch, on by default: check the inputs' types and shapes
+ *   trust_inputs    a switch: run a call that the artifact tells too little to check
+ *   allow_small_sizes  a switch: try sizes below a dimension's recorded range
  *   seed            for the model's random operators
  *   exporter_cores  how many cores the machine had that exported a bare .so
  *   backend         auto, native or libtorch
@@ -337,7 +339,8 @@ aotload_error *aotload_engine_chat(aotload_engine *engine, const char *const *ro
                                    const aotload_options *options, aotload_token_callback callback,
                                    void *context, aotload_info **completion);
 
-/* As aotload_model_report, and "context", which is the most tokens in a text. */
+/* As aotload_model_report, with "context", which is the most tokens in a text, and "tokenizer",
+ * which says where the tokenizer was found, if there is one. */
 aotload_error *aotload_engine_report(const aotload_engine *engine, aotload_info **report);
 
 void aotload_engine_free(aotload_engine *engine);

@@ -145,7 +145,8 @@ extern "C" fn aotload_engine_report(engine: Ref<Engine>, report: Out<Mut<Info>>)
     report.make("report", || {
         engine.get("engine")?.0.read(|engine| {
             let context = ("context", Value::Count(engine.context() as u64));
-            Ok(Info::report(engine.model(), vec![context]))
+            let name = engine.tokenizer_name().map_or(Value::Absent, |it| Value::Text(it.into()));
+            Ok(Info::report(engine.model(), vec![context, ("tokenizer", name)]))
         })
     })
 }

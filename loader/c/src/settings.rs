@@ -43,7 +43,9 @@ pub fn of_model(given: &mut Reader) -> Result<LoadOptions> {
     Ok(loading(given)?
         .with(given.count("runners")?, LoadOptions::runners)
         .with(given.switch("defer_weights")?, LoadOptions::defer_weights)
-        .with(given.switch("check_inputs")?, LoadOptions::check_inputs))
+        .with(given.switch("check_inputs")?, LoadOptions::check_inputs)
+        .with(given.switch("trust_inputs")?, LoadOptions::trust_inputs)
+        .with(given.switch("allow_small_sizes")?, LoadOptions::allow_small_sizes))
 }
 
 pub fn of_engine(given: &mut Reader) -> Result<EngineOptions> {

@@ -164,6 +164,11 @@ impl Engine {
         self.model.name()
     }
 
+    /// Where its tokenizer was found, if it has one: a path, or "in" and the package's.
+    pub fn tokenizer_name(&self) -> Option<&str> {
+        self.tokenizer.as_deref().map(Tokenizer::name)
+    }
+
     /// For its report and its working memory.
     pub fn model(&self) -> &Model {
         &self.model.model

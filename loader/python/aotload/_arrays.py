@@ -3,7 +3,9 @@
 torch is never imported here: if the caller has a tensor of it, it has been.
 """
 
+import os
 import sys
+import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -15,6 +17,11 @@ from aotload._native import Tensor
 _CUDA = 2
 #: NumPy has these from ml_dtypes, and its DLPack passes them only as unsigned integers.
 _ADDED_TYPES = ("bfloat16", "float8_e4m3fn", "float8_e5m2")
+#: A fork waits for it. In the child, an import that another thread had begun would never end.
+_IMPORTING = threading.RLock()
+os.register_at_fork(
+    before=_IMPORTING.acquire, after_in_parent=_IMPORTING.release, after_in_child=_IMPORTING.release
+)
 
 
 def is_array(value: object) -> bool:
@@ -78,6 +85,7 @@ def _to_numpy(tensor: Tensor) -> Any:
     array = numpy.from_dlpack(tensor._on_host(as_bits=is_added))
     if not is_added:
         return array
-    import ml_dtypes  # only now, since that can take a second
+    with _IMPORTING:
+        import ml_dtypes  # only now, since that can take a second
 
     return array.view(getattr(ml_dtypes, tensor.dtype))

@@ -74,8 +74,8 @@ class Engine:
         self._native = _native.Engine(path, load, setup)
         # A finalizer cannot wait for the engine, so it leaves its batch for the next step to end.
         self._abandoned: deque[int] = deque()
-        #: What the exporter called the model, and the most tokens in a text.
-        self.name, self.context_length = self._native.describe()
+        #: What the exporter called the model, the most tokens in a text, and where its tokenizer is.
+        self.name, self.context_length, self.tokenizer_name = self._native.describe()
 
     def generate(self, prompt: Prompt, **settings: Unpack[Settings]) -> Completion:
         """Continues a text or token ids."""

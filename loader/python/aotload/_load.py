@@ -29,6 +29,8 @@ def load(
     exporter_cores: int | None = None,
     seed: int | None = None,
     check_inputs: bool = True,
+    trust_inputs: bool = False,
+    allow_small_sizes: bool = False,
     backend: Literal["native", "libtorch"] | None = None,
     libtorch: Path | None = None,
     op_libraries: Path | Iterable[Path] | None = None,
@@ -58,8 +60,10 @@ def load(
         weights: safetensors files, or folders of them, to take constants from by name.
         threads: How many compute on the CPU. By default, one for each physical core.
         exporter_cores: Those of the exporting machine, for a bare .so from torch 2.12 on.
-        seed: Makes the native backend's random operators repeatable.
-        check_inputs: Whether a wrong type, rank or size is an error, for exports from torch 2.7 on.
+        seed: Makes the random operators repeatable. By default they follow `torch.manual_seed`.
+        check_inputs: Whether a call is an error unless its types and sizes are known to work.
+        trust_inputs: Runs a call that an export of torch 2.11 or earlier tells too little to check.
+        allow_small_sizes: Tries sizes below a dimension's recorded range, as it does 0 and 1.
         backend: Who supplies the operators. By default aotload, if it has them all.
         libtorch: Where that is, should it be needed. By default, in this Python's torch.
         op_libraries: Libraries that register custom operators with libtorch.
@@ -94,6 +98,8 @@ def load(
         "num_runners": num_runners,
         "seed": seed,
         "check_inputs": check_inputs,
+        "trust_inputs": trust_inputs,
+        "allow_small_sizes": allow_small_sizes,
         "backend": backend,
         "libtorch": libtorch or _own_torch(),
         "op_libraries": paths_in(op_libraries),
@@ -108,16 +114,14 @@ def load(
     with _on_disk(path) as file:
         default_gpu = None if device else gpu_index
         try:
-            model = Model(_native.Model(file, options, default_gpu))
+            native = _native.Model(file, options, default_gpu)
         except Error:
             if not _sources.holds_only_sources(pathlib.Path(file)):
                 raise
             with _sources.compiled(pathlib.Path(file), model_name, _torch_folder()) as folder:
-                model = Model(_native.Model(folder, options, default_gpu))
+                native = _native.Model(folder, options, default_gpu)
+    model = Model(native, is_seeded=seed is not None)
     report = model.report
-    if check_inputs and model.inputs and not report.checks_inputs:
-        problem = "has no input checks, so a wrong type or shape gives wrong numbers or a crash"
-        warnings.warn(f"{file} {problem}", RuntimeWarning, stacklevel=2)
     if report.kernel_threads < report.threads:
         problem = f"is known to have room for only {report.kernel_threads} threads in its kernels"
         warnings.warn(f"{file} {problem}; see exporter_cores", RuntimeWarning, stacklevel=2)
@@ -132,6 +136,8 @@ def usual_options() -> dict[str, Any]:
         "op_libraries": [],
         "num_runners": 1,
         "check_inputs": True,
+        "trust_inputs": False,
+        "allow_small_sizes": False,
         "libtorch": _own_torch(),
         "offload": False,
     }

@@ -1,6 +1,7 @@
 """A model on flat lists of tensors."""
 
 import os
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -22,12 +23,13 @@ class Loader:
     Any thread may call it, and `num_runners` calls run side by side.
     """
 
-    def __init__(self, native: _native.Model) -> None:
+    def __init__(self, native: _native.Model, is_seeded: bool = False) -> None:
         self._native = native
         self._is_parameter = dict(native.constants())
         self._call_spec = native.call_spec()
         self._metadata = native.metadata()
         self._streams = native.cuda_streams()
+        self._follows_torch = not is_seeded and native.draws_random_numbers()
 
     @staticmethod
     def load_metadata_from_package(
@@ -38,7 +40,9 @@ class Loader:
 
     def run(self, inputs: Sequence[Any]) -> list[Any]:
         """Runs the model. The results are the same kind of array as the first input."""
-        outputs = self._native.run([_arrays.offer(array, self._streams) for array in inputs])
+        torch = sys.modules.get("torch") if self._follows_torch else None
+        key = int(torch.randint(2**63 - 1, (), device="cpu")) if torch else None
+        outputs = self._native.run([_arrays.offer(array, self._streams) for array in inputs], key)
         convert = _arrays.converter(next(iter(inputs), None))
         return [None if output is None else convert(output) for output in outputs]
 

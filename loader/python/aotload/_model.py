@@ -23,9 +23,9 @@ class Model:
     report: LoadReport
     """What the load chose, and what it cost."""
 
-    def __init__(self, native: _native.Model) -> None:
+    def __init__(self, native: _native.Model, is_seeded: bool = False) -> None:
         self._native = native
-        self.loader = Loader(native)
+        self.loader = Loader(native, is_seeded)
         self.inputs = tuple(input_from(*it) for it in native.inputs())
         self.report = report_from(native.report())
         self._takes, self._gives = map(Nesting.parse, self.get_call_spec())

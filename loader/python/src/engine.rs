@@ -141,9 +141,11 @@ impl Engine {
         self.with(py, |state| state.engine.decode(&tokens))
     }
 
-    /// Its name and its context.
-    fn describe(&self, py: Python) -> PyResult<(String, usize)> {
-        self.with(py, |state| Ok((state.engine.name(), state.engine.context())))
+    /// Its name, its context and its tokenizer's name.
+    fn describe(&self, py: Python) -> PyResult<(String, usize, Option<String>)> {
+        self.with(py, |State { engine, .. }| {
+            Ok((engine.name(), engine.context(), engine.tokenizer_name().map(String::from)))
+        })
     }
 
     fn close(&self, py: Python) -> PyResult<()> {

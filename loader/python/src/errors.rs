@@ -9,7 +9,8 @@ import_exception!(aotload, InputError);
 import_exception!(aotload, OutOfMemoryError);
 
 /// The library's advice names the command's flags.
-const FLAGS_AS_ARGUMENTS: [(&str, &str); 13] = [
+const FLAGS_AS_ARGUMENTS: [(&str, &str); 15] = [
+    ("--allow-small-sizes", "allow_small_sizes=True"),
     ("--backend auto", "backend=None"),
     ("--backend libtorch", "backend=\"libtorch\""),
     ("--device auto", "device=None"),
@@ -22,6 +23,7 @@ const FLAGS_AS_ARGUMENTS: [(&str, &str); 13] = [
     ("--op-library", "op_libraries="),
     ("--readers", "readers"),
     ("--reserve", "reserve"),
+    ("--trust-inputs", "trust_inputs=True"),
     ("--weights FILE.safetensors", "weights= or load_constants()"),
 ];
 

@@ -53,14 +53,23 @@ impl Model {
         Ok(py.detach(|| options.inspect(path)).map_err(exception)?.metadata)
     }
 
-    fn run(&self, py: Python, inputs: Vec<Offer>) -> PyResult<Vec<Option<Tensor>>> {
+    fn run(
+        &self,
+        py: Python,
+        inputs: Vec<Offer>,
+        key: Option<u64>,
+    ) -> PyResult<Vec<Option<Tensor>>> {
         let inputs: Vec<Taken> = inputs.iter().map(Offer::take).collect::<PyResult<_>>()?;
         // The inputs come back, since freeing an array takes the GIL.
         let (outputs, _inputs) = self.0.read(py, |model| {
             let inputs = Taken::tensors(inputs, model)?;
-            Ok((model.run_shared(&inputs)?, inputs))
+            Ok((model.run_seeded(&inputs, key)?, inputs))
         })?;
         Ok(outputs.into_iter().map(|it| (!it.is_none()).then(|| it.into())).collect())
+    }
+
+    fn draws_random_numbers(&self, py: Python) -> PyResult<bool> {
+        self.0.read(py, |model| Ok(model.draws_random_numbers()))
     }
 
     fn write_constants(

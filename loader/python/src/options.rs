@@ -22,6 +22,8 @@ pub struct Options {
     num_runners: usize,
     seed: Option<u64>,
     check_inputs: bool,
+    trust_inputs: bool,
+    allow_small_sizes: bool,
     load_mode: Option<String>,
     chunk_size: Option<String>,
     readers: Option<usize>,
@@ -37,6 +39,8 @@ impl Options {
             // As under torch: weights may follow the load.
             .defer_weights(self.weights.is_empty())
             .check_inputs(self.check_inputs)
+            .trust_inputs(self.trust_inputs)
+            .allow_small_sizes(self.allow_small_sizes)
             .threads(self.threads.unwrap_or(0))
             .readers(self.readers.unwrap_or(0))
             .runners(self.num_runners)

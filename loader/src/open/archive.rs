@@ -11,7 +11,7 @@ use memchr::memmem;
 use zip::{CompressionMethod, ZipArchive};
 
 use super::members::Members;
-use super::{MappedFile, Part, limits, set_len};
+use super::{MappedFile, Part, checksum, limits, set_len};
 use crate::{ByteSize, ErrorKind};
 
 pub(super) struct Archive<'a> {
@@ -81,6 +81,12 @@ impl<'a> Archive<'a> {
         self.zip.index_for_name(name).ok_or_else(|| misplaced(name))
     }
 
+    /// torch can be told to write none, and then writes 0.
+    fn crc(&mut self, name: &str) -> Result<Option<u32>, ErrorKind> {
+        let member = self.zip.by_index_raw(self.index(name)?).map_err(ErrorKind::damaged)?;
+        Ok(Some(member.crc32()).filter(|&crc| crc != 0))
+    }
+
     /// Where a stored member starts, or `None` for a compressed one, and its length.
     fn locate(&mut self, name: &str) -> Result<(Option<usize>, u64), ErrorKind> {
         /// Deflate cannot shrink anything further.
@@ -134,7 +140,9 @@ impl Members for Archive<'_> {
     fn read(&mut self, name: &str) -> Result<Vec<u8>, ErrorKind> {
         let (start, len) = self.locate(name)?;
         if let Some(start) = start {
-            return Ok(self.file.bytes()[start..][..len as usize].into());
+            let bytes = Vec::from(&self.file.bytes()[start..][..len as usize]);
+            let is_intact = self.crc(name)?.is_none_or(|it| it == crc32fast::hash(&bytes));
+            return if is_intact { Ok(bytes) } else { Err(checksum::mismatch(name)) };
         }
         let mut bytes = Vec::new();
         self.inflate(name, len, |piece, _| {
@@ -149,7 +157,9 @@ impl Members for Archive<'_> {
         let (start, len) = self.locate(name)?;
         if start.is_some() || len == 0 {
             let start = start.unwrap_or(0);
-            return Ok(Part { file: Arc::clone(self.file), range: start..start + len as usize });
+            let range = start..start + len as usize;
+            self.crc(name)?.inspect(|&crc| self.file.expect_checksum(name, range.clone(), crc));
+            return Ok(Part { file: Arc::clone(self.file), range });
         }
         let no_room = |reason: String| ErrorKind::NoRoomToInflate { needed_bytes: len, reason };
         let unwritable = |error: io::Error| no_room(error.to_string());

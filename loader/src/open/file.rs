@@ -1,15 +1,16 @@
 //! A file of the user's, mapped copy-on-write and watched for changes.
 
-use std::fs::{File, Metadata};
+use std::fs::{self, File, Metadata};
 use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::{io, ptr, slice};
 
 use memmap2::{Advice, MmapOptions, MmapRaw, UncheckedAdvice};
 
+use super::checksum::Checksum;
 use super::foreign;
 use super::truncation::Guard;
 use crate::ErrorKind;
@@ -26,6 +27,9 @@ pub(crate) struct MappedFile {
     stamp: Stamp,
     identity: FileIdentity,
     is_scratch: bool,
+    /// Its name, links, mode and owners when it was opened.
+    standing: Standing,
+    pub(super) checksums: boxcar::Vec<Checksum>,
 }
 
 /// Some bytes of a file.
@@ -69,7 +73,7 @@ pub(crate) fn while_unchanged<T>(
 }
 
 /// Tells a file from any other, and from itself after a change. No program can set the time in it.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct FileIdentity {
     inode: (u64, u64),
     changed: (i64, i64),
@@ -80,6 +84,14 @@ pub(crate) struct FileIdentity {
 struct Stamp {
     len: u64,
     modified: (i64, i64),
+}
+
+/// What else than a write moves a file's time of change.
+type Standing = (Option<PathBuf>, u64, [u32; 3]);
+
+fn standing(file: &File, metadata: &Metadata) -> Standing {
+    let name = fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd())).ok();
+    (name, metadata.nlink(), [metadata.mode(), metadata.uid(), metadata.gid()])
 }
 
 impl Stamp {
@@ -126,7 +138,8 @@ impl MappedFile {
         let (inode, changed) =
             ((metadata.dev(), metadata.ino()), (metadata.ctime(), metadata.ctime_nsec()));
         let (stamp, identity) = (Stamp::of(&metadata), FileIdentity { inode, changed });
-        Ok(Self { guard, mapping, file, stamp, identity, is_scratch })
+        let (standing, checksums) = (standing(&file, &metadata), boxcar::Vec::new());
+        Ok(Self { guard, mapping, file, stamp, identity, is_scratch, standing, checksums })
     }
 
     /// For the steps of a load, which end before the model writes anything.
@@ -205,7 +218,14 @@ impl MappedFile {
     }
 
     pub fn check_unchanged(&self) -> Result<(), ErrorKind> {
-        let same = self.file.metadata().is_ok_and(|now| Stamp::of(&now) == self.stamp);
+        // A writer can put back the size and the time of modification, but not the time of change.
+        let is_explained = |now: &Metadata| {
+            (now.ctime(), now.ctime_nsec()) == self.identity.changed
+                || now.nlink() != self.standing.1
+                || standing(&self.file, now) != self.standing
+        };
+        let same =
+            self.file.metadata().is_ok_and(|it| Stamp::of(&it) == self.stamp && is_explained(&it));
         if same && !self.guard.tripped() { Ok(()) } else { Err(ErrorKind::FileChanged) }
     }
 }

@@ -3,6 +3,7 @@
 mod archive;
 mod artifact;
 mod attachments;
+mod checksum;
 mod cubins;
 mod elf;
 mod file;
@@ -18,6 +19,7 @@ mod verify;
 mod version;
 
 pub(crate) use artifact::Artifact;
+pub(crate) use checksum::{Summed, while_intact};
 pub(crate) use cubins::cubins;
 pub(crate) use elf::{Elf, Symbol, WEIGHTS_SYMBOL, defined_symbols};
 pub(crate) use file::{FileIdentity, MappedFile, PAGE, Part, while_unchanged};

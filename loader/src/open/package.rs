@@ -30,6 +30,8 @@ pub(crate) struct Package {
     pub model: Option<String>,
     /// Of the library, or of the package that holds it.
     pub path: PathBuf,
+    /// Its other files, unless it is an archive.
+    pub other_paths: Vec<String>,
     pub(super) library: Part,
     pub(super) blob: Option<Part>,
     /// The model's small files. The name is a cubin's own, and for the others their suffix.
@@ -46,7 +48,11 @@ impl Package {
         if bytes.starts_with(b"PK") {
             let mut archive = Archive::open(&whole.file, &ration)?;
             let package = Self::of_members(&mut archive, Packaging::Archive, choice)?;
-            whole.file.check_unchanged().map(|()| Self { path: path.into(), ..package })
+            whole.file.check_unchanged().map(|()| Self {
+                path: path.into(),
+                other_paths: Vec::new(),
+                ..package
+            })
         } else if !bytes.starts_with(b"\x7fELF") {
             Err(foreign::refusal_of_file(bytes))
         } else if let Choice::Named(name) = choice {
@@ -81,7 +87,7 @@ impl Package {
             (members.map(library)?, Vec::from_iter(names.iter().filter(is_own).cloned()));
         let mut package = Self::with_library(part, library.as_ref(), packaging);
         package.add_companions(members, &own, &[library.trim_end_matches(".so").into()])?;
-        Ok(Self { models, model: Some(model), ..package })
+        Ok(Self { models, model: Some(model), other_paths: names, ..package })
     }
 
     /// Its files are named after it, or after the source that it was compiled from.
@@ -100,12 +106,15 @@ impl Package {
         let (mut folder, mut package) =
             (Folder::of_files(paths), Self::with_library(library, path, Packaging::Library));
         let names = folder.names();
-        package.add_companions(&mut folder, &names, &stems).map(|()| package)
+        package
+            .add_companions(&mut folder, &names, &stems)
+            .map(|()| Self { other_paths: names, ..package })
     }
 
     fn with_library(library: Part, path: &Path, packaging: Packaging) -> Self {
         let (models, companions, path) = (Vec::new(), Vec::new(), path.into());
-        Self { packaging, models, model: None, path, library, blob: None, companions }
+        let other_paths = Vec::new();
+        Self { packaging, models, model: None, path, other_paths, library, blob: None, companions }
     }
 
     fn add_companions(

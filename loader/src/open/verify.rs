@@ -1,4 +1,4 @@
-//! Compares a package with its checksums. A load does not, since that would read all the weights.
+//! Compares all of a package with its checksums, whatever has been noted of the file.
 
 use std::cell::Cell;
 use std::path::Path;

@@ -5,9 +5,9 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use aotload_abi::{DeviceMemory, Gpu};
 
+use crate::Constant;
 use crate::open::{FileIdentity, Part};
 use crate::weights::Sources;
-use crate::{Constant, DType};
 
 /// A device's index, and some bytes of a file by their start and their end.
 pub(super) type Key = (usize, FileIdentity, [usize; 2]);
@@ -29,14 +29,9 @@ pub(crate) struct Sharing {
     pub(super) offered: BTreeMap<usize, Key>,
 }
 
-/// An artifact does not say which of its buffers it changes, so only those of quantized weights count.
-fn is_read_only(constant: &Constant) -> bool {
-    let is_integer = matches!(constant.dtype(), DType::I8 | DType::U8 | DType::I32);
-    constant.is_parameter() || (is_integer && constant.name().ends_with("weight"))
-}
-
 impl Sharing {
     /// Takes what it finds out of `sources`. `own` are the artifact's own weights, which it leaves.
+    /// The compiled code never writes a parameter, and does not tell which buffers it writes.
     pub fn find(gpu: &Gpu, constants: &[Constant], sources: &mut Sources, own: &Part) -> Self {
         let (mut sharing, published) = (Self::default(), published());
         for (at, (constant, source)) in constants.iter().zip(sources).enumerate() {
@@ -44,7 +39,7 @@ impl Sharing {
                 |it: &&Part| !Arc::ptr_eq(&it.file, &own.file) && !it.file.is_scratch();
             let part = source.as_ref().filter(is_checkpoint);
             let Some(Part { file, range }) =
-                part.filter(|_| constant.record.on_gpu && is_read_only(constant))
+                part.filter(|_| constant.record.on_gpu && constant.is_parameter())
             else {
                 continue;
             };

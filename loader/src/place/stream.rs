@@ -13,7 +13,7 @@ use memmap2::MmapMut;
 
 use super::chunks::{self, Chunk, Span};
 use super::source::Source;
-use crate::open::{MappedFile, PAGE};
+use crate::open::{MappedFile, PAGE, Summed};
 use crate::options::Observer;
 use crate::plan::Home;
 use crate::ring::Ring;
@@ -40,6 +40,8 @@ struct Job<'a> {
 
 struct Work<'a> {
     sources: Vec<Source<'a>>,
+    /// For each whose checksum is still to be compared, what has been read of it.
+    sums: &'a [Option<boxcar::Vec<Summed>>],
     queue: Mutex<Queue<'a>>,
     stream: &'a Arc<Stream>,
     devices: Vec<&'a DeviceMemory>,
@@ -102,8 +104,12 @@ pub(super) fn stream(
     let progress = Progress { done_bytes: 0, total_bytes };
     let queue = Mutex::new(Queue { jobs: jobs.into_iter(), progress, failure: None });
     let (stream, observer) = (&gpu.pool.stream, &options.observer);
-    Work { sources, queue, stream, devices, slot_len: ring.chunk_len, observer }
+    let sums = Vec::from_iter(files.iter().map(|it| it.is_unverified().then(boxcar::Vec::new)));
+    Work { sources, sums: &sums, queue, stream, devices, slot_len: ring.chunk_len, observer }
         .run(ring.readers)?;
+    for (file, sums) in files.iter().zip(sums) {
+        file.verify(sums.into_iter().flatten().collect())?;
+    }
     Ok(UploadReport {
         mode,
         bytes: total_bytes,
@@ -171,6 +177,12 @@ impl<'a> Work<'a> {
             let slot = uploader.next_slot()?;
             let buffer = bounce.as_deref_mut().unwrap_or(slot);
             let part = self.sources[file].fill(&chunk, buffer).map_err(ErrorKind::Io)?;
+            if let Some(sums) = &self.sums[file] {
+                for Span { source, target } in chunk.spans() {
+                    let bytes = &buffer[part.start + target - chunk.target()..][..source.len()];
+                    sums.push(Summed::of(source.start, bytes));
+                }
+            }
             if let Some(bounce) = &bounce {
                 slot[part.clone()].copy_from_slice(&bounce[part.clone()]);
             }

@@ -4,13 +4,16 @@ mod expression;
 mod input;
 mod keys;
 mod layout;
+mod sizes;
+mod small;
 mod source;
+mod verdict;
 
-use std::ops::RangeInclusive;
-
-use aotload_abi::{Argument, Dims, Survey};
+use aotload_abi::{Argument, Dims, Error as AbiError, Survey};
 pub use input::Input;
+use sizes::Dynamic;
 use source::Hints;
+use verdict::Proofs;
 
 use crate::open::Artifact;
 use crate::{ErrorKind, LoadOptions, Tensor};
@@ -23,25 +26,49 @@ pub(crate) struct Signature {
     hints: Vec<Hints>,
     /// Whether a run asserts how the sizes and strides of its inputs relate.
     has_asserts: bool,
+    seeks_extremes: bool,
+    dynamic: Vec<Dynamic>,
+    /// For each input, the sizes that a call may have.
+    accepted: Vec<Input>,
     is_checked: bool,
-    allows_size_one: bool,
+    trusts_inputs: bool,
+    proofs: Proofs,
 }
 
 impl Signature {
     pub fn of(survey: &Survey, artifact: &Artifact, options: &LoadOptions) -> Self {
         let [takes, gives] = &survey.call_spec;
+        let inputs = Vec::from_iter(survey.inputs.iter().cloned().map(Input));
+        let hints = Hints::read(artifact.wrapper_source().unwrap_or_default(), &survey.input_names);
+        let has_asserts = artifact.elf.mentions("\nError in op: ");
+        let dynamic = Dynamic::all_of(&inputs, &hints, has_asserts);
+        let mut accepted = inputs.clone();
+        for Dynamic { input, at, range, .. } in &dynamic {
+            let (size_at, start) = (|symbols| hints[*input].size_at(*at, symbols), *range.start());
+            // An export takes each symbol to be 2 at least. A higher bound was asked for or inferred.
+            let is_usual = size_at(2).unwrap_or(2) == start;
+            if options.allow_small_sizes || (options.allow_size_one && is_usual) {
+                accepted[*input].0.sizes[*at] = size_at(0).unwrap_or(0).min(start)..=*range.end();
+            }
+        }
         Self {
-            inputs: survey.inputs.iter().cloned().map(Input).collect(),
             input_keys: keys::keys_in(takes, survey.input_names.len(), true),
             output_keys: keys::keys_in(gives, survey.output_names.len(), false),
-            hints: Hints::read(artifact.wrapper_source().unwrap_or_default(), &survey.input_names),
-            has_asserts: artifact.elf.mentions("\nError in op: "),
             is_checked: options.check_inputs,
-            allows_size_one: options.allow_size_one,
+            trusts_inputs: options.trust_inputs,
+            proofs: Proofs::default(),
+            seeks_extremes: options.check_inputs
+                && !dynamic.is_empty()
+                && small::seeks_extremes(&artifact.elf),
+            inputs,
+            hints,
+            has_asserts,
+            dynamic,
+            accepted,
         }
     }
 
-    /// Checks a call, and says how each input is to be passed.
+    /// Checks each input by itself, and says how it is to be passed.
     pub fn arguments<'a>(&self, given: &'a [Tensor]) -> Result<Vec<Argument<'a>>, ErrorKind> {
         if given.len() != self.hints.len() {
             let (expected, given) = (self.hints.len(), given.len());
@@ -49,13 +76,24 @@ impl Signature {
         }
         if self.is_checked {
             (0..given.len()).try_for_each(|at| self.check_type_and_bounds(at, given))?;
-            (0..self.inputs.len()).try_for_each(|at| self.check_equal_sizes(at, given))?;
         }
         given.iter().enumerate().map(|(at, tensor)| self.argument(at, tensor)).collect()
     }
 
-    /// For an assert that has failed. Its text reads `expected size 18==16, stride 1==1 at dim=0`.
-    pub fn explain(&self, position: usize, text: &str, given: &[Tensor]) -> ErrorKind {
+    /// Puts a failure of a call in the caller's terms.
+    pub fn explain(&self, error: AbiError, given: &[Tensor]) -> ErrorKind {
+        match error {
+            AbiError::Input(at, text) => self.explain_assert(at, &text, given),
+            AbiError::SharedInput(at) => ErrorKind::InvalidInput(format!(
+                "writes to input {}, whose elements share memory with each other or with another input; pass a copy",
+                self.input_keys[at]
+            )),
+            other => other.into(),
+        }
+    }
+
+    /// Its text reads `expected size 18==16, stride 1==1 at dim=0`.
+    fn explain_assert(&self, position: usize, text: &str, given: &[Tensor]) -> ErrorKind {
         let pair = |label: &str, part: &str| {
             let (found, rest) = part.split_once(label)?.1.split_once("==")?;
             let wanted = rest.split([',', ' ']).next()?;
@@ -84,7 +122,7 @@ impl Signature {
     /// Unlike the artifact's own checks, this sees a wrong rank.
     fn check_type_and_bounds(&self, position: usize, given: &[Tensor]) -> Result<(), ErrorKind> {
         let tensor = &given[position];
-        let Some(input) = self.inputs.get(position) else {
+        let Some(input) = self.accepted.get(position) else {
             return match self.hints[position].dtype.filter(|&dtype| dtype != tensor.dtype()) {
                 Some(dtype) => Err(self.refusal(&dtype.to_string(), position, given, "")),
                 None => Ok(()),
@@ -92,83 +130,27 @@ impl Signature {
         };
         let is_alike =
             tensor.dtype() == input.dtype() && tensor.shape().len() == input.shape().len();
-        let dimensions = || input.shape().iter().zip(tensor.shape()).enumerate();
-        let fits = || dimensions().all(|(_, (range, size))| range.contains(size));
-        let works = is_alike
-            && dimensions().all(|(at, (range, size))| {
-                (self.least_size(position, at, range)..=*range.end()).contains(size)
-            });
-        if works && (self.allows_size_one || fits()) {
+        let dimensions = || input.shape().iter().zip(tensor.shape());
+        if is_alike && dimensions().all(|(range, size)| range.contains(size)) {
             return Ok(());
         }
-        let hint = if works { "; size 1 works with the input checks off" } else { "" };
+        let is_only_small = is_alike
+            && dimensions().enumerate().all(|(at, (range, size))| {
+                let least = self.hints[position].size_at(at, 0).unwrap_or(0);
+                let is_dynamic = range.start() != range.end();
+                range.contains(size) || is_dynamic && (least..*range.start()).contains(size)
+            });
+        let hint =
+            if is_only_small { "; with --allow-small-sizes a smaller size is tried" } else { "" };
         Err(self.refusal(&input.to_string(), position, given, hint))
     }
 
-    /// An export takes a dynamic size to be at least 2, and compiles code that works from 0.
-    fn least_size(
-        &self,
-        position: usize,
-        dimension: usize,
-        range: &RangeInclusive<usize>,
-    ) -> usize {
-        let (hints, &start) = (&self.hints[position], range.start());
-        // An empty input that should have had another's size would be read all the same.
-        let are_sizes_compared = self.has_asserts
-            || hints.read_dimensions.is_some()
-            || self.dynamic_dimensions().count() == 1;
-        match hints.least_size(dimension, start) {
-            Some(least) => least,
-            None if start == 2 && *range.end() > 2 => usize::from(!are_sizes_compared),
-            None => start,
-        }
-    }
-
-    /// Each with its input's position, its own, and its range.
-    fn dynamic_dimensions(&self) -> impl Iterator<Item = (usize, usize, &RangeInclusive<usize>)> {
-        let all = self.inputs.iter().enumerate().flat_map(|(position, input)| {
-            input.shape().iter().enumerate().map(move |(at, range)| (position, at, range))
-        });
-        all.filter(|(.., range)| range.start() != range.end())
-    }
-
-    /// Whether every call is refused whose sizes should agree with each other and do not.
-    pub fn compares_all_sizes(&self) -> bool {
-        let is_read = |position: usize, at| {
-            self.hints[position].read_dimensions.as_ref().is_some_and(|it| it.contains(&at))
-        };
-        let is_pinned_down = |(position, at, range): (usize, usize, &RangeInclusive<usize>)| {
-            let sources =
-                self.dynamic_dimensions().filter(|it| it.2 == range && is_read(it.0, it.1));
-            is_read(position, at) || !may_be_derived(range) && sources.count() == 1
-        };
-        self.has_asserts
-            || self.dynamic_dimensions().count() <= 1
-            || self.dynamic_dimensions().all(is_pinned_down)
-    }
-
-    /// A dynamic size that the wrapper does not read is one that it does read, with the same range.
-    /// That finds most sizes that disagree before anything runs, also where there are no asserts.
-    fn check_equal_sizes(&self, position: usize, given: &[Tensor]) -> Result<(), ErrorKind> {
-        let is_read = |position: usize, at| {
-            self.hints[position].read_dimensions.as_ref().is_none_or(|it| it.contains(&at))
-        };
-        for (_, at, range) in self.dynamic_dimensions().filter(|it| it.0 == position) {
-            if is_read(position, at) || may_be_derived(range) || self.hints[position].is_derived(at)
-            {
-                continue;
-            }
-            let sources =
-                self.dynamic_dimensions().filter(|it| it.2 == range && is_read(it.0, it.1));
-            let sizes =
-                Dims::from_iter(sources.map(|(position, at, _)| given[position].shape()[at]));
-            if !sizes.is_empty() && !sizes.contains(&given[position].shape()[at]) {
-                let sizes = Vec::from_iter(sizes.iter().map(usize::to_string)).join(" or ");
-                let wanted = format!("size {sizes} in dimension {at}, to fit the other sizes,");
-                return Err(self.refusal(&wanted, position, given, ""));
-            }
-        }
-        Ok(())
+    /// Whether it matters in which order the export had the dimensions, and nothing tells that.
+    fn has_unknown_order(&self, position: usize, tensor: &Tensor) -> bool {
+        let strides = &self.inputs[position].0.strides;
+        let open =
+            strides.iter().zip(tensor.shape()).filter(|&(it, &size)| it.is_none() && size > 1);
+        self.hints[position].order.is_none() && open.count() > 1 && tensor.0.numel() > 0
     }
 
     fn argument<'a>(
@@ -205,9 +187,4 @@ impl Signature {
                 .then(|| raised().collect()),
         })
     }
-}
-
-/// With no upper bound, a sum or a multiple of other sizes could have the same range.
-fn may_be_derived(range: &RangeInclusive<usize>) -> bool {
-    *range.start() > 2 && *range.end() >= i64::MAX as usize
 }

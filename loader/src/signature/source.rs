@@ -1,10 +1,11 @@
 //! What the C++ of an artifact's wrapper tells about an input, beyond what its checks do.
 
 use std::cmp::Reverse;
+use std::collections::BTreeMap;
 
 use memchr::memmem;
 
-use super::expression::{evaluate, is_symbol, split};
+use super::expression::{evaluate, split};
 use crate::DType;
 
 #[derive(Clone, Debug, Default)]
@@ -12,7 +13,8 @@ pub(super) struct Hints {
     /// From a kernel that takes it.
     pub dtype: Option<DType>,
     /// The dimensions whose size the wrapper reads. Any other follows from those of all inputs.
-    pub read_dimensions: Option<Vec<usize>>,
+    /// Each has what it is divided by to give a symbol, if that is understood.
+    pub steps: Option<BTreeMap<usize, Option<usize>>>,
     /// From the wrapper's assert, which older versions lack.
     pub sizes: Vec<String>,
     /// The dimensions, outermost first, from the same assert.
@@ -52,36 +54,43 @@ impl Hints {
         let dtype = C_TYPES.iter().find(|it| Some(it.0) == cast).map(|it| it.1);
 
         let preamble = body.split_once("inputs.clear();").map(|it| it.0);
-        let read_dimensions = preamble.map(|preamble| {
+        let steps = preamble.map(|preamble| {
             let marker = format!(" {name}_size[");
             let reads = preamble.split(&marker).skip(1);
-            reads.filter_map(|rest| rest.split_once(']')?.0.parse().ok()).collect()
+            let dimensions = reads.filter_map(|rest| rest.split_once(']')?.0.parse().ok());
+            dimensions.map(|at| (at, step_of(preamble, &format!("{name}_size_{at}")))).collect()
         });
 
         let lists = find(format!("assert_size_stride({name}, {{"));
         let lists = lists.and_then(|it| it.1.split_once("}, \"input\"")?.0.split_once("}, {"));
         let Some((sizes, strides)) = lists else {
-            return Self { dtype, read_dimensions, ..Self::default() };
+            return Self { dtype, steps, ..Self::default() };
         };
         let order = order_of(sizes, strides);
         Self {
             dtype,
-            read_dimensions,
+            steps,
             sizes: split(sizes, ',').into_iter().map(String::from).collect(),
             order,
         }
     }
 
-    /// The size that a dimension has when the sizes that it is made of are 0. An export takes each of
-    /// those to be 2 at least, unless it was told of a higher bound, which then shows in `bound`.
-    pub fn least_size(&self, dimension: usize, bound: usize) -> Option<usize> {
-        let at = |value| evaluate(self.sizes.get(dimension)?, &|_| value);
-        at(2).filter(|&size| size == bound as i64).and(at(0)).map(|size| size.max(0) as usize)
+    /// The size that a dimension has when each symbol that it is made of has this value.
+    pub fn size_at(&self, dimension: usize, symbols: i64) -> Option<usize> {
+        evaluate(self.sizes.get(dimension)?, &|_| symbols).map(|size| size.max(0) as usize)
     }
+}
 
-    pub fn is_derived(&self, dimension: usize) -> bool {
-        self.sizes.get(dimension).is_some_and(|size| !is_symbol(size))
-    }
+/// From `s6 = (1.0/4.0)*SIZE` or `s6 = c10::div_floor_integer(SIZE, static_cast<int64_t>(4L))`.
+fn step_of(preamble: &str, size: &str) -> Option<usize> {
+    let formula =
+        preamble.lines().filter_map(|it| it.split_once(" = ")).find(|it| it.1.contains(size));
+    let divisor = match formula.map(|it| it.1) {
+        Some(text) if text.contains("div_floor") => text.rsplit_once('(')?.1.split_once('L')?.0,
+        Some(text) if text.contains('/') => text.rsplit_once('/')?.1.split_once(".0)")?.0,
+        _ => "1",
+    };
+    divisor.parse().ok().filter(|&step| step > 0)
 }
 
 fn order_of(sizes: &str, strides: &str) -> Option<Vec<usize>> {

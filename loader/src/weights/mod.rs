@@ -4,12 +4,16 @@ mod checkpoint;
 mod made;
 
 use std::borrow::Borrow;
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use aotload_abi::{Account, Tensor};
+use checkpoint::Stored;
+pub(crate) use checkpoint::files_in;
 use made::Made;
 
+use crate::constant::names_token_embedding;
 use crate::open::{MappedFile, Part};
 use crate::{Constant, ErrorKind, LoadOptions};
 
@@ -59,8 +63,10 @@ pub(crate) fn from_checkpoints(
 ) -> Result<Sources, ErrorKind> {
     let stored = checkpoint::read_all(paths)?;
     let (mut sources, mut made) = (vec![None; constants.len()], Made::default());
+    let mut unused = BTreeMap::from_iter(stored.iter().map(|(name, it)| (name.as_str(), it)));
     for (at, constant) in constants.iter().enumerate() {
-        let Some(tensor) = stored.get(constant.name()) else { continue };
+        let Some((name, tensor)) = stored_for(constant, &stored)? else { continue };
+        unused.remove(name.as_str());
         constant
             .check_replacement(tensor.dtype.ok_or(tensor.dtype_name.as_str()), &tensor.shape)?;
         if constant.is_row_major() {
@@ -81,7 +87,56 @@ pub(crate) fn from_checkpoints(
         let ours = some_of(&Vec::from_iter(constants.iter().map(Constant::name)));
         return Err(ErrorKind::WrongWeights(format!("they have {theirs}, and it has {ours}")));
     }
-    Ok(sources)
+    check_unused(constants, &sources, &unused).map(|()| sources)
+}
+
+/// An export keeps tied weights under the head's name, and `save_pretrained` under the embedding's.
+fn stored_for<'a>(
+    constant: &Constant,
+    stored: &'a BTreeMap<String, Stored>,
+) -> Result<Option<(&'a String, &'a Stored)>, ErrorKind> {
+    let own = stored.get_key_value(constant.name());
+    if own.is_some() || !constant.name().ends_with("lm_head.weight") {
+        return Ok(own);
+    }
+    match Vec::from_iter(stored.iter().filter(|it| names_token_embedding(it.0)))[..] {
+        [embedding] if checkpoint::ties_embeddings(embedding.1)? => Ok(Some(embedding)),
+        _ => Ok(None),
+    }
+}
+
+/// A checkpoint may have tensors that the export has dropped, but none that was meant for it.
+fn check_unused(
+    constants: &[Constant],
+    sources: &Sources,
+    unused: &BTreeMap<&str, &Stored>,
+) -> Result<(), ErrorKind> {
+    let may_be_meant = |it: &Constant| {
+        unused.values().any(|tensor| it.is_parameter() || tensor.shape == it.shape())
+    };
+    let kept = constants.iter().zip(sources).filter(|it| it.1.is_none() && may_be_meant(it.0));
+    let kept = Vec::from_iter(kept.map(|(it, _)| it.name()));
+    if !kept.is_empty() {
+        let (kept, unused) = (some_of(&kept), some_of(&Vec::from_iter(unused.keys().copied())));
+        return Err(ErrorKind::WrongWeights(format!(
+            "they lack {kept}, and have {unused}, which it does not take"
+        )));
+    }
+    // With no embedding of its own, it looks tokens up in its head.
+    let is_tied = !constants.iter().any(Constant::is_token_embedding);
+    for (name, tensor) in unused.iter().filter(|it| is_tied && names_token_embedding(it.0)) {
+        let start = |part: &Part| part.bytes()[..part.range.len().min(1 << 20)].to_vec();
+        let alike = constants.iter().zip(sources).filter(|it| it.0.shape() == tensor.shape);
+        if let [(head, Some(part))] = Vec::from_iter(alike)[..]
+            && start(part) != start(&tensor.part)
+        {
+            let head = head.name();
+            return Err(ErrorKind::WrongWeights(format!(
+                "it has one matrix for {head} and {name}, and they have two that differ"
+            )));
+        }
+    }
+    Ok(())
 }
 
 /// The indices of the constants that have a source.

@@ -1,10 +1,11 @@
 //! Convolutions, plain and transposed.
 
 use aotload_kernels::{self as kernels, BatchMut, Convolution, Filter};
-use aotload_tensor::{DType, Error, Tensor};
+use aotload_tensor::{DType, Error, Tensor, row_major};
 
 use super::{
-    Context, channels_last, float_of, input, kernel_error, layout, new_image, reshape, wide,
+    Context, channels_last, float_of, input, kernel_error, layout, looks_channels_last, new_image,
+    reshape, wide,
 };
 use crate::convolution::{Geometry, Shape, rows_of_taps, wants_channels_last};
 
@@ -17,7 +18,7 @@ pub fn convolution(
 ) -> Result<Tensor, Error> {
     let Shape { axes, sizes, seen, made } = geometry.shape(image, weights, bias)?;
     let (rank, groups) = (sizes.len(), geometry.groups);
-    let is_channels_last = wants_channels_last(image, weights);
+    let is_channels_last = wants_channels_last(image, weights) || stays_channels_last(image)?;
     let mut output = new_image(cx, image.dtype(), sizes, is_channels_last)?;
     if output.numel() == 0 {
         return Ok(output);
@@ -67,6 +68,17 @@ pub fn convolution(
     let target = BatchMut::new(output.bytes_mut()?, grouped).map_err(kernel_error)?;
     cx.run(|cpu| kernels::convolution(cpu, operands, target))?;
     Ok(output)
+}
+
+/// torch makes a 1-D input row-major, but leaves the strides of one that counts as that already.
+/// With one channel, those may be a transposed view's.
+fn stays_channels_last(image: &Tensor) -> Result<bool, Error> {
+    let (&[batches, channels, len], &[outer, middle, inner]) = (image.sizes(), image.strides())
+    else {
+        return Ok(false);
+    };
+    Ok(image.has_strides(&row_major(image.sizes())?)
+        && looks_channels_last(&[batches, channels, 1, len], &[outer, middle, len * inner, inner]))
 }
 
 /// A dense image as `[batch, group, position, channel]`.

@@ -10,6 +10,7 @@ use rand_mt::Mt;
 use super::Context;
 
 /// torch's algorithm, so that a seed gives the kernels the seeds that `torch.manual_seed` does.
+#[derive(Clone)]
 pub struct Generator(Box<Mt>);
 
 #[derive(Clone, Copy)]
@@ -28,6 +29,11 @@ pub enum Distribution {
 impl Generator {
     pub fn new(seed: Option<u64>) -> Self {
         Self(Mt::new(seed.unwrap_or_else(|| RandomState::new().hash_one(())) as u32).into())
+    }
+
+    /// Unlike a seed of torch's, all 64 bits count.
+    pub fn of_key(key: u64) -> Self {
+        Self(Mt::new_with_key([key as u32, (key >> 32) as u32]).into())
     }
 
     fn bits(&mut self) -> u64 {

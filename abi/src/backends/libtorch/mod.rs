@@ -1,14 +1,16 @@
 //! The libtorch backend: PyTorch's own libraries, opened at run time.
 
+mod hooks;
 mod preload;
 mod proxy;
 mod shim;
 
+use std::cell::RefCell;
 use std::ffi::{CStr, OsStr, c_void};
-use std::mem::MaybeUninit;
+use std::mem::{self, MaybeUninit};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, OnceLock, PoisonError};
 
 use aotload_team::ForkDelay;
 use libloading::os::unix::{Library, RTLD_LAZY};
@@ -19,7 +21,7 @@ use shim::Shim;
 use crate::backend::{Backend, Handle, Opaque};
 use crate::host::{failure, openmp, table};
 use crate::system::{OpenMp, function, open};
-use crate::{Error, Gpu, Tensor};
+use crate::{Account, Error, Gpu, Tensor};
 
 const CPU_LIBRARY: &str = "libtorch_cpu.so";
 
@@ -30,13 +32,22 @@ const ALWAYS_OURS: [&str; 3] = [
     "aoti_torch_create_tensor_from_blob_v2",
 ];
 
+/// What torch 2.5's kernels call when an index is out of range.
+const CHECK_FAILED: &str = "_ZN3c106detail14torchCheckFailEPKcS2_jS2_";
+
+/// A process has one libtorch.
+static SHIM: OnceLock<Shim> = OnceLock::new();
+
 /// What one model uses of libtorch. The libraries stay loaded after it.
 pub struct Libtorch {
     /// Operator libraries first, then libtorch's own.
     libraries: Vec<Library>,
-    shim: Shim,
+    shim: &'static Shim,
     proxy: Option<Proxy>,
     openmp: OpenMp,
+    needs_libgomp: bool,
+    /// In a trial, the tensors that are not to be moved.
+    fenced: RefCell<Option<Vec<Tensor>>>,
 }
 
 impl Libtorch {
@@ -64,6 +75,7 @@ impl Libtorch {
         with_cuda: bool,
         operator_libraries: &[PathBuf],
         nodes: Option<&ProxyNodes>,
+        needs_libgomp: bool,
     ) -> Result<Self, Error> {
         static OPENING: Mutex<()> = Mutex::new(());
         let _delay = ForkDelay::begin();
@@ -89,7 +101,8 @@ impl Libtorch {
         let (shim, openmp) = (Shim::find(&cpu)?, OpenMp::of_libtorch(&cpu)?);
         let proxy = nodes.map(|nodes| Proxy::new(&cpu, nodes)).transpose()?;
         libraries.extend([cpu].into_iter().chain(cuda));
-        Ok(Self { libraries, shim, proxy, openmp })
+        let shim = SHIM.get_or_init(|| shim);
+        Ok(Self { libraries, shim, proxy, openmp, needs_libgomp, fenced: None.into() })
     }
 
     /// The address of a function or variable in these libraries, or in what they depend on.
@@ -104,10 +117,14 @@ impl Backend for Libtorch {
         if symbol == "aoti_torch_proxy_executor_call_function" {
             return Some(failure::proxy as *const ());
         }
+        if symbol == CHECK_FAILED {
+            return Some(failure::check_failed as *const ());
+        }
+        let teams = openmp::find(symbol).filter(|_| !self.needs_libgomp);
         let is_ours = !symbol.starts_with("aoti_torch_") || ALWAYS_OURS.contains(&symbol);
         // Its own copy of libgomp may have another name, and two teams would fight.
         let theirs = || self.symbol(symbol).filter(|_| is_torchs || openmp::is_openmp(symbol));
-        table::find(symbol).filter(|_| is_ours).or_else(theirs)
+        hooks::find(symbol).or(teams).or(table::find(symbol).filter(|_| is_ours)).or_else(theirs)
     }
 
     /// Only the dynamic linker can bind their thread-local variables.
@@ -147,10 +164,31 @@ impl Backend for Libtorch {
         Some(&self.openmp)
     }
 
+    fn fence_own_tensors(&self, given: Vec<Tensor>) {
+        self.fenced.replace(Some(given));
+    }
+
+    unsafe fn before_use(&self, handle: Handle, account: &Account) -> Result<(), Error> {
+        // SAFETY: the caller's promise.
+        unsafe { self.fence(handle, account) }
+    }
+
+    fn seed(&self, seed: u64) {
+        let default = self.symbol("_ZN2at6detail22getDefaultCPUGeneratorEv");
+        let set = self.symbol("_ZN2at16CPUGeneratorImpl16set_current_seedEm");
+        if let Some((default, set)) = default.zip(set) {
+            // SAFETY: these are their types in torch's headers, and a `Generator` is one pointer.
+            unsafe {
+                let default: extern "C" fn() -> *const Handle = mem::transmute(default);
+                mem::transmute::<*const (), extern "C" fn(Handle, u64)>(set)(*default(), seed);
+            }
+        }
+    }
+
     unsafe fn call_node(&self, node: i32, ints: &[i64], tensors: &[Handle]) -> Result<(), Error> {
         let proxy =
             self.proxy.as_ref().ok_or_else(|| Error::Invalid("it lists no operators".into()))?;
         // SAFETY: the caller's promise.
-        unsafe { proxy.call(&self.shim, node, ints, tensors) }
+        unsafe { proxy.call(self.shim, node, ints, tensors) }
     }
 }

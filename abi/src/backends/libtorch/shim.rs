@@ -49,6 +49,8 @@ shim! {
     assign_tensors: unsafe extern "C" fn(Handle, Handle) -> i32,
     assign_tensors_out: Get<Handle>,
     clone: Get<Handle>,
+    _reinterpret_tensor:
+        unsafe extern "C" fn(Handle, i64, *const i64, *const i64, i64, *mut Handle) -> i32,
     get_data_ptr: Get<*mut u8>,
     get_dtype: Get<i32>,
     get_device_type: Get<i32>,
@@ -135,7 +137,7 @@ impl Shim {
 
     /// # Safety
     /// The handle must stay live for as long as the result.
-    unsafe fn borrow(&self, handle: Handle, gpu: Option<&Gpu>) -> Result<Tensor, Error> {
+    pub unsafe fn borrow(&self, handle: Handle, gpu: Option<&Gpu>) -> Result<Tensor, Error> {
         // SAFETY: the caller's promise. Each array has a value for each dimension, and a tensor's
         // storage holds all of its elements.
         unsafe {

@@ -77,6 +77,9 @@ impl Tensor {
         strides: Dims,
         account: &Account,
     ) -> Result<Self, Error> {
+        if let Some((pool, fence)) = pool.and_then(|pool| Some((pool, account.fence()?))) {
+            return fence.on_gpu(pool, dtype, (&sizes, &strides));
+        }
         let storage = Storage::allocate(pool, extent(dtype, &sizes, &strides, 0)?, account)?;
         Ok(Self::over(storage, dtype, sizes, strides, 0))
     }
@@ -169,7 +172,7 @@ impl Tensor {
     }
 
     /// From the first element to the end of the last, checked to lie in the storage.
-    fn span(&self) -> Result<Range<*mut u8>, Error> {
+    pub fn span(&self) -> Result<Range<*mut u8>, Error> {
         let end = extent(self.dtype, &self.sizes, &self.strides, self.offset)?;
         if end > self.storage.size() {
             let held = self.storage.size();

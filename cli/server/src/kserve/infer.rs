@@ -38,9 +38,6 @@ pub async fn infer(
         body::read(body, server.settings.tensor_body_limit, server.settings.read_timeout).await?;
     let request =
         Arc::new(off_thread(move || Request::parse(body, json_len)).await?.map_err(refusal)?);
-    if !server.models.settings.trusts_inputs {
-        request.check_none_is_empty().map_err(refusal)?;
-    }
     claim.grow(request.tensor_bytes())?;
     let given = Arc::clone(&request);
     let inputs = move |signature: &Signature| {

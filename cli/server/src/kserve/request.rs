@@ -174,13 +174,6 @@ impl Request {
         self.inputs.iter().map(|it| it.bytes * if it.is_binary { 1 } else { 2 }).sum()
     }
 
-    /// A model may read the first or last row of a tensor without looking whether it has one.
-    pub fn check_none_is_empty(&self) -> Result<(), String> {
-        self.inputs.iter().find(|it| it.bytes == 0).map_or(Ok(()), |Input { name, .. }| {
-            Err(format!("input {name} is empty, which is taken only with --trust-inputs"))
-        })
-    }
-
     /// In the model's order. They are made afresh for each try, since a model may write to them.
     pub fn tensors(&self, side: &Side) -> Result<Vec<Tensor>, String> {
         let mut placed = Vec::from_iter(side.names().map(|_| None));

@@ -79,8 +79,6 @@ fn hazard(inspection: &Inspection, survey: &Survey) -> Option<&'static str> {
         inspection.asserts_indices || survey.inputs.iter().any(|it| is_integer(it.dtype()));
     if !inspection.has_input_checks {
         Some("cannot check its inputs, so a wrong shape could crash the server")
-    } else if !survey.compares_all_sizes {
-        Some("cannot check that its inputs' sizes agree, so a wrong one could crash the server")
     } else if may_index && inspection.device != Device::Cpu {
         Some("may use indices on a GPU, where one out of range would stop every model")
     } else if may_index && inspection.uses_libgomp {

@@ -8,6 +8,7 @@ use aotload_engine::Engine;
 use aotload_server::{Examination, Failure, Limits, Loader};
 
 use super::allocator;
+use crate::check_arguments::CheckArguments;
 use crate::failure::help_for;
 use crate::language_arguments::LanguageArguments;
 use crate::template_arguments::TemplateArguments;
@@ -15,6 +16,7 @@ use crate::template_arguments::TemplateArguments;
 pub struct FlagLoader {
     pub language: LanguageArguments,
     pub template: TemplateArguments,
+    pub checks: CheckArguments,
     pub parallel: usize,
     pub is_for_one_model: bool,
     pub has_memory_limit: bool,
@@ -50,6 +52,7 @@ impl FlagLoader {
     fn try_engine(&self, artifact: &Path, limits: &Limits) -> Result<Engine> {
         let (mut engine, tokenizer) =
             self.flags(artifact, limits).load_found_with_tokenizer(self.parallel, true)?;
+        self.language.name_if_found(&tokenizer);
         if let Some(template) = self.template.find(&tokenizer)? {
             engine.set_chat_template(template);
         }
@@ -68,8 +71,12 @@ impl Loader for FlagLoader {
     }
 
     fn load_model(&self, artifact: &Path, limits: &Limits) -> Result<Model, Failure> {
-        let options =
-            self.language.sampling().seed.into_iter().fold(LoadOptions::new(), LoadOptions::seed);
+        let options = self
+            .language
+            .sampling()
+            .seed
+            .into_iter()
+            .fold(self.checks.options(), LoadOptions::seed);
         let model = self
             .flags(artifact, limits)
             .load

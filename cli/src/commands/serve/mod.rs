@@ -14,6 +14,7 @@ use clap::Args;
 use clap::builder::NonEmptyStringValueParser;
 
 use self::loader::FlagLoader;
+use crate::check_arguments::CheckArguments;
 use crate::crash::{self, Interruption};
 use crate::failure::with_help;
 use crate::language_arguments::LanguageArguments;
@@ -62,9 +63,8 @@ pub struct Arguments {
     #[arg(long, value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
     served_model_name: Option<String>,
 
-    /// Also serve artifacts for which a client's bad tensor could end the process or poison the GPU
-    #[arg(long)]
-    trust_inputs: bool,
+    #[command(flatten)]
+    checks: CheckArguments,
 
     /// How many requests run side by side, for a package of format 2
     #[arg(long, value_name = "N", default_value_t = 8, value_parser = clap::value_parser!(u16).range(1..=1024))]
@@ -138,6 +138,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     let loader = FlagLoader {
         language: language.clone(),
         template: arguments.template.clone(),
+        checks: arguments.checks,
         parallel: arguments.parallel.into(),
         is_for_one_model: sources.len() == 1,
         has_memory_limit: arguments.memory.is_some(),
@@ -229,7 +230,7 @@ impl Arguments {
                 .max(self.max_body_size.saturating_mul(64)),
             offload: loading.offload,
             idle_timeout: self.idle_timeout.map(|it| Duration::from_secs(it.into())),
-            trusts_inputs: self.trust_inputs,
+            trusts_inputs: self.checks.trust_inputs,
             parallel: self.parallel.into(),
             prefill_chunk: language.prefill_chunk as usize,
             queue_size: self.queue_size,

@@ -107,6 +107,11 @@ impl Tokenizer {
         Ok(tokenizer)
     }
 
+    /// Its file's path, or "in" and the path of the package that holds it.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
     /// The model's own. `name` is `default` or `tool_use`.
     pub(crate) fn chat_template(&self, name: &str) -> Option<&str> {
         self.settings.chat_template(name)
