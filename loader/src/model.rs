@@ -57,8 +57,8 @@ impl Model {
     /// result is [`ErrorKind::FileChanged`]. The first run of a large package compares the weights
     /// with their checksum, unless that has been done for this file.
     ///
-    /// An input that lies on another device than the model is copied there, so the caller does not
-    /// see a write to it. On a GPU the call waits for the device, and outputs stay there.
+    /// An input that lies on another device than the model is copied there. It is copied back
+    /// too, if the model changes its inputs in the first call that is checked. On a GPU the call waits for the device, and outputs stay there.
     pub fn run(&mut self, inputs: &[Tensor]) -> Result<Vec<Tensor>, Error> {
         self.run_shared(inputs)
     }

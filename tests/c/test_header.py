@@ -149,6 +149,8 @@ def test_the_header_lists_the_options_that_each_function_takes(
         "runners",
         "defer_weights",
         "check_inputs",
+        "trust_inputs",
+        "allow_small_sizes",
     }
     assert taken(library.aotload_engine_load(bytes(DEMO), options, ctypes.byref(made))) == of_engine
     error = library.aotload_engine_generate(engine, b"", options, None, None, None)

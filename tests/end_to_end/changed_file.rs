@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 use std::thread;
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use aotload::{ErrorKind, Model};
 
@@ -64,4 +64,42 @@ fn renaming_another_over_it_or_deleting_it_is_harmless() {
     fs::remove_file(&copy.path).unwrap();
     let expected = logits(&mut load(&path(DYNAMIC)), &[1, 2], 0).unwrap();
     assert_eq!(logits(&mut model, &[1, 2], 0).unwrap(), expected);
+}
+
+#[test]
+fn a_write_that_puts_the_time_back_is_noticed_and_a_rename_is_not_taken_for_one() {
+    let (_copy, file, mut model) = loaded_copy(STATIC);
+    let before = file.metadata().unwrap();
+    thread::sleep(Duration::from_millis(20));
+    file.write_all_at(&[0; 64], before.len() - 50_000).unwrap();
+    file.set_modified(before.modified().unwrap()).unwrap();
+    assert_noticed(logits(&mut model, &[1], 0));
+
+    let (copy, _, mut model) = loaded_copy(STATIC);
+    thread::sleep(Duration::from_millis(20));
+    fs::rename(&copy.path, copy.path.with_file_name("moved")).unwrap();
+    logits(&mut model, &[1], 0).unwrap();
+}
+
+#[test]
+fn overwriting_it_during_a_load_never_reaches_the_dynamic_linker() {
+    let (bytes, copy) = (read(BIASED), scratch("model", read(BIASED)));
+    let started = Instant::now();
+    drop(load(&copy.path));
+    let whole_load = started.elapsed();
+    for step in 0..60 {
+        fs::write(&copy.path, &bytes).unwrap();
+        thread::scope(|scope| {
+            scope.spawn(|| {
+                thread::sleep(whole_load * step / 60);
+                fs::write(&copy.path, &bytes[..bytes.len() / 16]).unwrap();
+            });
+            if let Err(error) = try_load(aotload::LoadOptions::new(), &copy.path) {
+                assert!(
+                    !matches!(error.kind(), ErrorKind::Link(_) | ErrorKind::Execution(_)),
+                    "{error}"
+                );
+            }
+        });
+    }
 }

@@ -36,8 +36,11 @@ fn it_brings_its_tokenizer_also_when_zipped_again_or_unzipped() {
 
 #[test]
 fn a_later_format_is_refused() {
-    let mut bytes = read(EXPORTED);
-    replace(&mut bytes, r#""aotload.format_version": "1""#, r#""aotload.format_version": "3""#);
+    let mut members = members_of(EXPORTED);
+    for (_, bytes) in members.iter_mut().filter(|it| it.0.ends_with("wrapper_metadata.json")) {
+        replace(bytes, r#""aotload.format_version": "1""#, r#""aotload.format_version": "3""#);
+    }
+    let bytes = zip_with(&members, SimpleFileOptions::default());
     assert_refused(
         &mut generate(&scratch("m.pt2", bytes).path, ""),
         &["format 3", "install a later aotload"],

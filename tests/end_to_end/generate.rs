@@ -231,3 +231,11 @@ fn configuration_files_beside_the_tokenizer_name_more_end_tokens() {
         assert!(!report["text"].as_str().unwrap().contains('.'));
     }
 }
+
+#[test]
+fn the_report_names_a_tokenizer_that_was_found() {
+    let (artifact, tokenizer) = (fixtures::path(DEMO), fixtures::path(DEMO_TOKENIZER));
+    let command = || generate(&artifact, "--prompt Once --max-new-tokens 1");
+    assert_eq!(crate::command::json(&mut command())["tokenizer"], tokenizer.to_str().unwrap());
+    assert!(succeed(&mut command()).1.contains(&format!("tokenizer     {}", tokenizer.display())));
+}

@@ -7,6 +7,7 @@ mod bad_requests;
 mod bench;
 mod changed_file;
 mod chat;
+mod checksums;
 mod command;
 mod completions;
 mod engine;

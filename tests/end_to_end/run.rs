@@ -89,12 +89,33 @@ fn a_file_that_is_no_input_or_would_be_overwritten_is_refused() {
 }
 
 #[test]
-fn it_says_when_an_artifact_has_no_input_checks() {
-    for (artifact, has_none) in [(STATIC, true), (APPENDED, false)] {
-        let inputs = inputs_of(artifact, |_| ());
-        let (_, notes) = succeed(&mut run(Command::new(AOTLOAD), artifact, &inputs.path));
-        assert_eq!(notes.contains("has no input checks"), has_none, "{notes}");
+fn an_artifact_with_no_input_checks_runs_only_on_trust() {
+    let inputs = inputs_of(STATIC, |_| ());
+    let command = || run(Command::new(AOTLOAD), STATIC, &inputs.path);
+    assert_refused(&mut command(), &["what types and shapes", "--trust-inputs"]);
+    succeed(command().arg("--trust-inputs"));
+}
+
+#[test]
+fn no_output_replaces_a_shard_or_a_file_of_an_unzipped_package() {
+    let inputs = inputs_of(BLOB, |_| ());
+    let (folder, unzipped) =
+        (inputs.path.with_file_name("weights"), inputs.path.with_file_name("unzipped"));
+    fs::create_dir(&folder).unwrap();
+    fs::copy(weights_of(BLOB), folder.join("shard.safetensors")).unwrap();
+    let package = fs::File::open(fixtures::path(BLOB)).unwrap();
+    zip::ZipArchive::new(package).unwrap().extract(&unzipped).unwrap();
+    let command = |output: &Path| {
+        let mut command = Command::new(AOTLOAD);
+        command.arg("run").arg(&unzipped).arg("--weights").arg(&folder);
+        command.arg("--inputs").arg(&inputs.path).arg("--outputs").arg(output);
+        command
+    };
+    let own = members_of(BLOB).into_iter().filter(|it| it.0.contains("aotinductor"));
+    for file in own.map(|it| unzipped.join(it.0)).chain([folder.join("shard.safetensors")]) {
+        assert_refused(&mut command(&file), &["would overwrite an input"]);
     }
+    (0..2).for_each(|_| drop(succeed(&mut command(&unzipped.join("out.safetensors")))));
 }
 
 #[test]

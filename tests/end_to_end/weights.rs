@@ -32,7 +32,7 @@ pub fn zeroed(checkpoint: &Path) -> Scratch {
 }
 
 fn with_weights(artifact: &str, weights: &Path) -> Result<Model, aotload::Error> {
-    try_load(LoadOptions::new().weights(weights), &fixtures::path(artifact))
+    try_load(LoadOptions::new().trust_inputs(true).weights(weights), &fixtures::path(artifact))
 }
 
 fn assert_gives_torchs_results(model: &mut Model, artifact: &str) {
@@ -64,6 +64,18 @@ fn a_checkpoint_may_be_a_folder_of_shards_with_tensors_to_spare() {
     fs::write(first.path.with_file_name("config.json"), "{}").unwrap();
     let mut model = with_weights(WEIGHTLESS, first.path.parent().unwrap()).unwrap();
     assert_gives_torchs_results(&mut model, WEIGHTLESS);
+}
+
+#[test]
+fn a_tensor_that_goes_unused_while_a_weight_stays_is_an_error() {
+    let misspelt = changed(&weights_of(BLOB), |all| all[0].0 = "skale".into());
+    let mut model = load(&fixtures::path(BLOB));
+    for error in [
+        with_weights(BLOB, &misspelt.path).unwrap_err(),
+        model.replace_weights(&[&misspelt.path]).unwrap_err(),
+    ] {
+        assert!(error.to_string().contains("they lack scale, and have skale"), "{error}");
+    }
 }
 
 #[test]

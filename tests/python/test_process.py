@@ -132,3 +132,25 @@ def test_a_package_loads_from_bytes_and_tells_its_metadata_unloaded() -> None:
     model = aotload.load(DEMO.read_bytes())
     assert_replays(model, DEMO)
     assert aotload.Loader.load_metadata_from_package(DEMO, "model") == model.get_metadata()
+
+
+def test_a_fork_waits_for_the_import_of_ml_dtypes() -> None:
+    script = f"""
+import os, sys, threading, time, aotload
+begun = threading.Event()
+class Slow:
+    def find_spec(self, name, *_):
+        if name == "ml_dtypes._finfo":
+            begun.set()
+    def __init__(self):
+        sys.addaudithook(lambda event, _: event == "exec" and begun.is_set() and time.sleep(0.1))
+sys.meta_path.insert(0, Slow())
+models = [aotload.load({str(FIXTURES / "artifacts/2.6-bf16.pt2")!r}) for _ in range(2)]
+threading.Thread(target=models[0].get_constant, args=["norm.weight"]).start()
+begun.wait()
+if not os.fork():
+    __import__("signal").alarm(20)
+    os._exit(models[1].get_constant("norm.weight").dtype.name != "bfloat16")
+sys.exit(os.wait()[1] != 0)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=60)

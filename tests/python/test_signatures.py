@@ -79,8 +79,10 @@ def test_a_bare_library_refuses_another_order_and_names_the_stride(library: aotl
 def test_what_does_not_fit_is_refused(
     model: aotload.Model, changes: dict[str, Any], phrase: str
 ) -> None:
+    changed = counting(4, 4)
     with pytest.raises(aotload.InputError, match=phrase):
-        model(counting(4, 4), counting(4, 4), **keywords(**changes))
+        model(changed, counting(4, 4), **keywords(**changes))
+    numpy.testing.assert_equal(changed, counting(4, 4))
     assert_right(model)
 
 
@@ -99,11 +101,17 @@ def test_an_older_package_compares_the_sizes_that_must_be_equal() -> None:
         aotload.load(DYNAMIC)(numpy.zeros((1, 9), "i4"), numpy.int32([0, 1]))
 
 
-def test_a_change_of_an_input_outlasts_the_copy_of_its_alias(model: aotload.Model) -> None:
+def test_a_write_to_an_input_that_another_shares_is_refused(model: aotload.Model) -> None:
     for changed in (counting(4, 4), counting(4, 8)[:, ::2]):
         before = changed.copy()
-        results = model(changed, changed.T, **keywords())
-        numpy.testing.assert_equal((changed, results["squares"]), (before + 1, before.T**2))
+        for alias in (changed.T, changed):
+            with pytest.raises(aotload.InputError, match=r"writes to input 0.*pass a copy"):
+                model(changed, alias, **keywords())
+            numpy.testing.assert_equal(changed, before)
+    both = counting(4, 8)
+    results = model(both[:, :4], both[:, 4:], **keywords())
+    numpy.testing.assert_equal(both, counting(4, 8) + ([1] * 4 + [0] * 4))
+    numpy.testing.assert_equal(results["squares"], both[:, 4:] ** 2)
 
 
 def test_inputs_have_names_types_and_shapes(package: aotload.Model) -> None:
@@ -118,14 +126,23 @@ def test_a_list_for_a_tensor_is_called_that() -> None:
         aotload.load(DYNAMIC)(numpy.int32([[1, 2]]), [0, 1])
 
 
-def test_an_artifact_without_checks_warns_and_its_source_tells_the_types() -> None:
-    with pytest.warns(RuntimeWarning, match="has no input checks"):
-        model = aotload.load(FIXTURES / "artifacts/2.6-bf16.pt2")
+def test_an_older_library_takes_only_sizes_that_are_sure_to_agree() -> None:
+    model = aotload.load(FIXTURES / "artifacts/2.8-f16-appended.so")
+    model(numpy.zeros((1, 2), "i4"), numpy.int32([0, 1]))
+    with pytest.raises(aotload.InputError, match=r"must equal dimension 0 of input 1.*trust_inputs"):
+        model(numpy.zeros((1, 9), "i4"), numpy.int32([0, 1]))
+
+
+def test_an_artifact_without_checks_needs_trust_and_its_source_tells_the_types() -> None:
+    old, inputs = FIXTURES / "artifacts/2.6-bf16.pt2", (numpy.int32([[1, 2]]), numpy.int32([0, 1]))
+    with pytest.raises(aotload.InputError, match=r"what types and shapes.*trust_inputs=True"):
+        aotload.load(old)(*inputs)
+    model = aotload.load(old, trust_inputs=True)
+    model(*inputs)
     with pytest.raises(aotload.InputError, match="takes int32 as input 0, not int64"):
         model(numpy.array([[1, 2]]), numpy.array([0, 1]))
 
 
-@pytest.mark.filterwarnings("ignore:.*no input checks")
 @pytest.mark.parametrize("check_inputs", [True, False])
 def test_an_order_that_cannot_be_known_is_not_guessed(check_inputs: bool) -> None:
     old = FIXTURES / "artifacts/2.6-weightless.so"

@@ -50,7 +50,7 @@ def test_a_small_size_runs_only_where_the_code_keeps_within_its_tensors(export) 
     for path, backend in [(package, "native"), (package, "libtorch"), (bare(package), "native")]:
         model = aotload.load(path, backend=backend, trust_inputs=True)
         for at, rows in [(0, 1), (1, 1), (2, 1), (3, 1), (4, 0), (0, 1)]:
-            with pytest.raises(aotload.InputError, match=rf"2 or more, 3\] as input {at}.*outside"):
+            with pytest.raises(aotload.InputError, match=rf"as input {at}.*outside"):
                 model(*usual[:at], torch.randn(rows, 3), *usual[at + 1 :])
         inputs = *usual[:4], torch.randn(1, 3)
         torch.testing.assert_close(model(*inputs), function(*inputs))

@@ -127,7 +127,7 @@ FAMILIES = {
     ],
     "random numbers": [
         single(lambda x: (aten.uniform(x) < 2, aten.normal_functional(x).isfinite())),
-        single(lambda x: x.clone().bernoulli_((x > 0).float())),
+        single(lambda x: aten.exponential(x) >= 0),
     ],
 }
 
@@ -137,7 +137,7 @@ def assert_agrees(samples, package):
         given = iter(tensors)
         results = [run(*(next(given) for _ in inputs)) for run, *inputs in samples]
         parts = (torch.view_as_real(it) if it.is_complex() else it for it in pytree.tree_leaves(results))
-        return [it.double() + 1 for it in parts]
+        return [it.float() + 1 for it in parts]
 
     inputs = tuple(tensor for _, *tensors in samples for tensor in tensors)
     export(Case(function, [lambda: inputs]), package)

@@ -31,6 +31,9 @@ pub struct Container {
     constants: Vec<Tensor>,
     /// The indices of those that a run may change.
     buffers: Vec<usize>,
+    /// Whether an input that was copied to another device is fetched back after a call.
+    may_write_across: bool,
+    has_written_across: bool,
 }
 
 // SAFETY: neither the container nor its host keeps anything per thread between calls.
@@ -39,8 +42,17 @@ unsafe impl Send for Container {}
 impl Container {
     /// One that cannot run until [`Container::rebuild`] has given it its constants.
     pub fn new(library: Library) -> Self {
-        let (handle, constants, buffers) = (ptr::null_mut(), Vec::new(), Vec::new());
-        Self { graphs: None, library, handle, output_count: 0, folds: false, constants, buffers }
+        Self {
+            graphs: None,
+            may_write_across: library.host().settings.check_inputs,
+            has_written_across: false,
+            library,
+            handle: ptr::null_mut(),
+            output_count: 0,
+            folds: false,
+            constants: Vec::new(),
+            buffers: Vec::new(),
+        }
     }
 
     /// Creates the artifact's container with each constant at its address, and folds constants.

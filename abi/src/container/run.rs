@@ -45,7 +45,20 @@ impl Container {
         // SAFETY: the caller's promise.
         unsafe {
             let outputs = self.run_or_launch(arguments, &Vec::from_iter(&passed))?;
-            write_back(arguments, &passed, &aliased).map(|()| outputs)
+            let changed = changed_copies(arguments, &passed, &aliased, self.may_write_across)?;
+            let is_across =
+                |(input, copy): &(&Tensor, &Tensor)| input.gpu_index() != copy.gpu_index();
+            self.has_written_across |= changed.iter().any(is_across);
+            // Fetching each copy back costs a transfer, so that ends once the model has been seen to leave them.
+            let is_telling =
+                arguments.iter().zip(&passed).any(|(it, copy)| is_across(&(it.tensor, copy)))
+                    && passed.iter().all(|it| it.numel() > 0);
+            self.may_write_across &= self.has_written_across || !is_telling;
+            for (input, copy) in changed {
+                input.copy_from(copy, Account::NONE)?;
+                input.storage().pool().map_or(Ok(()), |pool| pool.stream.finish())?;
+            }
+            Ok(outputs)
         }
     }
 
@@ -199,33 +212,29 @@ fn share_an_element(one: &Tensor, other: &Tensor) -> bool {
     })
 }
 
-/// Passes on what the model has written to copies of the inputs, within one device. After an
-/// error, no such input has changed.
-///
-/// # Safety
-/// As for [`Container::run`].
-unsafe fn write_back(
-    arguments: &[Argument],
-    passed: &[Tensor],
+/// The inputs whose copy the model may have written, each with that copy.
+fn changed_copies<'a>(
+    arguments: &[Argument<'a>],
+    passed: &'a [Tensor],
     aliased: &[usize],
-) -> Result<(), Error> {
+    across_devices: bool,
+) -> Result<Vec<(&'a Tensor, &'a Tensor)>, Error> {
     let mut changed = Vec::new();
     for (at, (&Argument { tensor: input, .. }, copy)) in arguments.iter().zip(passed).enumerate() {
-        if input.data() == copy.data()
-            || input.gpu_index() != copy.gpu_index()
-            || input.numel() == 0
-        {
+        let is_across = input.gpu_index() != copy.gpu_index();
+        if input.data() == copy.data() || (is_across && !across_devices) || input.numel() == 0 {
             continue;
         }
         let mut dimensions = input.sizes().iter().zip(input.strides());
         let repeats = dimensions.any(|(&len, &step)| len > 1 && step == 0);
         let is_aliased = aliased.contains(&at);
-        let is_same = || match input.has_strides(copy.strides()) && !input.is_on_gpu() {
+        let is_same = || match input.has_strides(copy.strides()) && !input.is_on_gpu() && !is_across
+        {
             true if input.bytes()? == copy.bytes()? => Ok(true),
             _ => Ok::<_, Error>(input.to_bytes()? == copy.to_bytes()?),
         };
         // Comparing on a GPU would cost more than the copy.
-        if (repeats || is_aliased || !input.is_on_gpu()) && is_same()? {
+        if (repeats || is_aliased || is_across || !input.is_on_gpu()) && is_same()? {
             continue;
         }
         let is_shared =
@@ -235,11 +244,5 @@ unsafe fn write_back(
         }
         changed.push((input, copy));
     }
-    for (input, copy) in changed {
-        // SAFETY: the caller vouches for an input that the model writes. Any other gets the bytes
-        // that it has.
-        unsafe { input.copy_from(copy, Account::NONE) }?;
-        input.storage().pool().map_or(Ok(()), |pool| pool.stream.finish())?;
-    }
-    Ok(())
+    Ok(changed)
 }

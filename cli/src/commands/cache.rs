@@ -95,9 +95,9 @@ fn clear(store: &Store, model: Option<&str>) -> Result<()> {
     for folder in folders {
         if !store.remove(&folder)? {
             log(format_args!("note: {} stays, since an export is writing it", folder.display()));
-            entries.retain(|entry| entry.folder() != folder);
         }
     }
+    entries.retain(|entry| !entry.path.exists());
     let bytes = ByteSize(entries.iter().map(|entry| entry.bytes).sum());
     print(&format!("deleted {}, {bytes}\n", counted(entries.len(), "package")))
 }

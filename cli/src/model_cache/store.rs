@@ -37,9 +37,6 @@ impl Entry {
     fn read(folder: &Path) -> Option<Self> {
         let read = || {
             let entry: Self = serde_json::from_slice(&fs::read(folder.join(RECORD))?)?;
-            if !is_folder_of(folder, &entry.key) {
-                return Err(io::Error::other("it is a copy of another folder, or was renamed"));
-            }
             let path = package_in(folder, &entry.key);
             match fs::metadata(&path)?.len() {
                 bytes if bytes == entry.bytes => Ok(Self { path, ..entry }),

@@ -69,6 +69,29 @@ matching_eager! {
     three_sequences_in_one_call_of_format_2: fixtures::path(PAGED);
 }
 
+#[test]
+#[ignore = "needs PyTorch: tests/torch/run"]
+fn a_small_size_is_tried_with_no_trace_and_a_buffer_is_never_shared() {
+    let artifact = exports().join("cuda/rows.pt2");
+    inside(&kernels_of(&artifact), || {
+        let options = LoadOptions::new().weights(artifact.with_extension("weights.safetensors"));
+        let mut models = [0, 1].map(|_| try_load(options.clone(), &artifact).unwrap());
+        assert_eq!(models[1].report().gpu.as_ref().unwrap().shared_bytes, 64 * 4);
+        let zeros = |rows| Tensor::zeros(aotload::DType::F32, &[rows, 64]).unwrap();
+        for model in &mut models {
+            let error = model.run(&[zeros(1), zeros(2)]).unwrap_err();
+            assert!(error.to_string().contains("reaches outside"), "{error}");
+            let inputs = [zeros(2), zeros(1)];
+            for expected in [102.0, 203.0] {
+                assert_eq!(model.run(&inputs).unwrap()[0].to_f32_vec().unwrap(), [expected; 64]);
+            }
+            assert_eq!(inputs[1].to_f32_vec().unwrap(), [2.0; 64]);
+        }
+        drop(models);
+        report().assert_clean();
+    });
+}
+
 /// With so many kernels, g++ spreads the paths of their cubins over instructions.
 #[test]
 #[ignore = "needs PyTorch: tests/torch/run"]

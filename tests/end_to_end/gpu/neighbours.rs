@@ -32,6 +32,8 @@ fn on_one_card_they_share_the_device_and_no_tensor_crosses_the_bus() {
         assert_eq!(report().count("cuDevicePrimaryCtxRetain"), 1);
         assert_ne!(first.cuda_stream(), second.cuda_stream());
         let half = recorded_inputs().swap_remove(1);
+        // The first call shows that it leaves its inputs as they are.
+        second.run(&recorded_inputs()).unwrap();
         for step in [1, 2] {
             let (input, before) = (input_made_by(&mut first, step), report());
             let outputs = second.run(&[input.clone(), half.clone()]).unwrap();

@@ -281,6 +281,22 @@ fn the_cache_is_listed_and_cleared() {
 }
 
 #[test]
+fn clearing_deletes_only_what_an_export_wrote() {
+    let machine = Machine::new();
+    succeed(&mut machine.generate("us/tiny"));
+    let models = machine.path(".cache/aotload/models");
+    let ours = fs::read_dir(&models).unwrap().next().unwrap().unwrap().path();
+    let theirs = [ours.join("notes.txt"), models.join("finetune-1767175245123456/tiny.pt2")];
+    let copy = models.join("backup-0123456789abcdef/entry.json");
+    for file in theirs.iter().chain([&copy]) {
+        fs::create_dir_all(file.parent().unwrap()).unwrap();
+        fs::copy(ours.join("entry.json"), file).unwrap();
+    }
+    assert!(succeed(&mut machine.aotload("cache clear")).0.starts_with("deleted 1 package,"));
+    assert!(theirs.iter().chain([&copy]).all(|it| it.exists()) && !ours.join("tiny.pt2").exists());
+}
+
+#[test]
 fn export_hands_over_its_flags_and_every_file_of_the_exporter() {
     let machine = Machine::new();
     succeed(&mut machine.aotload("export tiny -o m.pt2"));

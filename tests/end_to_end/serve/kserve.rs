@@ -72,7 +72,6 @@ fn a_wrong_request_is_a_400_that_says_what_is_wrong() {
         (changed(json!({"shape": [-1, 128]})), "shape"),
         (changed(json!({"shape": [1u64 << 40, 128]})), "fewer than"),
         (changed(json!({"shape": [1u64 << 62, 1u64 << 62]})), "too large"),
-        (changed(json!({"shape": [0, 128], "data": []})), "--trust-inputs"),
         (changed(json!({"data": vec!["0"; 256]})), "no value of FP32"),
         (changed(json!({"data": null, "parameters": {"binary_data_size": 1024}})), "only 0 more"),
         (changed(json!({"data": null, "parameters": {"binary_data_size": 3}})), "has 1024 bytes"),
@@ -93,7 +92,7 @@ fn a_wrong_request_is_a_400_that_says_what_is_wrong() {
 
 #[test]
 fn an_index_out_of_range_is_a_400_and_the_model_goes_on() {
-    let (server, mut inputs) = (net(INDEXING, "--trust-inputs"), recorded(INDEXING).inputs);
+    let (server, mut inputs) = (net(INDEXING, ""), recorded(INDEXING).inputs);
     inputs[1] = Tensor::from_slice(&[9, 5], &[6i64; 45]).unwrap();
     let (status, message) = server.infer("net", &inputs).unwrap_err();
     assert!(status == 400 && message.contains("out of bounds"), "{message}");
@@ -102,10 +101,10 @@ fn an_index_out_of_range_is_a_400_and_the_model_goes_on() {
 
 #[test]
 fn an_artifact_that_a_client_could_crash_is_served_only_on_trust() {
-    for (fixture, phrase) in [(WEIGHTLESS, "cannot check its inputs"), (INDEXING, "sizes agree")] {
-        let mut command = aotload("serve", &fixtures::path(fixture), "--port 0");
-        assert_refused(&mut command, &[phrase, "--trust-inputs"]);
-    }
+    let mut command = aotload("serve", &fixtures::path(WEIGHTLESS), "--port 0");
+    assert_refused(&mut command, &["cannot check its inputs", "--trust-inputs"]);
+    let (status, message) = net(STRIDED, "").infer("net", &recorded(STRIDED).inputs).unwrap_err();
+    assert!(status == 400 && message.contains("--trust-inputs"), "{message}");
 }
 
 #[test]
