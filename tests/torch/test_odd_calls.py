@@ -56,6 +56,35 @@ def test_a_small_size_runs_only_where_the_code_keeps_within_its_tensors(export) 
         torch.testing.assert_close(model(*inputs), function(*inputs))
 
 
+def test_one_column_is_not_taken_from_the_next_row(export) -> None:
+    def function(x, y):
+        return x[0, 1] * 2, y[:, 0] + y[:, -1]
+
+    shapes = {1: Dim("x")}, {1: Dim("y")}
+    model = aotload.load(export(function, *torch.randn(2, 3, 5, 4), shapes=shapes))
+    x, y = torch.randn(3, 2, 4), torch.randn(3, 1, 4)
+    torch.testing.assert_close(model(x, y), function(x, y))
+    with pytest.raises(aotload.InputError, match="outside"):
+        model(y, x)
+
+
+def test_the_maximum_of_nothing_is_refused(export) -> None:
+    model = aotload.load(export(lambda x: x.argmax(0), torch.randn(4, 3), shapes=(ROWS,)))
+    assert model(torch.randn(1, 3)).tolist() == [0] * 3
+    with pytest.raises(aotload.InputError, match="of nothing"):
+        model(torch.randn(0, 3))
+
+
+def test_a_failed_scatter_fails_the_call(export) -> None:
+    x, index = torch.ones(4, 3), torch.zeros(4, 3).long()
+    package = export(lambda x, at: x.scatter_reduce(1, at, x, "prod"), x, index)
+    for backend in BACKENDS:
+        model = aotload.load(package, backend=backend)
+        with pytest.raises(aotload.Error):
+            model(x, index + 3)
+        torch.testing.assert_close(model(x, index), x)
+
+
 def test_a_gemm_template_takes_one_row_and_never_crashes_on_none(export) -> None:
     linear, options = nn.Linear(64, 64), {"max_autotune_gemm_backends": "CPP"}
     options |= {"max_autotune": True, "freezing": True}

@@ -9,7 +9,7 @@ use super::{on_callers_thread, with_current};
 use crate::Error;
 
 /// Runs a host function and gives the status that the artifact expects. No panic gets past.
-pub(super) fn status(name: &str, body: impl FnOnce() -> Result<(), Error>) -> i32 {
+pub(crate) fn status(name: &str, body: impl FnOnce() -> Result<(), Error>) -> i32 {
     if with_current(|host| host.allows(name)) == Some(false) {
         return 1;
     }
@@ -25,6 +25,8 @@ pub(super) fn status(name: &str, body: impl FnOnce() -> Result<(), Error>) -> i3
             shortage.held = host.account.held();
         }
         host.note_failure(error);
+        // Before torch 2.16, an artifact does not look whether a scatter has failed.
+        host.is_stopped.set(host.loading.try_borrow().is_ok_and(|it| it.is_none()));
     });
     1
 }

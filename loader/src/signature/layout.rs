@@ -15,8 +15,9 @@ fn named(record: Option<&InputRecord>, at: usize) -> Option<usize> {
 /// With the dimensions that have no named stride in `order`, outermost first.
 pub(super) fn strides_in(order: &[usize], sizes: &[usize], record: Option<&InputRecord>) -> Dims {
     let takes_room = |at: &usize| record.and_then(|it| it.sizes.get(*at)) != Some(&(1..=1));
-    let reach = |at: usize| Some(named(record, at)?.saturating_mul(sizes[at]));
-    let mut block = (0..sizes.len()).filter(takes_room).filter_map(reach).max().unwrap_or(1);
+    let steps = (0..sizes.len()).filter(takes_room).filter_map(|at| Some((named(record, at)?, at)));
+    let outermost = steps.max_by_key(|&(step, at)| (step, sizes[at]));
+    let mut block = outermost.map_or(1, |(step, at)| step.saturating_mul(sizes[at]));
     let mut strides = Dims::from_elem(0, sizes.len());
     for &at in order.iter().rev() {
         strides[at] = named(record, at).unwrap_or(block);

@@ -1,20 +1,65 @@
-//! Comes between the artifact and libtorch wherever a kernel is about to get a tensor's address.
+//! Comes between the artifact and libtorch where a kernel is about to get a tensor's address, and
+//! where the artifact would miss a failure.
+
+use std::sync::OnceLock;
 
 use super::Libtorch;
 use crate::backend::Handle;
-use crate::host::before_use;
+use crate::host::{before_use, failure};
 use crate::{Account, Error, Tensor};
 
 type Reinterpret =
     unsafe extern "C" fn(Handle, i64, *const i64, *const i64, i64, *mut Handle) -> i32;
 
-/// Our function in place of libtorch's, if `symbol` is one that we watch.
-pub(super) fn find(symbol: &str) -> Option<*const ()> {
+/// Enough words and floats for any scatter. The calling convention lets a callee take fewer.
+type Scatter = unsafe extern "C" fn(usize, usize, usize, usize, usize, usize, usize, f64) -> i32;
+
+/// Before torch 2.16, an artifact ignores their status.
+const SCATTERS: [(&str, Scatter); 9] = [
+    ("index_put_out", scatter::<0>),
+    ("scatter_out", scatter::<1>),
+    ("scatter_reduce_out", scatter::<2>),
+    ("cpu_scatter_src_out", scatter::<3>),
+    ("cpu_scatter_value_out", scatter::<4>),
+    ("cpu_scatter_reduce_two_out", scatter::<5>),
+    ("cuda_scatter_src_out", scatter::<6>),
+    ("cuda_scatter_value_out", scatter::<7>),
+    ("cuda_scatter_reduce_two_out", scatter::<8>),
+];
+static LIBTORCHS_SCATTERS: [OnceLock<Scatter>; 9] = [const { OnceLock::new() }; 9];
+
+/// Our function in place of `libtorchs`, if `symbol` is one that we watch.
+pub(super) fn find(symbol: &str, libtorchs: *const ()) -> Option<*const ()> {
+    if let Some(at) =
+        SCATTERS.iter().position(|it| symbol.strip_prefix("aoti_torch_") == Some(it.0))
+    {
+        // SAFETY: see `Scatter`.
+        LIBTORCHS_SCATTERS[at]
+            .get_or_init(|| unsafe { std::mem::transmute::<*const (), Scatter>(libtorchs) });
+        return Some(SCATTERS[at].1 as *const ());
+    }
     match symbol {
         "aoti_torch_get_data_ptr" => Some(get_data_ptr as *const ()),
         "aoti_torch__reinterpret_tensor" => Some(reinterpret as Reinterpret as *const ()),
         _ => None,
     }
+}
+
+unsafe extern "C" fn scatter<const AT: usize>(
+    a: usize,
+    b: usize,
+    c: usize,
+    d: usize,
+    e: usize,
+    f: usize,
+    g: usize,
+    value: f64,
+) -> i32 {
+    // SAFETY: the artifact's own call.
+    let call = |it: &Scatter| unsafe { it(a, b, c, d, e, f, g, value) };
+    failure::status(SCATTERS[AT].0, || {
+        super::shim::check(LIBTORCHS_SCATTERS[AT].get().map_or(1, call), "scatter to those indices")
+    })
 }
 
 unsafe extern "C" fn get_data_ptr(handle: Handle, out: *mut *mut u8) -> i32 {

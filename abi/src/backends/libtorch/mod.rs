@@ -124,7 +124,8 @@ impl Backend for Libtorch {
         let is_ours = !symbol.starts_with("aoti_torch_") || ALWAYS_OURS.contains(&symbol);
         // Its own copy of libgomp may have another name, and two teams would fight.
         let theirs = || self.symbol(symbol).filter(|_| is_torchs || openmp::is_openmp(symbol));
-        hooks::find(symbol).or(teams).or(table::find(symbol).filter(|_| is_ours)).or_else(theirs)
+        let watched = || theirs().map(|it| hooks::find(symbol, it).unwrap_or(it));
+        teams.or(table::find(symbol).filter(|_| is_ours)).or_else(watched)
     }
 
     /// Only the dynamic linker can bind their thread-local variables.
