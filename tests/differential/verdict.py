@@ -85,8 +85,9 @@ def judge_odd_call(
     except aotload.Error as error:
         if difference(list(inputs), before):
             return "wrong", f"{shapes} was changed and refused"
-        is_needless = expected and "reaches outside" in str(error)
-        return "refused for straying where torch answers" if is_needless else "refused", None
+        if expected and "reaches outside" in str(error):
+            return "refused for straying where torch answers", f"{shapes} strays"
+        return "refused", None
     problems = [difference([*results, *inputs], it) for it in expected]
     if None in problems:
         return "right", None
@@ -137,5 +138,6 @@ def judge(case: Case, package: Path, backend: Any) -> tuple[str, str, Counter[st
         for call in calls:
             end, problem = judge_odd_call(model, references, call)
             ends[end] += 1
-            verdict = ("wrong", problem) if problem else verdict
+            if problem and (end == "wrong" or not verdict[1]):
+                verdict = "wrong" if end == "wrong" else verdict[0], problem
     return *verdict, ends

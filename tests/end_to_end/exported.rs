@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use zip::CompressionMethod::Deflated;
+use zip::CompressionMethod::{Deflated, Stored};
 use zip::write::SimpleFileOptions;
 
 use crate::answers::Answers;
@@ -40,7 +40,7 @@ fn a_later_format_is_refused() {
     for (_, bytes) in members.iter_mut().filter(|it| it.0.ends_with("wrapper_metadata.json")) {
         replace(bytes, r#""aotload.format_version": "1""#, r#""aotload.format_version": "3""#);
     }
-    let bytes = zip_with(&members, SimpleFileOptions::default());
+    let bytes = zip_with(&members, SimpleFileOptions::default().compression_method(Stored));
     assert_refused(
         &mut generate(&scratch("m.pt2", bytes).path, ""),
         &["format 3", "install a later aotload"],
