@@ -45,7 +45,9 @@ def case_of(operator: Any, name: str, seed: int, is_dynamic: bool) -> Case:
     if is_dynamic:
         inputs = [it.contiguous() for it in inputs]
         free = chance.choices(long_sizes(inputs), k=2)
-        shapes = tuple({at: Dim.AUTO for at, n in enumerate(it.shape) if n in free} for it in inputs)
+        shapes = tuple(
+            {at: Dim.AUTO for at, n in enumerate(it.shape) if n in free} for it in inputs
+        )
     return Case(function, [lambda: tuple(map(copy.deepcopy, inputs))], shapes)
 
 

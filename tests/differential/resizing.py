@@ -17,7 +17,9 @@ MARGIN = 4096
 
 def poisoned(tensor: Tensor) -> Tensor:
     """The same values and strides, amid bytes that would show in any result."""
-    reach = 1 + sum((max(n, 1) - 1) * it for n, it in zip(tensor.shape, tensor.stride(), strict=True))
+    reach = 1 + sum(
+        (max(n, 1) - 1) * it for n, it in zip(tensor.shape, tensor.stride(), strict=True)
+    )
     room = torch.full(((2 * MARGIN + reach) * tensor.element_size(),), 0x7B, dtype=torch.uint8)
     return room.view(tensor.dtype).as_strided(tensor.shape, tensor.stride(), MARGIN).copy_(tensor)
 

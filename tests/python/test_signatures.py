@@ -129,7 +129,9 @@ def test_a_list_for_a_tensor_is_called_that() -> None:
 def test_an_older_library_takes_only_sizes_that_are_sure_to_agree() -> None:
     model = aotload.load(FIXTURES / "artifacts/2.8-f16-appended.so")
     model(numpy.zeros((1, 2), "i4"), numpy.int32([0, 1]))
-    with pytest.raises(aotload.InputError, match=r"must equal dimension 0 of input 1.*trust_inputs"):
+    with pytest.raises(
+        aotload.InputError, match=r"must equal dimension 0 of input 1.*trust_inputs"
+    ):
         model(numpy.zeros((1, 9), "i4"), numpy.int32([0, 1]))
 
 

@@ -46,7 +46,11 @@ def convolution(rank, is_transposed=False):
         name = f"conv{'_transpose' * is_transposed}{rank}d"
         options = {"groups": groups, "padding": int(not is_transposed)}
         image = draw.tensor(batch, groups * seen, *rest[:rank])
-        return lambda x, w: getattr(F, name)(x, w, **options), image, draw.tensor(*channels, *rest[rank:])
+        return (
+            lambda x, w: getattr(F, name)(x, w, **options),
+            image,
+            draw.tensor(*channels, *rest[rank:]),
+        )
 
     return sample
 
@@ -72,7 +76,11 @@ def single(function, rank=3, dtype=torch.float32):
 def products(draw):
     batch, rows, inner, columns = draw.sizes(4)
     left, right = draw.tensor(batch, rows, inner), draw.tensor(batch, inner, columns)
-    return lambda a, b: (a @ b, torch.addbmm(a[0, 0, 0], a, b), torch.cdist(a, b.mT, 3)), left, right
+    return (
+        lambda a, b: (a @ b, torch.addbmm(a[0, 0, 0], a, b), torch.cdist(a, b.mT, 3)),
+        left,
+        right,
+    )
 
 
 def lstm(draw):
@@ -136,7 +144,9 @@ def assert_agrees(samples, package):
     def function(*tensors):
         given = iter(tensors)
         results = [run(*(next(given) for _ in inputs)) for run, *inputs in samples]
-        parts = (torch.view_as_real(it) if it.is_complex() else it for it in pytree.tree_leaves(results))
+        parts = (
+            torch.view_as_real(it) if it.is_complex() else it for it in pytree.tree_leaves(results)
+        )
         return [it.float() + 1 for it in parts]
 
     inputs = tuple(tensor for _, *tensors in samples for tensor in tensors)

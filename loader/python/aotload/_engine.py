@@ -74,7 +74,7 @@ class Engine:
         self._native = _native.Engine(path, load, setup)
         # A finalizer cannot wait for the engine, so it leaves its batch for the next step to end.
         self._abandoned: deque[int] = deque()
-        #: What the exporter called the model, the most tokens in a text, and where its tokenizer is.
+        #: What the exporter called the model, the most tokens in a text, and its tokenizer's file.
         self.name, self.context_length, self.tokenizer_name = self._native.describe()
 
     def generate(self, prompt: Prompt, **settings: Unpack[Settings]) -> Completion:
