@@ -31,9 +31,8 @@ pub struct Container {
     constants: Vec<Tensor>,
     /// The indices of those that a run may change.
     buffers: Vec<usize>,
-    /// Whether an input that was copied to another device is fetched back after a call.
-    may_write_across: bool,
-    has_written_across: bool,
+    /// Whether it changes inputs that were copied from another device, once that is known.
+    writes_across: Option<bool>,
 }
 
 // SAFETY: neither the container nor its host keeps anything per thread between calls.
@@ -44,8 +43,7 @@ impl Container {
     pub fn new(library: Library) -> Self {
         Self {
             graphs: None,
-            may_write_across: library.host().settings.check_inputs,
-            has_written_across: false,
+            writes_across: (!library.host().settings.check_inputs).then_some(false),
             library,
             handle: ptr::null_mut(),
             output_count: 0,

@@ -45,21 +45,38 @@ impl Container {
         // SAFETY: the caller's promise.
         unsafe {
             let outputs = self.run_or_launch(arguments, &Vec::from_iter(&passed))?;
-            let changed = changed_copies(arguments, &passed, &aliased, self.may_write_across)?;
-            let is_across =
-                |(input, copy): &(&Tensor, &Tensor)| input.gpu_index() != copy.gpu_index();
-            self.has_written_across |= changed.iter().any(is_across);
-            // Fetching each copy back costs a transfer, so that ends once the model has been seen to leave them.
-            let is_telling =
-                arguments.iter().zip(&passed).any(|(it, copy)| is_across(&(it.tensor, copy)))
-                    && passed.iter().all(|it| it.numel() > 0);
-            self.may_write_across &= self.has_written_across || !is_telling;
-            for (input, copy) in changed {
-                input.copy_from(copy, Account::NONE)?;
-                input.storage().pool().map_or(Ok(()), |pool| pool.stream.finish())?;
-            }
-            Ok(outputs)
+            self.write_back(arguments, &passed, &aliased).map(|()| outputs)
         }
+    }
+
+    /// Passes on what the model has written to copies of the inputs. After a refusal, none of those
+    /// inputs has changed.
+    ///
+    /// # Safety
+    /// As for [`Container::run`].
+    unsafe fn write_back(
+        &mut self,
+        arguments: &[Argument],
+        passed: &[Tensor],
+        aliased: &[usize],
+    ) -> Result<(), Error> {
+        let changed =
+            changed_copies(arguments, passed, aliased, self.writes_across != Some(false))?;
+        let is_across = |input: &Tensor, copy: &Tensor| input.gpu_index() != copy.gpu_index();
+        // Fetching a copy costs a transfer, so the first call that has elements to write decides.
+        if self.writes_across.is_none()
+            && passed.iter().all(|it| it.numel() > 0)
+            && arguments.iter().zip(passed).any(|(it, copy)| is_across(it.tensor, copy))
+        {
+            self.writes_across = Some(changed.iter().any(|(input, copy)| is_across(input, copy)));
+        }
+        for (input, copy) in changed {
+            // SAFETY: the caller vouches for an input that the model writes. Any other gets the
+            // bytes that it has.
+            unsafe { input.copy_from(copy, Account::NONE) }?;
+            input.storage().pool().map_or(Ok(()), |pool| pool.stream.finish())?;
+        }
+        Ok(())
     }
 
     /// The small inputs that go from the host to the GPU, which get there in one copy.
