@@ -32,7 +32,7 @@ def resized(make_inputs: Callable[[], Inputs], sizes: Sizes) -> Inputs:
     return tuple(poisoned(it.contiguous()) for it in inputs)
 
 
-def odd_sizes(program: ExportedProgram) -> Iterator[Sizes]:
+def odd_sizes(program: ExportedProgram, usual: Inputs) -> Iterator[Sizes]:
     names = program.graph_signature.user_inputs
     examples = [it.meta["val"] for it in program.graph.nodes if it.name in names]
     sizes = {
@@ -52,10 +52,10 @@ def odd_sizes(program: ExportedProgram) -> Iterator[Sizes]:
             yield {place: max(int(it), 0) for place, it in changed.items() if it.is_number}
     for tied in (it for it in places.values() if len(it) > 1):
         for place in (tied[0], tied[-1]):
-            yield from ({place: size} for size in (0, 1, sizes[place].hint + 1, 300))
+            yield from ({place: size} for size in (0, 1, usual[place[0]].shape[place[1]] + 1, 300))
 
 
 def odd_calls(
     program: ExportedProgram, make_inputs: Callable[[], Inputs]
 ) -> Iterator[Callable[[], Inputs]]:
-    return (partial(resized, make_inputs, sizes) for sizes in odd_sizes(program))
+    return (partial(resized, make_inputs, sizes) for sizes in odd_sizes(program, make_inputs()))
