@@ -136,7 +136,7 @@ impl LoadOptions {
     /// # std::env::set_current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/.."))?;
     /// use aotload::{ErrorKind, LoadOptions, Tensor};
     ///
-    /// let options = LoadOptions::new().defer_weights(true);
+    /// let options = LoadOptions::new().defer_weights(true).trust_inputs(true);
     /// // SAFETY: we trust this artifact, and give it the input that it was exported for.
     /// let mut model = unsafe { options.load("fixtures/artifacts/2.6-weightless.so") }?;
     /// let inputs = [Tensor::from_slice(&[3, 16], &[1f32; 48])?];
