@@ -239,3 +239,24 @@ fn the_report_names_a_tokenizer_that_was_found() {
     assert_eq!(crate::command::json(&mut command())["tokenizer"], tokenizer.to_str().unwrap());
     assert!(succeed(&mut command()).1.contains(&format!("tokenizer     {}", tokenizer.display())));
 }
+
+#[test]
+fn a_well_known_end_token_counts_only_if_the_checkpoint_lists_none() {
+    let mut json: serde_json::Value = serde_json::from_slice(&read(DEMO_TOKENIZER)).unwrap();
+    let added = json["added_tokens"].as_array_mut().unwrap();
+    let mut end = added[0].clone();
+    (end["id"], end["content"]) = (768.into(), "<|end|>".into());
+    added.push(end);
+    let file = scratch("tokenizer.json", json.to_string());
+    let ends = || {
+        let files = aotload_text::TokenizerFiles::read(&file.path).unwrap();
+        aotload_text::Tokenizer::new(files).unwrap().end_tokens().to_vec()
+    };
+    assert!(ends().contains(&768));
+    std::fs::write(
+        file.path.with_file_name("generation_config.json"),
+        r#"{"eos_token_id": [5, 6]}"#,
+    )
+    .unwrap();
+    assert_eq!(ends(), [5, 6]);
+}

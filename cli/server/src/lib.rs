@@ -5,6 +5,7 @@
 #![forbid(unsafe_code)]
 #![allow(missing_docs, reason = "the settings are those of `aotload serve`")]
 
+mod access;
 mod body;
 mod connections;
 mod error;
@@ -37,6 +38,8 @@ const GRACE: Duration = Duration::from_secs(5);
 pub struct Settings {
     pub api_key: Option<String>,
     pub cors_origins: Vec<String>,
+    /// The names that a request may give as its `Host`, in lower case. `None` lets it give any.
+    pub allowed_hosts: Option<Vec<String>>,
     pub max_connections: usize,
     /// For a request's headers, again for its body, and for a client to take more of a response.
     pub read_timeout: Duration,

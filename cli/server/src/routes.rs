@@ -3,23 +3,19 @@
 use std::sync::Arc;
 
 use axum::extract::{Path, Request, State};
-use axum::http::{HeaderValue, Method, StatusCode, Uri, header};
+use axum::http::{Method, StatusCode, Uri, header};
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use axum::{Json, Router};
 use serde_json::{Value, json};
-use subtle::ConstantTimeEq;
-use tower_http::cors::{AllowHeaders, AllowOrigin, Any, CorsLayer};
 
 use crate::body::{self, Claim};
 use crate::error::ApiError;
-use crate::{Server, kserve, metrics, models, openai};
+use crate::{Server, access, kserve, metrics, models, openai};
 
 type Shared = State<Arc<Server>>;
 
-/// Those that a probe asks for without a key.
-const PROBES: [&str; 3] = ["/health", "/v2/health/live", "/v2/health/ready"];
 /// The most that JSON grows by when it is parsed into values, as a list of digits does.
 const JSON_GROWTH: usize = 32;
 
@@ -38,7 +34,7 @@ pub fn router(server: Arc<Server>) -> Router {
         let message = format!("{} does not take {method}", uri.path());
         ApiError::new(StatusCode::METHOD_NOT_ALLOWED, "wrong_method", message)
     };
-    let cors = cors(&server.settings.cors_origins);
+    let cors = access::cors(&server.settings.cors_origins);
     let router = Router::new()
         .merge(openai::routes())
         .merge(kserve::routes())
@@ -54,18 +50,6 @@ pub fn router(server: Arc<Server>) -> Router {
     cors.into_iter().fold(router, Router::layer)
 }
 
-fn cors(origins: &[String]) -> Option<CorsLayer> {
-    let allowed = match origins {
-        [] => return None,
-        _ if origins.iter().any(|it| it == "*") => AllowOrigin::any(),
-        _ => AllowOrigin::list(origins.iter().filter_map(|it| HeaderValue::from_str(it).ok())),
-    };
-    // A wildcard for the headers would not cover Authorization.
-    let layer =
-        CorsLayer::new().allow_origin(allowed).allow_headers(AllowHeaders::mirror_request());
-    Some(layer.allow_methods([Method::GET, Method::POST]).expose_headers(Any))
-}
-
 /// Gives an error the shape of its protocol, and counts the response.
 async fn pass(server: Shared, request: Request, next: Next) -> Response {
     let is_kserve = request.uri().path().split('/').nth(1) == Some("v2");
@@ -78,7 +62,7 @@ async fn pass(server: Shared, request: Request, next: Next) -> Response {
     response
 }
 
-/// Checks the key, and has the body count against the memory for bodies.
+/// Checks who asks, and has the body count against the memory for bodies.
 async fn admit(
     server: &Server,
     mut request: Request,
@@ -86,12 +70,7 @@ async fn admit(
     next: Next,
 ) -> Result<Response, ApiError> {
     let settings = &server.settings;
-    if let Some(key) = settings.api_key.as_ref().filter(|_| !PROBES.contains(&request.uri().path()))
-        && key.as_bytes().ct_ne(bearer_token(&request).unwrap_or_default().as_bytes()).into()
-    {
-        let message = "the API key is wrong or missing";
-        return Err(ApiError::new(StatusCode::UNAUTHORIZED, "invalid_api_key", message));
-    }
+    access::check(settings, &request)?;
     // Tensors are parsed from the body's own bytes, and claim their memory then.
     let (limit, growth) = if is_kserve {
         (settings.tensor_body_limit, 1)
@@ -102,12 +81,6 @@ async fn admit(
     let claim = Claim::new(&server.bodies);
     request.extensions_mut().insert(Arc::clone(&claim));
     Ok(next.run(request.map(|body| claim.meter(body, growth))).await)
-}
-
-fn bearer_token(request: &Request) -> Option<&str> {
-    let authorization = request.headers().get(header::AUTHORIZATION)?.to_str().ok()?;
-    let (scheme, token) = authorization.split_once(' ')?;
-    scheme.eq_ignore_ascii_case("bearer").then(|| token.trim())
 }
 
 /// `None` unless it is a language model.

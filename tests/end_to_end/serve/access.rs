@@ -58,6 +58,27 @@ fn only_the_origins_that_are_named_may_read_answers() {
 }
 
 #[test]
+fn a_foreign_page_can_neither_act_nor_rebind_its_name() {
+    let status = |server: &Server, header: &str| {
+        let headers = format!("{header}\r\nContent-Type: text/plain\r\n");
+        response(server.send("POST /v2/repository/models/stories/unload", &headers, "")).0
+    };
+    let usual = Server::of(&fixtures::path(DEMO), "");
+    let flags = "--allowed-host Proxy.example --cors-origin https://app.example";
+    let behind_proxy = Server::of(&fixtures::path(DEMO), flags);
+    for (header, expected) in [
+        ("Origin: https://app.example", [403, 200]),
+        ("Origin: null", [403, 403]),
+        ("Host: proxy.EXAMPLE:443", [403, 200]),
+        ("Host: localhost.other.example", [403, 403]),
+        ("Host: localhost:8000", [200, 200]),
+        ("Host: [::1]:8000", [200, 200]),
+    ] {
+        assert_eq!([&usual, &behind_proxy].map(|it| status(it, header)), expected, "{header}");
+    }
+}
+
+#[test]
 fn an_unknown_route_is_named_in_the_shape_of_its_protocol() {
     let server = Server::of(&fixtures::path(DEMO), "");
     let (status, answer) = server.post("POST /chat/completions", &().into());

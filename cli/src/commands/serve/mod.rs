@@ -51,6 +51,10 @@ pub struct Arguments {
     #[arg(long, value_name = "ORIGIN", value_parser = origin)]
     cors_origin: Vec<String>,
 
+    /// Answer requests for this name too, such as a proxy's, or for any with *; repeatable
+    #[arg(long, value_name = "NAME", value_parser = host_name)]
+    allowed_host: Vec<String>,
+
     /// The most host memory for the whole server [default: what is available, with no hard limit]
     #[arg(long, value_name = "SIZE", value_parser = size)]
     memory: Option<u64>,
@@ -120,13 +124,27 @@ fn origin(text: &str) -> Result<String, &'static str> {
     }
 }
 
+fn host_name(text: &str) -> Result<String, &'static str> {
+    let is_name = text.bytes().all(|it| it.is_ascii_alphanumeric() || b"-._".contains(&it));
+    match text == "*" || is_name && !text.is_empty() {
+        true => Ok(text.trim_end_matches('.').to_ascii_lowercase()),
+        false => Err("give a name alone, such as models.example, with no scheme or port"),
+    }
+}
+
 pub fn run(arguments: &Arguments) -> Result<()> {
     let Arguments { host, port, language, .. } = arguments;
-    let settings = arguments.settings()?;
+    let mut settings = arguments.settings()?;
     // Before the load, which can take a while.
     let listener = TcpListener::bind((host.as_str(), *port))
         .with_context(|| format!("cannot listen on port {port} of {host}"))?;
-    if arguments.api_key.is_none() && !listener.local_addr()?.ip().is_loopback() {
+    let is_loopback = listener.local_addr()?.ip().is_loopback();
+    // Other machines reach it by names that only the operator knows.
+    if is_loopback || !arguments.allowed_host.is_empty() {
+        let names = arguments.allowed_host.iter().cloned().chain([host.to_ascii_lowercase()]);
+        settings.allowed_hosts = Some(names.collect());
+    }
+    if arguments.api_key.is_none() && !is_loopback {
         log("warning: other machines can reach this server, and it has no --api-key");
     }
     language.other_flags.answer()?;
@@ -205,6 +223,7 @@ impl Arguments {
         Ok(Settings {
             api_key: api_key.map(String::from),
             cors_origins: self.cors_origin.clone(),
+            allowed_hosts: None,
             max_connections: self.max_connections as usize,
             read_timeout: Duration::from_secs(self.read_timeout.into()),
             body_limit: self.max_body_size as usize,

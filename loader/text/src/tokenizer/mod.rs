@@ -18,7 +18,7 @@ use settings::Settings;
 
 use crate::{Error, Result, text_file};
 
-/// No file says which tokens end a text. These are what model families call them.
+/// What model families call the tokens that end a text, for a tokenizer that comes with no list.
 const END_TOKENS: [&str; 9] = [
     "</s>",
     "<eos>",
@@ -229,12 +229,13 @@ impl Tokenizer {
         Err(Error::WrongTokenizer { name: self.name.clone(), size, vocabulary })
     }
 
-    /// Those with a well-known name, and those that the configuration names.
+    /// Those that the checkpoint names. Only if it lists none, those with a well-known name.
     fn find_end_tokens(&self) -> Vec<u32> {
-        let mut tokens =
-            Vec::from_iter(END_TOKENS.iter().filter_map(|&it| self.specials.get(it)).copied());
-        tokens.extend(self.named("eos_token").and_then(|text| self.id_of(text)));
-        tokens.extend(self.settings.end_ids());
+        let mut tokens = Vec::from_iter(self.settings.end_ids());
+        if tokens.is_empty() {
+            tokens.extend(END_TOKENS.iter().filter_map(|&it| self.specials.get(it)));
+        }
+        tokens.extend(self.settings.token("eos_token").and_then(|text| self.id_of(text)));
         tokens
     }
 
