@@ -55,20 +55,19 @@ def test_these_tests_have_no_torch() -> None:
 
 @pytest.mark.parametrize("artifact", [DEMO, *(FIXTURES / "artifacts" / it for it in NATIVE)])
 def test_results_are_torchs(artifact: Path) -> None:
-    assert_replays(aotload.load(artifact, "cpu"), artifact)
+    needs_trust = artifact.name.startswith("2.6") or artifact == STRIDED
+    assert_replays(aotload.load(artifact, "cpu", trust_inputs=needs_trust), artifact)
 
 
-def test_an_empty_batch_needs_the_checks_off() -> None:
+def test_an_empty_batch_needs_no_option() -> None:
     artifact = FIXTURES / "artifacts/2.11-orders.so"
-    with pytest.raises(aotload.InputError, match=r"not float32 \[0, 5, 14\]"):
-        assert_replays(aotload.load(artifact), artifact)
-    assert_replays(aotload.load(artifact, check_inputs=False), artifact)
+    assert_replays(aotload.load(artifact), artifact)
 
 
 def test_an_input_is_used_in_place() -> None:
     (pixels, gapped, counter), outputs = next(calls(STRIDED))
     counter, expected = numpy.asfortranarray(counter), counter + 1
-    assert_close(aotload.load(STRIDED)(pixels, gapped, counter), outputs)
+    assert_close(aotload.load(STRIDED, trust_inputs=True)(pixels, gapped, counter), outputs)
     assert (counter == expected).all()
 
 
@@ -106,7 +105,7 @@ def test_awkward_arrays_are_copied_and_left_as_they_are() -> None:
         in_records,
     ]:
         given = [awkward(array) for array in inputs]
-        assert_close(aotload.load(STRIDED)(*given), outputs)
+        assert_close(aotload.load(STRIDED, trust_inputs=True)(*given), outputs)
         assert (given[2] == inputs[2]).all()
 
 
