@@ -118,7 +118,7 @@ fn it_runs_what_the_native_backend_runs() {
 #[ignore = "needs torch 2.5: tests/torch/oldest"]
 fn an_export_of_the_oldest_torch_runs_on_its_own_libtorch() {
     let options = LoadOptions::new().libtorch(env::var_os("AOTLOAD_OLDEST_LIBTORCH").unwrap());
-    assert_replays_on_libtorch(options, &fixtures::path(CXX_ABI));
+    assert_replays_on_libtorch(options.trust_inputs(true), &fixtures::path(CXX_ABI));
 }
 
 #[test]

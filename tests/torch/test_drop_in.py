@@ -202,7 +202,7 @@ def test_without_torch_registered_classes_are_dicts_and_tuples(nested: Path) -> 
 TORCH_AFTERWARDS = """
 import sys, numpy, aotload
 path, inputs = sys.argv[1], [numpy.int32([[1, 2, 3]]), numpy.int32([0, 1, 2])]
-models = [aotload.load(path, backend=backend) for backend in ("native", "libtorch")]
+models = [aotload.load(path, backend=it, trust_inputs=True) for it in ("native", "libtorch")]
 before = [model(*inputs) for model in models]
 assert "torch" not in sys.modules
 

@@ -31,6 +31,7 @@ pub use models::{Examination, Failure, Limits, Loader, ModelSettings, Source};
 use tokio::runtime::{self, Runtime};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::oneshot;
+use worker::Interface;
 
 /// How long a shutdown waits for clients to take their last answers.
 const GRACE: Duration = Duration::from_secs(5);
@@ -102,7 +103,13 @@ impl Prepared {
                 let lease = runtime.block_on(models.lease(0, Demand::default()));
                 let lease = lease.map_err(ApiError::into_failure)?;
                 let report = &lease.loaded().report;
-                format!("{}, {} on {}", lease.name(), report.backend, report.device)
+                let tokenizer = match &lease.loaded().interface {
+                    Interface::Language { encoder, .. } => encoder.tokenizer().ok(),
+                    Interface::Tensors { .. } => None,
+                };
+                let with = tokenizer.map(|it| format!(", with the tokenizer {}", it.name()));
+                let (name, with) = (lease.name(), with.unwrap_or_default());
+                format!("{name}, {} on {}{with}", report.backend, report.device)
             }
             count => {
                 for (model, entry) in models.entries.iter().enumerate() {

@@ -52,7 +52,10 @@ impl FlagLoader {
     fn try_engine(&self, artifact: &Path, limits: &Limits) -> Result<Engine> {
         let (mut engine, tokenizer) =
             self.flags(artifact, limits).load_found_with_tokenizer(self.parallel, true)?;
-        self.language.name_if_found(&tokenizer);
+        // A lone model's is named in the server's first line.
+        if !self.is_for_one_model {
+            self.language.name_if_found(&tokenizer);
+        }
         if let Some(template) = self.template.find(&tokenizer)? {
             engine.set_chat_template(template);
         }
