@@ -36,7 +36,7 @@ def deviations(model: Any, artifact: Path, judge: Callable[..., Any] | None = No
 
 def replay(artifact: str, backend: Any = "native") -> Any:
     weights = Path(artifact).with_suffix(".weights.safetensors")
-    with aotload.load(artifact, backend=backend) as model:
+    with aotload.load(artifact, backend=backend, trust_inputs=True) as model:
         if weights.exists():
             model.load_constants(tensors_in(weights), check_full_update=True)
         return deviations(model, Path(artifact))
