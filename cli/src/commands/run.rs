@@ -52,7 +52,11 @@ pub struct Arguments {
 
 pub fn run(arguments: &Arguments) -> Result<()> {
     let (monitor, artifact) = (MemoryMonitor::start(), arguments.load.artifact());
-    let files = arguments.load.options()?.files_of(artifact)?;
+    // Listing them opens the package once more, which inflates a compressed one.
+    let files = match arguments.outputs.exists() {
+        true => arguments.load.options()?.files_of(artifact)?,
+        false => Vec::new(),
+    };
     check_output(
         &arguments.outputs,
         files.iter().chain([&arguments.inputs]).map(PathBuf::as_path),
