@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import measurements as measure
-from aotload_export.checkpoint import locate, read_json
+from aotload_export.repository import locate, read_json
 from commands import AOTLOAD, SENTENCE, generate
 from llama_config import plain_llama
 from measurements import HERE, Row, Sample, make

@@ -16,7 +16,7 @@ import transformers
 from tiktoken.load import load_tiktoken_bpe
 from transformers.convert_slow_tokenizer import TikTokenConverter
 
-from aotload_export.checkpoint import locate
+from aotload_export.repository import locate
 
 #: The fixture that runs a command, and gives its JSON.
 Aotload = Callable[..., Any]

@@ -7,6 +7,7 @@ and the weights are appended in its own format for large models, which its loade
 import contextlib
 import struct
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import IO, Any
 from unittest import mock
 from zipfile import ZipFile, ZipInfo
@@ -19,6 +20,7 @@ from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
 from torch._inductor.virtualized import V
 
 from .errors import ExportError
+from .privacy import own_folders, without_folders
 
 #: By name, in the artifact's order.
 Constants = list[tuple[str, Tensor]]
@@ -88,11 +90,12 @@ def write_package(
     target: IO[bytes],
     attachments: dict[str, bytes],
 ) -> None:
+    folders = [*own_folders(), Path(str(weightless.filename)).parent]
     with ZipFile(target, "w") as package:
         (library,) = (name for name in weightless.namelist() if name.endswith(".so"))
         for name in weightless.namelist():
             if name != library:
-                package.writestr(name, weightless.read(name))
+                package.writestr(name, without_folders(weightless.read(name), folders))
         for name, content in attachments.items():
             package.writestr(f"{library.rpartition('/')[0]}/aotload_{name}", content)
         # An unused field puts the library on a page.
@@ -101,4 +104,5 @@ def write_package(
         padding = -(target.tell() + header) % PAGE
         member.extra = struct.pack("<2sH", b"FB", padding) + bytes(padding)
         with package.open(member, "w", force_zip64=True) as stream:
-            write_library(weightless.read(library), constants, fill, stream)
+            code = without_folders(weightless.read(library), folders)
+            write_library(code, constants, fill, stream)

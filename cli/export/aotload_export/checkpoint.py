@@ -1,16 +1,15 @@
 """Loads transformers' own model from a Hugging Face name or folder, leaving its matrices there."""
 
-import json
 from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import snapshot_download
-from huggingface_hub.utils.tqdm import disable_progress_bars, enable_progress_bars
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from .adapter import CONFIG as ADAPTER_CONFIG
+from .adapter import Adapter
 from .errors import ExportError, summary, unsupported, warn
+from .repository import Repository, read_json, read_tensors
 from .stored import stored
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -25,31 +24,8 @@ LAYER_TYPES = {
 }
 
 
-def locate(
-    model: str, patterns: list[str], revision: str | None = None, is_large: bool = False
-) -> Path:
-    """The folder of `model`. Of a name on the hub, the files that match are downloaded."""
-    if Path(model).is_dir():
-        return Path(model)
-    (enable_progress_bars if is_large else disable_progress_bars)()
-    try:
-        return Path(snapshot_download(model, allow_patterns=patterns, revision=revision))
-    except Exception as error:  # the hub's client has no common base for its errors
-        raise ExportError(f"{model} is no folder, and downloading it failed: {error}") from error
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        fields = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise ExportError(f"cannot read {path}: {error}") from error
-    if not isinstance(fields, dict):
-        raise ExportError(f"{path} is not a JSON object")
-    return fields
-
-
 def _transformers() -> Any:
-    import transformers  # it takes seconds, and `locate` does without
+    import transformers  # it takes seconds, and a wrong name is told sooner
 
     library: Any = transformers
     if int(library.__version__.partition(".")[0]) < 5:
@@ -60,20 +36,20 @@ def _transformers() -> Any:
     return library
 
 
-class Checkpoint:
-    def __init__(self, model: str, revision: str | None = None) -> None:
-        self.name, self.revision = model, revision
-        self.folder = locate(model, ["config.json"], revision)
-        if not Path(model).is_dir():
-            self.revision = self.folder.name  # the commit, since a branch can move meanwhile
-        elif revision:
-            raise ExportError(f"{model} is a folder, which has no revision {revision}")
+class Checkpoint(Repository):
+    def __init__(self, model: str, revision: str | None = None, adapter: str | None = None) -> None:
+        super().__init__(model, revision)
+        self.adapter = Adapter(adapter) if adapter else None
+        if self.has(ADAPTER_CONFIG):
+            if self.adapter and self.adapter.folder.resolve() != self.folder.resolve():
+                raise ExportError(f"{model} has an adapter of its own, and only one can be merged")
+            self.adapter = Adapter(model, self.revision)
+            # As in transformers, only a folder can be its own adapter's base.
+            is_whole = self.has("config.json") and any(self.folder.glob("model*.safetensors"))
+            if not (is_whole and Path(model).is_dir()):
+                super().__init__(*self.adapter.base())
         self.fields = read_json(self.folder / "config.json")
         self.config = self._config()
-
-    def fetch(self, patterns: list[str]) -> Path:
-        is_large = any(it.endswith(".safetensors") for it in patterns)
-        return locate(self.name, patterns, self.revision, is_large)
 
     def load(self) -> Any:
         """The model in f32, with eager attention. Its matrices are `Stored`."""
@@ -96,18 +72,15 @@ class Checkpoint:
             problem = f"transformers cannot load {self.name}: {summary(error)}"
             raise ExportError(problem) from error
         self._check_fit(report)
+        if self.adapter:
+            self.adapter.merge_into(model)
         return model.eval().requires_grad_(False)
 
     def tensors(self) -> dict[str, Tensor]:
         """By their names in the files."""
         tensors: dict[str, Tensor] = {}
         for path in self._shards():
-            try:
-                shard = safe_open(path, "pt")
-                mapped = {name: shard.get_tensor(name) for name in shard.offset_keys()}
-            except (OSError, SafetensorError) as error:
-                raise ExportError(f"cannot read {path}: {error}") from error
-            for name, it in mapped.items():
+            for name, it in read_tensors(path).items():
                 if name in tensors:
                     raise ExportError(f"{name} is in {path} and in another shard; remove one")
                 if it.is_floating_point() and it.element_size() == 1:

@@ -4,8 +4,9 @@ import json
 from pathlib import Path
 from typing import Any
 
-from .checkpoint import Checkpoint, read_json
+from .checkpoint import Checkpoint
 from .graph import Graph
+from .repository import Repository, read_json
 
 TOKENIZERS = ["tokenizer.json", "tokenizer.model"]
 SETTINGS = [
@@ -13,6 +14,7 @@ SETTINGS = [
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
+    "chat_template.json",
     "additional_chat_templates/tool_use.jinja",
 ]
 GENERATION = "generation_config.json"
@@ -36,16 +38,22 @@ def metadata(
 
 def attachments(checkpoint: Checkpoint) -> dict[str, bytes]:
     """The model's own files for its tokenizer, its chat template and its stop tokens."""
-    folder = checkpoint.fetch([*TOKENIZERS, *SETTINGS, GENERATION])
-    tokenizers, settings, generations = (
-        [it for it in names if (folder / it).exists() or (folder / it).is_symlink()]
-        for names in (TOKENIZERS, SETTINGS, [GENERATION])
-    )
-    files = {it.replace("/", "."): (folder / it).read_bytes() for it in tokenizers[:1] + settings}
-    generation = read_json(folder / GENERATION) if generations else {}
+    base, adapter = _files_of(checkpoint), _files_of(checkpoint.adapter)
+    # An adapter may come with a tokenizer, for the tokens or the template that it was trained with.
+    paths = adapter if adapter.keys() & TOKENIZERS else base | adapter
+    names = [it for it in TOKENIZERS if it in paths][:1] + [it for it in SETTINGS if it in paths]
+    files = {it.replace("/", "."): paths[it].read_bytes() for it in names}
+    generation = read_json(path) if (path := (base | adapter).get(GENERATION)) else {}
     sources = (generation, checkpoint.fields, checkpoint.fields.get("text_config") or {})
     stops = {token for it in sources for token in _ids(it.get("eos_token_id"))}
     return files | {GENERATION: json.dumps(generation | {"eos_token_id": sorted(stops)}).encode()}
+
+
+def _files_of(repository: Repository | None) -> dict[str, Path]:
+    if repository is None:
+        return {}
+    folder = repository.fetch(names := [*TOKENIZERS, *SETTINGS, GENERATION])
+    return {it: folder / it for it in names if repository.has(it)}
 
 
 def _ids(field: Any) -> list[int]:

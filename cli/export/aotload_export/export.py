@@ -41,6 +41,7 @@ def export(
     quantize: str | None,
     format: int = 1,
     revision: str | None = None,
+    adapter: str | None = None,
     quiet_output: bool = False,
 ) -> None:
     _check_machine(torch.device(device))
@@ -51,7 +52,7 @@ def export(
         tempfile.TemporaryFile(dir=output.resolve().parent) as spool,
     ):
         print(f"1/3 reading {model}", file=sys.stderr)
-        checkpoint = Checkpoint(model, revision)
+        checkpoint = Checkpoint(model, revision, adapter)
         files = description.attachments(checkpoint)
         if not files.keys() & description.TOKENIZERS:
             warn(f"{model} has no tokenizer to put in the package")
