@@ -32,4 +32,4 @@ pub use host::openmp::needs_libgomp;
 pub use host::{Host, Settings, WorkingMemory};
 pub use library::Library;
 pub use survey::{InputRecord, Survey};
-pub use system::System;
+pub use system::{Page, System};

@@ -26,6 +26,9 @@ import runpy, sys
 sys.path[:] = ['/proc/self/fd/0', *sys.argv[2:], *filter(None, sys.path)]
 runpy.run_module('aotload_export', run_name='__main__')";
 
+/// Raise it with each fix that changes what a package answers. The cache then exports again.
+pub const VERSION: u32 = 1;
+
 pub const QUANTIZATIONS: [&str; 2] = ["int8", "int4"];
 
 pub fn dtype(text: &str) -> Result<&'static str, &'static str> {
@@ -56,6 +59,8 @@ pub struct Options {
 pub struct Job<'a> {
     pub model: &'a str,
     pub revision: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub adapter: Option<&'a str>,
     pub output: &'a Path,
     pub device: String,
     #[serde(flatten)]
@@ -79,6 +84,10 @@ impl Job<'_> {
         Ok(command)
     }
 }
+
+#[derive(Debug, thiserror::Error)]
+#[error("interrupted")]
+pub struct Interrupted;
 
 /// Runs a job's command as a child, which writes only to stderr and does not outlive this process.
 pub fn run(mut command: Command) -> Result<()> {
@@ -105,7 +114,7 @@ pub fn run(mut command: Command) -> Result<()> {
         }
         thread::sleep(Duration::from_millis(20));
     };
-    ensure!(!interruption.has_come(), "interrupted");
+    ensure!(!interruption.has_come(), Interrupted);
     ensure!(status.success(), "the exporter ended with {status}");
     Ok(())
 }

@@ -14,6 +14,9 @@ use ureq::tls::{Certificate, TlsConfig};
 use crate::failure::with_help;
 
 pub const MAIN: &str = "main";
+pub const ADAPTER_CONFIG: &str = "adapter_config.json";
+/// What can be exported has one of these.
+pub const CONFIGS: [&str; 2] = ["config.json", ADAPTER_CONFIG];
 const MOST_REDIRECTS: usize = 5;
 
 pub enum Failure {
@@ -79,11 +82,11 @@ pub fn downloaded(name: &str, revision: &str) -> Option<String> {
     let folder = models.join(format!("models--{}", name.replace('/', "--")));
     let commit = fs::read_to_string(folder.join("refs").join(revision));
     let commit = commit.as_deref().map_or(revision, str::trim);
-    let is_there = folder.join("snapshots").join(commit).join("config.json").exists();
+    let is_there = CONFIGS.iter().any(|it| folder.join("snapshots").join(commit).join(it).exists());
     (is_commit(commit) && is_there).then(|| commit.into())
 }
 
-/// The commit that `revision` is now, if this user may download its `config.json`.
+/// The commit that `revision` is now, if this user may download its configuration.
 pub fn commit_of(name: &str, revision: &str) -> Result<String, Failure> {
     if is_on(&["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"]) {
         let problem = format!("{name} has not been downloaded, and the hub is set to be offline");
@@ -99,8 +102,14 @@ pub fn commit_of(name: &str, revision: &str) -> Result<String, Failure> {
             "check the network, HTTPS_PROXY and HF_ENDPOINT, or give a folder",
         ))
     };
-    let url = format!("{endpoint}/{name}/resolve/{}/config.json", escaped(revision));
-    let response = head(&url, token.as_deref()).map_err(|error| unreachable(error.to_string()))?;
+    let ask = |file| {
+        let url = format!("{endpoint}/{name}/resolve/{}/{file}", escaped(revision));
+        head(&url, token.as_deref()).map_err(|error| unreachable(error.to_string()))
+    };
+    let mut response = ask("config.json")?;
+    if response.status() == StatusCode::NOT_FOUND {
+        response = ask(ADAPTER_CONFIG)?;
+    }
     let status = response.status();
     let log_in = if token.is_some() {
         "check that your token may read it"
@@ -118,7 +127,7 @@ pub fn commit_of(name: &str, revision: &str) -> Result<String, Failure> {
         ),
         (Some("EntryNotFound"), _) => (
             format!("{name} has no config.json"),
-            "name a model for transformers, not a GGUF or an adapter".into(),
+            "name a model for transformers, not a GGUF".into(),
         ),
         (_, StatusCode::UNAUTHORIZED) if token.is_some() && is_about_token(&response) => (
             format!("{endpoint} does not accept your token"),

@@ -6,6 +6,7 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 
 use crate::failure::with_help;
+use crate::hub::CONFIGS;
 use crate::torchchat;
 
 /// Makes a name of what would be taken for a path.
@@ -123,7 +124,7 @@ fn has_file_kind(path: &Path) -> bool {
 }
 
 fn has_config(folder: &Path) -> bool {
-    folder.join("config.json").symlink_metadata().is_ok()
+    CONFIGS.iter().any(|name| folder.join(name).symlink_metadata().is_ok())
 }
 
 fn children(folder: &Path) -> impl Iterator<Item = std::path::PathBuf> + use<> {

@@ -46,6 +46,12 @@ impl Constant {
         self.record.is_parameter
     }
 
+    /// For the server: whether a call could write to it.
+    #[doc(hidden)]
+    pub fn is_buffer(&self) -> bool {
+        !self.record.is_parameter && !self.record.is_opaque && self.bytes() > 0
+    }
+
     /// Whether it is the table that tokens index, as far as its name tells.
     pub fn is_token_embedding(&self) -> bool {
         self.shape().len() == 2 && names_token_embedding(self.name())

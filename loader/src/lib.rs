@@ -71,6 +71,8 @@ pub use model::Model;
 #[doc(hidden)]
 pub use open::memory_file;
 pub use options::{LoadMode, LoadOptions, Progress};
+#[doc(hidden)]
+pub use place::InitialBuffers;
 pub use plan::MemoryPlan;
 #[doc(hidden)]
 pub use plan::{default_reserve, padded_bytes};

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use aotload_abi::{Account, Container, Gpu, row_major};
 
 use crate::open::while_intact;
-use crate::place::Instance;
+use crate::place::{InitialBuffers, Instance};
 use crate::survey::Description;
 use crate::{
     Backend, Constant, CudaGraphs, DType, Error, ErrorKind, GpuReport, Input, LoadReport, Tensor,
@@ -220,6 +220,19 @@ impl Model {
     /// libtorch's tensors, and a runner that is in a call.
     pub fn working_memory(&self) -> WorkingMemory {
         WorkingMemory::total(self.instance.runners.map_idle(Container::working_memory))
+    }
+
+    /// For the server, before the first call.
+    #[doc(hidden)]
+    pub fn initial_buffers(&self) -> Result<InitialBuffers, Error> {
+        self.with_path(self.instance.initial_buffers(self.constants()))
+    }
+
+    /// For the server: undoes what calls have written. `initial` must be this model's.
+    #[doc(hidden)]
+    pub fn restore_buffers(&mut self, initial: &InitialBuffers) -> Result<(), Error> {
+        let outcome = self.instance.restore_buffers(&self.description.constants, initial);
+        self.with_path(outcome)
     }
 
     /// For a model on the CPU: a call whose tensors need more is out of memory.

@@ -84,6 +84,7 @@ fn sampled(&(text, len, new_tokens, ..): &Arrival, seed: usize) -> (Request, See
     let mut request = request((0..len as u32).map(token), new_tokens);
     (request.sampling.temperature, request.sampling.seed) = (Some(1.0), Some(seed as u64));
     request.prompt_logprobs = seed.is_multiple_of(3).then_some(1);
+    request.client = seed as u64 / 3;
     let seen = watch(&mut request);
     (request, seen)
 }
@@ -131,6 +132,23 @@ proptest! {
             prop_assert!(arrival.4 || (seen.len(), &found.text) == (arrival.2, &alone.text));
         }
     }
+}
+
+#[test]
+fn a_short_request_overtakes_a_long_prompt_and_cannot_starve_it() {
+    let steps_until_end =
+        |engine: &mut Engine, id, mut before_each: Box<dyn FnMut(&mut Engine)>| {
+            let ends = |it: &Event| matches!(it, Event::Ended { request, .. } if *request == id);
+            (1..).find(|_| (before_each(engine), engine.step().iter().any(ends)).1).unwrap()
+        };
+    let engine = &mut load(PAGED, EngineOptions::new().prefill_chunk(32));
+    let long = engine.add(request((0..960).map(|it| it % 768), 1)).unwrap();
+    engine.step();
+    let short = engine.add(request(500..520, 4)).unwrap();
+    assert_eq!(steps_until_end(engine, short, Box::new(|_| ())), 4);
+    // It sits out 3 more steps, and then has at least half of each chunk.
+    let crowd = |engine: &mut Engine| _ = engine.add(request(600..615, 1));
+    assert!(steps_until_end(engine, long, Box::new(crowd)) <= 3 + 928 / 16);
 }
 
 #[test]

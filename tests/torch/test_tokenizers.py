@@ -163,6 +163,39 @@ def test_tokens_that_only_the_settings_add(
     assert spelled.count(size) == 1
 
 
+@pytest.mark.parametrize("file", ["tokenizer.json", "tokenizer.model"])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"legacy": False},
+        {"legacy": True},
+        {"legacy": True, "add_prefix_space": False},
+        {"add_bos_token": False, "add_eos_token": True},
+    ],
+)
+def test_a_tokenizer_of_llama_2s_time_follows_its_settings(
+    aotload: Aotload, tmp_path: Path, file: str, settings: dict[str, bool]
+) -> None:
+    if file == "tokenizer.json":
+        old = tokenizers.Tokenizer.from_file(str(converted(tmp_path, "byte fallback")))
+        steps = tokenizers.normalizers
+        old.normalizer = steps.Sequence([steps.Prepend("▁"), steps.Replace(" ", "▁")])
+        old.pre_tokenizer = None
+        old.save(str(tmp_path / file))
+    else:
+        shutil.copy(packaged("mistral_common", "data/tokenizer.model.v1"), tmp_path / file)
+    template = "{% for m in messages %}<|user|>\n{{ m.content + eos_token }}\n{% endfor %}"
+    config = {"tokenizer_class": "LlamaTokenizer", "chat_template": template, "add_bos_token": True}
+    config |= {"bos_token": "<s>", "eos_token": "</s>"} | settings
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    original = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    for text in ["Hello there", " Hello", "a</s>b</s> c", SAMPLES[0]]:
+        assert aotload("tokenize", tmp_path, "--prompt", text)["tokens"] == original.encode(text)
+    expected = original.apply_chat_template(MESSAGES, return_dict=False)
+    assert chat_tokens(aotload, tmp_path, MESSAGES) == expected
+
+
 MESSAGES = [
     {"role": "system", "content": "Be brief."},
     {"role": "user", "content": ' 你好 "<b>"\n'},

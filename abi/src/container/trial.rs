@@ -3,15 +3,12 @@
 //! On the CPU it runs in a copy of the process, so that neither a crash nor a write gets out. CUDA
 //! does not survive a fork, so on a GPU the buffers are put back afterwards.
 
-use std::fs::File;
-use std::os::unix::fs::FileExt;
-
 use aotload_cuda::Shortage;
 use aotload_tensor::{Fence, Number};
 use serde::{Deserialize, Serialize};
 
 use super::{Argument, Container};
-use crate::system::{Ending, in_child};
+use crate::system::{Ending, Page, in_child};
 use crate::{Account, Error, Tensor};
 
 /// What a trial has shown.
@@ -245,18 +242,8 @@ fn is_alike((one, other): (&Tensor, &Tensor)) -> bool {
 /// Whether this process has written to a page of the tensor since it was forked. Yes, if Linux
 /// does not tell.
 fn is_written(tensor: &Tensor) -> bool {
-    const PAGE: usize = 4096;
-    let is_own = |entry: u64| {
-        let [exclusive, of_a_file, swapped] = [56, 61, 62].map(|bit| entry >> bit & 1 == 1);
-        swapped || (exclusive && !of_a_file)
-    };
-    let read = || {
-        let (start, len) = (tensor.data().addr(), tensor.bytes().ok()?.len());
-        let count = if len == 0 { 0 } else { (start % PAGE + len).div_ceil(PAGE) };
-        let mut entries = vec![0; count * 8];
-        let map = File::open("/proc/self/pagemap").ok()?;
-        map.read_exact_at(&mut entries, (start / PAGE * 8) as u64).ok()?;
-        Some(entries.as_chunks().0.iter().copied().map(u64::from_ne_bytes).any(is_own))
-    };
-    read().unwrap_or(true)
+    tensor
+        .span()
+        .ok()
+        .is_none_or(|it| Page::any_at(it.start.addr()..it.end.addr(), Page::is_unshared))
 }

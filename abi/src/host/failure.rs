@@ -4,6 +4,8 @@ use std::ffi::{CStr, c_void};
 use std::io::{self, Write};
 use std::panic::{self, AssertUnwindSafe};
 
+use aotload_team::RegionFailure;
+
 use super::arguments::{List, Text};
 use super::{on_callers_thread, with_current};
 use crate::Error;
@@ -74,7 +76,7 @@ pub(crate) extern "C-unwind" fn proxy(
 }
 
 fn throw(message: &CStr) -> ! {
-    aotload_team::fail_region(message.to_string_lossy().into_owned());
+    aotload_team::fail_region(RegionFailure::Failed(message.to_string_lossy().into_owned()));
     // One of libgomp's workers has no host.
     if let Some((system, false)) = with_current(|host| (host.system, host.is_in_libgomp_region())) {
         // SAFETY: the message is a C string. This frame and its caller have nothing to drop, and

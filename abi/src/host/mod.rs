@@ -15,9 +15,10 @@ use std::cell::{Cell, RefCell};
 use std::ptr;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
+use aotload_cuda::Shortage;
 use aotload_ops::cpu::Context;
 use aotload_ops::cpu::random::Generator;
-use aotload_team::{Serial, Team, fork_count};
+use aotload_team::{RegionFailure, Serial, Team, fork_count};
 pub(crate) use constants::Loading;
 pub(crate) use failure::print;
 use input_checks::InputChecks;
@@ -165,8 +166,11 @@ impl Host {
 
     /// Ends the call as soon as the artifact lets us: its further regions are skipped, and it
     /// throws when its next host function fails, which is before its next kernel.
-    fn stop(&self, reason: String) {
-        self.note_failure(Error::Artifact(reason));
+    fn stop(&self, reason: RegionFailure) {
+        self.note_failure(match reason {
+            RegionFailure::Failed(reason) => Error::Artifact(reason),
+            RegionFailure::NoStack(bytes) => Error::OutOfMemory(Shortage::on_host(bytes)),
+        });
         self.is_stopped.set(true);
     }
 

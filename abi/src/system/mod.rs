@@ -4,6 +4,7 @@ mod affinity;
 mod child;
 mod cxx;
 mod openmp;
+mod pages;
 mod stl;
 
 use std::ffi::{CString, OsStr};
@@ -15,6 +16,7 @@ pub(crate) use child::{Ending, in_child};
 pub(crate) use cxx::{CapturedStream, Cxx};
 use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 pub use openmp::OpenMp;
+pub use pages::Page;
 pub(crate) use stl::{Name, StringView, with_string_map};
 
 use crate::Error;

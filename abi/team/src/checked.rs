@@ -8,7 +8,7 @@ use shuttle::scheduler::{DfsScheduler, PctScheduler, RandomScheduler};
 use shuttle::{Config, Runner};
 
 use crate::signal::Signal;
-use crate::{Team, ThreadPool, barrier, fail_region, member_number, sync};
+use crate::{RegionFailure, Team, ThreadPool, barrier, fail_region, member_number, sync};
 
 fn check(scenario: fn()) {
     Runner::new(RandomScheduler::new_from_seed(1, 5000), Config::new()).run(scenario);
@@ -64,7 +64,8 @@ fn each_member_is_claimed_once_and_none_passes_a_barrier_early() {
 #[test]
 fn a_failure_wakes_those_at_a_barrier() {
     check(|| {
-        let member = || if member_number() == 1 { fail_region("wrong".into()) } else { barrier() };
-        assert_eq!(Team::new(3).run_region(3, &member), Err("wrong".into()));
+        let wrong = || RegionFailure::Failed("wrong".into());
+        let member = || if member_number() == 1 { fail_region(wrong()) } else { barrier() };
+        assert_eq!(Team::new(3).run_region(3, &member), Err(wrong()));
     });
 }

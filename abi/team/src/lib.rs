@@ -20,7 +20,9 @@ use std::sync::{Arc, PoisonError};
 pub use aotload_kernels::{Serial, ThreadPool};
 pub use fork::{ForkDelay, fork_count, fork_unnoticed};
 use region::Stacks;
-pub use region::{barrier, fail_region, is_in_region, member_count, member_number, single_start};
+pub use region::{
+    RegionFailure, barrier, fail_region, is_in_region, member_count, member_number, single_start,
+};
 use signal::Signal;
 use sync::{AtomicBool, AtomicPtr, AtomicUsize, Mutex, thread};
 

@@ -38,6 +38,15 @@ impl Stacks {
     }
 }
 
+/// Why a region has ended early.
+#[derive(Debug, PartialEq)]
+pub enum RegionFailure {
+    /// With a member's reason.
+    Failed(String),
+    /// There was no memory for a member's stack of so many bytes.
+    NoStack(usize),
+}
+
 #[derive(Default)]
 struct Region {
     size: usize,
@@ -46,7 +55,7 @@ struct Region {
     arrivals: AtomicUsize,
     singles_taken: AtomicUsize,
     has_failed: AtomicBool,
-    first_failure: OnceLock<String>,
+    first_failure: OnceLock<RegionFailure>,
     /// Notified when a barrier is passed, or a member fails.
     passed: Signal,
 }
@@ -71,7 +80,7 @@ fn with_member<T>(use_member: impl FnOnce(&Member) -> T) -> Option<T> {
 
 impl Team {
     /// Calls `body` once for each of `size` members, unless one of them [fails](fail_region).
-    pub fn run_region(&self, size: usize, body: &(dyn Fn() + Sync)) -> Result<(), String> {
+    pub fn run_region(&self, size: usize, body: &(dyn Fn() + Sync)) -> Result<(), RegionFailure> {
         self.run_region_on(self, size, body)
     }
 
@@ -81,7 +90,7 @@ impl Team {
         threads: &dyn ThreadPool,
         size: usize,
         body: &(dyn Fn() + Sync),
-    ) -> Result<(), String> {
+    ) -> Result<(), RegionFailure> {
         // Like libgomp, we give a nested region one member.
         let region = Region { size: if is_in_region() { 1 } else { size }, ..Region::default() };
         let take_part = || region.take_part(&self.stacks, body);
@@ -98,7 +107,7 @@ impl Team {
 ///
 /// The frames of its members are given up without unwinding, so whatever they own leaks. They are
 /// a kernel's loops, which own little or nothing.
-pub fn fail_region(reason: String) {
+pub fn fail_region(reason: RegionFailure) {
     with_member(|member| {
         let _ = member.region.first_failure.set(reason);
         loop {
@@ -131,8 +140,7 @@ impl Region {
     fn start(&self, stacks: &Stacks, number: usize, body: &(dyn Fn() + Sync)) -> Option<Suspended> {
         let spare = stacks.spare().pop();
         let stack = spare.map_or_else(|| DefaultStack::new(STACK_BYTES), Ok);
-        let stack =
-            stack.map_err(|error| self.fail(format!("a kernel has no stack: {error}"))).ok()?;
+        let stack = stack.map_err(|_| self.fail(RegionFailure::NoStack(STACK_BYTES))).ok()?;
         let act = move |yielder: &Yielder<(), ()>, ()| {
             let member = Member { region: self, number, singles_seen: Cell::new(0), yielder };
             MEMBER.set((&raw const member).cast());
@@ -165,7 +173,7 @@ impl Region {
         Some(member)
     }
 
-    fn fail(&self, reason: String) {
+    fn fail(&self, reason: RegionFailure) {
         let _ = self.first_failure.set(reason);
         self.wake_to_fail();
     }
@@ -251,12 +259,15 @@ mod tests {
                 let outcome = team.run_region(size, &|| {
                     barrier();
                     if member_number() == culprit {
-                        fail_region("wrong".into());
+                        fail_region(RegionFailure::Failed("wrong".into()));
                     }
                     barrier();
                     beyond.fetch_add(1, SeqCst);
                 });
-                assert_eq!((outcome, beyond.load(SeqCst)), (Err("wrong".into()), 0));
+                assert_eq!(
+                    (outcome, beyond.load(SeqCst)),
+                    (Err(RegionFailure::Failed("wrong".into())), 0)
+                );
                 assert!(!is_in_region());
                 team.run_region(size, &|| _ = beyond.fetch_add(1, SeqCst)).unwrap();
                 assert_eq!(beyond.into_inner(), size);

@@ -3,33 +3,41 @@
 use std::io::{self, IoSlice};
 use std::pin::Pin;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use axum::Router;
 use axum::serve::Listener;
+use futures_util::future::BoxFuture;
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::server::graceful::GracefulShutdown;
 use hyper_util::service::TowerToHyperService;
+use socket2::SockRef;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Semaphore;
-use tokio::time::{Sleep, sleep};
+use tokio::time::{Sleep, sleep, timeout};
 
-use super::Settings;
+use crate::Server;
+use crate::claim::RequestMemory;
 
 /// How long the rest of a refused body is read and thrown away. Closing with unread bytes resets
 /// the connection, and the client would never see why.
 const LINGER: Duration = Duration::from_secs(2);
 /// For a request's headers, and for what is read or written in one go.
 const BUFFER_BYTES: usize = 128 << 10;
+/// The most that a socket holds and has not sent.
+const UNSENT_BYTES: u32 = 64 << 10;
 
 /// Accepts until `stop`, and then returns once each connection has finished its request.
+/// `has_written` is set whenever a client takes more of a response.
 pub async fn serve(
     mut listener: TcpListener,
     router: Router,
-    settings: &Settings,
+    Server { settings, request_memory, .. }: &Server,
+    has_written: &Arc<AtomicBool>,
     stop: impl Future,
 ) {
     let (mut http, patience) = (http1::Builder::new(), settings.read_timeout);
@@ -42,8 +50,12 @@ pub async fn serve(
             let (stream, _) = Listener::accept(&mut listener).await;
             // Each token is a small packet of its own.
             let _ = stream.set_nodelay(true);
+            // Otherwise Linux takes megabytes, and then no more until the client has read a third.
+            let _ = SockRef::from(&stream).set_tcp_notsent_lowat(UNSENT_BYTES);
+            let (memory, has_written) = (Arc::clone(request_memory), Arc::clone(has_written));
             let service = TowerToHyperService::new(router.clone());
-            let client = Client { stream, patience, stall: None, linger: None };
+            let client =
+                Client { stream, patience, memory, has_written, stall: None, linger: None };
             let connection = open.watch(http.serve_connection(TokioIo::new(client), service));
             tokio::spawn(async move {
                 // An error here is the client's, and ends only its connection.
@@ -61,7 +73,9 @@ pub async fn serve(
 struct Client {
     stream: TcpStream,
     patience: Duration,
-    stall: Option<Pin<Box<Sleep>>>,
+    memory: Arc<RequestMemory>,
+    has_written: Arc<AtomicBool>,
+    stall: Option<BoxFuture<'static, ()>>,
     linger: Option<Pin<Box<Sleep>>>,
 }
 
@@ -89,12 +103,17 @@ impl AsyncWrite for Client {
         task: &mut Context,
         parts: &[IoSlice],
     ) -> Poll<io::Result<usize>> {
-        let Self { stream, patience, stall, .. } = self.get_mut();
+        let Self { stream, patience, memory, has_written, stall, .. } = self.get_mut();
         if let written @ Poll::Ready(_) = Pin::new(stream).poll_write_vectored(task, parts) {
             *stall = None;
+            has_written.store(true, Relaxed);
             return written;
         }
-        ready!(stall.get_or_insert_with(|| Box::pin(sleep(*patience))).as_mut().poll(task));
+        let stall = stall.get_or_insert_with(|| {
+            let (patience, memory) = (*patience, Arc::clone(memory));
+            Box::pin(async move { _ = timeout(patience, memory.eviction()).await })
+        });
+        ready!(stall.as_mut().poll(task));
         Poll::Ready(Err(io::ErrorKind::TimedOut.into()))
     }
 

@@ -48,6 +48,11 @@ impl ApiError {
         self.failure.map_or_else(|| Failure::new(self.message), |failure| *failure)
     }
 
+    /// Whether the same request could work a moment later.
+    pub fn is_busy(&self) -> bool {
+        self.status == StatusCode::TOO_MANY_REQUESTS
+    }
+
     pub fn with_code(self, code: &'static str) -> Self {
         Self { code, ..self }
     }

@@ -2,13 +2,14 @@
 
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 
-use aotload_engine::{Completion, Encoder, Error, Piece, Request};
+use aotload_engine::{Completion, Encoder, Error, Logprob, Piece, Request};
 use futures_util::Stream;
 use tokio::sync::mpsc::{self, UnboundedReceiver};
 
 use crate::Server;
+use crate::claim::Claim;
 use crate::error::ApiError;
 use crate::models::{self, Demand, Lease};
 use crate::worker::language::Job;
@@ -67,10 +68,15 @@ impl LanguageLease {
     }
 
     /// Queues the requests of one client, whose prompts should be tokens already.
-    pub fn submit(&self, requests: Vec<Request>) -> Result<Events, ApiError> {
+    pub fn submit(&self, requests: Vec<Request>, claim: Arc<Claim>) -> Result<Events, ApiError> {
         let (events, receiver) = mpsc::unbounded_channel();
-        self.queue.push(Job { requests, events, lease: self.lease.clone() })?;
-        Ok(Events(receiver))
+        self.queue.push(Job {
+            requests,
+            events,
+            claim: Arc::clone(&claim),
+            lease: self.lease.clone(),
+        })?;
+        Ok(Events { receiver, claim })
     }
 }
 
@@ -94,13 +100,36 @@ pub enum Event {
     },
 }
 
+/// What a logprob takes in a list that may have doubled, with so many alternatives.
+pub fn logprob_bytes(alternatives: usize) -> usize {
+    2 * size_of::<Logprob>() + 48 + alternatives * size_of::<(u32, f32)>()
+}
+
+/// What a piece takes until its request ends: in the engine, and again in the answer.
+pub fn kept_bytes(piece: &Piece) -> usize {
+    let logprob = piece.logprob.as_ref().map_or(0, |it| logprob_bytes(it.top.len()));
+    2 * (2 * (size_of::<u32>() + piece.text.len()) + logprob)
+}
+
+/// What it takes beyond that, until it is read.
+pub fn unread_bytes(piece: &Piece) -> usize {
+    size_of::<Event>() + 32 + piece.text.len()
+}
+
 /// It ends after the last sample's last event. Dropping it cancels the requests.
-pub struct Events(UnboundedReceiver<Event>);
+pub struct Events {
+    receiver: UnboundedReceiver<Event>,
+    claim: Arc<Claim>,
+}
 
 impl Stream for Events {
     type Item = Event;
 
     fn poll_next(mut self: Pin<&mut Self>, task: &mut Context<'_>) -> Poll<Option<Event>> {
-        self.0.poll_recv(task)
+        let event = ready!(self.receiver.poll_recv(task));
+        if let Some(Event::Piece { piece, .. }) = &event {
+            self.claim.shrink(unread_bytes(piece));
+        }
+        Poll::Ready(event)
     }
 }

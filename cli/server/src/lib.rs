@@ -7,6 +7,7 @@
 
 mod access;
 mod body;
+mod claim;
 mod connections;
 mod error;
 mod kserve;
@@ -19,21 +20,23 @@ mod worker;
 
 use std::net::TcpListener;
 use std::pin::pin;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, SystemTime};
 use std::{io, thread};
 
 use aotload_engine::Sampling;
-use body::BodyMemory;
+use claim::RequestMemory;
 use error::ApiError;
 use models::{Demand, Models};
 pub use models::{Examination, Failure, Limits, Loader, ModelSettings, Source};
 use tokio::runtime::{self, Runtime};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::oneshot;
+use tokio::time::timeout;
 use worker::Interface;
 
-/// How long a shutdown waits for clients to take their last answers.
+/// A shutdown waits for clients to take their last answers, until none has for so long.
 const GRACE: Duration = Duration::from_secs(5);
 
 pub struct Settings {
@@ -56,7 +59,8 @@ pub struct Settings {
 struct Server {
     settings: Settings,
     models: Arc<Models>,
-    bodies: Arc<BodyMemory>,
+    request_memory: Arc<RequestMemory>,
+    ignored_fields: openai::IgnoredFields,
     started: u64,
 }
 
@@ -120,8 +124,10 @@ impl Prepared {
                 format!("{count} models")
             }
         };
-        let bodies = Arc::new(BodyMemory { capacity: models.budget.body_bytes, taken: 0.into() });
-        let server = Arc::new(Server { settings, models, bodies, started: now() });
+        let (request_memory, ignored_fields) =
+            (RequestMemory::new(models.budget.body_bytes), Default::default());
+        let server =
+            Arc::new(Server { settings, models, request_memory, ignored_fields, started: now() });
         Ok(Self { runtime, server, description })
     }
 
@@ -154,12 +160,16 @@ async fn listen(listener: TcpListener, server: Arc<Server>, description: &str) -
     let listener = tokio::net::TcpListener::from_std(listener)?;
     let router = routes::router(Arc::clone(&server));
     let serving = async {
+        let has_written = Arc::new(AtomicBool::new(false));
         let mut connections =
-            pin!(connections::serve(listener, router, &server.settings, is_stopping));
+            pin!(connections::serve(listener, router, &server, &has_written, is_stopping));
         let mut unloading = pin!(server.models.closed());
         tokio::select! {
             () = &mut connections => unloading.await,
-            () = &mut unloading => drop(tokio::time::timeout(GRACE, connections).await),
+            () = &mut unloading => {
+                has_written.store(false, Relaxed);
+                while timeout(GRACE, &mut connections).await.is_err() && has_written.swap(false, Relaxed) {}
+            }
         }
     };
     tokio::select! { () = serving => Ok(()), error = interrupted => Err(error) }

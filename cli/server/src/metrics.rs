@@ -189,7 +189,7 @@ fn memory(page: &mut Page, server: &Server, Occupancy { loaded, allotted, .. }: 
         ("private", process.host_private_bytes),
     ];
     page.labelled("host_bytes", "The process's memory", "kind", host);
-    let (capacity, bodies) = (server.models.budget.capacity, &server.bodies);
+    let (capacity, bodies) = (server.models.budget.capacity, &server.request_memory);
     let places = || ["host", "bodies", "device"].into_iter();
     let budgets =
         [Some(capacity.host), Some(bodies.capacity), server.models.settings.device_memory];

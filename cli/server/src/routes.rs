@@ -10,14 +10,11 @@ use axum::routing::get;
 use axum::{Json, Router};
 use serde_json::{Value, json};
 
-use crate::body::{self, Claim};
+use crate::claim::Claim;
 use crate::error::ApiError;
-use crate::{Server, access, kserve, metrics, models, openai};
+use crate::{Server, access, body, kserve, metrics, models, openai};
 
 type Shared = State<Arc<Server>>;
-
-/// The most that JSON grows by when it is parsed into values, as a list of digits does.
-const JSON_GROWTH: usize = 32;
 
 pub fn router(server: Arc<Server>) -> Router {
     let metrics = async |server: Shared| {
@@ -62,7 +59,7 @@ async fn pass(server: Shared, request: Request, next: Next) -> Response {
     response
 }
 
-/// Checks who asks, and has the body count against the memory for bodies.
+/// Checks who asks, and gives the request its claim on memory.
 async fn admit(
     server: &Server,
     mut request: Request,
@@ -71,16 +68,10 @@ async fn admit(
 ) -> Result<Response, ApiError> {
     let settings = &server.settings;
     access::check(settings, &request)?;
-    // Tensors are parsed from the body's own bytes, and claim their memory then.
-    let (limit, growth) = if is_kserve {
-        (settings.tensor_body_limit, 1)
-    } else {
-        (settings.body_limit, JSON_GROWTH)
-    };
+    let limit = if is_kserve { settings.tensor_body_limit } else { settings.body_limit };
     body::check_announced(request.body(), limit)?;
-    let claim = Claim::new(&server.bodies);
-    request.extensions_mut().insert(Arc::clone(&claim));
-    Ok(next.run(request.map(|body| claim.meter(body, growth))).await)
+    request.extensions_mut().insert(Claim::new(&server.request_memory));
+    Ok(next.run(request).await)
 }
 
 /// `None` unless it is a language model.

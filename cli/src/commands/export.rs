@@ -19,7 +19,7 @@ use crate::python::Search;
     after_help = "Example:\n  aotload export HuggingFaceTB/SmolLM2-135M-Instruct -o smol.pt2"
 )]
 pub struct Arguments {
-    /// A name on Hugging Face, or a folder with config.json and safetensors
+    /// A name on Hugging Face, or a folder with config.json and safetensors, or with a LoRA adapter
     #[arg(value_hint = ValueHint::DirPath)]
     model: String,
 
@@ -34,6 +34,10 @@ pub struct Arguments {
     /// A branch, tag or commit on Hugging Face [default: main]
     #[arg(long, value_name = "R", value_parser = hub::revision)]
     revision: Option<String>,
+
+    /// A LoRA adapter to merge into the weights: a folder, or a name on Hugging Face
+    #[arg(long, value_name = "PATH", value_hint = ValueHint::DirPath)]
+    adapter: Option<String>,
 
     /// What it will run on: cpu, cuda or cuda:N. The export needs that device too
     #[arg(long, default_value = "cpu")]
@@ -63,6 +67,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         output,
         format,
         revision,
+        adapter,
         device,
         dtype,
         max_seq_length,
@@ -83,6 +88,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     }
     let source = Source::to_export(model)?;
     source.check(revision.as_deref())?;
+    let adapter = adapter.as_deref().map(Source::to_export).transpose()?;
     let python = Search::start(python.as_deref())?;
     if let Source::Hub(name) = &source {
         let revision = revision.as_deref().unwrap_or(hub::MAIN);
@@ -102,6 +108,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     let job = Job {
         model: source.text(),
         revision: revision.as_deref(),
+        adapter: adapter.as_ref().map(Source::text),
         output,
         device: device.to_string(),
         options: &options,

@@ -4,13 +4,15 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use ring::digest::{SHA256, digest};
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
-use crate::exporter::Options;
+use crate::exporter::{self, Options};
+use crate::hub::ADAPTER_CONFIG;
 
 #[derive(Clone, Deserialize, Serialize)]
 pub struct Key {
@@ -22,11 +24,19 @@ pub struct Key {
     pub options: Options,
     /// Its instruction sets.
     pub cpu: BTreeSet<String>,
+    /// The exporter's version. A record with none must keep its hash, which names its folder.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub exporter: Option<u32>,
 }
 
 impl Key {
     pub fn new(model: &str, revision: String, options: Options) -> Result<Self> {
-        Ok(Self { model: model.into(), revision, options, cpu: instruction_sets()? })
+        let (cpu, exporter) = (instruction_sets()?, Some(exporter::VERSION));
+        Ok(Self { model: model.into(), revision, options, cpu, exporter })
+    }
+
+    pub fn is_outdated(&self) -> bool {
+        self.exporter < Some(exporter::VERSION)
     }
 
     /// Whether it is for the same options and CPU.
@@ -64,6 +74,19 @@ pub fn instruction_sets() -> Result<BTreeSet<String>> {
 /// Changes whenever a file that an export reads is written, replaced, added or removed. It goes by
 /// sizes and times, since reading the weights would take as long as a cold load.
 pub fn fingerprint(folder: &Path) -> Result<String> {
+    let base = adapters_base(folder).map(|base| own_fingerprint(&base)).transpose()?;
+    let own = own_fingerprint(folder)?;
+    Ok(base.map_or_else(|| own.clone(), |base| hash((base + &own).as_bytes())[..40].into()))
+}
+
+/// The model that an adapter in the folder was trained on, if that is a folder too.
+fn adapters_base(folder: &Path) -> Option<PathBuf> {
+    let config: Value =
+        serde_json::from_slice(&fs::read(folder.join(ADAPTER_CONFIG)).ok()?).ok()?;
+    Some(PathBuf::from(config["base_model_name_or_path"].as_str()?)).filter(|it| it.is_dir())
+}
+
+fn own_fingerprint(folder: &Path) -> Result<String> {
     let unreadable = |path: &Path| format!("{} cannot be read", path.display());
     let mut names = BTreeSet::from(["additional_chat_templates/tool_use.jinja".to_owned()]);
     for entry in fs::read_dir(folder).with_context(|| unreadable(folder))? {
@@ -83,9 +106,9 @@ pub fn fingerprint(folder: &Path) -> Result<String> {
 fn is_read_by_export(name: &str) -> bool {
     match name.rsplit_once('.') {
         Some((_, "safetensors" | "jinja" | "model")) => true,
-        Some((stem, "json" | "txt")) => {
-            ["config", "index", "merges", "token", "vocab"].iter().any(|word| stem.contains(word))
-        }
+        Some((stem, "json" | "txt")) => ["config", "index", "merges", "template", "token", "vocab"]
+            .iter()
+            .any(|word| stem.contains(word)),
         _ => false,
     }
 }

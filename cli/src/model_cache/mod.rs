@@ -6,12 +6,12 @@ pub mod store;
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::Args;
 
 use self::key::Key;
 use self::store::{Entry, Store};
-use crate::exporter::{self, Job, Options};
+use crate::exporter::{self, Interrupted, Job, Options};
 use crate::failure::with_help;
 use crate::hub;
 use crate::logging::log;
@@ -104,8 +104,9 @@ impl ExportArguments {
         let mut known = store.entries()?;
         known.retain(|it| it.key.model.eq_ignore_ascii_case(name) && it.is_of(revision));
         let key = Key::new(name, String::new(), options)?;
-        if let Some(entry) = known.iter().find(|it| it.key.is_variant_of(&key)) {
-            return Ok(entry.clone());
+        let variants = known.iter().filter(|it| it.key.is_variant_of(&key));
+        if let Some(entry) = variants.max_by_key(|it| it.key.exporter) {
+            return self.renewed(store, entry, Some(&entry.key.revision));
         }
         let (commit, is_offline) = match hub::commit_of(name, revision) {
             Ok(commit) => (commit, false),
@@ -128,6 +129,15 @@ impl ExportArguments {
 
     fn of_folder(&self, store: &Store, path: &str, options: Options) -> Result<Entry> {
         let key = Key::new(path, key::fingerprint(path.as_ref())?, options)?;
+        let mut known = store.entries()?;
+        known.retain(|it| (&it.key.model, &it.key.revision) == (&key.model, &key.revision));
+        // The first exporter left an adapter out.
+        let has_adapter = Path::new(path).join(hub::ADAPTER_CONFIG).exists();
+        known
+            .retain(|it| it.key.is_variant_of(&key) && (it.key.exporter.is_some() || !has_adapter));
+        if let Some(entry) = known.iter().max_by_key(|it| it.key.exporter) {
+            return self.renewed(store, entry, None);
+        }
         store.obtain(&key, None, |output| {
             self.export(&key, None, output, false)?;
             ensure!(
@@ -138,6 +148,32 @@ impl ExportArguments {
             let mut outdated = store.entries()?;
             outdated.retain(|it| it.key.model == key.model && it.key.revision != key.revision);
             outdated.iter().try_for_each(|it| store.remove(it.folder()).map(drop))
+        })
+    }
+
+    /// Exports the same files again if the exporter has been fixed since, and if it can.
+    fn renewed(&self, store: &Store, old: &Entry, commit: Option<&str>) -> Result<Entry> {
+        if !old.key.is_outdated() {
+            return Ok(old.clone());
+        }
+        let key = Key { exporter: Some(exporter::VERSION), ..old.key.clone() };
+        let renew = || {
+            let python = Search::start(self.python.as_deref())?;
+            ensure!(!python.would_install_torch(), "there is no PyTorch; give --python");
+            let mut entry =
+                store.obtain(&key, None, |output| self.export(&key, commit, output, false))?;
+            for name in &old.refs {
+                entry = store.obtain(&key, Some(name), |_| bail!("its package is gone"))?;
+            }
+            store.remove(old.folder()).map(|_| entry)
+        };
+        renew().or_else(|error| {
+            ensure!(!error.is::<Interrupted>(), error);
+            let model = &key.model;
+            log(format_args!(
+                "note: an older export of {model} is used, which may lack fixes: {error:#}"
+            ));
+            Ok(old.clone())
         })
     }
 
@@ -153,6 +189,7 @@ impl ExportArguments {
         let job = Job {
             model: &key.model,
             revision,
+            adapter: None,
             output,
             device: "cpu".into(),
             options: &key.options,

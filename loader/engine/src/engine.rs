@@ -1,12 +1,13 @@
 //! The engine: requests are added, and each step takes them a little further.
 
 use std::collections::VecDeque;
+use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 
 use aotload::Model;
 use aotload_text::{ChatTemplate, Tokenizer};
 
-use crate::generation_config::UsualSampling;
+use crate::generation_config::GenerationConfig;
 use crate::language_model::{Format, LanguageModel};
 use crate::paged::Paged;
 use crate::sampler::random_seed;
@@ -21,7 +22,9 @@ pub struct Engine {
     model: LanguageModel,
     runner: Runner,
     parallel: usize,
-    usual_sampling: UsualSampling,
+    config: Arc<GenerationConfig>,
+    /// Its key is secret, so nobody can find a salt that passes for another.
+    salt_hasher: RandomState,
     tokenizer: Option<Arc<Tokenizer>>,
     /// Or why a chat is refused.
     pub(crate) template: Result<ChatTemplate>,
@@ -38,7 +41,7 @@ enum Runner {
 impl Engine {
     pub(crate) fn new(
         model: LanguageModel,
-        usual_sampling: UsualSampling,
+        config: GenerationConfig,
         options: &EngineOptions,
     ) -> Result<Self> {
         let (runner, parallel) = match model.format {
@@ -49,7 +52,8 @@ impl Engine {
             model,
             runner,
             parallel,
-            usual_sampling,
+            config: config.into(),
+            salt_hasher: RandomState::new(),
             tokenizer: None,
             template: Err(Error::NoTokenizer),
             waiting: VecDeque::new(),
@@ -78,12 +82,23 @@ impl Engine {
         if !request.stop_texts.is_empty() && self.tokenizer.is_none() {
             return Err(Error::NoTokenizer);
         }
-        request.sampling = self.usual_sampling.complete(&request.sampling);
+        self.config.complete(&mut request, prompt.len(), self.tokenizer.is_some())?;
         self.requests_added += 1;
         let (id, seed) =
             (RequestId(self.requests_added), request.sampling.seed.unwrap_or_else(random_seed));
         let (tokenizer, context) = (self.tokenizer.clone(), self.context());
-        let job = Arc::new(Job { id, request, prompt, tokenizer, context, keeps_distributions });
+        let (config, cache_salt) =
+            (Arc::clone(&self.config), self.salt_hasher.hash_one(&request.cache_salt));
+        let job = Arc::new(Job {
+            id,
+            request,
+            prompt,
+            tokenizer,
+            config,
+            context,
+            cache_salt,
+            keeps_distributions,
+        });
         for sample in 0..job.request.samples {
             match Sequence::new(Arc::clone(&job), sample, seed.wrapping_add(sample as u64)) {
                 done if done.has_ended() => self.outbox.events.push_back(done.into_last_event()),

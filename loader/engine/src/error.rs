@@ -19,6 +19,10 @@ pub enum Error {
     UnknownFormat { model: String, found: String },
     #[error("the generation_config.json in {model} cannot be used: {problem}")]
     BadGenerationConfig { model: String, problem: String },
+    #[error(
+        "the model's generation_config.json sets {setting}, which is not supported; give a temperature to generate without it"
+    )]
+    UnsupportedGenerationConfig { setting: &'static str },
     #[error("the KV cache of {model} needs at least {}, for one page", ByteSize(*page_bytes))]
     CacheTooSmall { model: String, page_bytes: u64 },
     #[error(

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use aotload::{LoadOptions, Model};
 use aotload_text::{ChatTemplate, Tokenizer, TokenizerFiles};
 
-use crate::generation_config::UsualSampling;
+use crate::generation_config::GenerationConfig;
 use crate::language_model::{Format, LanguageModel};
 use crate::{Engine, Error, Result};
 
@@ -114,16 +114,16 @@ impl EngineOptions {
     #[doc(hidden)]
     pub fn around(&self, model: Model, path: &Path) -> Result<Engine> {
         let model = LanguageModel::new(model, path)?;
-        let usual = match model.format {
-            Format::Stock | Format::One => UsualSampling::torchchats(),
+        let config = match model.format {
+            Format::Stock | Format::One => GenerationConfig::torchchats(),
             Format::Two => {
                 let json = self.load.attachment(path, "generation_config.json")?;
                 let bad =
                     |problem| Error::BadGenerationConfig { model: model.shown_path(), problem };
-                UsualSampling::parse(json.as_deref().unwrap_or(b"{}")).map_err(bad)?
+                GenerationConfig::parse(json.as_deref().unwrap_or(b"{}")).map_err(bad)?
             }
         };
-        Engine::new(model, usual, self)
+        Engine::new(model, config, self)
     }
 
     /// The tokenizer that was given, or else the package's own, the first in `folders`, or the one

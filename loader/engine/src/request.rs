@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use aotload_text::{Message, Variables};
+use aotload_text::{Message, Reasoning, Variables};
 
 use crate::{Error, Result, Sampling};
 
@@ -94,6 +94,14 @@ pub struct Request {
     pub mask: Option<LogitsMask>,
     /// [`Reuse::Exact`] by default.
     pub reuse: Reuse,
+    /// Cached tokens are shared only among requests with the same salt, so that nobody can tell
+    /// from the time to an answer what another has asked.
+    pub cache_salt: String,
+    /// Who asks. The sequences that run side by side are shared evenly among clients.
+    pub client: u64,
+    /// If the text may start with reasoning, in which no stop text counts.
+    #[doc(hidden)]
+    pub reasoning: Option<Reasoning>,
 }
 
 impl Request {
@@ -112,6 +120,9 @@ impl Request {
             prompt_logprobs: None,
             mask: None,
             reuse: Reuse::Exact,
+            cache_salt: String::new(),
+            client: 0,
+            reasoning: None,
         }
     }
 

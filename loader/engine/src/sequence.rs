@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use aotload_text::{TextStream, Tokenizer};
 
+use crate::generation_config::GenerationConfig;
 use crate::logprobs::Distribution;
 use crate::sampler::Sampler;
 use crate::stop_filter::StopFilter;
@@ -19,7 +20,10 @@ pub(crate) struct Job {
     pub request: Request,
     pub prompt: Vec<u32>,
     pub tokenizer: Option<Arc<Tokenizer>>,
+    pub config: Arc<GenerationConfig>,
     pub context: usize,
+    /// A hash of the request's.
+    pub cache_salt: u64,
     /// Whether to keep the whole distribution after each token of the prompt.
     pub keeps_distributions: bool,
 }
@@ -76,13 +80,22 @@ impl Sequence {
             has_begun: false,
             sampler: Sampler::new(&request.sampling, seed),
             stream: None,
-            filter: StopFilter::new(&request.stop_texts, job.tokenizer.as_deref()),
+            filter: StopFilter::new(
+                &request.stop_texts,
+                job.tokenizer.as_deref(),
+                request.reasoning,
+            ),
             so_far,
             end: None,
             job,
         };
         sequence.end = sequence.limit_reached().map(Ok);
         sequence
+    }
+
+    /// Its place in the queue.
+    pub fn rank(&self) -> (RequestId, usize) {
+        (self.job.id, self.sample)
     }
 
     fn new_tokens(&self) -> &[u32] {
@@ -157,9 +170,12 @@ impl Sequence {
         } else {
             let text = self.text_of(token)?;
             let is_special = job.tokenizer.as_ref().is_some_and(|it| it.is_special(token));
-            let text =
-                if may_stop { self.filter.push_token(token, &text, is_special) } else { text };
-            (text, self.limit_reached())
+            let (reasoning, rest) = self.filter.skip_reasoning(token, text, is_special);
+            let rest = match rest {
+                Some(rest) if may_stop => self.filter.push_token(token, &rest, is_special),
+                rest => rest.unwrap_or_default(),
+            };
+            (reasoning + &rest, self.limit_reached())
         };
         if reason.is_some() {
             text += &self.held_text()?;
@@ -174,7 +190,8 @@ impl Sequence {
     }
 
     fn pick(&mut self, logits: &mut [f32], may_stop: bool) -> Result<u32> {
-        let Job { request, prompt, .. } = &*self.job;
+        let Job { request, prompt, config, .. } = &*self.job;
+        config.steer(logits, &self.tokens, prompt.len());
         self.sampler.penalize(logits, &self.tokens, prompt.len());
         for &token in self.job.end_tokens().iter().chain(&request.stop_tokens).filter(|_| !may_stop)
         {

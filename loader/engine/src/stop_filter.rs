@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use aotload_text::Tokenizer;
+use aotload_text::{Reasoning, ReasoningSplitter, Tokenizer};
 
 pub(crate) struct StopFilter {
     stops: Vec<String>,
@@ -12,10 +12,21 @@ pub(crate) struct StopFilter {
     /// For each byte of `held`.
     is_special: Vec<bool>,
     has_stopped: bool,
+    /// Until the reasoning has ended.
+    reasoning: Option<ReasoningSplitter>,
 }
 
 impl StopFilter {
-    pub fn new(stops: &[String], tokenizer: Option<&Tokenizer>) -> Self {
+    pub fn new(
+        stops: &[String],
+        tokenizer: Option<&Tokenizer>,
+        reasoning: Option<Reasoning>,
+    ) -> Self {
+        // A stop at the end of the reasoning is meant for it.
+        let is_skipped = |it: &Reasoning| {
+            !stops.is_empty() && !stops.iter().any(|stop| stop.contains(it.closing_tag()))
+        };
+        let reasoning = reasoning.filter(is_skipped).zip(tokenizer);
         let all = tokenizer.filter(|_| !stops.is_empty()).into_iter().flat_map(Tokenizer::specials);
         let spelled = all.filter(|(spelling, _)| stops.iter().any(|it| it.contains(*spelling)));
         let specials = spelled.map(|(spelling, &token)| (token, spelling.clone())).collect();
@@ -25,7 +36,21 @@ impl StopFilter {
             held: String::new(),
             is_special: Vec::new(),
             has_stopped: false,
+            reasoning: reasoning.map(|(it, tokenizer)| ReasoningSplitter::new(it, tokenizer)),
         }
+    }
+
+    /// Takes a new token's text. Gives the reasoning in it, and the rest if there is any.
+    pub fn skip_reasoning(
+        &mut self,
+        token: u32,
+        text: String,
+        is_special: bool,
+    ) -> (String, Option<String>) {
+        let Some(splitter) = &mut self.reasoning else { return (String::new(), Some(text)) };
+        let (reasoning, rest) = splitter.push(token, &text, is_special);
+        self.reasoning.take_if(|_| rest.is_some());
+        (reasoning, rest)
     }
 
     /// As [`StopFilter::push`], for a token with this text. No stop runs through a special token that
@@ -48,6 +73,7 @@ impl StopFilter {
         if self.has_stopped {
             return String::new();
         }
+        self.held.extend(self.reasoning.take().map(ReasoningSplitter::finish));
         self.held += piece;
         self.is_special.resize(self.held.len(), is_special);
         if let Some(start) = self.stops.iter().filter_map(|stop| self.held.find(stop)).min() {
@@ -84,7 +110,7 @@ mod tests {
 
     fn filtered(stops: &[&str], pieces: &[&str]) -> Vec<String> {
         let stops = Vec::from_iter(stops.iter().map(|it| it.to_string()));
-        let mut filter = StopFilter::new(&stops, None);
+        let mut filter = StopFilter::new(&stops, None, None);
         let mut passed = Vec::from_iter(pieces.iter().map(|piece| filter.push(piece)));
         passed.push(filter.finish());
         passed
@@ -98,7 +124,7 @@ mod tests {
 
     #[test]
     fn a_special_token_can_stop_and_is_never_shown() {
-        let mut filter = StopFilter::new(&["<s>user".into()], None);
+        let mut filter = StopFilter::new(&["<s>user".into()], None, None);
         filter.specials.insert(0, "<s>".into());
         let tokens = [(1, "a"), (0, ""), (2, "us"), (3, "!"), (0, ""), (4, "user")];
         assert_eq!(
@@ -110,7 +136,7 @@ mod tests {
 
     #[test]
     fn another_special_token_gives_back_a_false_start() {
-        let mut filter = StopFilter::new(&["ab".into()], None);
+        let mut filter = StopFilter::new(&["ab".into()], None, None);
         let tokens = [(1, "a"), (0, ""), (2, "b")];
         assert_eq!(tokens.map(|(id, text)| filter.push_token(id, text, id == 0)), ["", "a", "b"]);
     }

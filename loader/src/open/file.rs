@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::{io, ptr, slice};
 
+use aotload_abi::Page;
 use memmap2::{Advice, MmapOptions, MmapRaw, UncheckedAdvice};
 
 use super::checksum::Checksum;
@@ -57,6 +58,22 @@ impl Part {
     pub fn writable(&self) -> *mut [u8] {
         let start = self.file.mapping.as_mut_ptr().wrapping_add(self.range.start);
         ptr::slice_from_raw_parts_mut(start, self.range.len())
+    }
+
+    /// Whether a page that it lies on has been written. Yes, if Linux does not tell.
+    pub fn is_written(&self) -> bool {
+        let start = self.writable().addr();
+        Page::any_at(start..start + self.range.len(), Page::is_private)
+    }
+
+    /// Gives the pages that it lies on the file's bytes again.
+    ///
+    /// # Safety
+    /// Nothing may be using those that have been written.
+    pub unsafe fn revert(&self) -> io::Result<()> {
+        let (start, len) = (self.range.start, self.range.len());
+        // SAFETY: the caller's promise.
+        unsafe { self.file.mapping.unchecked_advise_range(UncheckedAdvice::DontNeed, start, len) }
     }
 }
 

@@ -1,5 +1,6 @@
 //! The place step: the container that will run, with each constant at its planned address.
 
+mod buffers;
 mod chunks;
 mod places;
 mod read_ahead;
@@ -12,6 +13,7 @@ use std::fs::File;
 use std::sync::Arc;
 
 use aotload_abi::{Container, MemoryPool, Tensor};
+pub use buffers::InitialBuffers;
 use places::Places;
 use read_ahead::ReadAhead;
 use runners::Runners;

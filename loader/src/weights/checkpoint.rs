@@ -26,6 +26,10 @@ pub(crate) fn files_in(paths: &[PathBuf]) -> Result<Vec<PathBuf>, ErrorKind> {
         let list = || fs::read_dir(path)?.map(|entry| Ok(entry?.path())).collect();
         let files: io::Result<Vec<_>> = if path.is_dir() { list() } else { Ok(vec![path.clone()]) };
         let mut files = files.map_err(|error| unreadable(path, &error))?;
+        if files.iter().any(|file| file.ends_with("adapter_config.json")) {
+            let problem = "has an adapter, which only `aotload export` merges; merge it, or name the files to use";
+            return Err(ErrorKind::WrongWeights(format!("{} {problem}", path.display())));
+        }
         files.retain(|file| file == path || file.extension().is_some_and(|it| it == "safetensors"));
         files.sort();
         all.extend(files);

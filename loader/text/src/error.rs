@@ -41,6 +41,8 @@ pub enum Error {
     BadFormat(String),
     #[error("calls cannot be constrained to this list of tools: {0}")]
     BadTools(String),
+    #[error("there is no memory for a thread to compile the grammar: {0}")]
+    NoCompilerThread(io::Error),
     #[error("the answer cannot be kept to its format any further: {0}")]
     ConstraintFailed(String),
 }

@@ -14,7 +14,7 @@ pub mod text_file;
 mod text_stream;
 mod tokenizer;
 
-pub use answer::{AnswerFormat, AnswerReader, Content, Function, Part, Tools};
+pub use answer::{AnswerFormat, AnswerReader, Content, Function, Part, ReasoningSplitter, Tools};
 pub use chat::{ChatTemplate, Conversation, Message, Reasoning, Role, ToolSyntax, Variables};
 #[cfg(feature = "constraints")]
 pub use constraint::Constraint;

@@ -104,3 +104,20 @@ fn a_folder_and_a_compressed_package_bring_their_kernels() {
         }
     });
 }
+
+#[test]
+fn buffers_get_their_first_values_back() {
+    inside("", || {
+        let mut model = try_load(LoadOptions::new(), &fixtures::path(PACKAGE)).unwrap();
+        let initial = model.initial_buffers().unwrap();
+        let cache = model.constants().iter().find(|it| it.is_kv_cache()).unwrap().clone();
+        let ones = aotload::Tensor::from_bytes(
+            cache.dtype(),
+            cache.shape(),
+            &vec![1; cache.bytes() as usize],
+        );
+        model.write_constants(&[(cache.name(), &ones.unwrap())]).unwrap();
+        model.restore_buffers(&initial).unwrap();
+        assert_every_byte_arrived(&model, &fixtures::path(PACKAGE));
+    });
+}

@@ -44,17 +44,20 @@ fn serve(mut stream: &TcpStream, log: &Mutex<Vec<String>>) {
     let head = Vec::from_iter(lines.take_while(|line| !line.is_empty()));
     log.lock().unwrap().push(head[0].clone());
     let token = head.iter().find_map(|line| line.strip_prefix("authorization: Bearer "));
-    let path = head[0].split(' ').nth(1).unwrap().strip_suffix("/config.json").unwrap();
+    let (path, file) = head[0].split(' ').nth(1).unwrap().rsplit_once('/').unwrap();
     let path = path.strip_prefix("http://").map_or(path, |rest| &rest[rest.find('/').unwrap()..]);
     let (status, header) = match (path.split_once("/resolve/").unwrap(), token) {
         (_, Some("stale")) => (401, "x-error-message: Invalid credentials".into()),
         (("/us/gated", _), None) => (401, "x-error-code: GatedRepo".into()),
         (("/us/gguf", _), _) => (404, "x-error-code: EntryNotFound".into()),
+        (("/us/lora", _), _) if file == "config.json" => {
+            (404, "x-error-code: EntryNotFound".into())
+        }
         (("/us/down", _), _) => (503, "retry-after: 1".into()),
         (("/meta-llama/Llama-3.2-1B-Instruct" | "/tiny", revision), _) => {
             (307, format!("location: /us/tiny/resolve/{revision}/config.json"))
         }
-        (("/us/tiny" | "/us/gated", revision), _) => match revision {
+        (("/us/tiny" | "/us/gated" | "/us/lora", revision), _) => match revision {
             "main" | MAIN => (307, format!("x-repo-commit: {MAIN}\r\nlocation: /content")),
             "refs%2Fpr%2F1" => (200, format!("x-repo-commit: {OTHER}")),
             _ => (404, "x-error-code: RevisionNotFound".into()),

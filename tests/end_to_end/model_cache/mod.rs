@@ -120,6 +120,52 @@ fn a_folders_package_follows_its_files() {
 }
 
 #[test]
+fn an_adapter_alone_is_a_model_whose_package_follows_its_base() {
+    let machine = Machine::new();
+    machine.write("lora/adapter_config.json", r#"{"base_model_name_or_path": "base"}"#);
+    for weights in ["a", "b"] {
+        machine.write("base/model.safetensors", weights);
+        succeed(&mut machine.generate("lora"));
+    }
+    succeed(&mut machine.generate("us/lora"));
+    succeed(&mut machine.aotload("export us/tiny -o m.pt2 --adapter lora"));
+    assert_eq!(machine.jobs()[3]["adapter"], "lora");
+}
+
+/// Makes the only entry one of a release whose records had no exporter's version.
+fn make_old(machine: &Machine) {
+    let folder = fs::read_dir(machine.path(".cache/aotload/models")).unwrap().next().unwrap();
+    let folder = folder.unwrap().path();
+    let record =
+        fs::read_to_string(folder.join("entry.json")).unwrap().replace(",\"exporter\":1", "");
+    let key = format!("{}}}", record.split(",\"refs\"").next().unwrap());
+    let digest = ring::digest::digest(&ring::digest::SHA256, key.as_bytes());
+    let hash = String::from_iter(digest.as_ref()[..8].iter().map(|it| format!("{it:02x}")));
+    fs::write(folder.join("entry.json"), record).unwrap();
+    fs::rename(&folder, folder.with_file_name(format!("tiny-{hash}"))).unwrap();
+}
+
+#[test]
+fn a_package_of_an_older_exporter_is_replaced_once_that_is_possible() {
+    for model in ["us/tiny", "./tiny"] {
+        let machine = Machine::new();
+        machine.write("tiny/config.json", "{}");
+        let expected = succeed(&mut machine.generate(model)).0;
+        make_old(&machine);
+        machine.write("fail", "");
+        for torch in ["", "2.16.0"] {
+            let (text, notes) = succeed(machine.generate(model).env("TORCH", torch));
+            assert!(text == expected && notes.contains("an older export"), "{notes}");
+        }
+        fs::remove_file(machine.path("fail")).unwrap();
+        (0..2).for_each(|_| _ = succeed(&mut machine.generate(model)));
+        let [entry] = &cached(&machine)[..] else { panic!() };
+        assert_eq!((&entry["exporter"], machine.jobs().len()), (&json!(1), 3));
+        assert!(machine.lines("uv").is_empty());
+    }
+}
+
+#[test]
 fn an_artifact_is_never_exported() {
     let machine = Machine::new();
     machine.write("unzipped/config.json", "{}");

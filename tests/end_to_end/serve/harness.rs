@@ -68,6 +68,18 @@ impl Server {
         line.split_whitespace().nth(1).unwrap().parse::<u64>().unwrap() << 10
     }
 
+    /// Lets it add only so many bytes to its writable memory.
+    pub fn cap_memory(&self, bytes: u64) {
+        let most = self.kernel_count("VmData") + bytes;
+        let (process, limit) =
+            (self.process.id() as i32, libc::rlimit { rlim_cur: most, rlim_max: most });
+        // SAFETY: `limit` outlives the call, and the old limit is not asked for.
+        assert_eq!(
+            unsafe { libc::prlimit(process, libc::RLIMIT_DATA, &limit, std::ptr::null_mut()) },
+            0
+        );
+    }
+
     /// The names of the models that are loaded, once for each copy.
     pub fn loaded(&self) -> Vec<String> {
         let metrics = self.get("/metrics").1;
@@ -193,7 +205,12 @@ pub fn response(mut stream: TcpStream) -> (u16, String) {
 }
 
 pub fn streamed_text(events: &str) -> String {
-    let chunks = events.strip_suffix("data: [DONE]\n\n").expect(events).split_terminator("\n\n");
-    let chunks = chunks.map(|it| serde_json::from_str::<Value>(&it["data: ".len()..]).unwrap());
-    chunks.map(|it| it["choices"][0]["text"].as_str().unwrap().to_owned()).collect()
+    chunks_in(events).iter().map(|it| it["choices"][0]["text"].as_str().unwrap()).collect()
+}
+
+/// Without the comments that keep a stream alive.
+pub fn chunks_in(events: &str) -> Vec<Value> {
+    let events = events.strip_suffix("data: [DONE]\n\n").expect(events).split_terminator("\n\n");
+    let data = events.filter(|it| !it.starts_with(':')).map(|it| &it["data: ".len()..]);
+    data.map(|it| serde_json::from_str(it).unwrap()).collect()
 }

@@ -109,7 +109,7 @@ fn an_artifact_that_a_client_could_crash_is_served_only_on_trust() {
 
 #[test]
 fn the_trial_call_for_the_metadata_leaves_no_trace_in_a_models_buffers() {
-    let server = net(BLOB, "");
+    let server = net(BLOB, "--stateful");
     let metadata: Value = serde_json::from_str(&server.get("/v2/models/net").1).unwrap();
     assert_eq!(
         metadata["inputs"],
@@ -119,7 +119,6 @@ fn the_trial_call_for_the_metadata_leaves_no_trace_in_a_models_buffers() {
         metadata["outputs"],
         json!([{"name": "OUTPUT__0", "datatype": "FP32", "shape": [-1, -1]}])
     );
-    assert_eq!(server.metric(r#"model_loads_total{model="net",outcome="loaded"}"#), 2.0);
     for call in Answers::of(&fixtures::path(BLOB)).calls() {
         assert_answers(&server.infer("net", &call.inputs).unwrap(), &call);
     }

@@ -7,4 +7,5 @@ mod many_models;
 mod one_model;
 mod openai;
 mod soak;
+mod state;
 mod tensors;

@@ -15,12 +15,12 @@ use super::names::Side;
 use super::request::Request;
 use super::response::{self, Wanted};
 use super::{JSON_LENGTH, Shared, Target, refusal};
-use crate::body::{self, Claim};
+use crate::claim::Claim;
 use crate::error::ApiError;
 use crate::models::{self, Demand, Revision};
 use crate::worker::Interface;
 use crate::worker::tensors::{Call, Output, Setback, Signature};
-use crate::{Server, off_thread};
+use crate::{Server, body, off_thread};
 
 /// Each try after the first has twice the working memory, or a file that has changed.
 const MOST_TRIES: usize = 40;
@@ -35,17 +35,18 @@ pub async fn infer(
     let model = server.models.find(&target.name)?;
     let json_len = json_len(&headers)?;
     let body =
-        body::read(body, server.settings.tensor_body_limit, server.settings.read_timeout).await?;
+        body::read(body, &claim, server.settings.tensor_body_limit, server.settings.read_timeout)
+            .await?;
     let request =
         Arc::new(off_thread(move || Request::parse(body, json_len)).await?.map_err(refusal)?);
-    claim.grow(request.tensor_bytes())?;
+    claim.grow_patiently(request.tensor_bytes()).await?;
     let given = Arc::clone(&request);
     let inputs = move |signature: &Signature| {
         let outputs = Side::outputs(&signature.output_keys);
         given.outputs.iter().try_for_each(|(name, _)| outputs.position(name).map(drop))?;
         given.tensors(&Side::inputs(&signature.input_keys))
     };
-    let answer = call(&server, model, &target, Demand::default(), &claim, inputs).await?;
+    let answer = call(&server, model, &target, false, &claim, inputs).await?;
     let mut envelope = json!({"model_name": server.models.entries[model].name(), "model_version": answer.revision.version()});
     if let Some(id) = &request.id {
         envelope["id"] = json!(id);
@@ -106,11 +107,11 @@ pub async fn call(
     server: &Server,
     model: usize,
     target: &Target,
-    mut demand: Demand,
+    is_trial: bool,
     claim: &Arc<Claim>,
     inputs: impl Fn(&Signature) -> Result<Vec<Tensor>, String> + Clone + Send + 'static,
 ) -> Result<Answer, ApiError> {
-    demand.is_language = Some(false);
+    let mut demand = Demand { is_language: Some(false), ..Demand::default() };
     for _ in 0..MOST_TRIES {
         let lease = server.models.lease(model, demand).await?;
         target.check_version(lease.revision())?;
@@ -121,7 +122,13 @@ pub async fn call(
         let (make, shared) = (inputs.clone(), Arc::clone(&signature));
         let inputs = off_thread(move || make(&shared)).await?.map_err(refusal)?;
         let (reply, outcome) = oneshot::channel();
-        queue.push(Call { inputs, claim: Arc::clone(claim), reply, lease: lease.clone() })?;
+        queue.push(Call {
+            inputs,
+            is_trial,
+            claim: Arc::clone(claim),
+            reply,
+            lease: lease.clone(),
+        })?;
         drop(lease);
         match outcome.await.map_err(|_| ApiError::panicked())? {
             Ok(outputs) => {

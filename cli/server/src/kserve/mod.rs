@@ -19,7 +19,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::Server;
-use crate::body::Claim;
+use crate::claim::Claim;
 use crate::error::ApiError;
 use crate::models::{self, Demand, Revision};
 use crate::worker::Interface;
@@ -125,11 +125,10 @@ async fn metadata(
             tensor(name, it.dtype(), it.shape().iter().map(size).collect())
         };
         fields["inputs"] = inputs.iter().map(described).collect();
-        // An artifact tells nothing of its outputs, so a copy of the model is tried on zeros.
+        // An artifact tells nothing of its outputs, so the model is tried on zeros.
         if revision.outputs.get().is_none() {
-            let private = Demand { is_private: true, ..Demand::default() };
             let trial =
-                async || drop(infer::call(&server, model, &target, private, &claim, zeros).await);
+                async || drop(infer::call(&server, model, &target, true, &claim, zeros).await);
             revision.trial.get_or_init(trial).await;
         }
     }

@@ -12,6 +12,7 @@ use serde_json::{Value, json};
 
 use super::request::without_mark;
 use super::{Shared, refusal};
+use crate::claim::Claim;
 use crate::error::ApiError;
 use crate::models::{Demand, Revision};
 use crate::{Server, body};
@@ -25,9 +26,9 @@ struct Options {
 }
 
 async fn options(server: &Server, body: Body) -> Result<Options, ApiError> {
-    match without_mark(&body::read(body, BODY_LIMIT, server.settings.read_timeout).await?)
-        .trim_ascii()
-    {
+    let claim = Claim::new(&server.request_memory);
+    let body = body::read(body, &claim, BODY_LIMIT, server.settings.read_timeout).await?;
+    match without_mark(&body).trim_ascii() {
         [] => Ok(Options::default()),
         json => serde_json::from_slice(json)
             .map_err(|error| refusal(format!("the body is not valid: {error}"))),

@@ -7,7 +7,7 @@ use axum::response::Response;
 use serde_json::{Value, json};
 
 use super::{JSON_LENGTH, elements, refusal};
-use crate::body::Claim;
+use crate::claim::Claim;
 use crate::error::ApiError;
 use crate::worker::tensors::Output;
 

@@ -46,6 +46,8 @@ pub struct ModelSettings {
     pub offload: bool,
     pub idle_timeout: Option<Duration>,
     pub trusts_inputs: bool,
+    /// Whether what a call writes to a model's buffers stays for the next.
+    pub is_stateful: bool,
     pub parallel: usize,
     pub prefill_chunk: usize,
     pub queue_size: usize,
@@ -63,8 +65,6 @@ pub struct Demand {
     /// `None` takes either kind.
     pub is_language: Option<bool>,
     pub working_bytes: u64,
-    /// For a call that must leave no trace in the model's buffers.
-    pub is_private: bool,
 }
 
 pub struct Models {
@@ -160,7 +160,7 @@ impl Models {
         }
         let allotment =
             self.budget.allot(self.entries[model].name(), profile, demand.working_bytes)?;
-        Ok(Need { model, revision: revision.number, allotment, is_private: demand.is_private })
+        Ok(Need { model, revision: revision.number, allotment })
     }
 
     /// Waits until the model is loaded. That may first wait for others to finish and make room.

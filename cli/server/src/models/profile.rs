@@ -1,6 +1,6 @@
 //! What kind of model an artifact is, and what its parts will take in memory.
 
-use aotload::{DType, Device, Inspection, Survey};
+use aotload::{Constant, DType, Device, Inspection, Survey};
 
 use super::source::Snapshot;
 use super::{Examination, Failure, ModelSettings};
@@ -56,6 +56,10 @@ impl Profile {
         // The engine copies a step's logits out of the model's tensors, by way of their bytes.
         let rows = (settings.prefill_chunk + settings.parallel) as u64;
         let logits = number("kv_elements").and(number("vocabulary_size")).unwrap_or(0) * 4 * rows;
+        // A GPU's buffers are put back from the host before each call.
+        let buffers =
+            survey.constants.iter().filter(|it| is_on_gpu && context.is_none() && it.is_buffer());
+        let buffers: u64 = buffers.map(Constant::bytes).sum();
         let threads = (settings.threads as u64 + 1) * THREAD_BYTES;
         let element_bytes = if setting("kv_dtype").is_some_and(|it| it == "fp32") { 4 } else { 2 };
         Ok(Self {
@@ -63,7 +67,7 @@ impl Profile {
             is_on_gpu,
             weight_bytes,
             largest_weight_bytes: sizes().max().unwrap_or(0),
-            overhead_bytes: 3 * code + tokenizer + ring + logits + threads,
+            overhead_bytes: 3 * code + tokenizer + ring + logits + buffers + threads,
             working_bytes: settings.reserve.unwrap_or(aotload::default_reserve(weight_bytes)),
             context,
             kv_token_bytes: number("kv_elements").filter(|&it| it > 0).map(|it| it * element_bytes),

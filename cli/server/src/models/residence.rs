@@ -91,7 +91,18 @@ impl Models {
                 let revision = Arc::clone(&ticket.revision);
                 worker::spawn(Load { models: Arc::clone(self), id, need, revision, limits });
             }
-            Action::Unload { model, loaded, reason } => {
+            Action::Refuse(waiter) => {
+                let name = self.entries[waiter.need.model].name();
+                let message = format!("{name} does not fit beside the models that hold a state");
+                waiter.ticket.answer(Some(Err(ApiError::unavailable("out_of_memory", message))));
+            }
+            Action::Unload { model, loaded, reason, has_state } => {
+                if has_state && reason == Reason::Replaced {
+                    log::warn!(
+                        "{} is loaded afresh, and its state is lost",
+                        self.entries[model].name()
+                    );
+                }
                 self.metrics.count_unload(model, reason);
                 Loaded::close(loaded);
             }
@@ -216,6 +227,11 @@ impl Load {
     /// For a model that cannot be trusted to run again. The next request loads it afresh.
     pub fn retire(&self) {
         self.models.change(|it| it.scheduler.retire(Reason::Replaced, |id, _| id == self.id));
+    }
+
+    /// Keeps it loaded from now on.
+    pub fn note_state(&self) {
+        self.models.change(|it| it.scheduler.note_state(self.id));
     }
 
     pub fn unloaded(&self) {

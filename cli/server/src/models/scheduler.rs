@@ -25,8 +25,6 @@ pub struct Need {
     /// Of its file. A later one will do.
     pub revision: u64,
     pub allotment: Allotment,
-    /// Whether it must have an instance that nobody else ever uses.
-    pub is_private: bool,
 }
 
 pub struct Waiter<W> {
@@ -36,7 +34,6 @@ pub struct Waiter<W> {
     pub has_waited: bool,
     /// A load has shown that the GPU holds no more than this.
     device_capacity: u64,
-    private: Option<InstanceId>,
 }
 
 enum Phase<L> {
@@ -54,6 +51,8 @@ struct Instance<L> {
     last_used: Instant,
     /// Set once it takes no new users.
     retired: Option<Reason>,
+    /// If so, it is unloaded only once it is retired, or at the end.
+    has_state: bool,
     /// What the others held on the GPU when its load began.
     device_neighbours: u64,
 }
@@ -64,7 +63,9 @@ pub enum Action<W, L> {
     /// To be answered with `loaded` or `failed`.
     Load { id: InstanceId, need: Need, ticket: W, is_alone_on_gpu: bool },
     /// To be answered with `unloaded`.
-    Unload { model: usize, loaded: L, reason: Reason },
+    Unload { model: usize, loaded: L, reason: Reason, has_state: bool },
+    /// Models with a state hold the memory that it needs.
+    Refuse(Waiter<W>),
 }
 
 /// `W` stands for a waiting request, and `L` for a loaded model.
@@ -78,14 +79,15 @@ pub struct Scheduler<W, L> {
 }
 
 impl<L> Instance<L> {
-    fn suits<W>(&self, id: InstanceId, Waiter { need, private, .. }: &Waiter<W>) -> bool {
-        if need.is_private {
-            return *private == Some(id);
-        }
+    fn suits<W>(&self, Waiter { need, .. }: &Waiter<W>) -> bool {
         self.retired.is_none()
             && self.need.model == need.model
             && self.need.revision >= need.revision
             && self.need.allotment.working_bytes >= need.allotment.working_bytes
+    }
+
+    fn must_stay(&self) -> bool {
+        self.has_state && self.retired.is_none()
     }
 
     fn is_idle(&self) -> bool {
@@ -102,13 +104,7 @@ impl<W: Clone, L: Clone> Scheduler<W, L> {
     /// The need must fit the capacity.
     pub fn enqueue(&mut self, need: Need, ticket: W) {
         let device_capacity = self.capacity.device;
-        self.waiting.push(Waiter {
-            need,
-            ticket,
-            has_waited: false,
-            device_capacity,
-            private: None,
-        });
+        self.waiting.push(Waiter { need, ticket, has_waited: false, device_capacity });
     }
 
     pub fn release(&mut self, id: InstanceId) {
@@ -117,6 +113,11 @@ impl<W: Clone, L: Clone> Scheduler<W, L> {
         if instance.users == 0 {
             instance.last_used = Instant::now();
         }
+    }
+
+    /// A call has left a state in it, which an unload would lose.
+    pub fn note_state(&mut self, id: InstanceId) {
+        self.instances.entry(id).and_modify(|it| it.has_state = true);
     }
 
     /// The chosen instances take no new users, and are unloaded after their last.
@@ -131,7 +132,7 @@ impl<W: Clone, L: Clone> Scheduler<W, L> {
     pub fn loaded(&mut self, id: InstanceId, loaded: L) {
         let Some(instance) = self.instances.get_mut(&id) else { return };
         (instance.phase, instance.last_used) = (Phase::Loaded(loaded.clone()), Instant::now());
-        for waiter in self.waiting.extract_if(.., |it| instance.suits(id, it)).collect::<Vec<_>>() {
+        for waiter in self.waiting.extract_if(.., |it| instance.suits(it)).collect::<Vec<_>>() {
             instance.users += 1;
             self.actions.push(Action::Grant(waiter, id, loaded.clone()));
         }
@@ -143,9 +144,9 @@ impl<W: Clone, L: Clone> Scheduler<W, L> {
         let Some(instance) = self.instances.remove(&id) else { return Vec::new() };
         let neighbours = instance.device_neighbours.max(self.used().device);
         let Some(lacking) = lacking_device_bytes.filter(|_| neighbours > 0) else {
-            return self.waiting.extract_if(.., |it| instance.suits(id, it)).collect();
+            return self.waiting.extract_if(.., |it| instance.suits(it)).collect();
         };
-        for waiter in self.waiting.iter_mut().filter(|it| instance.suits(id, it)) {
+        for waiter in self.waiting.iter_mut().filter(|it| instance.suits(it)) {
             let own = waiter.need.allotment.size.device;
             let seen = own.saturating_add(neighbours.saturating_sub(lacking));
             waiter.device_capacity = waiter.device_capacity.min(seen);
@@ -181,7 +182,8 @@ impl<W: Clone, L: Clone> Scheduler<W, L> {
     pub fn next_actions(&mut self, is_closing: bool) -> Vec<Action<W, L>> {
         let leaving = self.serve_waiting();
         for (id, instance) in self.instances.iter_mut().filter(|(_, it)| it.is_idle()) {
-            let is_overdue = self.idle_timeout.is_some_and(|it| instance.last_used.elapsed() >= it);
+            let timeout = self.idle_timeout.filter(|_| !instance.has_state);
+            let is_overdue = timeout.is_some_and(|it| instance.last_used.elapsed() >= it);
             let reason = (instance.retired)
                 .or(leaving.contains(id).then_some(Reason::Memory))
                 .or((is_overdue || is_closing).then_some(Reason::Idle));
@@ -189,7 +191,8 @@ impl<W: Clone, L: Clone> Scheduler<W, L> {
                 && let Phase::Loaded(loaded) = mem::replace(&mut instance.phase, Phase::Unloading)
             {
                 instance.retired = Some(reason);
-                self.actions.push(Action::Unload { model: instance.need.model, loaded, reason });
+                let (model, has_state) = (instance.need.model, instance.has_state);
+                self.actions.push(Action::Unload { model, loaded, reason, has_state });
             }
         }
         mem::take(&mut self.actions)
@@ -200,8 +203,8 @@ impl<W: Clone, L: Clone> Scheduler<W, L> {
     fn serve_waiting(&mut self) -> BTreeSet<InstanceId> {
         let (mut leaving, mut blocked_models) = (BTreeSet::new(), BTreeSet::new());
         let mut first_blocked: Option<(Size, Size)> = None;
-        for mut waiter in mem::take(&mut self.waiting) {
-            match self.instances.iter_mut().rev().find(|(id, it)| it.suits(**id, &waiter)) {
+        for waiter in mem::take(&mut self.waiting) {
+            match self.instances.iter_mut().rev().find(|(_, it)| it.suits(&waiter)) {
                 Some((id, Instance { phase: Phase::Loaded(loaded), users, last_used, .. }))
                     if !leaving.contains(id) =>
                 {
@@ -217,7 +220,10 @@ impl<W: Clone, L: Clone> Scheduler<W, L> {
                         (self.used_without(&leaving) + first + size).fits(capacity)
                     });
                     if delays_nobody && self.has_room(size, capacity, &BTreeSet::new()) {
-                        self.start_load(&mut waiter);
+                        self.start_load(&waiter);
+                    } else if !self.has_room(size, capacity, &self.movable()) {
+                        self.actions.push(Action::Refuse(waiter));
+                        continue;
                     } else if blocked_models.insert(waiter.need.model) && first_blocked.is_none() {
                         (leaving, first_blocked) =
                             (self.victims(size, capacity), Some((size, capacity)));
@@ -237,23 +243,35 @@ impl<W: Clone, L: Clone> Scheduler<W, L> {
     /// One that is still loading has requests of its own to serve first.
     fn retire_outgrown(&mut self, need: &Need) {
         for it in self.instances.values_mut().filter(|it| matches!(it.phase, Phase::Loaded(_))) {
-            if it.need.model == need.model && it.need.revision <= need.revision && !need.is_private
-            {
+            if it.need.model == need.model && it.need.revision <= need.revision {
                 it.retired.get_or_insert(Reason::Replaced);
             }
         }
     }
 
-    fn start_load(&mut self, waiter: &mut Waiter<W>) {
+    fn start_load(&mut self, waiter: &Waiter<W>) {
         self.last_id += 1;
         let (id, need, device_neighbours) = (self.last_id, waiter.need, self.used().device);
-        let retired = need.is_private.then_some(Reason::Idle);
         let (phase, last_used) = (Phase::Loading, Instant::now());
-        self.instances
-            .insert(id, Instance { need, phase, users: 0, last_used, retired, device_neighbours });
-        waiter.private = Some(id);
+        self.instances.insert(
+            id,
+            Instance {
+                need,
+                phase,
+                users: 0,
+                last_used,
+                retired: None,
+                has_state: false,
+                device_neighbours,
+            },
+        );
         let (ticket, is_alone_on_gpu) = (waiter.ticket.clone(), device_neighbours == 0);
         self.actions.push(Action::Load { id, need, ticket, is_alone_on_gpu });
+    }
+
+    /// Those that may be unloaded to make room.
+    fn movable(&self) -> BTreeSet<InstanceId> {
+        self.instances.iter().filter(|(_, it)| !it.must_stay()).map(|(&id, _)| id).collect()
     }
 
     /// The least recently used that free enough, idle ones before those in use.
@@ -264,10 +282,9 @@ impl<W: Clone, L: Clone> Scheduler<W, L> {
             (is_staying, !it.is_idle(), it.retired.is_none(), it.last_used)
         });
         // From all of them, each that can be is spared, the most valuable first.
-        let mut victims = BTreeSet::from_iter(self.instances.keys().copied());
+        let mut victims = self.movable();
         for (id, _) in candidates.into_iter().rev() {
-            victims.remove(id);
-            if !self.has_room(size, capacity, &victims) {
+            if victims.remove(id) && !self.has_room(size, capacity, &victims) {
                 victims.insert(*id);
             }
         }

@@ -12,7 +12,7 @@ struct Table {
 
 fn need(model: usize, host: u64) -> Need {
     let allotment = Allotment { size: Size { host, device: 0 }, ..Allotment::default() };
-    Need { model, revision: 0, allotment, is_private: false }
+    Need { model, revision: 0, allotment }
 }
 
 impl Table {
@@ -34,6 +34,7 @@ impl Table {
                     assert_eq!(model, waiter.need.model);
                     self.granted.push((waiter.ticket, id));
                 }
+                Action::Refuse(_) => panic!("no model here has a state"),
                 Action::Load { id, need, .. } => self.loading.push((id, need.model)),
                 Action::Unload { model, .. } => {
                     let is_new = |(id, it): &(&InstanceId, &Instance<_>)| {
@@ -171,7 +172,7 @@ fn under_random_load_nobody_is_starved() {
                     let (model, working_bytes) = (random(bound), [0, 0, 0, 0, 0, 9][random(6)]);
                     revisions[model] += u64::from(random(50) == 0);
                     let mut need = need(model, 7 + 12 * model as u64 + working_bytes);
-                    (need.revision, need.is_private) = (revisions[model], random(40) == 0);
+                    need.revision = revisions[model];
                     need.allotment.working_bytes = working_bytes;
                     table.ask(need);
                 }

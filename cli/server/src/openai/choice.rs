@@ -90,9 +90,11 @@ impl Choice {
     }
 
     pub fn end(&mut self, completion: Completion) {
+        let mut has_whole_calls = false;
         match &mut self.origin {
             Origin::Chat(reader) => {
                 let parts = reader.finish();
+                has_whole_calls = reader.has_whole_calls();
                 self.add(parts);
             }
             Origin::Text { scored, .. } => {
@@ -106,7 +108,7 @@ impl Choice {
         }
         self.finish_reason = Some(match completion.stop_reason {
             StopReason::Length | StopReason::Context => "length",
-            _ if self.calls > 0 => "tool_calls",
+            _ if has_whole_calls => "tool_calls",
             _ => "stop",
         });
     }

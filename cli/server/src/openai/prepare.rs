@@ -12,19 +12,27 @@ use aotload_text::{
 use axum::http::StatusCode;
 
 use super::choice::{Choice, Origin};
-use super::fields::{refused, unsupported};
+use super::fields::{is_nothing, refused, unsupported};
 use super::request::{Asked, Chat, Input};
 use super::response::{Answer, Envelope};
 use super::{Endpoint, logprobs};
+use crate::claim::Claim;
 use crate::error::ApiError;
+use crate::language::logprob_bytes;
 
 /// Of a request's prompts, with their alternatives. Each takes about 30 bytes in the response.
 const MOST_PROMPT_LOGPROBS: usize = 1 << 21;
+/// A choice and its sequence, before they have any token.
+const CHOICE_BYTES: usize = 2 << 10;
+/// A choice's own state in a grammar, at its start.
+const PARSER_BYTES: usize = 64 << 10;
 
 pub struct Preparer<'a> {
     pub encoder: &'a Encoder,
     /// What the client knows it by.
     pub model: &'a str,
+    /// What the requests will take counts against it.
+    pub claim: &'a Arc<Claim>,
 }
 
 pub struct Prepared {
@@ -53,13 +61,17 @@ impl Preparer<'_> {
 
         let (mut requests, mut choices) = (Vec::new(), Vec::new());
         for (tokens, origin) in prompts {
+            let parser = constraint.as_ref().map_or(0, |_| PARSER_BYTES);
+            self.claim.grow((choice_bytes(&request, tokens.len()) + parser) * request.samples)?;
             let mut request = request.clone();
-            (request.prompt, request.mask) = (tokens.into(), constraint.clone().map(mask));
+            request.mask = constraint.clone().map(|it| mask(it, Arc::clone(self.claim)));
+            (request.prompt, request.reasoning) = (tokens.into(), format.reasoning);
             choices.extend((0..request.samples).map(|_| Choice::new(origin.clone())));
             requests.push(request);
         }
         let envelope = Envelope::new(self.model, endpoint, streams);
-        let answer = Answer::new(envelope, choices, request.samples, tokenizer);
+        let answer =
+            Answer::new(envelope, choices, request.samples, tokenizer, Arc::clone(self.claim));
         Ok(Prepared { requests, answer, tool_syntax: format.tools.map(|it| it.syntax) })
     }
 
@@ -76,6 +88,14 @@ impl Preparer<'_> {
         if let Some(effort) = &reasoning_effort {
             set_effort(effort, template, &mut variables)?;
         }
+        if variables.get("documents").is_some_and(|it| !is_nothing(it))
+            && !template.mentions("documents")
+        {
+            return Err(refused(
+                "documents",
+                "the model's chat template has no place for documents",
+            ));
+        }
         let continues = variables.get("continue_final_message").is_some_and(|it| *it == true);
         let begun = messages.last().and_then(|it| it.content()).filter(|_| continues);
         let begun = begun.unwrap_or_default().to_owned();
@@ -84,11 +104,14 @@ impl Preparer<'_> {
         let tokens = self.encoder.encode(&Prompt::Chat(messages, variables)).map_err(refusal)?;
 
         format.reasoning = template.reasoning(tokenizer, &tokens, &begun);
-        if reasoning_effort.is_some_and(|it| it == "none")
-            && format.reasoning.is_some_and(|it| it.has_begun)
-        {
-            let message = "the model's chat template cannot turn reasoning off";
-            return Err(refused("reasoning_effort", message));
+        if reasoning_effort.is_some_and(|it| it == "none") {
+            if format.reasoning.is_some_and(|it| it.has_begun) {
+                let message = "the model's chat template cannot turn reasoning off";
+                return Err(refused("reasoning_effort", message));
+            }
+            // Only a grammar can keep it from reasoning.
+            let needs_call = format.tools.as_ref().is_some_and(|it| it.is_required);
+            format.reasoning.take_if(|_| needs_call || format.content.is_some());
         }
         format.keeps_indent = !begun.is_empty()
             || matches!(format.content, Some(Content::Choice(_) | Content::Regex(_)));
@@ -142,11 +165,17 @@ impl Preparer<'_> {
         if format.content.is_none() && format.tools.is_none() {
             return Ok(None);
         }
-        let constraint = format.constraint(self.tokenizer(parameter)?).map_err(|error| {
+        let refusal = |error: TextError| {
+            if let TextError::NoCompilerThread(_) = error {
+                return ApiError::unavailable("out_of_memory", error.to_string());
+            }
             let parameter =
                 if matches!(error, TextError::BadTools(_)) { "tools" } else { parameter };
             ApiError::invalid(parameter, error.to_string()).with_code("invalid_schema")
-        })?;
+        };
+        self.claim.grow(format.constraint_bytes().map_err(refusal)?)?;
+        let constraint = format.constraint(self.tokenizer(parameter)?).map_err(refusal)?;
+        self.claim.grow(constraint.as_ref().map_or(0, Constraint::bytes))?;
         // A grammar decides where its text ends.
         let overrides =
             [("ignore_eos", request.ignores_eos), ("min_tokens", request.min_new_tokens > 0)];
@@ -179,7 +208,9 @@ impl Preparer<'_> {
             Error::PromptTooLong { .. } | Error::PromptExceedsCache { .. } => too_long(),
             Error::Text(cause) => match &**cause {
                 TextError::FarTooLong { .. } => too_long(),
-                TextError::BadTemplateArgument { name, .. } if name == "continue_final_message" => {
+                TextError::BadTemplateArgument { name, .. }
+                    if ["continue_final_message", "documents"].contains(&&**name) =>
+                {
                     invalid(name)
                 }
                 TextError::BadTemplateArgument { .. } => invalid("chat_template_kwargs"),
@@ -216,11 +247,20 @@ fn set_effort(
     Ok(())
 }
 
+/// What each choice copies of its request, and keeps of its prompt.
+fn choice_bytes(request: &Request, prompt_len: usize) -> usize {
+    let stops: usize = request.stop_texts.iter().map(String::len).sum();
+    let scored = request.prompt_logprobs.map_or(0, |count| 2 * logprob_bytes(count));
+    CHOICE_BYTES + stops + request.sampling.biases.len() * 48 + prompt_len * (16 + scored)
+}
+
 /// Gives each sample a constraint of its own.
-fn mask(fresh: Constraint) -> LogitsMask {
+fn mask(fresh: Constraint, claim: Arc<Claim>) -> LogitsMask {
     let samples = Mutex::new(BTreeMap::new());
     Arc::new(move |sample, tokens, logits| {
         let mut samples = samples.lock().unwrap_or_else(PoisonError::into_inner);
-        Ok(samples.entry(sample).or_insert_with(|| fresh.clone()).apply(tokens, logits)?)
+        let growth =
+            samples.entry(sample).or_insert_with(|| fresh.clone()).apply(tokens, logits)?;
+        Ok(claim.grow_answer(growth)?)
     })
 }

@@ -1,8 +1,8 @@
-//! Reads a request, as far as that needs no model. Unknown fields are ignored.
+//! Reads a request, as far as that needs no model.
 
 use std::collections::BTreeMap;
 
-use aotload_engine::{Prompt, Request, Sampling};
+use aotload_engine::{Prompt, Request, Reuse, Sampling};
 use aotload_text::{Message, Variables};
 use serde::Deserialize;
 use serde_json::Value;
@@ -11,14 +11,15 @@ use super::fields::{Fields, is_nothing, unsupported};
 use super::format::{self, AskedFormat};
 use super::tools::OfferedTools;
 use super::{Endpoint, lacking, messages};
-use crate::Settings;
 use crate::error::ApiError;
+use crate::{Server, Settings};
 
 /// OpenAI's default for a completion. A chat has none.
 const COMPLETION_TOKENS: usize = 16;
 const MOST_STOPS: usize = 16;
 const MOST_STOP_BYTES: usize = 1024;
 const MOST_STOP_TOKENS: usize = 1024;
+const MOST_SALT_BYTES: usize = 1024;
 const MOST_SAMPLES: usize = 128;
 /// For all of a request's prompts together.
 const MOST_CHOICES: usize = 256;
@@ -46,10 +47,10 @@ pub struct Chat {
     pub reasoning_effort: Option<String>,
 }
 
-pub fn parse(endpoint: Endpoint, body: &[u8], settings: &Settings) -> Result<Asked, ApiError> {
+pub fn parse(endpoint: Endpoint, body: &[u8], server: &Server) -> Result<Asked, ApiError> {
     let mut fields = Fields::parse(body)?;
     lacking::check(&fields, endpoint)?;
-    let mut request = generation(&fields, endpoint, settings)?;
+    let mut request = generation(&fields, endpoint, &server.settings)?;
     let input = match endpoint {
         Endpoint::Chat => Input::Chat(chat(&mut fields)?),
         Endpoint::Text => {
@@ -58,15 +59,17 @@ pub fn parse(endpoint: Endpoint, body: &[u8], settings: &Settings) -> Result<Ask
             Input::Text { prompts: prompts(fields.value("prompt"), request.samples)?, echoes }
         }
     };
-    let stream_options = Fields(fields.get("stream_options")?.unwrap_or_default());
-    Ok(Asked {
+    let stream_options = Fields::new(fields.get("stream_options")?.unwrap_or_default());
+    let asked = Asked {
         model: fields.value("model").as_str().map(String::from),
         input,
         request,
         format: format::parse(&mut fields)?,
         streams: fields.flag("stream")?,
         streams_usage: stream_options.flag("include_usage")?,
-    })
+    };
+    server.ignored_fields.note(&fields);
+    Ok(asked)
 }
 
 fn chat(fields: &mut Fields) -> Result<Chat, ApiError> {
@@ -77,6 +80,10 @@ fn chat(fields: &mut Fields) -> Result<Chat, ApiError> {
     }
     for name in ["add_generation_prompt", "continue_final_message"] {
         variables.extend(fields.get::<bool>(name)?.map(|it| (name.into(), it.into())));
+    }
+    match fields.take("documents") {
+        documents if is_nothing(&documents) => {}
+        documents => _ = variables.insert("documents".into(), documents),
     }
     Ok(Chat {
         messages: messages::parse(fields.take("messages"))?,
@@ -113,12 +120,13 @@ fn generation(
     let mut request = Request::new(Vec::<u32>::new());
     // llama.cpp takes -1 for no limit.
     let limit = |name| fields.within(name, -1..=i64::from(u32::MAX));
-    let asked = limit("max_completion_tokens")?.or(limit("max_tokens")?);
+    let asked = limit("max_completion_tokens")?.or(limit("max_tokens")?).or(limit("n_predict")?);
     let usual = if endpoint == Endpoint::Text { COMPLETION_TOKENS } else { usize::MAX };
     let most = asked.map_or(usual, |it| it.try_into().unwrap_or(usize::MAX));
     request.max_new_tokens = most.min(settings.max_new_tokens);
     request.min_new_tokens = fields.within("min_tokens", 0..=request.max_new_tokens)?.unwrap_or(0);
-    request.samples = fields.within("n", 1..=MOST_SAMPLES)?.unwrap_or(1);
+    let count = |name| fields.within(name, 1..=MOST_SAMPLES);
+    request.samples = count("n")?.or(count("n_cmpl")?).unwrap_or(1);
     if fields.get("best_of")?.is_some_and(|it: usize| it != request.samples && it != 1) {
         return Err(unsupported("best_of", "a best_of that differs from n"));
     }
@@ -130,6 +138,14 @@ fn generation(
         return Err(ApiError::invalid("stop_token_ids", message));
     }
     request.ignores_eos = fields.flag("ignore_eos")?;
+    request.cache_salt = fields.get("cache_salt")?.unwrap_or_default();
+    if request.cache_salt.len() > MOST_SALT_BYTES {
+        let message = format!("cache_salt takes up to {MOST_SALT_BYTES} bytes");
+        return Err(ApiError::invalid("cache_salt", message));
+    }
+    if fields.get("cache_prompt")? == Some(false) {
+        request.reuse = Reuse::Nothing;
+    }
     request.logprobs = alternatives(fields, endpoint)?;
     Ok(request)
 }
@@ -164,10 +180,17 @@ fn sampling(fields: &Fields, usual: &Sampling) -> Result<Sampling, ApiError> {
     sampling.top_k = fields.within("top_k", -1..=i32::MAX)?.map(|it| it.max(0) as usize);
     sampling.top_p = fields.within("top_p", 0.0..=1.0)?;
     sampling.min_p = fields.within("min_p", 0.0..=1.0)?;
-    sampling.repetition_penalty = fields.within("repetition_penalty", 0.01..=100.0)?;
+    let penalty = |name| fields.within(name, 0.01..=100.0);
+    sampling.repetition_penalty = penalty("repetition_penalty")?.or(penalty("repeat_penalty")?);
     sampling.presence_penalty = fields.within("presence_penalty", -2.0..=2.0)?.unwrap_or(0.0);
     sampling.frequency_penalty = fields.within("frequency_penalty", -2.0..=2.0)?.unwrap_or(0.0);
     (sampling.seed, sampling.biases) = (seed, biases);
+    // llama.cpp's window for all three penalties.
+    let has_penalty = sampling.repetition_penalty.is_some_and(|it| it != 1.0)
+        || (sampling.presence_penalty, sampling.frequency_penalty) != (0.0, 0.0);
+    if fields.get("repeat_last_n")?.is_some_and(|it: i64| it != -1) && has_penalty {
+        return Err(unsupported("repeat_last_n", "a penalty for only the last tokens"));
+    }
     Ok(sampling.or(usual))
 }
 

@@ -2,12 +2,15 @@
 
 use std::sync::Arc;
 
+use aotload_engine::Error;
 use aotload_text::Tokenizer;
+use axum::body::Body;
 use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::choice::{Choice, Sent};
 use super::{Endpoint, random_id};
+use crate::claim::Claim;
 use crate::error::ApiError;
 use crate::language::Event;
 use crate::now;
@@ -31,7 +34,12 @@ impl Envelope {
         Self { id: random_id(prefix), object, created: now(), model: model.into() }
     }
 
-    fn around(&self, choices: Vec<Sent>, usage: Option<&Usage>) -> String {
+    fn around(
+        &self,
+        choices: Vec<Sent>,
+        usage: Option<&Usage>,
+        claim: &Claim,
+    ) -> Result<Vec<u8>, ApiError> {
         #[derive(Serialize)]
         struct Body<'a> {
             #[serde(flatten)]
@@ -41,8 +49,7 @@ impl Envelope {
             usage: Option<Value>,
         }
         let body = Body { envelope: self, choices, usage: usage.map(Usage::to_json) };
-        serde_json::to_string(&body)
-            .unwrap_or_else(|it| ApiError::internal(it.to_string()).body().to_string())
+        claim.write_json(&body)
     }
 }
 
@@ -75,6 +82,9 @@ pub struct Answer {
     tokenizer: Option<Arc<Tokenizer>>,
     unfinished: usize,
     usage: Usage,
+    claim: Arc<Claim>,
+    /// What the last chunks have claimed. They are sent by the time that the next are asked for.
+    chunk_bytes: usize,
 }
 
 impl Answer {
@@ -83,9 +93,10 @@ impl Answer {
         choices: Vec<Choice>,
         samples: usize,
         tokenizer: Option<Arc<Tokenizer>>,
+        claim: Arc<Claim>,
     ) -> Self {
         let (unfinished, usage) = (choices.len(), Usage::default());
-        Self { envelope, choices, samples, tokenizer, unfinished, usage }
+        Self { envelope, choices, samples, tokenizer, unfinished, usage, claim, chunk_bytes: 0 }
     }
 
     pub fn has_ended(&self) -> bool {
@@ -111,25 +122,42 @@ impl Answer {
                 self.unfinished -= 1;
                 Ok(Some(index))
             }
+            Event::Refused { error: error @ Error::UnsupportedGenerationConfig { .. }, .. } => {
+                Err(ApiError::invalid("temperature", error.to_string()))
+            }
             Event::Refused { request, error } => {
                 Err(ApiError::invalid("prompt", format!("prompt {request} is refused: {error}")))
             }
         }
     }
 
-    pub fn whole(mut self) -> String {
+    pub fn whole(mut self) -> Result<Body, ApiError> {
         let (choices, tokenizer) = (self.choices.iter_mut().enumerate(), self.tokenizer.as_deref());
         let choices = choices.map(|(index, choice)| choice.send(index, false, tokenizer));
-        self.envelope.around(choices.collect(), Some(&self.usage))
+        let text = self.envelope.around(choices.collect(), Some(&self.usage), &self.claim)?;
+        Ok(self.claim.send(text))
     }
 
-    pub fn chunks(&mut self, index: usize) -> Vec<String> {
-        let choice = &mut self.choices[index];
-        let sent = [choice.open(index), Some(choice.send(index, true, self.tokenizer.as_deref()))];
-        sent.into_iter().flatten().map(|it| self.envelope.around(vec![it], None)).collect()
-    }
-
-    pub fn usage_chunk(&self) -> String {
-        self.envelope.around(Vec::new(), Some(&self.usage))
+    /// What the choice with this index has to send, and then the usage.
+    pub fn chunks(
+        &mut self,
+        index: Option<usize>,
+        has_usage: bool,
+    ) -> Result<Vec<String>, ApiError> {
+        self.claim.shrink(std::mem::take(&mut self.chunk_bytes));
+        let sent = index.into_iter().flat_map(|index| {
+            let choice = &mut self.choices[index];
+            [choice.open(index), Some(choice.send(index, true, self.tokenizer.as_deref()))]
+        });
+        let bodies = sent.flatten().map(|it| (vec![it], None));
+        let bodies = bodies.chain(has_usage.then_some((Vec::new(), Some(&self.usage))));
+        let chunk = |(choices, usage)| {
+            let text = self.envelope.around(choices, usage, &self.claim)?;
+            // Its event is a copy.
+            self.claim.grow(text.len())?;
+            self.chunk_bytes += 2 * text.len();
+            String::from_utf8(text).map_err(|it| ApiError::internal(it.to_string()))
+        };
+        bodies.map(chunk).collect()
     }
 }

@@ -4,6 +4,7 @@ use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::mem;
 use std::rc::Rc;
+use std::sync::Arc;
 
 use aotload_engine::{self as engine, Completion, Engine, Error, Request, RequestId};
 use axum::http::StatusCode;
@@ -11,15 +12,18 @@ use tokio::sync::mpsc::UnboundedSender;
 
 use super::queue::{Abandon, Queue};
 use super::{Shift, without_panic};
+use crate::claim::Claim;
 use crate::error::ApiError;
-use crate::language::Event;
+use crate::language::{Event, kept_bytes, unread_bytes};
 use crate::models::Lease;
 
 /// The requests of one client.
 pub struct Job {
     pub requests: Vec<Request>,
-    /// The context bounds how many there can be. It closes when the client leaves.
+    /// It closes when the client leaves.
     pub events: UnboundedSender<Event>,
+    /// Each piece counts against it.
+    pub claim: Arc<Claim>,
     pub lease: Lease,
 }
 
@@ -48,14 +52,17 @@ struct Worker<'a> {
     queue: &'a Queue<Job>,
     shift: Shift<'a>,
     running: BTreeMap<RequestId, Running>,
+    jobs_started: u64,
 }
 
 pub(super) fn answer_all(engine: Engine, queue: &Queue<Job>, shift: Shift) {
-    let mut worker = Worker { engine, queue, shift, running: BTreeMap::new() };
+    let mut worker = Worker { engine, queue, shift, running: BTreeMap::new(), jobs_started: 0 };
     while let Some(jobs) = queue.take() {
         jobs.into_iter().for_each(|job| worker.start(job));
         worker.step();
         if worker.running.is_empty() {
+            // The last events of cancelled requests hold their memory.
+            drop(without_panic(|| worker.engine.step()));
             worker.shift.rest();
         }
     }
@@ -66,7 +73,9 @@ impl Worker<'_> {
         let requests = mem::take(&mut job.requests);
         let started = Rc::new(Started { job, samples_left: 0.into(), has_token: false.into() });
         let mut added = Vec::new();
-        for (index, request) in requests.into_iter().enumerate() {
+        self.jobs_started += 1;
+        for (index, mut request) in requests.into_iter().enumerate() {
+            request.client = self.jobs_started;
             let count = request.samples;
             let refusal = match without_panic(|| self.engine.add(request)) {
                 Ok(Ok(id)) => {
@@ -106,14 +115,15 @@ impl Worker<'_> {
         });
         match stepped {
             Ok(events) => events.into_iter().for_each(|event| self.pass_on(event)),
-            Err(error) => {
-                for (id, samples) in
-                    Vec::from_iter(running.iter().map(|(id, it)| (*id, it.samples.clone())))
-                {
-                    drop(without_panic(|| self.engine.cancel(id)));
-                    samples.into_iter().for_each(|sample| self.end(id, sample, Err(error.clone())));
-                }
-            }
+            Err(error) => self.fail(|_| true, &error),
+        }
+    }
+
+    fn fail(&mut self, is_chosen: impl Fn(&Running) -> bool, error: &ApiError) {
+        let chosen = self.running.iter().filter(|(_, it)| is_chosen(it));
+        for (id, samples) in Vec::from_iter(chosen.map(|(id, it)| (*id, it.samples.clone()))) {
+            drop(without_panic(|| self.engine.cancel(id)));
+            samples.into_iter().for_each(|sample| self.end(id, sample, Err(error.clone())));
         }
     }
 
@@ -127,10 +137,23 @@ impl Worker<'_> {
                     let (load, waited) = (self.shift.load, started.job.lease.since().elapsed());
                     load.models.metrics.count_first_token(load.need.model, waited);
                 }
-                drop(started.job.events.send(Event::Piece { request: *index, sample, piece }));
+                match started.job.claim.grow_answer(kept_bytes(&piece) + unread_bytes(&piece)) {
+                    Ok(()) => drop(started.job.events.send(Event::Piece {
+                        request: *index,
+                        sample,
+                        piece,
+                    })),
+                    Err(error) => {
+                        let started = Rc::clone(started);
+                        self.fail(|it| Rc::ptr_eq(&it.started, &started), &error);
+                    }
+                }
             }
             engine::Event::Ended { request, sample, outcome } => {
                 let outcome = outcome.map_err(|error| match error {
+                    Error::Mask(ref cause) if cause.is::<ApiError>() => {
+                        cause.downcast_ref().cloned().unwrap_or_else(ApiError::panicked)
+                    }
                     // The request brought the mask.
                     Error::Mask(_) | Error::NoTokenAllowed => {
                         ApiError::new(StatusCode::BAD_REQUEST, "invalid_value", error.to_string())

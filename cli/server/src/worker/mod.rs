@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::Instant;
 
-use aotload::{ErrorKind, LoadReport, Model, WorkingMemory};
+use aotload::{ErrorKind, InitialBuffers, LoadReport, Model, WorkingMemory};
 use aotload_engine::{Encoder, Engine};
 pub use cores::Cores;
 use cores::Turn;
@@ -76,7 +76,7 @@ pub fn spawn(load: Load) {
 
 enum Runner {
     Engine(Box<Engine>),
-    Model(Box<Model>),
+    Model(Box<Model>, InitialBuffers),
 }
 
 /// An error of `None` means that the file has changed, so that its allotment may be wrong.
@@ -106,12 +106,12 @@ fn load_and_serve(load: &Load) -> Result<(), Option<Failure>> {
             let shift = announce(engine.model(), engine.kv_bytes(), interface);
             language::answer_all(*engine, &queue, shift);
         }
-        Runner::Model(model) => {
+        Runner::Model(model, buffers) => {
             let (queue, signature) =
                 (Arc::new(Queue::new(queue_size, 1)), tensors::Signature::of(&model).into());
             let shift =
                 announce(&model, 0, Interface::Tensors { signature, queue: Arc::clone(&queue) });
-            tensors::answer_all(*model, &queue, shift);
+            tensors::answer_all(*model, &buffers, &queue, shift);
         }
     }
     Ok(())
@@ -122,7 +122,11 @@ fn load_runner(Load { models, revision, limits, .. }: &Load) -> Result<Runner, F
     let path = &revision.snapshot().ok_or_else(|| Failure::new("the model has no file"))?.path;
     Ok(match is_language {
         true => Runner::Engine(models.loader.load_engine(path, limits)?.into()),
-        false => Runner::Model(models.loader.load_model(path, limits)?.into()),
+        false => {
+            let model = models.loader.load_model(path, limits)?;
+            let buffers = model.initial_buffers().map_err(|error| Failure::from(&error))?;
+            Runner::Model(model.into(), buffers)
+        }
     })
 }
 

@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use aotload::{DType, Device, ErrorKind, Input, Model, Tensor};
+use aotload::{DType, Device, ErrorKind, InitialBuffers, Input, Model, Tensor};
 use axum::http::StatusCode;
 use tokio::sync::oneshot;
 
 use super::Shift;
 use super::queue::{Abandon, Queue};
-use crate::body::Claim;
+use crate::claim::Claim;
 use crate::error::ApiError;
 use crate::models::Lease;
 
@@ -28,6 +28,8 @@ impl Signature {
 
 pub struct Call {
     pub inputs: Vec<Tensor>,
+    /// Whether it is the server's own, and must leave no state.
+    pub is_trial: bool,
     /// The outputs count against it.
     pub claim: Arc<Claim>,
     pub reply: oneshot::Sender<Result<Vec<Option<Output>>, Setback>>,
@@ -55,15 +57,34 @@ pub enum Setback {
     Failed(ApiError),
 }
 
-pub(super) fn answer_all(mut model: Model, queue: &Queue<Call>, mut shift: Shift) {
+pub(super) fn answer_all(
+    mut model: Model,
+    initial: &InitialBuffers,
+    queue: &Queue<Call>,
+    mut shift: Shift,
+) {
     model.read_ahead();
+    let keeps_state = shift.load.models.settings.is_stateful && !initial.is_empty();
+    let mut has_state = false;
     while let Some(calls) = queue.take() {
-        for Call { inputs, claim, reply, lease } in calls {
-            let outcome =
-                shift.compute(|| call(&mut model, inputs, &claim)).map_err(Setback::Failed);
+        for Call { inputs, is_trial, claim, reply, lease } in calls {
+            let call = || match has_state {
+                true if is_trial => Ok(Err(ApiError::internal("a trial would change the state"))),
+                true => call(&mut model, inputs, &claim),
+                false => {
+                    model.restore_buffers(initial).and_then(|()| call(&mut model, inputs, &claim))
+                }
+            };
+            let outcome = shift.compute(call).map_err(Setback::Failed);
             shift.rest();
+            if keeps_state && !is_trial && !has_state && initial.may_differ() {
+                has_state = true;
+                shift.load.note_state();
+            }
+            // More working memory comes with a new load, which would not have the state.
+            let more_working = |needed| lease.more_working(needed).filter(|_| !keeps_state);
             let outcome = outcome.and_then(|it| {
-                it.map_err(|error| setback(&error, &model, &lease, &shift))?
+                it.map_err(|error| setback(&error, &model, lease.name(), more_working, &shift))?
                     .map_err(Setback::Failed)
             });
             if !matches!(outcome, Err(Setback::Retry { .. })) {
@@ -104,8 +125,14 @@ fn call(
         .map(Ok)
 }
 
-fn setback(error: &aotload::Error, model: &Model, lease: &Lease, shift: &Shift) -> Setback {
-    let message = format!("{} {}", lease.name(), error.kind());
+fn setback(
+    error: &aotload::Error,
+    model: &Model,
+    name: &str,
+    more_working: impl Fn(u64) -> Option<u64>,
+    shift: &Shift,
+) -> Setback {
+    let message = format!("{name} {}", error.kind());
     let refusal =
         |text| Setback::Failed(ApiError::new(StatusCode::BAD_REQUEST, "invalid_value", text));
     match *error.kind() {
@@ -117,7 +144,7 @@ fn setback(error: &aotload::Error, model: &Model, lease: &Lease, shift: &Shift) 
             Setback::Retry { working_bytes: 0 }
         }
         ErrorKind::OutOfMemory { asked_bytes, held_bytes, .. } => {
-            match lease.more_working(held_bytes.saturating_add(asked_bytes)) {
+            match more_working(held_bytes.saturating_add(asked_bytes)) {
                 Some(working_bytes) => Setback::Retry { working_bytes },
                 None => Setback::Failed(shift.failure(Some(error.kind()), message)),
             }

@@ -63,6 +63,10 @@ pub struct Arguments {
     #[arg(long, value_name = "SECONDS", value_parser = clap::value_parser!(u32).range(1..))]
     idle_timeout: Option<u32>,
 
+    /// Keep what a call with tensors writes to its model's buffers, for all clients, and keep that model loaded
+    #[arg(long)]
+    stateful: bool,
+
     /// What clients call the model, if there is only one
     #[arg(long, value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
     served_model_name: Option<String>,
@@ -250,6 +254,7 @@ impl Arguments {
             offload: loading.offload,
             idle_timeout: self.idle_timeout.map(|it| Duration::from_secs(it.into())),
             trusts_inputs: self.checks.trust_inputs,
+            is_stateful: self.stateful,
             parallel: self.parallel.into(),
             prefill_chunk: language.prefill_chunk as usize,
             queue_size: self.queue_size,

@@ -21,6 +21,8 @@ pub(crate) struct Paged {
     /// On the model's device.
     cache: Tensor,
     chunk: usize,
+    /// A smaller one that has fitted the memory. It holds until no sequence is running.
+    reduced_chunk: Option<usize>,
 }
 
 impl Paged {
@@ -62,6 +64,7 @@ impl Paged {
             scheduler: Scheduler::new(pages, options.parallel),
             cache,
             chunk: options.prefill_chunk,
+            reduced_chunk: None,
         })
     }
 
@@ -88,15 +91,16 @@ impl Paged {
         waiting: &mut VecDeque<Sequence>,
         outbox: &mut Outbox,
     ) {
-        let (started, mut chunk) = (Instant::now(), self.chunk);
+        let started = Instant::now();
+        self.reduced_chunk.take_if(|_| self.scheduler.running.is_empty());
         let outcome = loop {
-            self.scheduler.plan(waiting, chunk);
+            self.scheduler.plan(waiting, self.reduced_chunk.unwrap_or(self.chunk));
             let Some(longest) = self.scheduler.running.iter().map(|it| it.planned).max() else {
                 return;
             };
             match self.call(model) {
                 Err(error) if longest > 1 && error.is_out_of_memory() => {
-                    chunk = longest / 2;
+                    let chunk = *self.reduced_chunk.insert(longest / 2);
                     log::warn!("{error}; trying a prefill chunk of {chunk}");
                 }
                 outcome => break outcome,

@@ -5,9 +5,9 @@ use std::collections::{BTreeMap, HashMap};
 /// The tokens in a page. The package's attention has the same number.
 pub const PAGE_TOKENS: usize = 16;
 
-/// A full page's tokens, after the page that holds those before them. Two pages with one key have
-/// the same bits.
-type Key = (Option<u32>, [u32; PAGE_TOKENS]);
+/// A salt, the page that holds the tokens before, and a full page's tokens. Two pages with one key
+/// have the same bits.
+type Key = (u64, Option<u32>, [u32; PAGE_TOKENS]);
 
 #[derive(Default)]
 struct Page {
@@ -43,10 +43,12 @@ impl Pages {
     }
 
     /// The pages that hold a start of `tokens`, and how many of them have no user.
-    pub fn find(&self, tokens: &[u32]) -> (Vec<u32>, usize) {
+    pub fn find(&self, salt: u64, tokens: &[u32]) -> (Vec<u32>, usize) {
         let mut found = Vec::new();
         for &page_tokens in tokens.as_chunks().0 {
-            let Some(&page) = self.by_key.get(&(found.last().copied(), page_tokens)) else { break };
+            let Some(&page) = self.by_key.get(&(salt, found.last().copied(), page_tokens)) else {
+                break;
+            };
             found.push(page);
         }
         let idle = found.iter().filter(|&&page| self.all[page as usize].users == 0).count();
@@ -80,9 +82,9 @@ impl Pages {
 
     /// Makes the last of `table`, which is now full, one that can be found. If its tokens are
     /// cached already, that page takes its place.
-    pub fn publish(&mut self, table: &mut [u32], tokens: [u32; PAGE_TOKENS]) {
+    pub fn publish(&mut self, salt: u64, table: &mut [u32], tokens: [u32; PAGE_TOKENS]) {
         let Some((own, earlier)) = table.split_last_mut() else { return };
-        let key = (earlier.last().copied(), tokens);
+        let key = (salt, earlier.last().copied(), tokens);
         let cached = *self.by_key.entry(key).or_insert(*own);
         if cached == *own {
             self.all[cached as usize].key = Some(key);
@@ -117,12 +119,12 @@ mod tests {
     /// Caches a text with a page for each of `words`, and says how many were there already.
     fn read(pages: &mut Pages, words: &[u32]) -> usize {
         let tokens = Vec::from_iter(words.iter().flat_map(|&word| [word; PAGE_TOKENS]));
-        let (mut table, _) = pages.find(&tokens);
+        let (mut table, _) = pages.find(0, &tokens);
         let found = table.len();
         table.iter().for_each(|&page| pages.share(page));
         for &word in &words[found..] {
             table.push(pages.take().unwrap());
-            pages.publish(&mut table, [word; PAGE_TOKENS]);
+            pages.publish(0, &mut table, [word; PAGE_TOKENS]);
         }
         pages.release(&table);
         found
@@ -143,7 +145,7 @@ mod tests {
     fn a_page_that_is_computed_twice_is_kept_once() {
         let pages = &mut Pages::new(2);
         let mut tables = [(); 2].map(|()| [pages.take().unwrap()]);
-        tables.iter_mut().for_each(|table| pages.publish(table, [7; PAGE_TOKENS]));
+        tables.iter_mut().for_each(|table| pages.publish(0, table, [7; PAGE_TOKENS]));
         assert_eq!((tables[0], pages.available()), (tables[1], 1));
     }
 }

@@ -17,6 +17,8 @@ use crate::{Result, Reuse};
 pub(crate) struct Single {
     index_types: [DType; 2],
     cache: KvCache,
+    /// That of the last sequence.
+    cache_salt: u64,
     running: Option<Sequence>,
 }
 
@@ -24,7 +26,12 @@ impl Single {
     pub fn new(LanguageModel { model, .. }: &LanguageModel, prefill_chunk: usize) -> Self {
         let lengths = model.inputs().iter().filter_map(|input| input.shape().last());
         let chunk = lengths.map(|it| *it.end()).fold(prefill_chunk, usize::min).max(1);
-        Self { index_types: index_types(model), cache: KvCache::new(chunk), running: None }
+        Self {
+            index_types: index_types(model),
+            cache: KvCache::new(chunk),
+            cache_salt: 0,
+            running: None,
+        }
     }
 
     pub fn takes_int64(&self) -> bool {
@@ -55,7 +62,10 @@ impl Single {
             return;
         };
         if !sequence.has_begun() {
-            self.cache.rewind_for(sequence.reusable(), sequence.job.request.reuse);
+            let salt = sequence.job.cache_salt;
+            let is_same = std::mem::replace(&mut self.cache_salt, salt) == salt;
+            let reuse = if is_same { sequence.job.request.reuse } else { Reuse::Nothing };
+            self.cache.rewind_for(sequence.reusable(), reuse);
             sequence.begin(self.cache.len());
         }
         if let Err(error) = self.advance(model, &mut sequence, outbox) {

@@ -87,6 +87,10 @@ impl CallReader {
         Self { syntax, phase: Phase::Lead, unread, head, nesting, has_met_object: false }
     }
 
+    pub fn is_in_arguments(&self) -> bool {
+        matches!(self.phase, Phase::Arguments(_))
+    }
+
     pub fn take_unread(&mut self) -> String {
         take(&mut self.unread)
     }
@@ -176,7 +180,8 @@ impl CallReader {
         self.nesting.push(letter);
         self.head.push(letter);
         if is_bare && (strings, self.nesting.strings) == (0, 1) {
-            let key = self.head.split('"').nth(1)?;
+            let key: String = serde_json::from_str(&self.head[self.head.find('"')?..]).ok()?;
+            let key = key.as_str();
             return (["name", "type"].contains(&key) || ARGUMENT_KEYS.contains(&key))
                 .then_some(Step::Nothing);
         } else if self.nesting.depth > 0 {

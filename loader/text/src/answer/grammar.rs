@@ -1,16 +1,22 @@
 //! Writes an answer's format as grammars in llguidance's dialect of Lark.
 
+use std::thread;
+
 use llguidance::api::{GrammarWithLexer, TopLevelGrammar};
 use serde_json::{Value, json};
 
 use super::marker::{ARGUMENTS, CALL_ID, Marker};
-use super::{AnswerFormat, Content, Function, Tools, schema_limits};
+use super::{AnswerFormat, Content, Function, Tools, cost, schema};
 use crate::{Constraint, Error, Result, Tokenizer, ToolSyntax};
 
 /// Of one request's schemas together, as compact JSON.
 const MOST_SCHEMA_BYTES: usize = 512 << 10;
+/// What compiling one request's grammars may take.
+const MOST_MEMORY_BYTES: usize = 256 << 20;
+/// llguidance recurses for each property and each reference. Only the pages that it uses are taken.
+const COMPILER_STACK: usize = 128 << 20;
 /// A model that may write any amount of white space often writes nothing else.
-const JSON_SPACE: &str = r"\x20|\n[\x20\t]{0,32}";
+const JSON_SPACE: &str = r"[\x20\t]{1,4}|[\x20\t]{0,4}(\r?\n){1,2}[\x20\t]{0,32}";
 const TERMINALS: &str = r#"
 TEXT: /(?s:.+)/
 NOT_AN_OBJECT: /\s*[^\s{](?s:.*)/
@@ -19,23 +25,63 @@ ID: /[a-zA-Z0-9]{9}/
 "#;
 
 impl AnswerFormat {
+    /// About the most memory that [`Self::constraint`] takes, if the format is within the limits.
+    pub fn constraint_bytes(&self) -> Result<usize> {
+        let (tools, content) = self.constrained();
+        let calls = tools.map_or(Ok(0), |tools| {
+            let schemas = || tools.bound().map(|function| &function.parameters);
+            let names: f64 =
+                tools.functions.iter().map(|it| 4.0 * cost::of_literal(&it.name)).sum();
+            let size = schemas().map(|it| it.to_string().len()).sum();
+            within_limits(size, || names + schemas().map(cost::of_schema).sum::<f64>())
+        });
+        let content = content.map_or(Ok(0), |content| match content {
+            Content::Json(it) => within_limits(it.to_string().len(), || cost::of_schema(it)),
+            Content::Choice(texts) => within_limits(json!(texts).to_string().len(), || {
+                texts.iter().map(|it| cost::of_literal(it)).sum()
+            }),
+            Content::Regex(it) => within_limits(it.len(), || cost::of_pattern(it, false)),
+        });
+        Ok(calls.map_err(Error::BadTools)? + content.map_err(Error::BadFormat)?)
+    }
+
     /// `None` if any answer will do.
     pub fn constraint(&self, tokenizer: &Tokenizer) -> Result<Option<Constraint>> {
-        let has_content = self.content.is_some();
-        let tools = self.tools.as_ref().filter(|tools| has_content || tools.needs_grammar());
-        let content = self.content.as_ref().filter(|_| tools.is_none_or(|it| !it.is_required));
-        if tools.is_none() && content.is_none() {
+        if self.constraint_bytes()? == 0 {
             return Ok(None);
         }
-        let writer = Writer { format: self, tokenizer };
-        // Each has a grammar of its own, since a lexer cannot tell Llama's call from other JSON.
-        let calls = tools.map(|tools| writer.compile_calls(tools)).transpose()?;
-        let content = content.map(|content| writer.compile_content(content)).transpose()?;
-        Ok(calls.into_iter().chain(content).reduce(Constraint::or))
+        let (writer, (tools, content)) = (Writer { format: self, tokenizer }, self.constrained());
+        let compile = || {
+            // Each has a grammar of its own, since a lexer cannot tell Llama's call from other JSON.
+            let calls = tools.map(|tools| writer.compile_calls(tools)).transpose()?;
+            let content = content.map(|content| writer.compile_content(content)).transpose()?;
+            Ok(calls.into_iter().chain(content).reduce(Constraint::or))
+        };
+        thread::scope(|scope| {
+            let compiler = thread::Builder::new().stack_size(COMPILER_STACK);
+            let compiler =
+                compiler.spawn_scoped(scope, compile).map_err(Error::NoCompilerThread)?;
+            compiler.join().unwrap_or(Err(Error::BadFormat("it could not be compiled".into())))
+        })
+    }
+
+    /// The calls and the content, if they need a grammar.
+    fn constrained(&self) -> (Option<&Tools>, Option<&Content>) {
+        let tools = self.tools.as_ref().filter(|it| self.content.is_some() || it.needs_grammar());
+        (tools, self.content.as_ref().filter(|_| tools.is_none_or(|it| !it.is_required)))
     }
 }
 
 impl Tools {
+    fn binds(&self, function: &Function) -> bool {
+        function.is_strict || self.is_required
+    }
+
+    /// Those whose arguments must fit their schema.
+    fn bound(&self) -> impl Iterator<Item = &Function> {
+        self.functions.iter().filter(|function| self.binds(function))
+    }
+
     fn needs_grammar(&self) -> bool {
         let is_strict = self.functions.iter().any(|function| function.is_strict);
         self.is_required || self.is_subset || !self.is_parallel || is_strict
@@ -49,13 +95,7 @@ struct Writer<'a> {
 
 impl Writer<'_> {
     fn compile_content(&self, content: &Content) -> Result<Constraint> {
-        let size = match content {
-            Content::Json(schema) => schema.to_string().len(),
-            Content::Choice(texts) => json!(texts).to_string().len(),
-            Content::Regex(pattern) => pattern.len(),
-        };
         let compile = || {
-            check_size(size)?;
             let part = match content {
                 Content::Json(schema) => json_grammar(schema.clone())?,
                 Content::Choice(texts) => {
@@ -70,17 +110,12 @@ impl Writer<'_> {
     }
 
     fn compile_calls(&self, tools: &Tools) -> Result<Constraint> {
-        let is_bound = |function: &&Function| function.is_strict || tools.is_required;
-        let bound = Vec::from_iter(tools.functions.iter().filter(is_bound));
-        let size = bound.iter().map(|function| function.parameters.to_string().len()).sum();
-        check_size(size).map_err(Error::BadTools)?;
-
         // The first part takes any arguments.
         let mut parts = vec![json_grammar(json!({"type": "object"})).map_err(Error::BadTools)?];
         let mut calls = Vec::new();
         for function in &tools.functions {
             let mut part = 0;
-            if is_bound(&function) {
+            if tools.binds(function) {
                 part = parts.len();
                 parts.push(arguments_grammar(function).map_err(|it| blame(function, &it))?);
             }
@@ -90,7 +125,7 @@ impl Writer<'_> {
         self.compile(&rules, parts).map_err(|problem| {
             // llguidance does not say which part it refuses.
             let alone = |it| self.compile("answer: @part0", vec![arguments_grammar(it)?]);
-            let culprit = bound.iter().find_map(|it| Some(blame(it, &alone(it).err()?)));
+            let culprit = tools.bound().find_map(|it| Some(blame(it, &alone(it).err()?)));
             culprit.unwrap_or(Error::BadTools(problem))
         })
     }
@@ -163,10 +198,11 @@ impl Writer<'_> {
                 format!("{start}\n{}", text_up_to("thought", closing))
             }
         };
+        let has_json = parts.iter().any(|part| part.json_schema.is_some());
         let main = GrammarWithLexer::from_lark(format!("{start}\n{rules}{TERMINALS}"));
         let named = |(at, part)| GrammarWithLexer { name: Some(format!("part{at}")), ..part };
         let grammars = [main].into_iter().chain(parts.into_iter().enumerate().map(named)).collect();
-        Constraint::new(TopLevelGrammar { grammars, max_tokens: None }, self.tokenizer)
+        Constraint::new(TopLevelGrammar { grammars, max_tokens: None }, has_json, self.tokenizer)
     }
 }
 
@@ -185,19 +221,25 @@ fn text_up_to(name: &str, marker: Marker) -> String {
     format!("{name}{lazy}: TEXT? {}", rule_for(marker))
 }
 
-fn check_size(bytes: usize) -> Result<(), String> {
-    if bytes > MOST_SCHEMA_BYTES {
-        return Err(format!("it has {bytes} bytes, and the limit is {MOST_SCHEMA_BYTES}"));
+/// Gives the memory that a format of `size` bytes takes.
+fn within_limits(size: usize, estimate: impl FnOnce() -> f64) -> Result<usize, String> {
+    if size > MOST_SCHEMA_BYTES {
+        return Err(format!("it has {size} bytes, and the limit is {MOST_SCHEMA_BYTES}"));
     }
-    Ok(())
+    let (memory, limit) = (cost::GRAMMAR_BYTES + estimate(), MOST_MEMORY_BYTES >> 20);
+    match memory <= MOST_MEMORY_BYTES as f64 {
+        true => Ok(memory as usize),
+        false => Err(format!("its grammar would take more memory than the limit of {limit} MiB")),
+    }
 }
 
 fn blame(function: &Function, problem: &str) -> Error {
     Error::BadTools(format!("in the parameters of {}: {problem}", function.name))
 }
 
-fn json_grammar(schema: Value) -> Result<GrammarWithLexer, String> {
-    schema_limits::check(&schema)?;
+fn json_grammar(mut schema: Value) -> Result<GrammarWithLexer, String> {
+    schema::check_limits(&schema)?;
+    schema::simplify(&mut schema);
     let mut schema = match schema {
         Value::Object(fields) => fields,
         Value::Bool(true) => serde_json::Map::new(),

@@ -3,15 +3,17 @@
 
 mod call;
 #[cfg(feature = "constraints")]
+mod cost;
+#[cfg(feature = "constraints")]
 mod grammar;
 mod marker;
 mod reader;
 #[cfg(feature = "constraints")]
-mod schema_limits;
+mod schema;
 #[cfg(test)]
 mod tests;
 
-pub use reader::{AnswerReader, Part};
+pub use reader::{AnswerReader, Part, ReasoningSplitter};
 use serde_json::Value;
 
 use crate::{Reasoning, ToolSyntax};

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::AnswerFormat;
 use super::call::{CallReader, Step};
 use super::marker::{ARGUMENTS, CALL_ID, Marker, Symbol};
-use crate::{Tokenizer, ToolSyntax};
+use crate::{Reasoning, Tokenizer, ToolSyntax};
 
 /// A piece of an answer that has become certain.
 #[derive(Clone, Debug, PartialEq)]
@@ -53,6 +53,7 @@ pub struct AnswerReader {
     /// Whether the reasoning, or after it the content, has begun.
     has_text: bool,
     has_calls: bool,
+    has_unclosed_call: bool,
     parts: Vec<Part>,
 }
 
@@ -85,6 +86,7 @@ impl AnswerReader {
             keeps_indent: format.keeps_indent,
             has_text: false,
             has_calls: false,
+            has_unclosed_call: false,
             parts: Vec::new(),
         }
     }
@@ -104,6 +106,7 @@ impl AnswerReader {
     /// What was held back in case more came.
     pub fn finish(&mut self) -> Vec<Part> {
         if let State::Call(call) = &mut self.state {
+            self.has_unclosed_call |= call.is_in_arguments();
             let unread = call.take_unread();
             self.write_all(&unread);
         }
@@ -112,6 +115,11 @@ impl AnswerReader {
             self.release_spaces();
         }
         take(&mut self.parts)
+    }
+
+    /// After [`Self::finish`]: whether it has made calls, and none of them was cut short.
+    pub fn has_whole_calls(&self) -> bool {
+        self.has_calls && !self.has_unclosed_call
     }
 
     fn read(&mut self, symbol: Symbol) {
@@ -131,6 +139,8 @@ impl AnswerReader {
             }
             (State::Call(call), _) => {
                 let step = call.read(symbol, &self.names);
+                self.has_unclosed_call |=
+                    matches!(step, Step::Interrupted) && call.is_in_arguments();
                 self.follow(step, symbol);
             }
             (State::AfterCall, _) => self.read_after_call(symbol),
@@ -271,5 +281,40 @@ impl AnswerReader {
             | (Some(Part::Arguments(text)), Part::Arguments(_)) => text.push(letter),
             _ => self.parts.push(kind(letter.into())),
         }
+    }
+}
+
+/// Finds where an answer's reasoning ends.
+pub struct ReasoningSplitter {
+    reader: AnswerReader,
+    /// What may be the start of the opening tag.
+    held: String,
+}
+
+impl ReasoningSplitter {
+    /// For an answer that may start with such reasoning.
+    pub fn new(reasoning: Reasoning, tokenizer: &Tokenizer) -> Self {
+        let format = AnswerFormat { reasoning: Some(reasoning), ..AnswerFormat::default() };
+        Self { reader: AnswerReader::new(&format, tokenizer), held: String::new() }
+    }
+
+    /// Gives the reasoning with its tags, and then the text after it, once that has begun.
+    pub fn push(&mut self, token: u32, text: &str, is_special: bool) -> (String, Option<String>) {
+        let is_reasoning = |it: &AnswerReader| matches!(it.state, State::Reasoning);
+        let (was_reasoning, mut parts) =
+            (is_reasoning(&self.reader), self.reader.push(token, text));
+        self.held += text;
+        let rest = match parts.pop() {
+            Some(Part::Content(content)) => self.held.split_off(self.held.len() - content.len()),
+            _ if is_special && !was_reasoning && !is_reasoning(&self.reader) => String::new(),
+            _ if matches!(self.reader.state, State::Start) => return (String::new(), None),
+            _ => return (take(&mut self.held), None),
+        };
+        (take(&mut self.held), Some(rest))
+    }
+
+    /// What was held back in case more came.
+    pub fn finish(self) -> String {
+        self.held
     }
 }

@@ -16,13 +16,17 @@ pub struct Reasoning {
     pub has_begun: bool,
 }
 
-/// Those that a template spells, or else those that its tokenizer has a token for.
-pub(super) fn tags_of(template: &str, tokenizer: &Tokenizer) -> Option<Tags> {
-    let spelled = TAGS.into_iter().find(|tags| tags.iter().any(|tag| template.contains(tag)));
-    spelled.or_else(|| TAGS.into_iter().find(|[_, closing]| tokenizer.id_of(closing).is_some()))
+/// Those that a template spells. A vocabulary may have tags that its model was never trained with.
+pub(super) fn tags_of(template: &str) -> Option<Tags> {
+    TAGS.into_iter().find(|tags| tags.iter().any(|tag| template.contains(tag)))
 }
 
 impl Reasoning {
+    /// The tag that ends it.
+    pub fn closing_tag(&self) -> &'static str {
+        self.tags[1]
+    }
+
     /// `begun` is the start of the answer, which `prompt` ends with.
     pub(super) fn after(
         tags @ [opening, closing]: Tags,

@@ -72,7 +72,7 @@ impl ChatTemplate {
             tokens: tokens.collect(),
             defaults: defaults.into_iter().map(|(name, value)| (name.into(), value)).collect(),
             guard: Guard::new(tokenizer.specials().keys())?,
-            reasoning_tags: reasoning::tags_of(source, tokenizer),
+            reasoning_tags: [source].into_iter().chain(for_tools).find_map(reasoning::tags_of),
             tool_syntax: Arc::default(),
         })
     }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use aho_corasick::{AhoCorasick, MatchKind};
 use tokenizers::AddedToken;
+use tokenizers::pre_tokenizers::metaspace::PrependScheme;
 
 use super::{Codec, Outcome, Reveal, Settings};
 
@@ -51,7 +52,10 @@ pub(super) struct WithAdded<V> {
     /// Only those of the settings: the original libraries read no special token from a prompt.
     in_prompts: Finder,
     in_templates: Finder,
-    is_legacy: bool,
+    /// `None` is SentencePiece's own way: a space before each run of text.
+    prefix_space: Option<PrependScheme>,
+    /// What goes before a prompt, and after it.
+    frame: [Option<u32>; 2],
 }
 
 impl<V: Vocabulary> WithAdded<V> {
@@ -73,14 +77,25 @@ impl<V: Vocabulary> WithAdded<V> {
                 tokens.entry(id).or_insert_with(|| AddedToken::from(text, true));
             }
         }
-        let (in_templates, is_legacy) = (Finder::new(&tokens)?, settings.is_legacy());
-        Ok(Box::new(Self { vocabulary, tokens, in_prompts, in_templates, is_legacy }))
+        let (in_templates, prefix_space) = (Finder::new(&tokens)?, settings.prefix_space());
+        let end = settings.token("eos_token").unwrap_or("</s>");
+        let end = tokens.iter().find(|(_, token)| token.content == end).map(|(&id, _)| id);
+        let frame = [
+            vocabulary.beginning().filter(|_| settings.flag("add_bos_token") != Some(false)),
+            end.filter(|_| settings.flag("add_eos_token") == Some(true)),
+        ];
+        Ok(Box::new(Self { vocabulary, tokens, in_prompts, in_templates, prefix_space, frame }))
     }
 
     fn encode(&self, text: &str, finder: &Finder, reveal: Reveal) -> Outcome<Vec<u32>> {
         let between = |start: usize, text: &str| {
             let text = String::from_iter(text.chars().map(reveal));
-            if start > 0 && !self.is_legacy && !text.is_empty() {
+            let gets_space = self.prefix_space.is_none_or(|scheme| match scheme {
+                _ if text.starts_with([' ', '▁']) => false,
+                PrependScheme::First => start == 0,
+                scheme => scheme == PrependScheme::Always,
+            });
+            if !gets_space && !text.is_empty() {
                 let shielded = self.vocabulary.encode_plain(&format!("{SHIELD}{text}"))?;
                 if let Some(ids) = shielded.strip_prefix(&*self.vocabulary.encode_plain(SHIELD)?) {
                     return Ok(ids.to_vec());
@@ -121,7 +136,8 @@ impl<V: Vocabulary> Codec for WithAdded<V> {
 
     fn encode_prompt(&self, text: &str) -> Outcome<Vec<u32>> {
         let ids = self.encode(text, &self.in_prompts, &|letter| letter)?;
-        Ok(self.vocabulary.beginning().into_iter().chain(ids).collect())
+        let [beginning, end] = self.frame;
+        Ok(beginning.into_iter().chain(ids).chain(end).collect())
     }
 
     fn encode_marked(&self, text: &str, reveal: Reveal) -> Outcome<Vec<u32>> {
@@ -135,7 +151,7 @@ impl<V: Vocabulary> Codec for WithAdded<V> {
         for run in tokens.split_inclusive(|id| self.tokens.contains_key(id)) {
             let added = run.last().and_then(|id| self.tokens.get(id));
             let own = &run[..run.len() - usize::from(added.is_some())];
-            if text.is_empty() {
+            if text.is_empty() && self.prefix_space != Some(PrependScheme::Never) {
                 text = self.vocabulary.decode(own)?;
             } else {
                 // Alone, the run would lose the space at its start.

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use serde::de::DeserializeOwned;
+use tokenizers::pre_tokenizers::metaspace::{Metaspace, PrependScheme};
 use tokenizers::{
     AddedToken, DecoderWrapper, Model, ModelWrapper, NormalizerWrapper, OffsetType,
     PostProcessorWrapper, PreTokenizer, PreTokenizerWrapper, TokenizerImpl,
@@ -31,11 +32,28 @@ where
     let mut pipeline: Pipeline<M> = serde_json::from_str(text)?;
     // Left over from training, these would silently cut or pad the prompt.
     pipeline.with_padding(None).with_truncation(None)?;
+    settings.prefix_space().map_or(Ok(()), |scheme| set_prefix_space(&mut pipeline, scheme))?;
     let missing = missing_tokens(&pipeline, settings);
     if !missing.is_empty() {
         pipeline.add_tokens(missing)?;
     }
     Ok(Box::new(Json { pipeline }))
+}
+
+/// A file of Llama 2's time puts a space before each run of text, whatever its settings say.
+fn set_prefix_space<M: Model>(pipeline: &mut Pipeline<M>, scheme: PrependScheme) -> Outcome<()> {
+    let is_prepend = |step: &NormalizerWrapper| matches!(step, NormalizerWrapper::Prepend(_));
+    let prepends = match pipeline.get_normalizer() {
+        Some(NormalizerWrapper::Sequence(steps)) => steps.as_ref().iter().any(is_prepend),
+        only => only.is_some_and(is_prepend),
+    };
+    let has_metaspace =
+        matches!(pipeline.get_pre_tokenizer(), Some(PreTokenizerWrapper::Metaspace(_)));
+    if prepends || has_metaspace && scheme == PrependScheme::Never {
+        pipeline.with_normalizer(None::<NormalizerWrapper>)?;
+        pipeline.with_pre_tokenizer(Some(Metaspace::new('▁', scheme, false)));
+    }
+    Ok(())
 }
 
 /// What transformers adds to the file's tokens, in the order that gives them their ids.

@@ -73,7 +73,8 @@ pub struct Tokenizer {
     anchor: OnceLock<(Vec<u32>, String)>,
     /// Made for the first constraint.
     #[cfg(feature = "constraints")]
-    pub(crate) parser_factory: OnceLock<Result<llguidance::ParserFactory, String>>,
+    pub(crate) for_grammars:
+        OnceLock<Result<std::sync::Arc<crate::constraint::Vocabulary>, String>>,
 }
 
 impl Tokenizer {
@@ -101,7 +102,7 @@ impl Tokenizer {
             end_tokens: Vec::new(),
             anchor: OnceLock::new(),
             #[cfg(feature = "constraints")]
-            parser_factory: OnceLock::new(),
+            for_grammars: OnceLock::new(),
         };
         tokenizer.end_tokens = tokenizer.find_end_tokens();
         Ok(tokenizer)
@@ -240,7 +241,7 @@ impl Tokenizer {
     }
 
     /// If `text` is one token, special or not.
-    pub(crate) fn id_of(&self, text: &str) -> Option<u32> {
+    fn id_of(&self, text: &str) -> Option<u32> {
         if let Some(&special) = self.specials.get(text) {
             return Some(special);
         }

@@ -5,6 +5,7 @@ use std::io;
 
 use serde_json::{Map, Value};
 use tokenizers::AddedToken;
+use tokenizers::pre_tokenizers::metaspace::PrependScheme;
 
 use crate::{Error, Result, text_file};
 
@@ -13,6 +14,8 @@ pub struct Settings {
     special_tokens_map: Value,
     generation_config: Value,
     template_file: Option<String>,
+    /// `chat_template.json`, which older multimodal models have.
+    processor_template: Value,
     tool_template_file: Option<String>,
     /// By their ids.
     pub(super) added: BTreeMap<u32, AddedToken>,
@@ -44,6 +47,7 @@ impl Settings {
             special_tokens_map: json("special_tokens_map.json")?,
             generation_config: json("generation_config.json")?,
             template_file: text("chat_template.jinja")?,
+            processor_template: json("chat_template.json")?,
             tool_template_file: text("additional_chat_templates/tool_use.jinja")?,
             added: BTreeMap::new(),
             has_described_tokens: false,
@@ -96,9 +100,24 @@ impl Settings {
         named.chain(lists.flatten().flatten()).filter_map(|entry| added_token(entry, true))
     }
 
-    /// Whether SentencePiece puts its space before the text that follows an added token.
-    pub(super) fn is_legacy(&self) -> bool {
-        self.tokenizer_config["legacy"] != false
+    /// One of the flags of `tokenizer_config.json`, if it is set.
+    pub(super) fn flag(&self, name: &str) -> Option<bool> {
+        self.tokenizer_config[name].as_bool()
+    }
+
+    /// Where transformers' `LlamaTokenizer` puts a space before text that starts with none, if the
+    /// settings are for that class. It goes by them, and not by the tokenizer's file.
+    pub(super) fn prefix_space(&self) -> Option<PrependScheme> {
+        let (is_legacy, adds_space) = (self.flag("legacy"), self.flag("add_prefix_space"));
+        let is_llamas = match self.tokenizer_config["tokenizer_class"].as_str() {
+            Some(class) => class.contains("LlamaTokenizer"),
+            None => is_legacy.or(adds_space).is_some(),
+        };
+        is_llamas.then_some(match (adds_space, is_legacy) {
+            (Some(false), _) => PrependScheme::Never,
+            (_, Some(true)) => PrependScheme::Always,
+            _ => PrependScheme::First,
+        })
     }
 
     /// The text of the token that transformers calls `name`, such as `bos_token`.
@@ -125,7 +144,8 @@ impl Settings {
         };
         let file = if is_default { &self.template_file } else { &self.tool_template_file };
         let configured = configured.filter(|_| self.template_file.is_none());
-        file.as_deref().or(configured.and_then(Value::as_str))
+        let processors = self.processor_template["chat_template"].as_str().filter(|_| is_default);
+        file.as_deref().or(configured.and_then(Value::as_str)).or(processors)
     }
 }
 
@@ -187,7 +207,9 @@ mod tests {
             "tokenizer_config.json",
             r#"{"chat_template": [{"name": "tools", "template": "a"}, {"name": "default", "template": "b"}]}"#,
         );
-        assert_eq!(settings(&[config]).chat_template("default"), Some("b"));
+        let processors = ("chat_template.json", r#"{"chat_template": "p"}"#);
+        assert_eq!(settings(&[processors]).chat_template("default"), Some("p"));
+        assert_eq!(settings(&[config, processors]).chat_template("default"), Some("b"));
         assert_eq!(
             settings(&[config, ("chat_template.jinja", "c")]).chat_template("default"),
             Some("c")

@@ -92,6 +92,12 @@ fn what_would_change_the_answer_and_cannot_be_honoured_is_refused_by_name() {
         ("best_of", json!(3)),
         ("echo", json!(true)),
         ("bad_words", json!(["a"])),
+        ("documents", json!([{"text": "a"}])),
+        ("typical_p", json!(0.5)),
+        ("mirostat", json!(2)),
+        ("dry_multiplier", json!(0.8)),
+        ("lora", json!([{"id": 0, "scale": 1}])),
+        ("skip_special_tokens", json!(false)),
         ("reasoning_effort", json!("high")),
         ("tools", json!([tool("f", json!({}))])),
     ] {
@@ -113,6 +119,7 @@ fn what_asks_for_nothing_new_changes_nothing() {
         json!({"tools": [], "tool_choice": "auto", "parallel_tool_calls": false}),
         json!({"reasoning_effort": "none"}),
         json!({"max_tokens": -1}),
+        json!({"typical_p": 1.0, "mirostat": 0, "documents": [], "repeat_last_n": 64}),
         json!({"response_format": {"type": "text"}, "grammar": "", "stop_token_ids": null}),
         json!({"chat_template_kwargs": {"effort": "low", "budget": 3, "more": {"a": [null]}}}),
     ] {
@@ -121,8 +128,42 @@ fn what_asks_for_nothing_new_changes_nothing() {
 }
 
 #[test]
+fn llama_cpps_names_mean_the_same_and_an_unknown_field_is_logged_once() {
+    let server = Server::of(&fixtures::path(PAGED), "");
+    let text =
+        |fields| chat(&server, with(ask(json!({"temperature": 0, "unheard\nof": 1})), fields));
+    let penalized = text(json!({"max_tokens": 60, "repetition_penalty": 0.5}));
+    assert_eq!(text(json!({"n_predict": 60, "repeat_penalty": 0.5})), penalized);
+    assert_ne!(text(json!({"n_predict": 60})), penalized);
+    let windowed = ask(json!({"repeat_penalty": 1.1, "repeat_last_n": 64}));
+    assert_eq!(refusal(&server, CHAT, &windowed)["param"], "repeat_last_n");
+    assert_eq!(server.log(), "note: a request has the field \"unheard\\nof\", which is ignored\n");
+}
+
+#[test]
+fn only_requests_with_the_same_salt_share_cached_tokens() {
+    for artifact in [PAGED, DEMO] {
+        let server = Server::of(&fixtures::path(artifact), "--prefill-chunk 16");
+        let is_cached = |fields| {
+            let answer = answer(
+                &server,
+                TEXT,
+                &with(json!({"prompt": vec![5; 40], "max_tokens": 1}), fields),
+            );
+            answer["usage"]["prompt_tokens_details"]["cached_tokens"] != 0
+        };
+        let salts = [json!(null), json!(null), json!("a"), json!("a"), json!("b")];
+        assert_eq!(
+            salts.map(|it| is_cached(json!({"cache_salt": it}))),
+            [false, true, false, true, false]
+        );
+        assert!(!is_cached(json!({"cache_salt": "b", "cache_prompt": false})));
+    }
+}
+
+#[test]
 fn the_template_gets_refusals_arguments_and_the_message_to_continue() {
-    let source = "<s>{{ note }}{{ enable_thinking }}{% for m in messages %}[{{ m.content }}]{% endfor %}\
+    let source = "<s>{{ documents[0].text if documents else '' }}{{ note }}{{ enable_thinking }}{% for m in messages %}[{{ m.content }}]{% endfor %}\
         {{ '>' if add_generation_prompt else '' }}";
     let model = Model::new().template(source).serve();
     let begun = json!([{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]);
@@ -132,6 +173,7 @@ fn the_template_gets_refusals_arguments_and_the_message_to_continue() {
         (json!({"messages": begun, "add_generation_prompt": false}), "[a][b]"),
         (json!({"messages": begun, "continue_final_message": true}), "[a][b"),
         (json!({"chat_template_kwargs": {"note": [1, "x"]}}), "[1, 'x'][Hi]>"),
+        (json!({"documents": [{"text": "Doc"}]}), "Doc[Hi]>"),
         (json!({"reasoning_effort": "none"}), "False[Hi]>"),
         (json!({"reasoning_effort": "low"}), "True[Hi]>"),
     ] {

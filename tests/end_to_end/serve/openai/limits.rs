@@ -1,7 +1,5 @@
 //! Schemas and tool lists far above the usual size, and past the limits, under a memory cap.
 
-use std::ptr;
-
 use super::formats::schema_format;
 use super::*;
 
@@ -15,13 +13,7 @@ fn capped_model() -> Served {
         {% endfor %}{% endfor %}";
     let model = Model::new().template(template).serve();
     answer(&model, CHAT, &ask(json!({"max_tokens": 1})));
-    let status = fs::read_to_string(format!("/proc/{}/status", model.process.id())).unwrap();
-    let used = status.split("VmData:").nth(1).unwrap().split_whitespace().next().unwrap();
-    let most = used.parse::<u64>().unwrap() * 1024 + CAP;
-    let (process, limit) =
-        (model.process.id() as i32, libc::rlimit { rlim_cur: most, rlim_max: most });
-    // SAFETY: `limit` outlives the call, and the old limit is not asked for.
-    assert_eq!(unsafe { libc::prlimit(process, libc::RLIMIT_DATA, &limit, ptr::null_mut()) }, 0);
+    model.cap_memory(CAP);
     model
 }
 
@@ -69,7 +61,9 @@ fn large_schemas_and_tool_lists_are_kept_to() {
     for (schema, start) in
         [(optional(1024), "{"), (object(5000), "{\"field_0\":"), (json!({"enum": words}), "\"word")]
     {
-        let body = with(ask(schema_format(schema)), json!({"max_tokens": 80}));
+        // With no backslash, the names are spelled plainly.
+        let fields = json!({"max_tokens": 80, "logit_bias": {"61": -100}});
+        let body = with(ask(schema_format(schema)), fields);
         let content = answer(&model, CHAT, &body)["choices"][0]["message"]["content"].take();
         assert!(String::from_iter(content.as_str().unwrap().split_whitespace()).starts_with(start));
     }
@@ -91,7 +85,14 @@ fn what_is_past_a_limit_is_refused() {
         (CHAT, ask(schema_format(optional(1025))), "response_format", "1025 optional"),
         (CHAT, ask(schema_format(chain(10_000, 1, "anyOf"))), "response_format", "8192"),
         (CHAT, ask(json!({"json_schema": {"multipleOf": 999_999_937}})), "json_schema", "8 digits"),
-        (CHAT, ask(schema_format(lists)), "response_format", "100000"),
+        (CHAT, ask(schema_format(lists)), "response_format", "256 MiB"),
+        (CHAT, ask(json!({"guided_regex": r"\w".repeat(170_000)})), "guided_regex", "256 MiB"),
+        (
+            CHAT,
+            ask(json!({"json_schema": {"pattern": r"\pL".repeat(9000)}})),
+            "json_schema",
+            "256 MiB",
+        ),
         (CHAT, ask(json!({"n": 129})), "n", "128"),
         (TEXT, json!({"prompt": vec!["a"; 129], "n": 2}), "prompt", "256"),
         (TEXT, scored, "logprobs", "2097152"),

@@ -1,8 +1,10 @@
 //! OpenAI's API over plain HTTP. `tests/openai_clients` has the real clients.
 
+mod endings;
 mod fields;
 mod formats;
 mod limits;
+mod neighbours;
 mod tools;
 
 use std::fs;
@@ -11,7 +13,7 @@ use std::ops::Deref;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use super::harness::{CHAT, Server, TEXT, response};
+use super::harness::{CHAT, Server, TEXT, chunks_in, response};
 use crate::fixtures::{self, DEMO, DEMO_TOKENIZER, PAGED};
 
 /// The tokenizer's last id.
@@ -111,8 +113,7 @@ fn refusal(server: &Server, route: &str, body: &Value) -> Value {
 fn chunks(server: &Server, route: &str, body: &Value) -> Vec<Value> {
     let streams = json!({"stream": true, "stream_options": {"include_usage": true}});
     let (_, events) = response(server.send(route, "", &with(body.clone(), streams).to_string()));
-    let events = events.strip_suffix("data: [DONE]\n\n").expect(&events).split_terminator("\n\n");
-    events.map(|it| serde_json::from_str(&it["data: ".len()..]).unwrap()).collect()
+    chunks_in(&events)
 }
 
 /// As a client adds up deltas: strings and lists grow, and an `index` says where an item belongs.

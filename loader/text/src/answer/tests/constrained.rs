@@ -163,3 +163,94 @@ fn what_cannot_be_enforced_is_refused_with_its_cause() {
     }));
     assert!(message.contains("parameters of fg") && message.contains("uniqueItems"), "{message}");
 }
+
+/// One of the ways in which JSON can write a string.
+fn spelled(text: &str, random: &mut Xoshiro256PlusPlus) -> String {
+    let spell = |letter: char| {
+        let units = letter.encode_utf16(&mut [0; 2]).to_vec();
+        let plain = json!(letter).to_string();
+        match random.random_range(0..4) {
+            0 => String::from_iter(units.iter().map(|it| format!("\\u{it:04x}"))),
+            1 => String::from_iter(units.iter().map(|it| format!("\\u{it:04X}"))),
+            2 if letter == '/' => "\\/".into(),
+            _ => plain[1..plain.len() - 1].into(),
+        }
+    };
+    format!("\"{}\"", String::from_iter(text.chars().map(spell)))
+}
+
+fn json_format(schema: Value) -> AnswerFormat {
+    AnswerFormat { content: Some(Content::Json(schema)), ..Default::default() }
+}
+
+#[test]
+fn every_spelling_of_a_valid_string_is_allowed_and_none_of_an_invalid_one() {
+    let (random, [tokenizer, _]) = (&mut Xoshiro256PlusPlus::seed_from_u64(0), &tokenizers());
+    let text = "Bogotá/北京😀\"\\\n\u{1}\u{7f}";
+    let cases = [
+        (json!({"type": "string"}), None),
+        (
+            json!({"minLength": 15, "maxLength": 15, "type": "string"}),
+            Some("Bogotá/北京😀\"\\\n\u{1}"),
+        ),
+        (json!({"enum": [text, "Bogota"]}), Some("Bogotà")),
+        (json!({"type": "string", "pattern": "^Bogot[^0-9]+$"}), Some("Bogotá7")),
+    ];
+    for (schema, invalid) in cases {
+        let parameters =
+            json!({"properties": {text: schema}, "required": [text], "type": "object"});
+        let content = json_format(parameters.clone());
+        for syntax in SYNTAXES {
+            let tools = with_tools(syntax, |tools| {
+                (tools.functions[0].parameters, tools.functions[0].is_strict) =
+                    (parameters.clone(), true);
+            });
+            for (value, is_valid) in
+                [(text, true); 3].into_iter().chain(invalid.map(|it| (it, false)))
+            {
+                let json = format!("{{{}: {}}}", spelled(text, random), spelled(value, random));
+                assert_eq!(accepts(&content, tokenizer, &json), is_valid, "{json}");
+                // Quotes and backslashes in the reasoning are no JSON.
+                let answer =
+                    format!("<think>\"\\u003c/think>\\x</think>{}", call(syntax, "f", &json));
+                assert_eq!(accepts(&tools, tokenizer, &answer), is_valid, "{answer}");
+            }
+        }
+    }
+    let any = json_format(json!(true));
+    for broken in
+        [r#""\ud83d""#, r#""\ude00""#, r#""\ud83d\u0041""#, r#""\x41""#, r"\u0031", r#""\u00e""#]
+    {
+        assert!(!accepts(&any, tokenizer, broken), "{broken}");
+    }
+    assert!(accepts(&any, tokenizer, "{ \"a\" :  [\r\n\t1e-5 ,\n\n-0.50E+2 ]  }"));
+}
+
+#[test]
+fn an_escape_that_has_begun_can_always_be_finished() {
+    let [tokenizer, _] = &tokenizers();
+    let values = ["é", "😀", "\u{d7ff}", "\u{e000}", "\u{10ffff}", "\0", "/"];
+    let format = json_format(json!({"enum": values}));
+    let found = (0..100).map(|seed| babble(&format, tokenizer, "\"\\", seed).content);
+    let found = found.map(|json| serde_json::from_str::<String>(&json).unwrap());
+    assert_eq!(std::collections::BTreeSet::from_iter(found), values.map(String::from).into());
+}
+
+#[test]
+fn keywords_that_forbid_nothing_are_taken() {
+    let [tokenizer, _] = &tokenizers();
+    let path = json!({"type": "string", "format": "file-path"});
+    let list = json!({"type": "array", "items": path, "uniqueItems": false, "maxContains": 0});
+    let record = json!({"type": "object", "propertyNames": {"type": "string"}, "additionalProperties": list});
+    let properties = json!({"format": record, "propertyNames": {"const": {"format": "x"}}, "day": {"format": "date"}});
+    let format =
+        json_format(json!({"properties": properties, "unevaluatedProperties": true, "if": false}));
+    assert!(accepts(
+        &format,
+        tokenizer,
+        r#"{"format": {"a": ["b", "b"]}, "propertyNames": {"format": "x"}}"#
+    ));
+    assert!(!accepts(&format, tokenizer, r#"{"format": {"a": [1]}}"#));
+    assert!(!accepts(&format, tokenizer, r#"{"day": "today"}"#));
+    assert!(json_format(json!({"propertyNames": {"maxLength": 1}})).constraint(tokenizer).is_err());
+}
