@@ -49,22 +49,18 @@ impl Claim {
         Arc::new(Self { memory: Arc::clone(memory), bytes: Mutex::default() })
     }
 
+    /// A large claim leaves room for the small ones.
     pub fn grow(&self, bytes: usize) -> Result<(), ApiError> {
-        self.grow_within(bytes, |_| self.memory.capacity)
-    }
-
-    /// For an answer that is being written. A large one leaves room for the small ones.
-    pub fn grow_answer(&self, bytes: usize) -> Result<(), ApiError> {
         let capacity = self.memory.capacity;
         self.grow_within(bytes, |own| if own > capacity / 32 { capacity / 8 * 7 } else { capacity })
     }
 
-    /// Waits until stalled clients have given way. It waits no longer, since requests that each
+    /// For a body. Waits until stalled clients have given way. It waits no longer, since requests that each
     /// held a part could wait for each other.
     pub async fn grow_patiently(&self, bytes: usize) -> Result<(), ApiError> {
         let started = Instant::now();
         loop {
-            match self.grow(bytes) {
+            match self.grow_within(bytes, |_| self.memory.capacity) {
                 Err(error) if error.is_busy() && started.elapsed() < 2 * STALL => {
                     sleep(RETRY).await
                 }

@@ -261,6 +261,6 @@ fn mask(fresh: Constraint, claim: Arc<Claim>) -> LogitsMask {
         let mut samples = samples.lock().unwrap_or_else(PoisonError::into_inner);
         let growth =
             samples.entry(sample).or_insert_with(|| fresh.clone()).apply(tokens, logits)?;
-        Ok(claim.grow_answer(growth)?)
+        Ok(claim.grow(growth)?)
     })
 }

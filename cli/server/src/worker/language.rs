@@ -137,7 +137,7 @@ impl Worker<'_> {
                     let (load, waited) = (self.shift.load, started.job.lease.since().elapsed());
                     load.models.metrics.count_first_token(load.need.model, waited);
                 }
-                match started.job.claim.grow_answer(kept_bytes(&piece) + unread_bytes(&piece)) {
+                match started.job.claim.grow(kept_bytes(&piece) + unread_bytes(&piece)) {
                     Ok(()) => drop(started.job.events.send(Event::Piece {
                         request: *index,
                         sample,

@@ -16,7 +16,7 @@ const MOST_MEMORY_BYTES: usize = 256 << 20;
 /// llguidance recurses for each property and each reference. Only the pages that it uses are taken.
 const COMPILER_STACK: usize = 128 << 20;
 /// A model that may write any amount of white space often writes nothing else.
-const JSON_SPACE: &str = r"[\x20\t]{1,4}|[\x20\t]{0,4}(\r?\n){1,2}[\x20\t]{0,32}";
+const JSON_SPACE: &str = r"\x20|\r?\n[\x20\t]{0,32}";
 const TERMINALS: &str = r#"
 TEXT: /(?s:.+)/
 NOT_AN_OBJECT: /\s*[^\s{](?s:.*)/

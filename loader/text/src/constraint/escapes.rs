@@ -82,7 +82,12 @@ impl<'a, R: Recognizer> Unescaper<'a, R> {
     }
 
     fn pass_char(&mut self, letter: char) -> bool {
-        if !matches!(letter, '\0'..' ' | '"' | '\\' | '\x7f') {
+        // No writer escapes these. A model that is held to a name would, to put off writing it.
+        if (letter.is_ascii_alphanumeric() || "_-. ".contains(letter))
+            && !self.grammar.byte_allowed(b'\\')
+        {
+            return false;
+        } else if !matches!(letter, '\0'..' ' | '"' | '\\' | '\x7f') {
             return self.pass(letter.encode_utf8(&mut [0; 4]).as_bytes());
         }
         let quoted = serde_json::Value::from(letter.to_string()).to_string();

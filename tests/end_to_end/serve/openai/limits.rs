@@ -61,9 +61,7 @@ fn large_schemas_and_tool_lists_are_kept_to() {
     for (schema, start) in
         [(optional(1024), "{"), (object(5000), "{\"field_0\":"), (json!({"enum": words}), "\"word")]
     {
-        // With no backslash, the names are spelled plainly.
-        let fields = json!({"max_tokens": 80, "logit_bias": {"61": -100}});
-        let body = with(ask(schema_format(schema)), fields);
+        let body = with(ask(schema_format(schema)), json!({"max_tokens": 80}));
         let content = answer(&model, CHAT, &body)["choices"][0]["message"]["content"].take();
         assert!(String::from_iter(content.as_str().unwrap().split_whitespace()).starts_with(start));
     }

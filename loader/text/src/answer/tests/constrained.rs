@@ -164,12 +164,13 @@ fn what_cannot_be_enforced_is_refused_with_its_cause() {
     assert!(message.contains("parameters of fg") && message.contains("uniqueItems"), "{message}");
 }
 
-/// One of the ways in which JSON can write a string.
+/// One of the ways in which JSON can write a string, with no escape for an ASCII letter.
 fn spelled(text: &str, random: &mut Xoshiro256PlusPlus) -> String {
     let spell = |letter: char| {
         let units = letter.encode_utf16(&mut [0; 2]).to_vec();
         let plain = json!(letter).to_string();
         match random.random_range(0..4) {
+            _ if letter.is_ascii_alphanumeric() => letter.into(),
             0 => String::from_iter(units.iter().map(|it| format!("\\u{it:04x}"))),
             1 => String::from_iter(units.iter().map(|it| format!("\\u{it:04X}"))),
             2 if letter == '/' => "\\/".into(),
@@ -223,7 +224,8 @@ fn every_spelling_of_a_valid_string_is_allowed_and_none_of_an_invalid_one() {
     {
         assert!(!accepts(&any, tokenizer, broken), "{broken}");
     }
-    assert!(accepts(&any, tokenizer, "{ \"a\" :  [\r\n\t1e-5 ,\n\n-0.50E+2 ]  }"));
+    assert!(accepts(&any, tokenizer, "{ \"\\u0061\" : [\r\n\t1e-5 ,\n-0.50E+2 ] }"));
+    assert!(!accepts(&json_format(json!({"const": "a"})), tokenizer, r#""\u0061""#));
 }
 
 #[test]
