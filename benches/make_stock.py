@@ -6,8 +6,8 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from aotload_export.quantization import product, to_int4, to_int8
 from stock_llama import compile_llama, load_pretrained
+from torch_quantization import product, to_int4, to_int8
 
 #: torchchat's default, and room for the longest prompt that is measured.
 CONTEXTS = {"static": 304, "dynamic": 544}

@@ -1,4 +1,6 @@
-//! Which crate may import which, as `docs/architecture.md` draws it, and which modules may not.
+//! Which crate may import which, as `docs/architecture.md` draws it, and that no modules form a cycle.
+
+mod module_graph;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
@@ -15,7 +17,7 @@ const MAY_IMPORT: [(&str, &[&str]); 14] = [
     ("cli/server", &["loader/engine", "loader/text", "loader"]),
     ("loader/python", &["loader/bindings", "loader/engine", "loader"]),
     ("loader/c", &["loader/bindings", "loader/engine", "loader"]),
-    ("loader/bindings", &["loader"]),
+    ("loader/bindings", &["loader/engine", "loader"]),
     ("loader/engine", &["loader/text", "loader"]),
     ("loader/text", &[]),
     ("loader", &["abi"]),
@@ -27,15 +29,11 @@ const MAY_IMPORT: [(&str, &[&str]); 14] = [
     ("abi/kernels", &[]),
 ];
 
-/// Each file or folder, and the names in its own crate that lie above it.
-const MAY_NOT_NAME: [(&str, &[&str]); 7] = [
-    ("abi/src/host", &["backends", "survey", "library", "container", "Library", "Container"]),
-    ("abi/src/backends", &["library", "container", "Library", "Container"]),
-    ("abi/src/backends/libtorch/proxy/nodes.rs", &["plan"]),
+/// Each folder, and the names in its own crate that lie above it.
+const MAY_NOT_NAME: [(&str, &[&str]); 3] = [
+    ("cli/server/src/worker", &["Server", "Settings"]),
+    ("cli/server/src/models", &["Server", "Settings"]),
     ("loader/src/plan", &["place"]),
-    ("loader/src/open/archive.rs", &["package", "Package"]),
-    ("loader/src/open/folder.rs", &["package", "Package"]),
-    ("cli/src/commands", &["command_line"]),
 ];
 
 /// What each crate depends on outside its tests: ours by their folders, and others by name.
@@ -100,4 +98,29 @@ fn no_module_names_one_that_is_built_on_it() {
             assert!(!used.contains(*name), "{path} uses {name}");
         }
     }
+}
+
+#[test]
+fn no_modules_import_each_other() {
+    let cycles = MAY_IMPORT.iter().flat_map(|(folder, _)| {
+        let cycles = module_graph::cycles(&Path::new(ROOT).join(folder).join("src"));
+        cycles.into_iter().map(move |cycle| format!("{folder}: {cycle}"))
+    });
+    assert_eq!(Vec::from_iter(cycles), [""; 0]);
+}
+
+#[test]
+fn a_cycle_is_found_through_exports_and_folders() {
+    let folder = tempfile::tempdir().unwrap();
+    fs::create_dir(folder.path().join("b")).unwrap();
+    for (name, text) in [
+        ("lib.rs", "pub use a::A;"),
+        ("a.rs", "use crate::{b::{inner::B}, c};"),
+        ("b/mod.rs", ""),
+        ("b/inner.rs", "fn f() { crate::A::new(); }"),
+        ("c.rs", "#[cfg(test)] mod tests { use crate::A; }"),
+    ] {
+        fs::write(folder.path().join(name), text).unwrap();
+    }
+    assert_eq!(module_graph::cycles(folder.path()), ["a uses b", "b uses a"]);
 }

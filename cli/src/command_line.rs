@@ -8,8 +8,9 @@ use std::process;
 use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
 
-use crate::logging::log;
-use crate::{bench, commands};
+use crate::bench;
+use crate::commands;
+use crate::terminal::logging::log;
 
 const EXAMPLES: &str = "\
 Examples:

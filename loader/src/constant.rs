@@ -1,6 +1,7 @@
 //! What an artifact holds.
 
 use aotload_abi::ConstantRecord;
+use serde::Deserialize;
 
 use crate::{DType, Device, ErrorKind, Tensor};
 
@@ -16,7 +17,25 @@ use crate::{DType, Device, ErrorKind, Tensor};
 #[derive(Clone, Debug)]
 pub struct Constant {
     pub(crate) record: ConstantRecord,
-    is_lookup_table: bool,
+    pub(crate) role: Role,
+}
+
+/// How a call uses a constant, which decides where it is placed.
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Role {
+    Dense,
+    /// A token reads only some of its matrices.
+    Expert,
+    /// A token reads one row of it.
+    Table,
+    /// A table that gives the logits too.
+    Tied,
+    #[serde(skip)]
+    KvCache,
+    /// It is small, or a call may change it.
+    #[serde(other)]
+    Other,
 }
 
 impl Constant {
@@ -59,14 +78,17 @@ impl Constant {
 
     /// Whether a token reads only one row of it: a token embedding that does not give the logits too.
     pub fn is_lookup_table(&self) -> bool {
-        self.is_lookup_table
+        self.role == Role::Table
     }
 
     /// Whether it holds the keys or the values of past tokens, as far as its name tells: it is
     /// torchchat's `k_cache` or `v_cache`, or transformers' `key_cache_0` and so on.
     pub fn is_kv_cache(&self) -> bool {
-        let name = self.name().trim_end_matches(|it: char| it.is_ascii_digit() || it == '_');
-        ["k_cache", "v_cache", "key_cache", "value_cache"].iter().any(|end| name.ends_with(end))
+        self.role == Role::KvCache
+    }
+
+    pub(crate) fn is_read_whole(&self) -> bool {
+        !matches!(self.role, Role::Table | Role::KvCache)
     }
 
     pub(crate) fn is_row_major(&self) -> bool {
@@ -113,13 +135,24 @@ pub(crate) fn names_token_embedding(name: &str) -> bool {
     matches!(module, Some("tok_embeddings" | "embed_tokens" | "wte"))
 }
 
+fn names_kv_cache(name: &str) -> bool {
+    let name = name.trim_end_matches(|it: char| it.is_ascii_digit() || it == '_');
+    ["k_cache", "v_cache", "key_cache", "value_cache"].iter().any(|end| name.ends_with(end))
+}
+
+/// With the roles that their names suggest, which hold unless a manifest states others.
 pub(crate) fn constants_of(records: Vec<ConstantRecord>) -> Vec<Constant> {
-    let constant = |record| Constant { record, is_lookup_table: false };
-    let mut constants = Vec::from_iter(records.into_iter().map(constant));
-    // Unless another matrix of its shape gives the logits, the table does so itself.
-    for at in 0..constants.len() {
-        let alike = || constants.iter().filter(|it| it.shape() == constants[at].shape()).count();
-        constants[at].is_lookup_table = constants[at].is_token_embedding() && alike() > 1;
-    }
-    constants
+    // Unless another matrix of its shape gives the logits, an embedding does so itself.
+    let has_twin =
+        |own: &ConstantRecord| records.iter().filter(|it| it.sizes == own.sizes).count() > 1;
+    let role = |it: &ConstantRecord| match &*it.name {
+        name if names_kv_cache(name) => Role::KvCache,
+        name if names_token_embedding(name) && has_twin(it) => Role::Table,
+        name if names_token_embedding(name) => Role::Tied,
+        // Quantized weights are buffers.
+        name if it.is_parameter || name.ends_with("weight") => Role::Dense,
+        _ => Role::Other,
+    };
+    let roles = Vec::from_iter(records.iter().map(role));
+    records.into_iter().zip(roles).map(|(record, role)| Constant { record, role }).collect()
 }

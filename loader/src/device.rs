@@ -1,9 +1,6 @@
 //! Where a model computes.
 
 use std::fmt;
-use std::str::FromStr;
-
-use crate::Error;
 
 /// Where a model computes. Its text is PyTorch's.
 ///
@@ -25,19 +22,6 @@ impl fmt::Display for Device {
         match self {
             Self::Cpu => formatter.write_str("cpu"),
             Self::Cuda(index) => write!(formatter, "cuda:{index}"),
-        }
-    }
-}
-
-impl FromStr for Device {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self, Error> {
-        match (text, text.strip_prefix("cuda:").map(str::parse)) {
-            ("cpu", _) => Ok(Self::Cpu),
-            ("cuda", _) => Ok(Self::Cuda(0)),
-            (_, Some(Ok(index))) => Ok(Self::Cuda(index)),
-            _ => Err(Error::of_argument(format!("a device is cpu, cuda or cuda:N, not {text:?}"))),
         }
     }
 }

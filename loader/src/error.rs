@@ -1,11 +1,12 @@
 //! Errors that name the file, what was found, and what to do.
 
+use std::borrow::Borrow;
 use std::path::{Path, PathBuf};
 use std::{fmt, io};
 
 use aotload_abi::{Error as Abi, GpuError, TensorError};
 
-use crate::{ByteSize, Device, GpuProblem, LoadOptions, Shortfall};
+use crate::{ByteSize, Device, GpuProblem, Shortfall, mistakes};
 
 /// Why a load or a run failed.
 ///
@@ -40,6 +41,9 @@ pub enum ErrorKind {
     /// The file is an artifact of a kind that aotload cannot run.
     #[error("cannot be run: {0}")]
     Unsupported(String),
+    /// The package was exported by a later aotload.
+    #[error("has {0}, which this aotload cannot read")]
+    UnknownFormat(String),
     /// The native backend has an operator, but not for such arguments as the text describes.
     #[error("cannot be run: {0} is not supported")]
     UnsupportedCall(String),
@@ -97,7 +101,7 @@ pub enum ErrorKind {
     #[error("does not hold its weights")]
     WeightsAbsent,
     /// The artifact's weights were deferred, and the constants with these names still have none.
-    #[error("has not been given {}", crate::weights::some_of(.0))]
+    #[error("has not been given {}", some_of(.0))]
     ConstantsMissing(Vec<String>),
     /// The system could not load the artifact's code, or a library that it needs.
     #[error("cannot be linked: {0}")]
@@ -182,8 +186,9 @@ impl Error {
     /// What the user can do about it, if anything.
     pub fn help(&self) -> Option<String> {
         let help = match &self.kind {
-            ErrorKind::NotAnArtifact(description) => crate::open::help_for(description),
+            ErrorKind::NotAnArtifact(description) => mistakes::help_for(description),
             ErrorKind::Damaged(_) => "copy, download or export it again",
+            ErrorKind::UnknownFormat(_) => "install a later aotload",
             ErrorKind::OverLimit(_) => "no export is like that; copy, download or export it again",
             ErrorKind::ModelNotChosen(_) => "name one of its models with --model",
             ErrorKind::NoRoomToInflate { .. } => {
@@ -260,9 +265,9 @@ impl Error {
         Self { path: Some(path.into()), model: None, kind }
     }
 
-    /// For a file that was opened with these options.
-    pub(crate) fn of_opening(path: &Path, options: &LoadOptions, kind: ErrorKind) -> Self {
-        Self { model: options.model.as_deref().map(Box::from), ..Self::with_path(path, kind) }
+    /// For a file in which `model` was asked for.
+    pub(crate) fn of_opening(path: &Path, model: Option<&str>, kind: ErrorKind) -> Self {
+        Self { model: model.map(Box::from), ..Self::with_path(path, kind) }
     }
 
     /// For a tensor operation, in which a call that makes no sense is the caller's.
@@ -336,3 +341,12 @@ impl fmt::Display for Error {
 }
 
 impl std::error::Error for Error {}
+
+/// The first few, for a message.
+pub(crate) fn some_of(names: &[impl Borrow<str>]) -> String {
+    match names.split_at_checked(3) {
+        Some((first, rest @ [_, ..])) => format!("{} and {} more", first.join(", "), rest.len()),
+        _ if names.is_empty() => "no tensors".into(),
+        _ => names.join(", "),
+    }
+}

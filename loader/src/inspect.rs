@@ -1,7 +1,6 @@
 //! Describes an artifact without loading it.
 
 use std::collections::BTreeMap;
-use std::fmt;
 use std::path::{Path, PathBuf};
 
 use aotload_abi::{Gpu, System, needs_libgomp};
@@ -12,8 +11,8 @@ use crate::link::Linker;
 use crate::open::{self, Artifact, Choice, Package, while_unchanged};
 use crate::plan::Room;
 use crate::{
-    Backend, Constant, Device, Error, ErrorKind, Input, LoadOptions, MemoryPlan, plan, survey,
-    threads, weights,
+    Backend, Constant, Device, Error, ErrorKind, Input, LoadOptions, Manifest, MemoryPlan,
+    Packaging, WeightLayout, plan, survey, threads, weights,
 };
 
 /// How Inductor's message starts, on the CPU and on a GPU.
@@ -63,32 +62,6 @@ pub struct Inspection {
     pub problems: Vec<Error>,
 }
 
-/// What kind of thing holds an artifact.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Packaging {
-    /// A bare `.so`.
-    Library,
-    /// A `.pt2`.
-    Archive,
-    /// A `.pt2` that has been unzipped.
-    Folder,
-}
-
-/// Where an artifact's weights lie.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum WeightLayout {
-    /// In a section of its library.
-    Linked,
-    /// After the end of its library.
-    Appended,
-    /// In a file of their own, beside the library.
-    Blob,
-    /// It was exported without them.
-    Absent,
-}
-
 /// What an artifact's code says of itself, from [`LoadOptions::survey`].
 #[derive(Debug)]
 #[non_exhaustive]
@@ -101,6 +74,8 @@ pub struct Survey {
     pub output_names: Vec<String>,
     /// As [`Model::inputs`](crate::Model::inputs).
     pub inputs: Vec<Input>,
+    #[doc(hidden)]
+    pub manifest: Manifest,
     /// Where a load would put the constants, or why it could not. With no GPU to measure, that is
     /// for one as large as [`LoadOptions::device_memory`], or else large enough.
     pub plan: Result<MemoryPlan, Error>,
@@ -142,9 +117,23 @@ impl LoadOptions {
             let found = survey::survey(unsafe { survey::link(&linker) }?, artifact, self)?;
             let plan = self
                 .trial_plan(artifact, &found)
-                .map_err(|kind| Error::of_opening(path.as_ref(), self, kind));
-            let survey::Description { constants, input_names, output_names, signature, .. } = found;
-            Ok(Survey { constants, input_names, output_names, inputs: signature.inputs, plan })
+                .map_err(|kind| Error::of_opening(path.as_ref(), self.model.as_deref(), kind));
+            let survey::Description {
+                constants,
+                input_names,
+                output_names,
+                signature,
+                manifest,
+                ..
+            } = found;
+            Ok(Survey {
+                constants,
+                input_names,
+                output_names,
+                inputs: signature.inputs,
+                manifest,
+                plan,
+            })
         })
     }
 
@@ -169,7 +158,7 @@ impl LoadOptions {
         let outcome = Package::open(path, self.choice(Choice::Any)).and_then(|package| {
             while_unchanged(&package.files(), || work(&Artifact::of(&package)?))
         });
-        outcome.map_err(|kind| Error::of_opening(path, self, kind))
+        outcome.map_err(|kind| Error::of_opening(path, self.model.as_deref(), kind))
     }
 
     fn trial_plan(
@@ -256,25 +245,4 @@ impl LoadOptions {
 
 fn noted<T>(outcome: Result<T, ErrorKind>, problems: &mut Vec<ErrorKind>) -> Option<T> {
     outcome.map_err(|problem| problems.push(problem)).ok()
-}
-
-impl fmt::Display for Packaging {
-    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        formatter.write_str(match self {
-            Self::Library => "so",
-            Self::Archive => "pt2",
-            Self::Folder => "folder",
-        })
-    }
-}
-
-impl fmt::Display for WeightLayout {
-    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        formatter.write_str(match self {
-            Self::Linked => "linked",
-            Self::Appended => "appended",
-            Self::Blob => "blob",
-            Self::Absent => "absent",
-        })
-    }
 }

@@ -39,10 +39,14 @@ mod exchange;
 mod inspect;
 mod link;
 mod load;
+#[doc(hidden)]
+pub mod manifest;
 mod memory;
+mod mistakes;
 mod model;
 mod open;
 mod options;
+mod parse;
 mod place;
 mod plan;
 mod report;
@@ -65,11 +69,13 @@ pub use constant::Constant;
 pub use device::Device;
 pub use error::{Error, ErrorKind};
 pub use exchange::RawParts;
-pub use inspect::{Inspection, Packaging, Survey, WeightLayout};
+pub use inspect::{Inspection, Survey};
+use manifest::Manifest;
 pub use memory::{MemoryMonitor, MemoryPeaks, MemoryUse};
 pub use model::Model;
 #[doc(hidden)]
 pub use open::memory_file;
+pub use open::{Packaging, WeightLayout};
 pub use options::{LoadMode, LoadOptions, Progress};
 #[doc(hidden)]
 pub use place::InitialBuffers;

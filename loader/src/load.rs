@@ -37,7 +37,7 @@ impl LoadOptions {
                 self.steps(path, &package, clock, monitor)
             })
         });
-        outcome.map_err(|kind| Error::of_opening(path, self, kind))
+        outcome.map_err(|kind| Error::of_opening(path, self.model.as_deref(), kind))
     }
 
     /// # Safety

@@ -5,7 +5,6 @@ use std::ops::ControlFlow;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use crate::open::Choice;
 use crate::{Backend, Device};
 
 /// How to load an artifact.
@@ -325,10 +324,6 @@ impl LoadOptions {
     ) -> Self {
         self.observer = Observer(Arc::new(observer));
         self
-    }
-
-    pub(crate) fn choice<'a>(&'a self, otherwise: Choice<'a>) -> Choice<'a> {
-        self.model.as_deref().map_or(otherwise, Choice::Named)
     }
 
     /// For a model to keep. The observer belongs to the load, and ends with it.

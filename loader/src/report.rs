@@ -1,9 +1,10 @@
 //! What a load chose, and what it cost.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use aotload_abi::Gpu;
+use serde_json::{Map, Value, json};
 
 use crate::{Backend, Device, ErrorKind, LoadMode, MemoryPeaks, MemoryPlan};
 
@@ -116,7 +117,54 @@ pub struct UploadReport {
     pub pinned_bytes: u64,
 }
 
+impl LoadReport {
+    /// Its fields, under the names that the command, Python and C give them.
+    #[doc(hidden)]
+    pub fn to_json(&self) -> Value {
+        let steps = self.steps.iter().map(|it| (it.name.into(), it.duration.as_secs_f64().into()));
+        json!({
+            "backend": self.backend.to_string(),
+            "libtorch": self.libtorch.as_deref().map(Path::to_string_lossy),
+            "device": self.device.to_string(),
+            "threads": self.threads,
+            "kernel_threads": self.kernel_threads,
+            "runners": self.runners,
+            "checks_inputs": self.checks_inputs,
+            "seconds": self.duration.as_secs_f64(),
+            "step_seconds": Map::from_iter(steps),
+            "weight_bytes": self.weight_bytes,
+            "inflated_bytes": self.inflated_bytes,
+            "misaligned_weight_bytes": self.misaligned_weight_bytes,
+            "paged_bytes": self.paged_bytes,
+            "peak_host_bytes": self.memory.host_bytes,
+            "peak_host_private_bytes": self.memory.host_private_bytes,
+            "peak_device_bytes": self.memory.device_bytes,
+            "gpu": self.gpu.as_ref().map(GpuReport::to_json),
+        })
+    }
+}
+
 impl GpuReport {
+    fn to_json(&self) -> Value {
+        json!({
+            "name": self.name,
+            "cuda_version": self.cuda_version,
+            "cublas_version": self.cublas_version,
+            "resident_bytes": self.resident_bytes,
+            "shared_bytes": self.shared_bytes,
+            "offloaded_bytes": self.offloaded_bytes,
+            "reserve_bytes": self.reserve_bytes,
+            "free_memory_change_bytes": self.free_memory_change_bytes,
+            "load_mode": self.upload.mode.to_string(),
+            "upload_bytes": self.upload.bytes,
+            "upload_seconds": self.upload.duration.as_secs_f64(),
+            "readers": self.upload.readers,
+            "chunk_bytes": self.upload.chunk_bytes,
+            "pinned_bytes": self.upload.pinned_bytes,
+            "pinned_by": self.pinned_by,
+        })
+    }
+
     pub(crate) fn of(
         gpu: &Gpu,
         plan: MemoryPlan,

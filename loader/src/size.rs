@@ -1,9 +1,6 @@
 //! Sizes as people read and type them.
 
 use std::fmt;
-use std::str::FromStr;
-
-use crate::Error;
 
 /// A number of bytes, as aotload's messages show it and its options take it.
 ///
@@ -28,17 +25,5 @@ impl fmt::Display for ByteSize {
             _ => ("GiB", 30),
         };
         write!(out, "{:.1} {unit}", self.0 as f64 / f64::from(1 << shift))
-    }
-}
-
-impl FromStr for ByteSize {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self, Error> {
-        let decimal = parse_size::Config::new();
-        let units = if text.ends_with(['b', 'B']) { decimal } else { decimal.with_binary() };
-        units.parse_size(text).map(Self).map_err(|_| {
-            Error::of_argument(format!("a size is like 512MiB, 24GB, 24g or 4096, not {text:?}"))
-        })
     }
 }

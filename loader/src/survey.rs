@@ -8,10 +8,11 @@ use crate::link::{Linked, Linker};
 use crate::open::Artifact;
 use crate::signature::Signature;
 use crate::threads::Threads;
-use crate::{Constant, ErrorKind, LoadOptions};
+use crate::{Constant, ErrorKind, LoadOptions, Manifest};
 
 pub(crate) struct Description {
     pub constants: Vec<Constant>,
+    pub manifest: Manifest,
     pub holds_weights: bool,
     pub is_random: bool,
     pub input_names: Vec<String>,
@@ -37,10 +38,18 @@ pub(crate) fn survey(
         let words = ["_rand", "_uniform", "_normal_", "_exponential", "_bernoulli"];
         name.starts_with("aoti_torch_") && words.iter().any(|word| name.contains(word))
     };
+    let signature = Signature::of(&survey, artifact, options);
+    let mut constants = constants_of(survey.constants);
     Ok(Description {
+        manifest: Manifest::of(
+            artifact,
+            &mut constants,
+            survey.input_names.len(),
+            &signature.inputs,
+        )?,
         is_random: artifact.elf.imports().any(|it| is_random(it.name)),
-        signature: Signature::of(&survey, artifact, options),
-        constants: constants_of(survey.constants),
+        signature,
+        constants,
         holds_weights: survey.holds_weights,
         input_names: survey.input_names,
         output_names: survey.output_names,

@@ -1,7 +1,9 @@
-//! A package as `aotload export` wrote it in format 1. Every later release must run this very file.
+//! Packages as `aotload export` wrote them. Every later release must run these very files.
 
 use std::fs;
+use std::path::Path;
 
+use serde_json::{Value, json};
 use zip::CompressionMethod::{Deflated, Stored};
 use zip::write::SimpleFileOptions;
 
@@ -10,16 +12,70 @@ use crate::command::{self, aotload, assert_refused, generate, prompt_ids, succee
 use crate::fixtures::{self, *};
 
 #[test]
-fn it_gives_transformers_tokens_in_chunks_of_any_size() {
-    let (artifact, answers) = (fixtures::path(EXPORTED), Answers::of(&fixtures::path(EXPORTED)));
-    let (prompt, greedy) = (prompt_ids(&answers.tokens("prompt")), answers.tokens("greedy"));
-    for chunk in [1, 7, 128] {
-        let flags = format!(
-            "{prompt} --temperature 0 --max-new-tokens {} --prefill-chunk {chunk}",
-            greedy.len()
-        );
-        assert_eq!(tokens(&command::json(&mut generate(&artifact, &flags))), greedy);
+fn they_give_transformers_tokens_in_chunks_of_any_size() {
+    for artifact in [EXPORTED, PAGED, WITH_MANIFEST].map(fixtures::path) {
+        let answers = Answers::of(&artifact);
+        let (prompt, greedy) = (prompt_ids(&answers.tokens("prompt")), answers.tokens("greedy"));
+        for chunk in [1, 7, 128] {
+            // Their generation_config.json asks for no sampling.
+            let flags =
+                format!("{prompt} --max-new-tokens {} --prefill-chunk {chunk}", greedy.len());
+            assert_eq!(tokens(&command::json(&mut generate(&artifact, &flags))), greedy);
+        }
     }
+}
+
+/// With another manifest, or with none.
+fn with_manifest(edit: impl Fn(Value) -> Option<Value>) -> Scratch {
+    let mut members = members_of(WITH_MANIFEST);
+    let at = members.iter().position(|it| it.0.ends_with("aotload_manifest.json")).unwrap();
+    let (name, bytes) = members.remove(at);
+    members.extend(
+        edit(serde_json::from_slice(&bytes).unwrap()).map(|it| (name, it.to_string().into())),
+    );
+    scratch("m.pt2", zip_with(&members, SimpleFileOptions::default().compression_method(Stored)))
+}
+
+fn with_field(name: &str, value: Value) -> Scratch {
+    with_manifest(|mut manifest| {
+        manifest[name] = value.clone();
+        Some(manifest)
+    })
+}
+
+#[test]
+fn a_packed_embedding_is_a_lookup_table_unless_it_gives_the_logits_too() {
+    let tables = |path: &Path| {
+        let model = load(path);
+        Vec::from_iter(
+            model
+                .constants()
+                .iter()
+                .filter(|it| it.is_lookup_table())
+                .map(|it| it.name().to_owned()),
+        )
+    };
+    assert_eq!(tables(&fixtures::path(WITH_MANIFEST)), ["embed_tokens.weight"]);
+    assert_eq!(tables(&with_manifest(|_| None).path), ["embed_tokens.weight"]);
+    assert_eq!(tables(&fixtures::path(PAGED)), [""; 0]);
+    // The manifest's word counts, and not the name.
+    let swapped = json!({"embed_tokens.weight": "something later", "lm_head.weight": "table"});
+    assert_eq!(tables(&with_field("weights", swapped).path), ["lm_head.weight"]);
+}
+
+#[test]
+fn a_manifest_that_is_later_or_wrong_is_refused() {
+    for (name, value, phrase) in [
+        ("version", json!(2), "install a later aotload"),
+        ("task", json!("embed"), "install a later aotload"),
+        ("inputs", json!(["tokens", "slots"]), "install a later aotload"),
+        ("inputs", json!(["tokens"]), "names 1 of 6 inputs"),
+        ("context", json!(0), "context is 0"),
+        ("states", json!([]), "one KV cache"),
+    ] {
+        assert_refused(&mut generate(&with_field(name, value).path, ""), &[phrase]);
+    }
+    succeed(&mut generate(&with_field("new", json!(1)).path, "--max-new-tokens 1"));
 }
 
 #[test]
@@ -52,7 +108,7 @@ fn an_export_is_refused_before_python_starts_if_it_cannot_work() {
     for (flags, phrase) in [
         ("-o model.so", "must end in .pt2"),
         ("-o /absent/model.pt2", "does not exist"),
-        ("-o model.pt2 --device cuda --quantize int8", "is for the CPU"),
+        ("-o model.pt2 --format 1", "aoti_compile_and_package"),
         ("-o model.pt2 --python /absent/python", "has no PyTorch"),
     ] {
         assert_refused(&mut aotload("export", "a/b".as_ref(), flags), &[phrase]);

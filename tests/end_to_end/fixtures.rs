@@ -25,6 +25,8 @@ pub const WEIGHTLESS_FOLDED: &str = "artifacts/2.8-weightless-folded.so";
 /// What `aotload export` writes, with the demo's tokenizer.
 pub const EXPORTED: &str = "artifacts/2.16-format-1.pt2";
 pub const PAGED: &str = "artifacts/2.16-format-2.pt2";
+/// Its embedding does not give the logits too.
+pub const WITH_MANIFEST: &str = "artifacts/2.16-format-2-manifest.pt2";
 pub const LANGUAGE_MODELS: [&str; 6] = [DEMO, STATIC, MISALIGNED, APPENDED, DYNAMIC, BIASED];
 
 /// Of every language model but the demo.
@@ -140,7 +142,7 @@ fn all_files() -> Vec<Vec<u8>> {
 
 #[test]
 fn they_stay_within_their_budget() {
-    assert!(all_files().iter().map(Vec::len).sum::<usize>() <= 16_000_000);
+    assert!(all_files().iter().map(Vec::len).sum::<usize>() <= 17_000_000);
     assert!(read(DEMO).len() + read(DEMO_TOKENIZER).len() <= 4_000_000);
 }
 

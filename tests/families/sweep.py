@@ -43,7 +43,7 @@ def compiled_logits(folder: Path, sequences: list[Tensor]) -> Tensor:
 
     package = folder / "model.pt2"
     with torch._inductor.config.patch({"aot_inductor.compile_wrapper_opt_level": "O0"}):
-        export(str(folder), package, "cpu", "fp32", None, None, format=2)
+        export(str(folder), package, "cpu", "fp32", None, None)
     first, *others = (logits_in_chunks(package, sequences, it, seed=it) for it in (1, 4, 23))
     if not all(torch.equal(first, it) for it in others):
         raise AssertionError("its logits depend on the batch")

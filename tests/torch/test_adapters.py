@@ -10,7 +10,7 @@ import peft
 import pytest
 import tokenizers
 import torch
-from test_exporter import assert_gives_logits_of, format_1_of
+from test_exporter import assert_gives_logits_of, graph_of
 
 from aotload_export.errors import ExportError
 from tiny import reference_model, save_tiny_model
@@ -40,7 +40,9 @@ def trained(folder, config, family="llama", **fields):
         ("gpt2", {}, {"fan_in_fan_out": True, "bias": "all"}),
     ],
 )
-def test_an_adapter_alone_is_merged_into_the_model_that_it_names(tmp_path, family, fields, settings):
+def test_an_adapter_alone_is_merged_into_the_model_that_it_names(
+    tmp_path, family, fields, settings
+):
     model = trained(tmp_path, peft.LoraConfig(**settings), family, **fields)
     assert_gives_logits_of(model, tmp_path / "adapter")
 
@@ -57,7 +59,7 @@ def test_an_adapter_alone_is_merged_into_the_model_that_it_names(tmp_path, famil
 def test_another_kind_is_refused_by_name(tmp_path, config, cause):
     trained(tmp_path, config)
     with pytest.raises(ExportError, match=cause):
-        format_1_of(tmp_path / "adapter")
+        graph_of(tmp_path / "adapter")
 
 
 def test_a_package_has_its_adapter_and_its_generation_config_and_no_folder_of_ours(
@@ -76,20 +78,20 @@ def test_a_package_has_its_adapter_and_its_generation_config_and_no_folder_of_ou
     # Each setting changes what those before it give.
     settings, tokens = {"eos_token_id": 1}, generated()
     for name, value in [
-        ("begin_suppress_tokens", lambda: tokens[:1]),
-        ("suppress_tokens", lambda: tokens[2:3]),
-        ("bad_words_ids", lambda: [tokens[4:6]]),
-        ("sequence_bias", lambda: [[[tokens[8], tokens[6]], 50.0]]),
-        ("no_repeat_ngram_size", lambda: 1),
+        ("begin_suppress_tokens", lambda tokens: tokens[:1]),
+        ("suppress_tokens", lambda tokens: tokens[2:3]),
+        ("bad_words_ids", lambda tokens: [tokens[4:6]]),
+        ("sequence_bias", lambda tokens: [[[tokens[8], tokens[6]], 50.0]]),
+        ("no_repeat_ngram_size", lambda _: 1),
     ]:
-        settings[name], before = value(), tokens
+        settings[name], before = value(tokens), tokens
         tokens = generated(**settings)
         assert tokens != before, name
     stop = tokenizers.Tokenizer.from_file(str(base / "tokenizer.json")).decode(tokens[30:32])
     (base / "generation_config.json").write_text(json.dumps(settings | {"stop_strings": stop}))
 
     package = tmp_path / "model.pt2"
-    flags = ["--format", "2", "--dtype", "fp32", "--python", sys.executable]
+    flags = ["--dtype", "fp32", "--python", sys.executable]
     subprocess.run([binary, "export", base, "-o", package, *flags], check=True)
     flags = ["--prompt-ids", "0,70,80,90", "--tokenizer-path", base, "--max-new-tokens", 40]
     ours = aotload("generate", package, *flags)

@@ -5,13 +5,12 @@ import shutil
 import signal
 import subprocess
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from zipfile import ZipFile
 
 import pytest
 import torch
-import torch._inductor.codecache  # torch 2.10 uses it in a load without importing it
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
@@ -19,8 +18,10 @@ from aotload_export import export as exporter
 from aotload_export import stored
 from aotload_export.checkpoint import Checkpoint
 from aotload_export.conversion import convert
+from aotload_export.eager import Eager
 from aotload_export.errors import ExportError
-from aotload_export.format1 import Format1
+from aotload_export.format2 import Format2
+from aotload_export.graph import Graph
 from random_checkpoint import save_random_model
 from tiny import reference_model, save_tiny_model
 
@@ -34,27 +35,15 @@ LLAMA_3_ROPE = {
 }
 
 
-def format_1_of(folder: Path, quantize: str | None = None) -> Format1:
-    """Not compiled, and with its blank tensors filled in."""
-    graph = convert(Checkpoint(str(folder)).load())
-    model = Format1(graph, torch.float32, quantize, torch.device("cpu"), context=40)
-    for name, pieces in model.deferred.items():
-        model.get_buffer(name).view(-1).copy_(torch.cat([it.flatten() for it in pieces()]))
-    return model
-
-
-def last_logits(run: Callable[..., Tensor], tokens: Tensor) -> tuple[Tensor, list[int]]:
-    """Of a prompt in two chunks and then of single tokens, and where each of those ends."""
-    ends, positions = [9, 20, 21, 22, 23, 24], torch.arange(24, dtype=torch.int32)
-    steps = [slice(*it) for it in zip([0, *ends], ends, strict=False)]
-    logits = [run(tokens[:, step].int(), positions[step].clone()) for step in steps]
-    return torch.cat(logits, dim=1), [end - 1 for end in ends]
+def graph_of(folder: Path) -> Graph:
+    return convert(Checkpoint(str(folder)).load())
 
 
 def assert_gives_logits_of(reference: Any, folder: Path) -> Tensor:
-    tokens = torch.randint(50, (1, 24), generator=torch.Generator().manual_seed(0))
-    logits, places = last_logits(format_1_of(folder), tokens)
-    torch.testing.assert_close(logits, reference(tokens).logits[:, places], atol=5e-5, rtol=1e-4)
+    tokens = torch.randint(50, (24,), generator=torch.Generator().manual_seed(0))
+    graph, positions = graph_of(folder), torch.arange(24)
+    logits = graph.run(Eager(graph, positions, positions * 0), tokens, positions, positions)
+    torch.testing.assert_close(logits, reference(tokens[None]).logits[0], atol=5e-5, rtol=1e-4)
     return logits
 
 
@@ -78,14 +67,14 @@ def edit_config(folder: Path, **fields: Any) -> None:
         ("qwen3", {"num_key_value_heads": 2, "head_dim": 16}),
     ],
 )
-def test_prefill_and_decode_give_transformers_logits(
+def test_the_graph_gives_transformers_logits(
     tmp_path: Path, family: str, fields: dict[str, Any]
 ) -> None:
     assert_gives_logits_of(save_random_model(tmp_path, family, **fields), tmp_path)
 
 
 @pytest.mark.parametrize("family", ["gemma2", "gpt2", "gpt_oss", "deepseek_v3"])
-def test_format_1_has_soft_caps_sinks_experts_and_narrow_values(
+def test_the_graph_has_soft_caps_sinks_experts_and_narrow_values(
     tmp_path: Path, family: str
 ) -> None:
     save_tiny_model(tmp_path, family)
@@ -115,14 +104,14 @@ def test_shards_with_no_index_are_read_unless_two_hold_one_tensor(tmp_path: Path
     assert_gives_logits_of(reference, tmp_path)
     shutil.copy(min(tmp_path.glob("model-*")), tmp_path / "model-00009-of-00009.safetensors")
     with pytest.raises(ExportError, match="and in another shard"):
-        format_1_of(tmp_path)
+        graph_of(tmp_path)
 
 
 def test_a_shard_that_the_index_names_must_be_there(tmp_path: Path) -> None:
     save_random_model(tmp_path)
     (lost := max(tmp_path.glob("model-*"))).unlink()
     with pytest.raises(ExportError, match=f"cannot read {lost}"):
-        format_1_of(tmp_path)
+        graph_of(tmp_path)
 
 
 def test_a_head_of_its_own_is_kept_though_the_config_ties_it(tmp_path: Path) -> None:
@@ -136,7 +125,7 @@ def test_a_head_that_repeats_the_table_is_stored_once(tmp_path: Path) -> None:
     weights = load_file(path := tmp_path / "model.safetensors")
     weights = {name: it.clone() for name, it in weights.items()}
     save_file(weights | {"lm_head.weight": weights["model.embed_tokens.weight"].clone()}, path)
-    matrices = convert(Checkpoint(str(tmp_path)).load()).matrices
+    matrices = graph_of(tmp_path).matrices
     assert [name for name, it in matrices.items() if it.role == "vocabulary"] == ["embed_tokens"]
 
 
@@ -145,7 +134,7 @@ def test_a_mistral_with_layer_types_has_a_window_only_where_they_say(tmp_path: P
     before = assert_gives_logits_of(everywhere, tmp_path)
     edit_config(tmp_path, layer_types=["full_attention", "sliding_attention"])
     assert (assert_gives_logits_of(reference_model(tmp_path), tmp_path) - before).abs().max() > 0.01
-    assert [it.window for it in format_1_of(tmp_path).graph.attentions] == [0, 5]
+    assert [it.window for it in graph_of(tmp_path).attentions] == [0, 5]
 
 
 def test_a_repository_s_own_code_is_never_run(tmp_path: Path) -> None:
@@ -157,23 +146,23 @@ def test_a_repository_s_own_code_is_never_run(tmp_path: Path) -> None:
     assert_gives_logits_of(reference, tmp_path)
     edit_config(tmp_path, model_type="own")
     with pytest.raises(ExportError, match="no architecture 'own', and a repository's own code"):
-        format_1_of(tmp_path)
+        graph_of(tmp_path)
 
 
 QUANTIZABLE = {"hidden_size": 64, "intermediate_size": 96, "num_key_value_heads": 1}
 
 
-@pytest.mark.parametrize(("kind", "allowed"), [("int8", 0.02), ("int4", 0.25)])
-def test_quantized_weights_are_near_and_the_same_in_pieces(
-    tmp_path: Path, monkeypatch: pytest.MonkeyPatch, kind: str, allowed: float
-) -> None:
-    reference = save_random_model(tmp_path, "qwen2", **QUANTIZABLE)
-    tokens = torch.randint(50, (1, 24))
-    logits, places = last_logits(format_1_of(tmp_path, kind), tokens)
-    expected = reference(tokens).logits[:, places]
-    assert allowed / 20 < (logits - expected).norm() / expected.norm() < allowed
+@pytest.mark.parametrize("kind", [None, "int8", "int4"])
+def test_packed_weights_are_the_same_in_pieces(tmp_path, monkeypatch, kind):
+    save_random_model(tmp_path, "qwen2", **QUANTIZABLE)
+    module = Format2(graph_of(tmp_path), torch.float32, kind, torch.device("cpu"))
+
+    def packed():
+        return [it.flatten() for pieces in module.deferred.values() for it in pieces()]
+
+    whole = packed()
     monkeypatch.setattr(stored, "PIECE_ELEMENTS", 500)
-    assert torch.equal(last_logits(format_1_of(tmp_path, kind), tokens)[0], logits)
+    assert len(packed()) > len(whole) and torch.equal(torch.cat(packed()), torch.cat(whole))
 
 
 @pytest.mark.parametrize(
@@ -202,7 +191,7 @@ def test_a_model_that_it_would_get_wrong_is_refused(
     save_random_model(tmp_path)
     edit_config(tmp_path, **fields)
     with pytest.raises(ExportError, match=phrase):
-        format_1_of(tmp_path)
+        graph_of(tmp_path)
 
 
 LONGROPE = {"rope_type": "longrope", "original_max_position_embeddings": 32}
@@ -225,9 +214,9 @@ def test_the_context_ends_where_the_package_would_be_wrong(
 ) -> None:
     save_tiny_model(tmp_path, family, **fields)
     assert_gives_logits_of(reference_model(tmp_path), tmp_path)
-    assert exporter._read(Checkpoint(str(tmp_path)), None, format=2)[1] == limit
+    assert exporter._read(Checkpoint(str(tmp_path)), None)[1] == limit
     with pytest.raises(ExportError, match=f"only {limit} tokens: .*{cause}"):
-        exporter._read(Checkpoint(str(tmp_path)), limit + 1, format=2)
+        exporter._read(Checkpoint(str(tmp_path)), limit + 1)
 
 
 def export(binary: str, folder: Path, *flags: str) -> subprocess.Popen[str]:
@@ -243,25 +232,21 @@ def names_in(folder: Path) -> list[str]:
     return sorted(path.name for path in folder.iterdir())
 
 
-def test_the_command_writes_one_package_that_torch_and_aotload_run(
-    tmp_path: Path, binary: str, aotload: Callable[..., Any]
-) -> None:
-    """With int4, a package also has int8 and plain weights."""
-    save_random_model(tmp_path / "model", "qwen2", **QUANTIZABLE)
-    process = export(
-        binary, tmp_path, "--dtype", "fp32", "--quantize", "int4", "--max-seq-length", "40"
-    )
+def test_the_command_writes_one_package_that_says_what_its_weights_are(tmp_path, binary, aotload):
+    save_tiny_model(tmp_path / "model", "mixtral", tie_word_embeddings=True)
+    process = export(binary, tmp_path, "--dtype", "fp32", "--max-seq-length", "40")
     log = process.communicate()[1]
     assert (process.returncode, names_in(tmp_path)) == (0, ["model", "model.pt2"]), log
-    tokens, eager = torch.randint(50, (1, 24)), format_1_of(tmp_path / "model", "int4")
-    runner = torch._inductor.aoti_load_package(str(tmp_path / "model.pt2"))
-    logits, places = last_logits(runner, tokens)
-    torch.testing.assert_close(logits, last_logits(eager, tokens)[0], atol=1e-4, rtol=1e-4)
-    for place, expected in zip(places, logits[0].argmax(-1).tolist(), strict=True):
-        prompt = ",".join(map(str, tokens[0, : place + 1].tolist()))
-        flags = ["--prompt-ids", prompt, "--temperature", 0, "--max-new-tokens", 1]
-        report = aotload("generate", tmp_path / "model.pt2", *flags)
-        assert (report["backend"], report["tokens"]) == ("native", [expected])
+    with ZipFile(tmp_path / "model.pt2") as package:
+        (name,) = (it for it in package.namelist() if it.endswith("aotload_manifest.json"))
+        manifest = json.loads(package.read(name))
+    assert set(manifest["weights"].values()) == {"tied", "dense", "expert"}
+    assert manifest["exporter"] >= 1
+    prompt = torch.tensor([[3, 1, 4, 1, 5]])
+    expected = reference_model(tmp_path / "model")(prompt).logits[0, -1].argmax().item()
+    flags = ["--prompt-ids", "3,1,4,1,5", "--temperature", 0, "--max-new-tokens", 1]
+    report = aotload("generate", tmp_path / "model.pt2", *flags)
+    assert (report["context_length"], report["tokens"]) == (40, [expected])
 
 
 @pytest.mark.parametrize("number", [None, signal.SIGTERM, signal.SIGKILL])

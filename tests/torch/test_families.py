@@ -46,7 +46,7 @@ def test_an_int4_package_with_experts_is_near(tmp_path: Path) -> None:
         matrix.random_(-7, 8)[:, ::32] = -8
         matrix /= 32
     save_file(weights, tmp_path / "model.safetensors")
-    export(str(tmp_path), tmp_path / "model.pt2", "cpu", "bf16", None, "int4", format=2)
+    export(str(tmp_path), tmp_path / "model.pt2", "cpu", "bf16", None, "int4")
     tokens = torch.randint(VOCABULARY, (20,))
     expected = reference_model(tmp_path)(tokens[None]).logits[0]
     logits = logits_in_chunks(tmp_path / "model.pt2", [tokens], longest_chunk=1)

@@ -25,7 +25,7 @@ def weather(city=CITY, **more):
 @pytest.fixture(scope="module")
 def address(binary, tmp_path_factory):
     package = tmp_path_factory.mktemp("granite") / "granite.pt2"
-    flags = ["--format", "2", "--dtype", "fp32", "--python", sys.executable]
+    flags = ["--dtype", "fp32", "--python", sys.executable]
     subprocess.run([binary, "export", NAME, "-o", package, *flags], check=True)
     command = [binary, "serve", package, "--port", "0", "--threads", "1"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
@@ -53,8 +53,12 @@ def reference():
     ("question", "city", "tools"),
     [
         ("What is the weather in Bogotá?", "Bogotá", weather(strict=True)),
-        ("What is the weather in Bogotá?", "Bogotá", weather(CITY | {"enum": ["Boston", "Bogotá"]})),
-        ("北京的天气怎么样？", "北京", weather()),  # noqa: RUF001
+        (
+            "What is the weather in Bogotá?",
+            "Bogotá",
+            weather(CITY | {"enum": ["Boston", "Bogotá"]}),
+        ),
+        ("北京的天气怎么样？", "北京", weather()),
     ],
 )
 def test_a_tool_loop_gives_transformers_values(address, reference, question, city, tools):
@@ -73,7 +77,10 @@ def test_a_tool_loop_gives_transformers_values(address, reference, question, cit
         assert json.loads(call.function.arguments) == expected["arguments"]
 
     result = {"role": "tool", "tool_call_id": call.id, "content": "14 °C and rain"}
-    theirs = [*messages, {"role": "assistant", "content": "", "tool_calls": [{"function": expected}]}]
+    theirs = [
+        *messages,
+        {"role": "assistant", "content": "", "tool_calls": [{"function": expected}]},
+    ]
     messages += [choice.message, result]
     assert ask().message.content == reference([*theirs, result], tools)
 

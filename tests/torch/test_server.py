@@ -1,5 +1,7 @@
 """OpenAI's own client, and Prometheus's parser, against the real server on loopback."""
 
+import contextlib
+import json
 import subprocess
 import urllib.request
 from collections.abc import Iterator
@@ -7,6 +9,7 @@ from pathlib import Path
 
 import openai
 import pytest
+import torch
 from prometheus_client.parser import text_string_to_metric_families
 
 DEMO = Path(__file__).resolve().parents[2] / "fixtures/demo/stories.pt2"
@@ -14,13 +17,21 @@ CHAT = {"model": "stories", "messages": [{"role": "user", "content": "Once"}], "
 TEXT = {"model": "stories", "prompt": "Once upon a time", "seed": 3}
 
 
+@contextlib.contextmanager
+def serving(binary, *arguments):
+    command = [binary, "serve", *arguments, "--port", "0"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            yield server.stderr.readline().split()[-1]
+        finally:
+            server.terminate()
+    assert server.returncode == 0
+
+
 @pytest.fixture(scope="module")
 def address(binary: str) -> Iterator[str]:
-    command = [binary, "serve", DEMO, "--port", "0", "--api-key", "key"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
-        yield server.stderr.readline().split()[-1]
-        server.terminate()
-    assert server.returncode == 0
+    with serving(binary, DEMO, "--api-key", "key") as url:
+        yield url
 
 
 @pytest.fixture(scope="module")
@@ -88,3 +99,28 @@ def test_prometheus_reads_the_metrics(client: openai.OpenAI, address: str) -> No
         }
     assert values["aotload_tokens_total", "generated"] >= 16
     assert values["aotload_host_bytes", "private"] > values["aotload_working_bytes", "peak"] > 0
+
+
+class Decoder(torch.nn.Module):
+    """It has a language model's cache and positions, and takes embeddings."""
+
+    def __init__(self):
+        super().__init__()
+        self.k_cache = torch.nn.Buffer(torch.zeros(1, 1, 8, 2))
+
+    def forward(self, embeddings, positions):
+        self.k_cache[0, 0, positions] = embeddings[0]
+        return self.k_cache.sum(2)
+
+
+def test_a_decoder_that_takes_embeddings_is_served_on_tensors(binary, tmp_path):
+    program = torch.export.export(Decoder(), (torch.ones(1, 2, 2), torch.arange(2)))
+    torch._inductor.aoti_compile_and_package(program, package_path=str(tmp_path / "decoder.pt2"))
+    inputs = [
+        {"name": "INPUT__0", "datatype": "FP32", "shape": [1, 2, 2], "data": [1, 2, 3, 4]},
+        {"name": "INPUT__1", "datatype": "INT64", "shape": [2], "data": [0, 5]},
+    ]
+    with serving(binary, tmp_path) as address:
+        body = json.dumps({"inputs": inputs}).encode()
+        answer = json.load(urllib.request.urlopen(f"{address}/v2/models/decoder/infer", body))
+    assert answer["outputs"][0]["data"] == [4, 6]

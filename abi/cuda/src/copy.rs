@@ -3,23 +3,10 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use cudarc::driver::sys::CUdeviceptr;
-use smallvec::SmallVec;
 
 use crate::kernels::Float;
-use crate::kernels::copy::{COPY, Copy, MOST_AXES};
+use crate::kernels::copy::{Axes, Axis, COPY, Copy, MOST_AXES};
 use crate::{Error, Stream, note_host_work, pitched};
-
-/// One dimension of a copy, with its steps in bytes.
-#[derive(Clone, Copy, Default)]
-#[repr(C)]
-#[expect(missing_docs)]
-pub struct Axis {
-    pub count: usize,
-    pub target_step: usize,
-    pub source_step: usize,
-}
-
-pub(crate) type Axes = SmallVec<[Axis; 4]>;
 
 impl Stream {
     /// Queues a copy from the host. The driver has taken pageable bytes when this returns.

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use cudarc::driver::sys::{CUcontext, CUdevice, CUdevice_attribute, CUresult};
 
 use crate::driver::version_text;
-use crate::kernels::Loaded;
+use crate::ptx::CompiledKernels;
 use crate::{Driver, Error, GpuProblem};
 
 /// A device, as its driver describes it.
@@ -30,7 +30,7 @@ pub struct Device {
     pub(crate) facts: GpuFacts,
     pub(crate) context: CUcontext,
     id: CUdevice,
-    pub(crate) kernels: Mutex<Loaded>,
+    pub(crate) kernels: Mutex<CompiledKernels>,
     capture: Mutex<()>,
 }
 
@@ -76,7 +76,7 @@ impl Device {
 
 impl Drop for Device {
     fn drop(&mut self) {
-        let (driver, modules) = (self.driver, Loaded::modules(&mut self.kernels));
+        let (driver, modules) = (self.driver, CompiledKernels::modules(&mut self.kernels));
         // SAFETY: every stream has been waited for, and the last call pairs with the one in `open`.
         unsafe {
             if !modules.is_empty() && driver.cuCtxPushCurrent_v2(self.context).is_ok() {

@@ -3,42 +3,14 @@
 //! A graph holds no memory between its launches. It remembers which parts of the pool its work
 //! used, and can be launched whenever those are free.
 
-use std::cell::Cell;
 use std::ptr;
 use std::sync::Arc;
 
-use cudarc::driver::sys::{CUgraph, CUgraphExec, CUstream, CUstreamCaptureMode};
+use cudarc::driver::sys::{CUgraph, CUgraphExec, CUstreamCaptureMode};
 
+use crate::capture::{CAPTURING, is_capturing};
 use crate::pool::Place;
 use crate::{Block, Error, MemoryPool, Stream};
-
-thread_local! {
-    /// Where this thread's work goes while it captures. The model's own stream stays as it is,
-    /// for other threads to use meanwhile.
-    static CAPTURING: Cell<Option<CUstream>> = const { Cell::new(None) };
-    static HOST_WORK: Cell<Option<&'static str>> = const { Cell::new(None) };
-}
-
-pub(crate) fn capturing_stream() -> Option<CUstream> {
-    CAPTURING.get()
-}
-
-/// Whether this thread's work is being captured, and not carried out.
-pub fn is_capturing() -> bool {
-    capturing_stream().is_some()
-}
-
-/// Announces something that a graph would not repeat. During a capture, that is an error.
-pub fn note_host_work(what: &'static str) -> Result<(), Error> {
-    HOST_WORK.set(HOST_WORK.get().or(Some(what)));
-    if is_capturing() { Err(Error::Invalid(what)) } else { Ok(()) }
-}
-
-/// Also gives the first thing in `work` that a graph would not repeat.
-pub fn watch_for_host_work<T>(work: impl FnOnce() -> T) -> (T, Option<&'static str>) {
-    HOST_WORK.set(None);
-    (work(), HOST_WORK.take())
-}
 
 /// Work that is ready to be launched on the stream of its pool.
 pub struct Graph {

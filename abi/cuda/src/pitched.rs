@@ -4,7 +4,7 @@ use std::ptr;
 
 use cudarc::driver::sys::{CUDA_MEMCPY3D, CUdeviceptr, CUmemorytype};
 
-use crate::copy::Axes;
+use crate::kernels::copy::Axes;
 use crate::{Axis, Error, Stream};
 
 /// `CU_DEVICE_ATTRIBUTE_MAX_PITCH` on every device.

@@ -219,6 +219,16 @@ impl Block {
         std::ptr::without_provenance_mut(self.place.addresses.start)
     }
 
+    /// The one that it goes back to.
+    pub fn pool(&self) -> &Arc<MemoryPool> {
+        &self.pool
+    }
+
+    /// Its length in bytes.
+    pub fn size(&self) -> usize {
+        self.place.addresses.len()
+    }
+
     /// Where it lies in its pool.
     pub fn place(&self) -> Place {
         self.place.clone()

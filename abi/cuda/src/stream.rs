@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use cudarc::driver::sys::{CUstream, CUstream_flags};
 
-use crate::graph::capturing_stream;
+use crate::capture::CAPTURING;
 use crate::{Device, Driver, Error, is_capturing};
 
 /// A queue of work on a device.
@@ -58,7 +58,7 @@ impl Stream {
 
     /// Where this thread is to queue the stream's work, which is elsewhere while it captures.
     pub fn handle(&self) -> CUstream {
-        capturing_stream().unwrap_or(self.handle)
+        CAPTURING.get().unwrap_or(self.handle)
     }
 
     /// From now on, copies use only the driver's own calls.

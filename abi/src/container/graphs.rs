@@ -109,7 +109,7 @@ impl Graphs {
         let (kind, report) = (&mut self.kinds[0], &mut self.report);
         kind.captured.retain(|it| !it.graph.is_stale());
         // SAFETY: the inputs are where they were, and so are the constants since `clear`.
-        let launch = |kind: &Kind| unsafe { kind.launch(gpu, account) };
+        let launch = |kind: &Kind| unsafe { kind.launch(account) };
         let mut outputs = launch(kind)?;
         if outputs.is_none() && gpu.pool.reclaim()? {
             outputs = launch(kind)?;
@@ -140,13 +140,13 @@ impl Kind {
     ///
     /// # Safety
     /// As for [`Graph::launch`].
-    unsafe fn launch(&self, gpu: &Gpu, account: &Account) -> Result<Option<Vec<Tensor>>, Error> {
+    unsafe fn launch(&self, account: &Account) -> Result<Option<Vec<Tensor>>, Error> {
         for Captured { graph, result_bytes, outputs } in &self.captured {
             // SAFETY: the caller's promise.
             let Some(blocks) = unsafe { graph.launch() }? else { continue };
             let results =
                 Vec::from_iter(blocks.into_iter().zip(result_bytes).map(|(block, &len)| {
-                    let storage = Storage::in_block(&gpu.pool, block, len, account);
+                    let storage = Storage::in_block(block, len, account);
                     Tensor::over(storage, DType::U8, [len][..].into(), [1][..].into(), 0)
                 }));
             let output = |output: &Option<(usize, usize, View)>| match output {

@@ -69,11 +69,12 @@ pub(super) type OptionalTensor<'a> = Option<&'a Option<&'a Tensor>>;
 pub(crate) struct List<'a, T>(*const T, PhantomData<&'a T>);
 
 impl<'a, T> List<'a, T> {
+    /// # Safety
     /// `len` must be the one that the artifact passed with it.
-    pub(super) fn read(self, len: i64) -> Result<&'a [T], Error> {
+    pub(super) unsafe fn read(self, len: i64) -> Result<&'a [T], Error> {
         Ok(match non_negative(len)? {
             0 => &[],
-            // SAFETY: the artifact passes `len` values.
+            // SAFETY: the caller's promise.
             len => unsafe { slice::from_raw_parts(self.0, len) },
         })
     }
@@ -84,27 +85,22 @@ impl<'a, T> List<'a, T> {
 pub(super) struct DimsPointer<'a>(List<'a, i64>);
 
 impl DimsPointer<'_> {
-    /// `rank` must be the one that the artifact passed with the pointer.
-    pub(super) fn read(self, rank: i64) -> Result<Dims, Error> {
-        self.0.read(rank)?.iter().map(|&value| non_negative(value)).collect()
+    /// # Safety
+    /// As for [`List::read`].
+    pub(super) unsafe fn read(self, rank: i64) -> Result<Dims, Error> {
+        // SAFETY: the caller's promise.
+        unsafe { self.0.read(rank) }?.iter().map(|&value| non_negative(value)).collect()
     }
 }
 
-/// Of a convolution, from its strides, paddings and dilations, each with its length.
+/// Of a convolution.
 pub(super) fn geometry(
-    lists: [(DimsPointer, i64); 3],
-    (transposed, output_padding, output_padding_len): (i32, DimsPointer, i64),
+    [stride, padding, dilation]: [Dims; 3],
+    (transposed, output_padding): (i32, Dims),
     groups: i64,
 ) -> Result<Geometry, Error> {
-    let [stride, padding, dilation] = lists.map(|(list, len)| list.read(len));
-    Ok(Geometry {
-        stride: stride?,
-        padding: padding?,
-        dilation: dilation?,
-        transposed: transposed != 0,
-        output_padding: output_padding.read(output_padding_len)?,
-        groups: non_negative(groups)?,
-    })
+    let (transposed, groups) = (transposed != 0, non_negative(groups)?);
+    Ok(Geometry { stride, padding, dilation, transposed, output_padding, groups })
 }
 
 pub(super) fn non_negative(value: i64) -> Result<usize, Error> {

@@ -57,7 +57,7 @@ pub(crate) extern "C-unwind" fn check_failed(
 }
 
 /// `aoti_torch_proxy_executor_call_function`, whose status most versions ignore.
-pub(crate) extern "C-unwind" fn proxy(
+pub(crate) unsafe extern "C-unwind" fn proxy(
     _executor: *mut c_void,
     node: i32,
     int_count: i32,
@@ -66,7 +66,9 @@ pub(crate) extern "C-unwind" fn proxy(
     tensors: List<*mut c_void>,
 ) -> i32 {
     let call = || {
-        let (ints, tensors) = (ints.read(int_count.into())?, tensors.read(tensor_count.into())?);
+        // SAFETY: the artifact passes each list with its count.
+        let (ints, tensors) =
+            unsafe { (ints.read(int_count.into())?, tensors.read(tensor_count.into())?) };
         // SAFETY: the artifact passes live handles.
         on_callers_thread("an operator", |host| unsafe {
             host.backend().call_node(node, ints, tensors)

@@ -295,8 +295,8 @@ pub(crate) unsafe fn before_use(handle: Handle) -> i32 {
     failure::status("a view of a tensor", || with_current(prepare).unwrap_or(Ok(())))
 }
 
-/// Passes on the result of an operator of format 2, noting its size.
-fn sized(result: Tensor) -> Tensor {
+/// Passes on the result of an operator of format 2. The kernels after a small one get one thread.
+fn noting_size(result: Tensor) -> Tensor {
     with_current(|host| host.has_small_result.set(result.numel() <= 16 << 10));
     result
 }

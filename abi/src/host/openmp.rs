@@ -40,7 +40,8 @@ unsafe extern "C" fn parallel(
     let data = AtomicPtr::new(data);
     // SAFETY: the artifact's own call, whose body is made to run on several threads.
     let body = || unsafe { body(data.load(Ordering::Relaxed)) };
-    let outcome = with_host(|host| {
+    // SAFETY: the members are a kernel's loops, which rely on no destructor.
+    let outcome = with_host(|host| unsafe {
         let Some(host) = host else {
             return team::Team::new(1).run_region(size.max(1) as usize, &body);
         };

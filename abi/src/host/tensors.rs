@@ -5,7 +5,9 @@ use std::sync::Arc;
 use aotload_cuda::MemoryPool;
 use aotload_tensor::{DEVICE_CPU, DEVICE_CUDA, Storage, extent, wrap};
 
-use super::arguments::{DimsPointer, NewTensor, Out, non_negative};
+use aotload_tensor::Dims;
+
+use super::arguments::{NewTensor, Out, non_negative};
 use super::{while_loading, with_gpu};
 use crate::backend::Opaque;
 use crate::{Account, ConstantRecord, DType, Error, Tensor};
@@ -21,14 +23,12 @@ fn pool(device: i32) -> Result<Option<Arc<MemoryPool>>, Error> {
 
 pub(super) fn empty_strided(
     account: &Account,
-    rank: i64,
-    sizes: DimsPointer,
-    strides: DimsPointer,
+    sizes: Dims,
+    strides: Dims,
     dtype: i32,
     device: i32,
     result: NewTensor,
 ) -> Result<(), Error> {
-    let (sizes, strides) = (sizes.read(rank)?, strides.read(rank)?);
     let tensor = Tensor::allocate_in(
         pool(device)?.as_ref(),
         DType::from_code(dtype)?,
@@ -40,11 +40,10 @@ pub(super) fn empty_strided(
 }
 
 /// The arguments that say where a tensor lies in memory that the artifact holds.
-pub(super) struct Blob<'a> {
+pub(super) struct Blob {
     pub data: *mut u8,
-    pub rank: i64,
-    pub sizes: DimsPointer<'a>,
-    pub strides: DimsPointer<'a>,
+    pub sizes: Dims,
+    pub strides: Dims,
     pub offset: i64,
     pub dtype: i32,
     pub device: i32,
@@ -55,7 +54,7 @@ pub(super) fn from_blob(
     opaque: Option<Opaque>,
     result: NewTensor,
 ) -> Result<(), Error> {
-    let (sizes, strides) = (blob.sizes.read(blob.rank)?, blob.strides.read(blob.rank)?);
+    let (sizes, strides) = (blob.sizes, blob.strides);
     let (dtype, offset) = (DType::from_code(blob.dtype)?, non_negative(blob.offset)?);
     let (skip, len) = (offset.saturating_mul(dtype.size()), extent(dtype, &sizes, &strides, 0)?);
     let placed = while_loading(|_, loading| {
@@ -74,33 +73,6 @@ pub(super) fn from_blob(
     let tensor = Tensor::over(storage, dtype, sizes, strides, 0);
     while_loading(|_, loading| loading.tensors.push(tensor.clone()));
     result.set_with_layout(tensor, opaque)
-}
-
-/// The bytes of `pool` from `skip` on, as a tensor of their own.
-pub(super) fn from_pool(
-    pool: &Tensor,
-    (skip, dtype): (i64, i32),
-    rank: i64,
-    sizes: DimsPointer,
-    strides: DimsPointer,
-) -> Result<Tensor, Error> {
-    Ok(pool.retype(
-        DType::from_code(dtype)?,
-        sizes.read(rank)?,
-        strides.read(rank)?,
-        non_negative(skip)?,
-    )?)
-}
-
-pub(super) fn reinterpret(
-    tensor: &Tensor,
-    rank: i64,
-    sizes: DimsPointer,
-    strides: DimsPointer,
-    skip: isize,
-    result: NewTensor,
-) -> Result<(), Error> {
-    result.set(tensor.reinterpret(sizes.read(rank)?, strides.read(rank)?, skip)?)
 }
 
 /// One of `values`, which are per dimension. A negative `dimension` counts from the last.

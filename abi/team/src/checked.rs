@@ -56,7 +56,7 @@ fn each_member_is_claimed_once_and_none_passes_a_barrier_early() {
                 barrier();
             }
         };
-        team.run_region(3, &member).unwrap();
+        team.run_test_region(3, &member).unwrap();
         assert_eq!([arrived, early].map(AtomicUsize::into_inner), [0x222, 0]);
     });
 }
@@ -66,6 +66,6 @@ fn a_failure_wakes_those_at_a_barrier() {
     check(|| {
         let wrong = || RegionFailure::Failed("wrong".into());
         let member = || if member_number() == 1 { fail_region(wrong()) } else { barrier() };
-        assert_eq!(Team::new(3).run_region(3, &member), Err(wrong()));
+        assert_eq!(Team::new(3).run_test_region(3, &member), Err(wrong()));
     });
 }

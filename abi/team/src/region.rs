@@ -80,12 +80,24 @@ fn with_member<T>(use_member: impl FnOnce(&Member) -> T) -> Option<T> {
 
 impl Team {
     /// Calls `body` once for each of `size` members, unless one of them [fails](fail_region).
-    pub fn run_region(&self, size: usize, body: &(dyn Fn() + Sync)) -> Result<(), RegionFailure> {
-        self.run_region_on(self, size, body)
+    ///
+    /// # Safety
+    /// A member's frames may be given up without unwinding, where it fails or waits at a barrier.
+    /// They must hold nothing that relies on its destructor, such as a scope of threads or a pin.
+    pub unsafe fn run_region(
+        &self,
+        size: usize,
+        body: &(dyn Fn() + Sync),
+    ) -> Result<(), RegionFailure> {
+        // SAFETY: the caller's promise.
+        unsafe { self.run_region_on(self, size, body) }
     }
 
     /// The same on other threads than the team's own.
-    pub fn run_region_on(
+    ///
+    /// # Safety
+    /// As for [`Team::run_region`].
+    pub unsafe fn run_region_on(
         &self,
         threads: &dyn ThreadPool,
         size: usize,
@@ -216,6 +228,18 @@ pub extern "C" fn member_count() -> i32 {
     with_member(|member| member.region.size as i32).unwrap_or(1)
 }
 
+#[cfg(test)]
+impl Team {
+    pub(crate) fn run_test_region(
+        &self,
+        size: usize,
+        body: &(dyn Fn() + Sync),
+    ) -> Result<(), RegionFailure> {
+        // SAFETY: the tests' members only count.
+        unsafe { self.run_region(size, body) }
+    }
+}
+
 #[cfg(all(test, not(feature = "model-check")))]
 mod tests {
     use super::*;
@@ -226,7 +250,7 @@ mod tests {
             let team = Team::new(threads);
             for _ in 0..200 {
                 let [sum, singles, faults] = [0; 3].map(AtomicUsize::new);
-                team.run_region(size, &|| {
+                team.run_test_region(size, &|| {
                     for round in 1..4 {
                         sum.fetch_add(1 << (4 * member_number()), SeqCst);
                         singles.fetch_add(single_start().into(), SeqCst);
@@ -246,7 +270,7 @@ mod tests {
     #[test]
     fn a_team_keeps_one_stack_for_each_member() {
         let team = Team::new(6);
-        (0..300).for_each(|_| team.run_region(6, &|| barrier()).unwrap());
+        (0..300).for_each(|_| team.run_test_region(6, &|| barrier()).unwrap());
         assert_eq!(team.stacks.spare().len(), 6);
     }
 
@@ -256,7 +280,7 @@ mod tests {
             let team = Team::new(threads);
             for culprit in (0..size as i32).cycle().take(100) {
                 let beyond = AtomicUsize::new(0);
-                let outcome = team.run_region(size, &|| {
+                let outcome = team.run_test_region(size, &|| {
                     barrier();
                     if member_number() == culprit {
                         fail_region(RegionFailure::Failed("wrong".into()));
@@ -269,7 +293,7 @@ mod tests {
                     (Err(RegionFailure::Failed("wrong".into())), 0)
                 );
                 assert!(!is_in_region());
-                team.run_region(size, &|| _ = beyond.fetch_add(1, SeqCst)).unwrap();
+                team.run_test_region(size, &|| _ = beyond.fetch_add(1, SeqCst)).unwrap();
                 assert_eq!(beyond.into_inner(), size);
             }
         }

@@ -54,12 +54,13 @@ impl Storage {
         account: &Account,
     ) -> Result<Self, Error> {
         let Some(pool) = pool else { return Self::on_heap(len, false, account) };
-        Ok(Self::in_block(pool, pool.allocate(len)?, len, account))
+        Ok(Self::in_block(pool.allocate(len)?, len, account))
     }
 
-    /// The first `len` bytes of a block of `pool`, which has that many.
-    pub fn in_block(pool: &Arc<MemoryPool>, block: Block, len: usize, account: &Account) -> Self {
-        let (start, pool) = (block.start(), Some(Arc::clone(pool)));
+    /// The first `len` bytes of a block, or all of a shorter one.
+    pub fn in_block(block: Block, len: usize, account: &Account) -> Self {
+        let (start, len, pool) =
+            (block.start(), len.min(block.size()), Some(Arc::clone(block.pool())));
         Self { start, len, owner: Owner::Pool(block), pool, charge: account.charge(len) }
     }
 

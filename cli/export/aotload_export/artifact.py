@@ -14,7 +14,6 @@ from zipfile import ZipFile, ZipInfo
 
 import torch
 from torch import Tensor
-from torch._inductor import compile_fx
 from torch._inductor import config as inductor_config
 from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
 from torch._inductor.virtualized import V
@@ -52,12 +51,8 @@ def weights_left_out() -> Iterator[tuple[dict[str, Any], Constants]]:
         "aot_inductor.package_constants_in_so": False,
         "aot_inductor.force_mmap_weights": True,
     }
-    with (
-        mock.patch.object(
-            CppWrapperCpu, "codegen_model_constructor", constructor_that_loads_weights
-        ),
-        # It would copy each KV cache, only to keep its first values for writing.
-        mock.patch.object(compile_fx, "clone_preserve_strides", lambda tensor: tensor),
+    with mock.patch.object(
+        CppWrapperCpu, "codegen_model_constructor", constructor_that_loads_weights
     ):
         yield options, constants
 

@@ -17,12 +17,12 @@ from torch.nn import functional
 
 from .eager import Eager
 from .errors import ExportError, summary, warn
+from .format2 import Pieces
 from .graph import BLOCK_ROWS, Graph, Matrix
 from .packing import GROUP, pack_integers, padded
 from .progress import step
 from .rounding import Rounder
 from .stored import PIECE_ELEMENTS, loaded
-from .weights import Pieces
 
 #: Twice as many tokens take twice the time, and lose no less.
 TOKENS, SEQUENCE_TOKENS = 2048, 512

@@ -1,11 +1,13 @@
-"""What a package says about itself. docs/export.md gives the formats."""
+"""What a package says about itself. docs/export.md gives the format."""
 
+import inspect
 import json
 from pathlib import Path
 from typing import Any
 
 from .checkpoint import Checkpoint
-from .graph import Graph
+from .format2 import Format2
+from .graph import Matrix
 from .repository import Repository, read_json
 
 TOKENIZERS = ["tokenizer.json", "tokenizer.model"]
@@ -20,19 +22,45 @@ SETTINGS = [
 GENERATION = "generation_config.json"
 
 
-def metadata(
-    model: str, version: int, graph: Graph, context: int, dtype: str, quantize: str | None
-) -> dict[str, str]:
-    fields = {
-        "format_version": version,
-        "model": Path(model).resolve().name if Path(model).is_dir() else model,
-        "context_length": context,
-        "quantization": quantize or "none",
+def manifest(
+    model: str, module: Format2, context: int, dtype: str, bytes_per_token: int
+) -> dict[str, Any]:
+    graph = module.graph
+    return {
+        "version": 1,
+        "name": Path(model).resolve().name if Path(model).is_dir() else model,
+        "task": "generate",
+        "context": context,
+        "vocabulary": graph.vocabulary,
+        "bytes_per_token": bytes_per_token,
+        "inputs": list(inspect.signature(module.forward).parameters),
+        "outputs": ["logits"],
+        "states": [
+            {"input": "cache", "per": "token", "dtype": dtype, "elements": graph.kv_elements}
+        ],
+        "weights": {f"{name}.weight": _role(it) for name, it in graph.matrices.items()},
     }
-    if version == 2:
-        fields["vocabulary_size"] = graph.vocabulary
-        fields["kv_elements"] = graph.kv_elements
-        fields["kv_dtype"] = dtype
+
+
+def _role(matrix: Matrix) -> str:
+    if matrix.is_looked_up:
+        return "tied" if matrix.is_multiplied else "table"
+    return "expert" if matrix.experts else "dense"
+
+
+def metadata(manifest: dict[str, Any], quantize: str | None) -> dict[str, str]:
+    """The part of it that users find with torch's own `get_metadata`."""
+    (cache,) = manifest["states"]
+    fields = {
+        "format_version": 2,
+        "model": manifest["name"],
+        "context_length": manifest["context"],
+        "quantization": quantize or "none",
+        "vocabulary_size": manifest["vocabulary"],
+        "kv_elements": cache["elements"],
+        "kv_dtype": cache["dtype"],
+        "bytes_per_token": manifest["bytes_per_token"],
+    }
     return {f"aotload.{name}": str(value) for name, value in fields.items()}
 
 

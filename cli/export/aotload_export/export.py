@@ -1,5 +1,6 @@
 """An export, from top to bottom."""
 
+import json
 import os
 import shutil
 import sys
@@ -19,16 +20,14 @@ from .artifact import Constants, weights_left_out, write_package
 from .calibration import calibrate
 from .checkpoint import Checkpoint
 from .errors import ExportError, summary, warn
-from .format1 import Format1
 from .format2 import Format2
 from .graph import Graph
 from .output import replacing
 from .progress import step
 from .traffic import bytes_per_token
-from .weights import Exportable
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
-#: Format 1's, whose cache is in the file, and that of a model which names none.
+#: For a model that names none.
 USUAL_CONTEXT = 4096
 
 
@@ -39,10 +38,10 @@ def export(
     dtype: str,
     context: int | None,
     quantize: str | None,
-    format: int = 1,
     revision: str | None = None,
     adapter: str | None = None,
     quiet_output: bool = False,
+    version: int | None = None,
 ) -> None:
     _check_machine(torch.device(device))
     with (
@@ -56,20 +55,16 @@ def export(
         files = description.attachments(checkpoint)
         if not files.keys() & description.TOKENIZERS:
             warn(f"{model} has no tokenizer to put in the package")
-        graph, context = _read(checkpoint, context, format)
-        module: Exportable
-        if format == 1:
-            module = Format1(graph, DTYPES[dtype], quantize, torch.device(device), context)
-        else:
-            module = Format2(graph, DTYPES[dtype], quantize, torch.device(device))
-            if quantize == "int4":
-                tokenizer = checkpoint.folder if files.keys() & description.TOKENIZERS else None
-                rounded = calibrate(graph, tokenizer, spool, "1/3 rounding to int4")
-                module.deferred |= {f"{name}.weight": it for name, it in rounded.items()}
-        metadata = description.metadata(model, format, graph, context, dtype, quantize)
-        if format == 2:
-            read = bytes_per_token(graph, DTYPES[dtype], quantize)
-            metadata["aotload.bytes_per_token"] = str(read)
+        graph, context = _read(checkpoint, context)
+        module = Format2(graph, DTYPES[dtype], quantize, torch.device(device))
+        if quantize == "int4":
+            tokenizer = checkpoint.folder if files.keys() & description.TOKENIZERS else None
+            rounded = calibrate(graph, tokenizer, spool, "1/3 rounding to int4")
+            module.deferred |= {f"{name}.weight": it for name, it in rounded.items()}
+        read = bytes_per_token(graph, DTYPES[dtype], quantize)
+        manifest = description.manifest(model, module, context, dtype, read) | {"exporter": version}
+        files["manifest.json"] = json.dumps(manifest, indent=1).encode()
+        metadata = description.metadata(manifest, quantize)
         code = Path(scratch) / "model.pt2"
         with step(f"2/3 compiling with torch {torch.__version__}, which takes minutes"):
             constants = _compile(module, code, metadata)
@@ -85,7 +80,7 @@ def _check_machine(device: torch.device) -> None:
         raise ExportError(f"torch {torch.__version__} sees no {device}, and compiles only on one")
 
 
-def _read(checkpoint: Checkpoint, asked: int | None, format: int) -> tuple[Graph, int]:
+def _read(checkpoint: Checkpoint, asked: int | None) -> tuple[Graph, int]:
     """The model's graph, and the package's context."""
     # These need transformers 5, which the checkpoint has looked for.
     from .conversion import convert
@@ -94,7 +89,7 @@ def _read(checkpoint: Checkpoint, asked: int | None, format: int) -> tuple[Graph
     model = checkpoint.load()
     with step("1/3 tracing the model, and checking it against transformers"):
         graph, trained = convert(model), trained_context(model) or USUAL_CONTEXT
-    context = asked or (min(trained, USUAL_CONTEXT) if format == 1 else trained)
+    context = asked or trained
     for cause, limit in sorted(graph.limits.items(), key=lambda it: it[1]):
         if context > limit:
             problem = f"{checkpoint.name} can have a context of only {limit} tokens: {cause}"
@@ -107,7 +102,7 @@ def _read(checkpoint: Checkpoint, asked: int | None, format: int) -> tuple[Graph
     return graph, context
 
 
-def _compile(module: Exportable, code: Path, metadata: dict[str, str]) -> Constants:
+def _compile(module: Format2, code: Path, metadata: dict[str, str]) -> Constants:
     inputs, shapes = module.example()
     choices: dict[str, Any] = {
         "aot_inductor.metadata": metadata,
@@ -136,7 +131,7 @@ def _compile(module: Exportable, code: Path, metadata: dict[str, str]) -> Consta
 
 
 def _write(
-    module: Exportable, code: Path, constants: Constants, files: dict[str, bytes], target: IO[bytes]
+    module: Format2, code: Path, constants: Constants, files: dict[str, bytes], target: IO[bytes]
 ) -> None:
     deferred, total, done = module.deferred, sum(it.nbytes for _, it in constants), 0
     # A blank one under another name would be written as it is.

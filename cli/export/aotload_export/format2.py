@@ -1,19 +1,22 @@
 """Format 2: a flat batch of any sequences. The runtime multiplies, attends, and owns the cache."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
+from .errors import ExportError
 from .graph import Graph, Matrix
 from .packing import pack_floats, pack_integers, packed_shape, padded, round_to_nearest
-from .weights import Exportable, narrowed
 
 PAGE_TOKENS = 16
+
+#: Gives a tensor's elements in row-major order, some at a time.
+Pieces = Callable[[], Iterator[Tensor]]
 
 #: Each becomes an import of the artifact, `aoti_torch_DEVICE_aotload_NAME`. Attention does write
 #: to the cache. If its schema said so, Inductor would copy the cache.
@@ -56,12 +59,17 @@ for _name, _signature in _SIGNATURES.items():
 _runtime = torch.ops.aotload
 
 
-class Format2(Exportable):
+class Format2(nn.Module):
+    """Its matrices are blank while it is compiled, and `deferred` says what belongs there."""
+
     def __init__(
         self, graph: Graph, dtype: torch.dtype, quantize: str | None, device: torch.device
     ) -> None:
-        super().__init__(graph, device)
-        self.dtype = dtype
+        super().__init__()
+        self.graph, self.dtype, self.device = graph, dtype, device
+        self.deferred: dict[str, Pieces] = {}
+        for name, value in graph.constants.items():
+            self._hold(name, value.to(device))
         for name, matrix in graph.matrices.items():
             kind = matrix.quantization(quantize)
             shape: tuple[int, ...] = (matrix.outputs, matrix.inputs)
@@ -69,9 +77,9 @@ class Format2(Exportable):
                 shape = packed_shape(matrix.outputs, matrix.inputs, kind or dtype)
             shape = shape if matrix.experts is None else (matrix.experts, *shape)
             if kind:
-                self.defer(f"{name}.weight", shape, torch.uint8, partial(_integers, matrix, kind))
+                self._defer(f"{name}.weight", shape, torch.uint8, partial(_integers, matrix, kind))
             else:
-                self.defer(
+                self._defer(
                     f"{name}.weight", shape, dtype, partial(_floats, matrix, dtype, is_packed)
                 )
 
@@ -89,6 +97,7 @@ class Format2(Exportable):
         return self.graph.run(call, tokens.long(), positions.long(), rows.long()).contiguous()
 
     def example(self) -> tuple[tuple[Tensor, ...], Any]:
+        """Inputs, and their dynamic shapes."""
         indices = [
             torch.zeros(it, dtype=torch.int32).to(self.device) for it in (32, 32, 3, 32, (5, 7))
         ]
@@ -102,11 +111,35 @@ class Format2(Exportable):
         return (*indices, cache), [dict(enumerate(it)) for it in sizes]
 
     def options(self) -> dict[str, Any]:
+        """For Inductor."""
         shims = {
             getattr(_runtime, f"aotload_{it}").default: [_declaration(it, self.device)]
             for it in _SIGNATURES
         }
         return {"aot_inductor.custom_ops_to_c_shims": shims}
+
+    def _defer(self, name: str, shape: Sequence[int], dtype: torch.dtype, pieces: Pieces) -> None:
+        """Memory that is never touched costs nothing on the host."""
+        self._hold(name, torch.empty(shape, dtype=dtype, device=self.device))
+        self.deferred[name] = lambda: (piece.to(dtype) for piece in pieces())
+
+    def _hold(self, name: str, tensor: Tensor) -> None:
+        """Under a name with dots, as the checkpoint has them."""
+        *path, last = name.split(".")
+        owner: Any = self
+        for part in path:
+            if part not in owner._modules:
+                owner.add_module(part, nn.Module())
+            owner = owner._modules[part]
+        owner.register_buffer(last, tensor)
+
+
+def narrowed(rows: Tensor, dtype: torch.dtype) -> Tensor:
+    """fp16 has a smaller range than the types that models are trained in."""
+    result = rows.to(dtype)
+    if dtype == torch.float16 and result.isinf().any():
+        raise ExportError("a weight is too large for fp16; use --dtype bf16")
+    return result
 
 
 def _floats(matrix: Matrix, dtype: torch.dtype, is_packed: bool) -> Iterator[Tensor]:

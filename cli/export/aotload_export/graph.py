@@ -1,4 +1,4 @@
-"""A model as both formats see it: a function that leaves four operators to its caller."""
+"""A model as a function that leaves four operators to its caller."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .stored import pieces
 
-#: Both formats pack rows in blocks that divide this.
+#: Rows are packed in blocks that divide this.
 BLOCK_ROWS = 64
 
 

@@ -1,25 +1,12 @@
 """The file that an export writes, which appears whole or not at all."""
 
 import contextlib
-import io
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any
-
-import numpy as np
+from typing import IO
 
 from .errors import ExportError
-
-
-class _SparseFile(io.BufferedWriter):
-    """An empty KV cache takes no room on the disk."""
-
-    def write(self, data: Any) -> int:
-        if len(data) < 1 << 16 or np.frombuffer(data, np.uint8).any():
-            return super().write(data)
-        self.seek(len(data), os.SEEK_CUR)
-        return len(data)
 
 
 @contextlib.contextmanager
@@ -36,7 +23,7 @@ def replacing(output: Path) -> Iterator[IO[bytes]]:
     except OSError:
         descriptor, is_named = os.open(draft, os.O_CREAT | os.O_WRONLY | os.O_TRUNC, 0o666), True
     try:
-        with _SparseFile(io.FileIO(descriptor, "w")) as file:
+        with os.fdopen(descriptor, "wb") as file:
             yield file
             file.flush()
             os.fsync(descriptor)

@@ -7,7 +7,7 @@ use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 use serde_json::{Value, json};
 
-use crate::Failure;
+use crate::failure::Failure;
 
 #[derive(Clone, Debug)]
 pub struct ApiError {

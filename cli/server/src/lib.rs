@@ -2,7 +2,7 @@
 //! the Open Inference Protocol. One thread speaks HTTP, and each loaded model has its own. This crate
 //! is internal to aotload and promises no stable interface.
 
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 #![allow(missing_docs, reason = "the settings are those of `aotload serve`")]
 
 mod access;
@@ -10,8 +10,11 @@ mod body;
 mod claim;
 mod connections;
 mod error;
+mod failure;
+mod gauges;
 mod kserve;
 mod language;
+mod loader;
 mod metrics;
 mod models;
 mod openai;
@@ -28,8 +31,10 @@ use std::{io, thread};
 use aotload_engine::Sampling;
 use claim::RequestMemory;
 use error::ApiError;
-use models::{Demand, Models};
-pub use models::{Examination, Failure, Limits, Loader, ModelSettings, Source};
+pub use failure::Failure;
+pub use loader::Loader;
+use models::{ModelRequest, Models};
+pub use models::{ModelSettings, ModelSource};
 use tokio::runtime::{self, Runtime};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::oneshot;
@@ -50,7 +55,7 @@ pub struct Settings {
     pub body_limit: usize,
     pub tensor_body_limit: usize,
     pub max_new_tokens: usize,
-    /// These two hold where a request is silent.
+    /// The defaults for a request that gives no sampling settings, or no stop texts.
     pub sampling: Sampling,
     pub stop_texts: Vec<String>,
 }
@@ -91,8 +96,8 @@ pub struct Prepared {
 impl Prepared {
     /// If there is only one model, it is loaded now, and its failure is the server's.
     pub fn new(
-        sources: Vec<Source>,
-        loader: Box<dyn Loader>,
+        sources: Vec<ModelSource>,
+        loader: Loader,
         settings: Settings,
         model_settings: ModelSettings,
     ) -> Result<Self, Failure> {
@@ -104,10 +109,10 @@ impl Prepared {
         let models = Arc::new(Models::new(sources, loader, model_settings)?);
         let description = match models.entries.len() {
             1 => {
-                let lease = runtime.block_on(models.lease(0, Demand::default()));
+                let lease = runtime.block_on(models.lease(0, ModelRequest::default()));
                 let lease = lease.map_err(ApiError::into_failure)?;
-                let report = &lease.loaded().report;
-                let tokenizer = match &lease.loaded().interface {
+                let report = &lease.loaded().worker.report;
+                let tokenizer = match &lease.loaded().worker.interface {
                     Interface::Language { encoder, .. } => encoder.tokenizer().ok(),
                     Interface::Tensors { .. } => None,
                 };
@@ -117,8 +122,8 @@ impl Prepared {
             }
             count => {
                 for (model, entry) in models.entries.iter().enumerate() {
-                    if let Some(obstacle) = models.obstacle(model, &entry.latest()) {
-                        log::warn!("requests for {} will fail: {obstacle}", entry.name());
+                    if let Some(failure) = models.known_failure(model, &entry.latest()) {
+                        log::warn!("requests for {} will fail: {failure}", entry.name());
                     }
                 }
                 format!("{count} models")
@@ -153,6 +158,7 @@ async fn listen(listener: TcpListener, server: Arc<Server>, description: &str) -
     };
     listener.set_nonblocking(true)?;
     let address = listener.local_addr()?;
+    server.models.is_serving.store(true, Relaxed);
     log::info!("serving {description}, at http://{address}");
     if let Some(timeout) = server.models.settings.idle_timeout {
         tokio::spawn(Arc::clone(&server.models).unload_idle(timeout));

@@ -12,13 +12,13 @@ use serde_json::{Value, json};
 
 use crate::claim::Claim;
 use crate::error::ApiError;
-use crate::{Server, access, body, kserve, metrics, models, openai};
+use crate::{Server, access, body, gauges, kserve, models, openai};
 
 type Shared = State<Arc<Server>>;
 
 pub fn router(server: Arc<Server>) -> Router {
     let metrics = async |server: Shared| {
-        ([(header::CONTENT_TYPE, "text/plain; version=0.0.4")], metrics::render(&server).await)
+        ([(header::CONTENT_TYPE, "text/plain; version=0.0.4")], gauges::render(&server).await)
     };
     let health = async |server: Shared| {
         server.models.check_health().await.map(|()| Json(json!({"status": "ok"})))

@@ -7,11 +7,11 @@ use aotload_text::text_file;
 use serde_json::Value;
 
 use super::metrics::METRICS;
-use super::render::printable;
 use super::results::{FORMAT, VERSION};
 use super::{Case, Loader, Results, Row};
-use crate::failure::with_help;
-use crate::logging::log;
+use crate::terminal::failure::with_help;
+use crate::terminal::logging::log;
+use crate::terminal::logging::printable;
 
 pub fn read(path: &Path) -> Result<Results> {
     let text = text_file::read(path)?;

@@ -11,6 +11,6 @@ pub mod sample;
 mod watch;
 
 pub use cache::Cache;
-pub use protocol::{Job, Workload};
+pub use protocol::{SampleJob, Workload};
 pub use results::{Case, Loader, Results, Row, Settings};
 pub use watch::{Sample, of_aotload, of_torch};

@@ -6,8 +6,8 @@ use plotters::coord::Shift;
 use plotters::prelude::*;
 use plotters::style::text_anchor::{HPos, Pos, VPos};
 
-use super::render::printable;
 use super::{Row, Sample};
+use crate::terminal::logging::printable;
 
 const WIDTH: u32 = 880;
 const PANEL_HEIGHT: u32 = 310;

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::load_arguments::{Loading, Mode};
+use crate::arguments::loading::{Loading, Mode};
 
 /// Starts the line of an event, since libraries print to stdout too.
 pub const PREFIX: &str = "aotload-bench ";
@@ -16,7 +16,7 @@ pub const PREFIX: &str = "aotload-bench ";
 pub type Figures = BTreeMap<String, f64>;
 
 #[derive(Deserialize, Serialize)]
-pub struct Job {
+pub struct SampleJob {
     pub mode: Mode,
     pub loading: Loading,
     /// The most that are wanted. The model's context may allow fewer.

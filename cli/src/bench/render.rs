@@ -5,7 +5,8 @@ use clap::ValueEnum;
 
 use super::metrics::{METRICS, Metric};
 use super::{Results, Row};
-use crate::load_arguments::Mode;
+use crate::arguments::loading::Mode;
+use crate::terminal::logging::printable;
 
 #[derive(Clone, Copy, Default, ValueEnum)]
 pub enum Format {
@@ -23,12 +24,6 @@ pub fn render(results: &Results, format: Format) -> Result<String> {
         Format::Csv => csv(results)?,
         Format::Json => serde_json::to_string_pretty(results)? + "\n",
     })
-}
-
-/// With control characters spelled out, so that a name cannot end a line or steer a terminal.
-pub fn printable(text: &str) -> String {
-    let spell = |it: char| if it.is_control() { it.escape_debug().to_string() } else { it.into() };
-    text.chars().map(spell).collect()
 }
 
 /// A column for each case, and a line for each fact or metric that any of them has.
@@ -88,12 +83,10 @@ fn markdown(lines: &[Vec<String>]) -> String {
 /// A line for each metric of each case, in seconds and bytes. A case that failed has its error.
 fn csv(results: &Results) -> Result<String> {
     let mut writer = csv::Writer::from_writer(Vec::new());
-    let columns = "artifact,loader,mode,cache,device,metric,median,min,max,samples,error";
-    // Scripts that never ask for several sequences keep their columns.
-    let has_sequences = results.results.iter().any(|row| row.case.sequences > 1);
-    writer.write_record(columns.split(',').chain(has_sequences.then_some("sequences")))?;
+    let columns = "artifact,loader,mode,cache,device,metric,median,min,max,samples,error,sequences";
+    writer.write_record(columns.split(','))?;
     for row in &results.results {
-        let last = has_sequences.then(|| row.case.sequences.to_string());
+        let last = [row.case.sequences.to_string()];
         let case = [
             as_path(&row.case.artifact),
             row.case.loader.name().into(),

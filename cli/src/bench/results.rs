@@ -5,9 +5,9 @@ use std::{fs, thread};
 
 use serde::{Deserialize, Serialize};
 
-use super::render::printable;
 use super::{Cache, Sample};
-use crate::load_arguments::Mode;
+use crate::arguments::loading::Mode;
+use crate::terminal::logging::printable;
 
 pub const FORMAT: &str = "aotload-bench";
 pub const VERSION: u64 = 1;

@@ -5,14 +5,15 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use aotload::{LoadOptions, LoadReport, MemoryMonitor};
+use aotload::manifest::Convention;
+use aotload::{DType, LoadOptions, LoadReport, MemoryMonitor};
 use aotload_engine::{self as engine, Engine, EngineOptions, Request, Reuse};
 use clap::Args;
 
-use super::protocol::{Event, Figures, Job, PREFIX, Workload};
-use crate::load_arguments::mode_used;
-use crate::logging::log;
-use crate::writing::write_one;
+use super::protocol::{Event, Figures, PREFIX, SampleJob, Workload};
+use crate::arguments::loading::mode_used;
+use crate::terminal::logging::log;
+use crate::terminal::writing::write_one;
 
 #[derive(Args)]
 pub struct Arguments {
@@ -21,11 +22,14 @@ pub struct Arguments {
 }
 
 pub fn run(Arguments { artifact, job }: &Arguments) -> Result<()> {
-    let job: Job = serde_json::from_str(job)?;
+    let job: SampleJob = serde_json::from_str(job)?;
     send(&Event::Started)?;
     let model = job.loading.load(artifact, job.mode, LoadOptions::new().check_inputs(false))?;
     let report = model.report().clone();
-    if job.new_tokens == 0 || !Engine::can_drive(&model) {
+    let convention = model.manifest().generation().map(|it| &it.convention);
+    let takes_int64 =
+        matches!(convention, Some(Convention::Single { index_types: [DType::I64, _], .. }));
+    if job.new_tokens == 0 || convention.is_none() {
         if job.new_tokens > 0 {
             log("note: it is no language model that generate can drive, so it is only loaded");
         }
@@ -35,7 +39,7 @@ pub fn run(Arguments { artifact, job }: &Arguments) -> Result<()> {
 
     let options = job.loading.model.iter().fold(LoadOptions::new(), LoadOptions::model);
     let options = EngineOptions::new().load_options(options).parallel(job.sequences);
-    let mut engine = options.around(model, artifact)?;
+    let mut engine = Engine::from_model(model, &options)?;
     ensure!(
         engine.parallel() == job.sequences,
         "only a package of format 2 runs several sequences at once"
@@ -50,7 +54,7 @@ pub fn run(Arguments { artifact, job }: &Arguments) -> Result<()> {
         |first| Vec::from_iter((first..first + prompt_len).map(|it| (it % vocabulary) as u32));
     let prompts = Vec::from_iter((1..=job.sequences).map(prompt));
     let new_tokens = job.new_tokens.min(context - prompt_len + 1);
-    send_and_wait(&loaded(&report, prompts[0].clone(), new_tokens, engine.takes_int64()))?;
+    send_and_wait(&loaded(&report, prompts[0].clone(), new_tokens, takes_int64))?;
     let figures = generate(&mut engine, &prompts, new_tokens)?;
     send_and_wait(&Event::Finished { figures })
 }

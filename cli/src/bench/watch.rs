@@ -11,8 +11,8 @@ use anyhow::{Context, Result, bail, ensure};
 use aotload::MemoryUse;
 
 use super::cache::cached_bytes;
-use super::protocol::{Event, Figures, Job, PREFIX, Workload};
-use crate::spin_count;
+use super::protocol::{Event, Figures, PREFIX, SampleJob, Workload};
+use crate::process::spin_count;
 
 const TORCH_SIDE: &str = include_str!("../../peer/torch_runner.py");
 
@@ -30,13 +30,18 @@ pub struct Sample {
     pub notes: Vec<String>,
 }
 
-pub fn of_aotload(artifact: &Path, job: &Job) -> Result<Sample> {
+pub fn of_aotload(artifact: &Path, job: &SampleJob) -> Result<Sample> {
     let mut command = Command::new(env::current_exe()?);
     command.args(["bench-sample", "--"]).arg(artifact).arg(serde_json::to_string(job)?);
     watch(command, artifact, Workload::default())
 }
 
-pub fn of_torch(python: &Path, artifact: &Path, job: &Job, workload: Workload) -> Result<Sample> {
+pub fn of_torch(
+    python: &Path,
+    artifact: &Path,
+    job: &SampleJob,
+    workload: Workload,
+) -> Result<Sample> {
     ensure!(job.loading.weights.is_empty(), "torch's side cannot take --weights");
     let job = serde_json::json!({
         "artifact": artifact.canonicalize()?.to_str().context("torch needs a path in UTF-8")?,

@@ -8,13 +8,14 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
 
 use super::{check_output, print};
-use crate::bench::render::{Format, printable, render};
+use crate::arguments::loading::{Loading, Mode};
+use crate::bench::render::{Format, render};
 use crate::bench::{
-    self, Cache, Case, Job, Loader, Results, Row, Sample, Settings, Workload, baseline, plot,
+    self, Cache, Case, Loader, Results, Row, Sample, SampleJob, Settings, Workload, baseline, plot,
 };
-use crate::load_arguments::{Loading, Mode};
-use crate::logging::log;
-use crate::progress::SampleBar;
+use crate::terminal::logging::log;
+use crate::terminal::logging::printable;
+use crate::terminal::progress::SampleBar;
 
 #[derive(Args)]
 #[command(
@@ -217,7 +218,7 @@ impl Arguments {
         Series { case, path, .. }: &Series,
         known: Option<Workload>,
     ) -> Result<Sample> {
-        let job = Job {
+        let job = SampleJob {
             mode: case.mode.unwrap_or_default(),
             loading: self.loading.clone(),
             prompt_tokens: self.prompt_tokens as usize,

@@ -8,11 +8,11 @@ use clap::{Args, Subcommand};
 use serde_json::json;
 
 use super::{print, print_json};
-use crate::failure::with_help;
-use crate::logging::log;
-use crate::model_cache::store::{Entry, Store};
-use crate::model_source;
+use crate::export::checkpoint;
+use crate::export::model_cache::store::{Entry, Store};
 use crate::report::counted;
+use crate::terminal::failure::with_help;
+use crate::terminal::logging::log;
 
 #[derive(Args)]
 #[command(
@@ -109,5 +109,5 @@ fn is_called(entry: &Entry, model: &str) -> bool {
         let path = Path::new(model).canonicalize().or_else(|_| std::path::absolute(model));
         return path.is_ok_and(|path| path == Path::new(known));
     }
-    known.eq_ignore_ascii_case(model_source::spelled_out(model).as_deref().unwrap_or(model))
+    known.eq_ignore_ascii_case(checkpoint::spelled_out(model).as_deref().unwrap_or(model))
 }

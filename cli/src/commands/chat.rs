@@ -6,12 +6,12 @@ use aotload_text::{Conversation, Message, Variables};
 use clap::Args;
 
 use super::print;
-use crate::crash::Interruption;
-use crate::language_arguments::LanguageArguments;
-use crate::logging::log;
-use crate::message_reader::Reader;
-use crate::template_arguments::TemplateArguments;
-use crate::writing::write_one;
+use crate::arguments::language::{LanguageArguments, name_unless_given};
+use crate::arguments::template::TemplateArguments;
+use crate::process::crash::Interruption;
+use crate::terminal::logging::log;
+use crate::terminal::message_reader::Reader;
+use crate::terminal::writing::write_one;
 
 const HINT: &str =
     "/reset forgets the conversation, Ctrl-C ends an answer, and /exit or Ctrl-D leaves";
@@ -68,12 +68,13 @@ pub fn converse(language: &LanguageArguments, options: &Options) -> Result<()> {
     if options.num_samples.is_some() {
         log("note: --num-samples has no effect in a chat, and is ignored");
     }
-    let (mut engine, tokenizer) = language.load(1, true)?;
-    language.name_if_found(&tokenizer);
-    let template = options.template.require(&tokenizer)?;
+    let mut engine = language.load(options.template.apply(language.options()?))?;
+    let encoder = engine.encoder();
+    let (tokenizer, template) = (encoder.tokenizer()?, encoder.template()?);
+    name_unless_given(tokenizer, language.tokenizer_path.as_ref());
     let context = engine.context();
     let encode =
-        |messages: &[Message]| template.encode(&tokenizer, messages, &Variables::new(), context);
+        |messages: &[Message]| template.encode(tokenizer, messages, &Variables::new(), context);
     let mut conversation = Conversation::new(options.system.clone(), context);
     let mut sampling = language.sampling();
     let mut reader = Reader::new(options.prompt.clone())?;
@@ -108,8 +109,7 @@ pub fn converse(language: &LanguageArguments, options: &Options) -> Result<()> {
         (request.sampling, request.reuse) = (sampling.clone(), Reuse::Everything);
         request.max_new_tokens = options.max_new_tokens.unwrap_or(usize::MAX);
         let generated = print_answer(&mut engine, request)?;
-        sampling.seed = Some(generated.seed);
-        sampling.earlier_draws += generated.tokens.len();
+        sampling.seed = Some(generated.seed.wrapping_add(1));
         comment_on(&generated, options.stats);
         conversation.record(question, generated.text.trim_start().into());
     }

@@ -8,11 +8,11 @@ use aotload::Device;
 use clap::{Args, ValueHint};
 
 use super::check_output;
-use crate::exporter::{self, Job, Options};
-use crate::failure::with_help;
-use crate::hub::{self, Failure};
-use crate::model_source::Source;
-use crate::python::Search;
+use crate::export::checkpoint::Checkpoint;
+use crate::export::exporter::{self, ExportJob, Options};
+use crate::export::hub::{self, Failure};
+use crate::export::python::Search;
+use crate::terminal::failure::with_help;
 
 #[derive(Args)]
 #[command(
@@ -27,8 +27,8 @@ pub struct Arguments {
     #[arg(short, long, value_name = "OUT.pt2", alias = "output-aoti-package-path")]
     output: PathBuf,
 
-    /// 1 holds one sequence, and PyTorch loads it too; 2 serves many, and needs aotload
-    #[arg(long, default_value_t = 1, value_name = "1|2", value_parser = clap::value_parser!(u8).range(1..=2))]
+    /// There is only one, which scripts may name
+    #[arg(long, hide = true, default_value_t = 2, value_parser = clap::value_parser!(u8).range(1..=2))]
     format: u8,
 
     /// A branch, tag or commit on Hugging Face [default: main]
@@ -47,11 +47,11 @@ pub struct Arguments {
     #[arg(long, default_value = "bf16", value_parser = exporter::dtype, value_name = "bf16|fp16|fp32")]
     dtype: &'static str,
 
-    /// The context, in tokens [default: the model's own; in format 1 at most 4096]
+    /// The context, in tokens [default: the model's own]
     #[arg(long, value_name = "N", value_parser = exporter::context)]
     max_seq_length: Option<u32>,
 
-    /// Keep the weights in fewer bits; on a GPU, only in format 2
+    /// Keep the weights in fewer bits
     #[arg(long, value_parser = exporter::QUANTIZATIONS)]
     quantize: Option<String>,
 
@@ -80,17 +80,17 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         output.display()
     );
     check_output(output, [])?;
-    if *device != Device::Cpu && quantize.is_some() && *format == 1 {
+    if *format == 1 {
         return Err(with_help(
-            "in format 1, --quantize is for the CPU",
-            "add --format 2, or use --device cpu",
+            "format 1 is no longer written",
+            "leave out --format; for a package that PyTorch loads, use torch._inductor.aoti_compile_and_package, as docs/export.md shows",
         ));
     }
-    let source = Source::to_export(model)?;
+    let source = Checkpoint::to_export(model)?;
     source.check(revision.as_deref())?;
-    let adapter = adapter.as_deref().map(Source::to_export).transpose()?;
+    let adapter = adapter.as_deref().map(Checkpoint::to_export).transpose()?;
     let python = Search::start(python.as_deref())?;
-    if let Source::Hub(name) = &source {
+    if let Checkpoint::Hub(name) = &source {
         let revision = revision.as_deref().unwrap_or(hub::MAIN);
         match hub::commit_of(name, revision) {
             Err(_) if hub::downloaded(name, revision).is_some() => {}
@@ -105,10 +105,10 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         quantize: quantize.clone(),
         context: *max_seq_length,
     };
-    let job = Job {
+    let job = ExportJob {
         model: source.text(),
         revision: revision.as_deref(),
-        adapter: adapter.as_ref().map(Source::text),
+        adapter: adapter.as_ref().map(Checkpoint::text),
         output,
         device: device.to_string(),
         options: &options,

@@ -4,15 +4,15 @@ use std::io::{self, IsTerminal};
 
 use anyhow::Result;
 use aotload::MemoryMonitor;
-use aotload_engine::{Completion, Engine, Prompt, Request, Reuse};
+use aotload_engine::{Completion, Engine, Prompt, Request, Reuse, TokenizerNeed};
 use clap::Args;
 
 use super::{chat, print, print_json};
-use crate::language_arguments::LanguageArguments;
-use crate::logging::log;
-use crate::prompt_arguments::PromptArguments;
+use crate::arguments::language::LanguageArguments;
+use crate::arguments::prompt::PromptArguments;
 use crate::report::GenerateReport;
-use crate::writing::write_one;
+use crate::terminal::logging::log;
+use crate::terminal::writing::write_one;
 
 #[derive(Args)]
 #[command(after_help = "Example:\n  aotload generate model.pt2 --prompt \"Once upon a time\"")]
@@ -64,17 +64,13 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     let monitor = MemoryMonitor::start();
     let will_run = max_new_tokens > 0;
     let text = arguments.prompt_ids.is_none().then(|| arguments.prompt.text()).transpose()?;
-    let needs_tokenizer =
-        text.is_some() || language.tokenizer_path.is_some() || !language.stop.is_empty();
-    let mut engine = match needs_tokenizer {
-        true => {
-            let (engine, tokenizer) = language.load(1, will_run)?;
-            // Freeing its many small strings would take longer than a few tokens.
-            std::mem::forget(tokenizer);
-            engine
-        }
-        false => language.load_model(1, will_run)?,
+    let need = match text.is_some() || !language.stop.is_empty() {
+        true => TokenizerNeed::Required,
+        false => TokenizerNeed::Unused,
     };
+    let mut engine = language.load(language.options()?.tokenizer_need(need).warm_up(will_run))?;
+    // Freeing the tokenizer's many small strings would take longer than a few tokens.
+    std::mem::forget(engine.encoder());
     let ids = arguments.prompt_ids.iter().flatten().map(|&id| engine.check_token(id));
     let prompt = match text.clone() {
         Some(text) => Prompt::Text(text),

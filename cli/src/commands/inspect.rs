@@ -4,9 +4,9 @@ use anyhow::Result;
 use clap::Args;
 
 use super::{print, print_json};
-use crate::load_arguments::LoadArguments;
-use crate::logging::log;
+use crate::arguments::artifact::LoadArguments;
 use crate::report::InspectReport;
+use crate::terminal::logging::log;
 
 #[derive(Args)]
 #[command(after_help = "Example:\n  aotload inspect model.pt2 --constants")]

@@ -10,6 +10,7 @@ pub mod inspect;
 pub mod perplexity;
 pub mod run;
 pub mod serve;
+mod tensor_file;
 pub mod tokenize;
 
 use std::fs;

@@ -1,21 +1,21 @@
 //! `aotload perplexity`
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
-use aotload::{LoadOptions, Model};
-use aotload_engine::{Engine, EngineOptions};
+use aotload::LoadOptions;
+use aotload_engine::{Engine, TokenizerNeed};
 use aotload_text::{Tokenizer, TokenizerFiles, text_file};
 use clap::Args;
 
 use super::{print, print_json};
-use crate::language_arguments::find_tokenizer;
-use crate::load_arguments::LoadArguments;
-use crate::logging::log;
-use crate::progress::TokenBar;
-use crate::prompt_arguments::check_size;
+use crate::arguments::artifact::LoadArguments;
+use crate::arguments::language::{engine_options, name_unless_given};
+use crate::arguments::prompt::check_size;
 use crate::report::Scores;
+use crate::terminal::logging::log;
+use crate::terminal::progress::TokenBar;
 
 /// Millions of tokens, which take hours to score.
 const MOST_TEXT_BYTES: u64 = 16 << 20;
@@ -53,16 +53,17 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     let Arguments { load, against, .. } = arguments;
     let text = text_file::read(&arguments.prompt_file)?;
     check_size(&text, MOST_TEXT_BYTES)?;
-    let unchecked = || LoadOptions::new().check_inputs(false);
-    let mut engine = engine_of(load.load(unchecked())?, load.artifact(), load.options()?)?;
-    let tokenizer = Arc::new(find_tokenizer(load, arguments.tokenizer_path.as_deref(), &[])?);
-    engine.set_tokenizer(Arc::clone(&tokenizer))?;
+    let given = arguments.tokenizer_path.as_ref();
+    let mut engine = load.load_engine(load.artifact(), engine_options(load.options()?, given))?;
+    let tokenizer = Arc::clone(engine.encoder().tokenizer()?);
+    name_unless_given(&tokenizer, given);
     let tokens = tokenizer.encode(&text)?;
     ensure!(tokens.len() > 1, "the text must have at least two tokens");
     tokenizer.doubled_beginning(&tokens).inspect(|note| log(format_args!("warning: {note}")));
 
     let reference = against.as_deref().map(|path| {
-        let reference = engine_of(load.load_another(path, unchecked())?, path, LoadOptions::new())?;
+        let options = engine_options(load.options_for_another()?, None);
+        let reference = load.load_engine(path, options.tokenizer_need(TokenizerNeed::Unused))?;
         let own = TokenizerFiles::among(LoadOptions::new().attachments(path)?, path)?;
         let own_tokens = own.map(|files| Tokenizer::new(files)?.encode(&text)).transpose()?;
         ensure!(
@@ -94,12 +95,6 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     drop(bar);
     let report = scores.report();
     if arguments.json { print_json(&report) } else { print(&format!("{report}\n")) }
-}
-
-fn engine_of(model: Model, path: &Path, options: LoadOptions) -> Result<Engine> {
-    let mut engine = EngineOptions::new().load_options(options).parallel(1).around(model, path)?;
-    engine.prepare()?;
-    Ok(engine)
 }
 
 /// Each window, and how many of its tokens only lead in. Every token but the first is scored once.

@@ -11,12 +11,12 @@ use aotload::{LoadOptions, MemoryMonitor};
 use clap::Args;
 
 use super::{check_output, print_json};
-use crate::check_arguments::CheckArguments;
-use crate::crash::{self, Suspect};
-use crate::load_arguments::LoadArguments;
-use crate::logging::log;
+use crate::arguments::artifact::LoadArguments;
+use crate::arguments::checks::CheckArguments;
+use crate::commands::tensor_file::{self, InputFile};
+use crate::process::crash::{self, Suspect};
 use crate::report::RunReport;
-use crate::tensor_file::{self, InputFile};
+use crate::terminal::logging::log;
 
 #[derive(Args)]
 #[command(

@@ -9,10 +9,10 @@ use clap::Args;
 use serde_json::{Map, Value, json};
 
 use super::{print, print_json};
-use crate::failure::with_help;
-use crate::logging::log;
-use crate::prompt_arguments::{PromptArguments, check_size};
-use crate::template_arguments::TemplateArguments;
+use crate::arguments::prompt::{PromptArguments, check_size};
+use crate::arguments::template::TemplateArguments;
+use crate::terminal::failure::with_help;
+use crate::terminal::logging::log;
 
 const MOST_TEXT_BYTES: u64 = 64 << 20;
 

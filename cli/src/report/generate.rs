@@ -7,7 +7,7 @@ use aotload::{ByteSize, CudaGraphs, MemoryPeaks};
 use aotload_engine::{Completion, Engine, StopReason};
 use serde::Serialize;
 
-use super::{Loaded, Peaks, counted};
+use super::{LoadSection, Peaks, counted};
 
 #[derive(Serialize)]
 pub struct GenerateReport {
@@ -19,7 +19,7 @@ pub struct GenerateReport {
     seed: u64,
     tokenizer: Option<String>,
     #[serde(flatten)]
-    loaded: Loaded,
+    loaded: LoadSection,
     run: Run,
 }
 
@@ -32,27 +32,18 @@ struct Run {
     peak_working_bytes: u64,
     #[serde(flatten)]
     peaks: Peaks,
-    cuda_graphs: Option<Graphs>,
+    cuda_graphs: serde_json::Value,
+    #[serde(skip)]
+    graphs: Option<CudaGraphs>,
 }
 
-#[derive(Serialize)]
-struct Graphs {
-    captures: u64,
-    launches: u64,
-    refusal: Option<String>,
-}
+struct Graphs<'a>(&'a CudaGraphs);
 
-impl From<CudaGraphs> for Graphs {
-    fn from(CudaGraphs { captures, launches, refusal, .. }: CudaGraphs) -> Self {
-        Self { captures, launches, refusal }
-    }
-}
-
-impl fmt::Display for Graphs {
+impl fmt::Display for Graphs<'_> {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         let (calls, graphs) =
-            (counted(self.launches as usize, "call"), counted(self.captures as usize, "graph"));
-        match (self.launches, &self.refusal) {
+            (counted(self.0.launches as usize, "call"), counted(self.0.captures as usize, "graph"));
+        match (self.0.launches, &self.0.refusal) {
             (0, Some(reason)) => write!(out, "none: {reason}"),
             (0, None) => write!(out, "none: no call was repeated"),
             (_, Some(reason)) => {
@@ -77,7 +68,7 @@ impl GenerateReport {
             context_length: engine.context(),
             seed,
             tokenizer,
-            loaded: Loaded::of(engine.model().report()),
+            loaded: LoadSection(engine.model().report().clone()),
             run: Run {
                 first_token_seconds: prefill.as_secs_f64(),
                 prefill_tokens_per_second: rate(prompt_len, prefill),
@@ -85,7 +76,8 @@ impl GenerateReport {
                 decode_bytes_per_second: decode_rate * engine.bytes_per_token() as f64,
                 peak_working_bytes: engine.model().working_memory().peak_bytes,
                 peaks: peaks.into(),
-                cuda_graphs: engine.model().cuda_graphs().map(Graphs::from),
+                cuda_graphs: engine.model().cuda_graphs_json(),
+                graphs: engine.model().cuda_graphs(),
             },
         }
     }
@@ -117,7 +109,7 @@ impl fmt::Display for GenerateReport {
                 (run.decode_tokens_per_second, run.decode_bytes_per_second / 1e9);
             writeln!(out, "decode        {rate:.1} tokens/s, {bandwidth:.1} GB/s of weights")?;
         }
-        if let Some(graphs) = &run.cuda_graphs {
+        if let Some(graphs) = run.graphs.as_ref().map(Graphs) {
             writeln!(out, "CUDA graphs   {graphs}")?;
         }
         writeln!(out, "run peak      {}", run.peaks)?;

@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use aotload::{ByteSize, Error, Input, Inspection, MemoryPlan, Survey};
-use aotload_engine::context_of;
 use serde::Serialize;
 
 use super::counted;
@@ -133,7 +132,7 @@ impl InspectReport {
         self.surveyed = Some(Surveyed {
             inputs: survey.input_names.into_iter().enumerate().map(input).collect(),
             outputs: survey.output_names,
-            context_length: context_of(&self.metadata, &survey.constants),
+            context_length: survey.manifest.generation().map(|it| it.context),
             plan: survey.plan.inspect_err(|problem| self.note(problem)).ok().map(Plan::from),
             constants: survey.constants.iter().map(constant).collect(),
         });

@@ -12,67 +12,27 @@ pub use generate::GenerateReport;
 pub use inspect::InspectReport;
 pub use perplexity::Scores;
 pub use run::RunReport;
-use serde::Serialize;
+use serde::{Serialize, Serializer};
+use serde_json::Map;
 
-use crate::load_arguments::mode_used;
+use crate::arguments::loading::mode_used;
 
 /// The part of a report that is about the load.
-#[derive(Serialize)]
-struct Loaded {
-    backend: String,
-    libtorch: Option<String>,
-    device: String,
-    threads: usize,
-    load: Load,
-}
+struct LoadSection(LoadReport);
 
-#[derive(Serialize)]
-struct Load {
-    seconds: f64,
-    weight_bytes: u64,
-    inflated_bytes: u64,
-    misaligned_weight_bytes: u64,
-    paged_bytes: u64,
-    mode: String,
-    #[serde(flatten)]
-    peaks: Peaks,
-    gpu: Option<Gpu>,
-}
-
-#[derive(Serialize)]
-struct Gpu {
-    name: String,
-    cuda_version: String,
-    cublas_version: Option<String>,
-    free_memory_change_bytes: u64,
-    resident_bytes: u64,
-    offloaded_bytes: u64,
-    reserve_bytes: u64,
-    upload_bytes: u64,
-    upload_seconds: f64,
-    readers: usize,
-    chunk_bytes: u64,
-    pinned_bytes: u64,
-    pinned_by: Vec<&'static str>,
-}
-
-impl From<&GpuReport> for Gpu {
-    fn from(gpu: &GpuReport) -> Self {
-        Self {
-            name: gpu.name.clone(),
-            cuda_version: gpu.cuda_version.clone(),
-            cublas_version: gpu.cublas_version.clone(),
-            free_memory_change_bytes: gpu.free_memory_change_bytes,
-            resident_bytes: gpu.resident_bytes,
-            offloaded_bytes: gpu.offloaded_bytes,
-            reserve_bytes: gpu.reserve_bytes,
-            upload_bytes: gpu.upload.bytes,
-            upload_seconds: gpu.upload.duration.as_secs_f64(),
-            readers: gpu.upload.readers,
-            chunk_bytes: gpu.upload.chunk_bytes,
-            pinned_bytes: gpu.upload.pinned_bytes,
-            pinned_by: gpu.pinned_by.clone(),
+impl Serialize for LoadSection {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let (mut outer, mut load) = (Map::new(), self.0.to_json());
+        load["mode"] = mode_used(&self.0).to_string().into();
+        for name in ["backend", "libtorch", "device", "threads"] {
+            outer.extend(
+                load.as_object_mut()
+                    .and_then(|it| it.shift_remove(name))
+                    .map(|it| (name.into(), it)),
+            );
         }
+        outer.insert("load".into(), load);
+        outer.serialize(serializer)
     }
 }
 
@@ -93,88 +53,66 @@ impl From<MemoryPeaks> for Peaks {
     }
 }
 
-impl Loaded {
-    fn of(load: &LoadReport) -> Self {
-        Self {
-            backend: load.backend.to_string(),
-            libtorch: load.libtorch.as_ref().map(|folder| folder.display().to_string()),
-            device: load.device.to_string(),
-            threads: load.threads,
-            load: Load {
-                seconds: load.duration.as_secs_f64(),
-                weight_bytes: load.weight_bytes,
-                inflated_bytes: load.inflated_bytes,
-                misaligned_weight_bytes: load.misaligned_weight_bytes,
-                paged_bytes: load.paged_bytes,
-                mode: mode_used(load).to_string(),
-                peaks: load.memory.into(),
-                gpu: load.gpu.as_ref().map(Gpu::from),
-            },
-        }
-    }
-}
-
-impl fmt::Display for Loaded {
+impl fmt::Display for LoadSection {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        let Self { load, backend, libtorch, device, threads } = self;
-        write!(out, "\nbackend       {backend} on {device}, ")?;
+        let load = &self.0;
+        write!(out, "\nbackend       {} on {}, ", load.backend, load.device)?;
         match &load.gpu {
-            Some(Gpu { name, cuda_version, cublas_version, .. }) => {
+            Some(GpuReport { name, cuda_version, cublas_version, .. }) => {
                 let cublas = cublas_version.as_ref().map(|version| format!(", cuBLAS {version}"));
                 writeln!(out, "{name}, CUDA {cuda_version}{}", cublas.unwrap_or_default())?;
             }
-            None => writeln!(out, "{}", counted(*threads, "thread"))?,
+            None => writeln!(out, "{}", counted(load.threads, "thread"))?,
         }
-        if let Some(folder) = libtorch {
-            writeln!(out, "libtorch      {folder}")?;
+        if let Some(folder) = &load.libtorch {
+            writeln!(out, "libtorch      {}", folder.display())?;
         }
-        write!(out, "{load}")
-    }
-}
-
-impl fmt::Display for Load {
-    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        write!(out, "load          {:.3} s, ", self.seconds)?;
-        match &self.gpu {
-            Some(gpu) => writeln!(
-                out,
-                "{} of weights streamed at {:.1} GB/s ({}, {}, {} pinned)",
-                ByteSize(gpu.upload_bytes),
-                gpu.upload_bytes as f64 / gpu.upload_seconds / 1e9,
-                self.mode,
-                counted(gpu.readers, "reader"),
-                ByteSize(gpu.pinned_bytes),
-            )?,
+        write!(out, "load          {:.3} s, ", load.duration.as_secs_f64())?;
+        match &load.gpu {
+            Some(gpu) => describe_upload(gpu, out)?,
             None => {
-                writeln!(out, "{} of weights mapped from the file", ByteSize(self.weight_bytes))?;
+                writeln!(out, "{} of weights mapped from the file", ByteSize(load.weight_bytes))?
             }
         }
-        if let Some(gpu) = self.gpu.as_ref().filter(|gpu| gpu.offloaded_bytes > 0) {
-            let (host, device) = (ByteSize(gpu.offloaded_bytes), ByteSize(gpu.resident_bytes));
-            writeln!(out, "offloaded     {host} in pinned host memory, and {device} on the GPU")?;
-        }
-        if self.gpu.as_ref().is_some_and(|gpu| gpu.pinned_by.contains(&"cuMemHostAlloc")) {
-            writeln!(
-                out,
-                "pinned        by cuMemHostAlloc, as the driver refused cuMemHostRegister"
-            )?;
-        }
-        if self.misaligned_weight_bytes > 0 {
-            let misaligned = ByteSize(self.misaligned_weight_bytes);
+        if load.misaligned_weight_bytes > 0 {
+            let misaligned = ByteSize(load.misaligned_weight_bytes);
             writeln!(
                 out,
                 "misaligned    {misaligned} of them, read in place at no cost in memory"
             )?;
         }
-        write!(out, "load peak     {}", self.peaks)?;
-        match &self.gpu {
-            Some(gpu) => {
-                let change = ByteSize(gpu.free_memory_change_bytes);
-                write!(out, "; the driver's free memory fell by {change}")
-            }
-            None => Ok(()),
-        }
+        write!(out, "load peak     {}", Peaks::from(load.memory))?;
+        load.gpu.iter().try_for_each(|gpu| {
+            write!(
+                out,
+                "; the driver's free memory fell by {}",
+                ByteSize(gpu.free_memory_change_bytes)
+            )
+        })
     }
+}
+
+fn describe_upload(
+    gpu @ GpuReport { upload, .. }: &GpuReport,
+    out: &mut fmt::Formatter,
+) -> fmt::Result {
+    writeln!(
+        out,
+        "{} of weights streamed at {:.1} GB/s ({}, {}, {} pinned)",
+        ByteSize(upload.bytes),
+        upload.bytes as f64 / upload.duration.as_secs_f64() / 1e9,
+        upload.mode,
+        counted(upload.readers, "reader"),
+        ByteSize(upload.pinned_bytes),
+    )?;
+    if gpu.offloaded_bytes > 0 {
+        let (host, device) = (ByteSize(gpu.offloaded_bytes), ByteSize(gpu.resident_bytes));
+        writeln!(out, "offloaded     {host} in pinned host memory, and {device} on the GPU")?;
+    }
+    if gpu.pinned_by.contains(&"cuMemHostAlloc") {
+        writeln!(out, "pinned        by cuMemHostAlloc, as the driver refused cuMemHostRegister")?;
+    }
+    Ok(())
 }
 
 impl fmt::Display for Peaks {

@@ -6,13 +6,13 @@ use std::time::Duration;
 use aotload::{MemoryPeaks, Model, Tensor};
 use serde::Serialize;
 
-use super::{Loaded, Peaks, counted};
+use super::{LoadSection, Peaks, counted};
 
 #[derive(Serialize)]
 pub struct RunReport {
     outputs: Vec<Output>,
     #[serde(flatten)]
-    loaded: Loaded,
+    loaded: LoadSection,
     run: Run,
 }
 
@@ -36,7 +36,7 @@ impl RunReport {
             |it: &Tensor| Output { dtype: it.dtype().to_string(), shape: it.shape().into() };
         Self {
             outputs: outputs.iter().map(output).collect(),
-            loaded: Loaded::of(model.report()),
+            loaded: LoadSection(model.report().clone()),
             run: Run {
                 seconds: duration.as_secs_f64(),
                 peak_working_bytes: model.working_memory().peak_bytes,

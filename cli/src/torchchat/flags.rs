@@ -4,8 +4,8 @@ use anyhow::Result;
 use clap::parser::ValueSource;
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches};
 
-use crate::failure::with_help;
-use crate::logging::log;
+use crate::terminal::failure::with_help;
+use crate::terminal::logging::log;
 
 #[derive(Clone, Copy)]
 enum Answer {

@@ -1,5 +1,5 @@
 //! What the Python package and the C library share. It promises no stable interface.
 
 pub mod dlpack;
-pub mod report;
+pub mod options;
 pub mod shared;

@@ -1,7 +1,7 @@
 //! The pointers that C passes. Only a caller makes them, under the promises that the header asks
 //! for, so their methods check what can be checked and are then safe.
 
-use std::ffi::{CStr, CString, OsStr, c_char};
+use std::ffi::{CStr, OsStr, c_char};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::{ptr, slice};
@@ -44,12 +44,6 @@ impl Text {
     }
 }
 
-/// A NUL would cut the string short, so it becomes U+FFFD.
-pub fn c_string(text: impl AsRef<[u8]>) -> CString {
-    let parts = Vec::from_iter(text.as_ref().split(|&byte| byte == 0));
-    CString::new(parts.join("\u{FFFD}".as_bytes())).unwrap_or_default()
-}
-
 /// `const T *`, with its length in another argument.
 #[repr(transparent)]
 pub struct List<T>(*const T);
@@ -64,8 +58,24 @@ impl<T> List<T> {
         self.0.is_null()
     }
 
+    /// # Safety
+    /// `len` must be the count that the caller passed with it.
+    pub unsafe fn with_len(self, len: usize) -> Array<T> {
+        Array(self.0, len)
+    }
+}
+
+/// A [`List`] with its length.
+pub struct Array<T>(*const T, usize);
+
+impl<T> Array<T> {
+    pub fn len(&self) -> usize {
+        self.1
+    }
+
     /// `most` is far more than anyone needs, and catches a count that was negative or never set.
-    pub fn read(&self, name: &str, len: usize, most: usize) -> Result<&[T]> {
+    pub fn read(&self, name: &str, most: usize) -> Result<&[T]> {
+        let len = self.1;
         if len > most {
             Err(Error::argument(format!("{name} can have at most {most} entries, not {len}")))
         } else if len == 0 {

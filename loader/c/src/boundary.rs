@@ -7,12 +7,6 @@ use std::ptr;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use crate::error::{Error, Kind, Result};
-use crate::object::Mut;
-
-/// The whole of a function that returns an error.
-pub fn call(work: impl FnOnce() -> Result<()>) -> Mut<Error> {
-    protected(work).flatten().map_or_else(Mut::new, |()| Mut::NULL)
-}
 
 /// A panic becomes an error.
 pub fn protected<T>(work: impl FnOnce() -> T) -> Result<T> {

@@ -2,8 +2,8 @@
 
 use std::ffi::{c_int, c_void};
 
-use crate::arguments::{List, MOST_ITEMS, Out, Text, item};
-use crate::boundary::call;
+use crate::arguments::{Array, List, MOST_ITEMS, Out, Text, item};
+use crate::call::call;
 use crate::error::{Error, Result};
 use crate::model::Model;
 use crate::object::{Mut, Ref};
@@ -43,15 +43,15 @@ extern "C" fn aotload_model_read_constant(
 
 fn give(
     model: &Mut<Model>,
-    (names, tensors, count): (List<Text>, List<Mut<Tensor>>, usize),
+    (names, tensors): (Array<Text>, Array<Mut<Tensor>>),
     stream: *mut c_void,
     give: impl FnOnce(&mut aotload::Model, &[(&str, &aotload::Tensor)]) -> Result<()>,
 ) -> Mut<Error> {
     call(|| {
         model.get("model")?.loaded.write(|model| {
-            let names = names.read("names", count, MOST_ITEMS)?.iter();
+            let names = names.read("names", MOST_ITEMS)?.iter();
             let names: Vec<&str> = names.map(|name| name.utf8("a name")).collect::<Result<_>>()?;
-            let tensors = ready_for(model, "tensors", (&tensors, count), stream)?;
+            let tensors = ready_for(model, "tensors", &tensors, stream)?;
             give(model, &Vec::from_iter(names.into_iter().zip(&tensors)))
         })
     })
@@ -65,7 +65,9 @@ extern "C" fn aotload_model_write_constants(
     count: usize,
     stream: *mut c_void,
 ) -> Mut<Error> {
-    give(&model, (names, tensors, count), stream, |model, named| Ok(model.write_constants(named)?))
+    // SAFETY: the header gives both lists this count.
+    let named = unsafe { (names.with_len(count), tensors.with_len(count)) };
+    give(&model, named, stream, |model, named| Ok(model.write_constants(named)?))
 }
 
 #[unsafe(no_mangle)]
@@ -76,7 +78,9 @@ extern "C" fn aotload_model_share_constants(
     count: usize,
     stream: *mut c_void,
 ) -> Mut<Error> {
-    give(&model, (names, tensors, count), stream, |model, named| {
+    // SAFETY: the header gives both lists this count.
+    let named = unsafe { (names.with_len(count), tensors.with_len(count)) };
+    give(&model, named, stream, |model, named| {
         // SAFETY: the header forbids other threads to use the memory during a run.
         Ok(unsafe { model.share_constants(named) }?)
     })
@@ -88,9 +92,11 @@ extern "C" fn aotload_model_replace_weights(
     paths: List<Text>,
     count: usize,
 ) -> Mut<Error> {
+    // SAFETY: the header gives the list this count.
+    let paths = unsafe { paths.with_len(count) };
     call(|| {
         let model = model.get("model")?;
-        let paths = paths.read("paths", count, MOST_ITEMS)?.iter().map(|path| path.path("a path"));
+        let paths = paths.read("paths", MOST_ITEMS)?.iter().map(|path| path.path("a path"));
         let paths: Vec<_> = paths.collect::<Result<_>>()?;
         model.loaded.write(|model| Ok(model.replace_weights(&paths)?))
     })

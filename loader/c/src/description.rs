@@ -2,7 +2,8 @@
 
 use std::ffi::CString;
 
-use crate::arguments::{c_string, signed};
+use crate::arguments::signed;
+use crate::error::c_string;
 
 /// `AOTLOAD_UNKNOWN`
 const UNKNOWN: i32 = -1;

@@ -2,28 +2,27 @@
 
 use std::ffi::{c_int, c_void};
 
-use aotload_bindings::report::Value;
+use aotload_bindings::options::{of_engine, of_request};
 use aotload_engine::{Completion, Event, Message, Piece, Prompt};
 use serde_json::json;
 
 use crate::arguments::{List, MOST_ITEMS, Out, Text};
-use crate::boundary::call;
+use crate::call::call;
 use crate::error::{Error, Kind, Result};
 use crate::info::Info;
 use crate::object::{Mut, Opaque, Ref};
-use crate::options::{Options, Reader};
-use crate::settings;
-use crate::source::{Loaded, Source};
+use crate::options::{self, Options};
+use crate::source::{ArtifactSource, Guarded};
 
-pub struct Engine(Loaded<aotload_engine::Engine>);
+pub struct Engine(Guarded<aotload_engine::Engine>);
 
 impl Opaque for Engine {
     const NAME: &str = "aotload_engine";
     const TAG: [u8; 8] = *b"aotENGIN";
 }
 
-fn load(source: &Source, options: &Ref<Options>) -> Result<Engine> {
-    let options = Reader::read(options, settings::of_engine)?;
+fn load(source: &ArtifactSource, options: &Ref<Options>) -> Result<Engine> {
+    let options = options::read(options, of_engine)?;
     // SAFETY: C has no `unsafe`. The header tells the caller to load only what it trusts.
     source.load(|path| Ok(unsafe { options.load(path) }?)).map(Engine)
 }
@@ -34,7 +33,7 @@ extern "C" fn aotload_engine_load(
     options: Ref<Options>,
     engine: Out<Mut<Engine>>,
 ) -> Mut<Error> {
-    engine.make("engine", || load(&Source::Path(path), &options))
+    engine.make("engine", || load(&ArtifactSource::Path(path), &options))
 }
 
 #[unsafe(no_mangle)]
@@ -44,7 +43,7 @@ extern "C" fn aotload_engine_load_bytes(
     options: Ref<Options>,
     engine: Out<Mut<Engine>>,
 ) -> Mut<Error> {
-    engine.make("engine", || load(&Source::Bytes(bytes, size), &options))
+    engine.make("engine", || load(&ArtifactSource::Bytes(bytes, size), &options))
 }
 
 type TokenCallback = Option<unsafe extern "C" fn(*mut c_void, u32, Text, usize) -> c_int>;
@@ -70,7 +69,8 @@ fn complete(
     call(|| {
         completion.set(Mut::NULL);
         let engine = engine.get("engine")?;
-        let request = Reader::read(options, |given| settings::of_request(prompt()?, given))?;
+        let prompt = prompt()?;
+        let request = options::read(options, |given| of_request(prompt, given))?;
         let ended = engine.0.write(|engine| {
             let mut events = engine.stream([request])?;
             while let Some(event) = events.next() {
@@ -128,13 +128,15 @@ extern "C" fn aotload_engine_chat(
     context: *mut c_void,
     completion: Out<Mut<Info>>,
 ) -> Mut<Error> {
+    // SAFETY: the header gives both lists this count.
+    let (roles, contents) = unsafe { (roles.with_len(count), contents.with_len(count)) };
     let message = |(role, content): (&Text, &Text)| {
         let fields = json!({ "role": role.utf8("a role")?, "content": content.utf8("a content")? });
         serde_json::from_value::<Message>(fields).map_err(Error::argument)
     };
     let prompt = || {
-        let roles = roles.read("roles", count, MOST_ITEMS)?.iter();
-        let messages = roles.zip(contents.read("contents", count, MOST_ITEMS)?).map(message);
+        let roles = roles.read("roles", MOST_ITEMS)?.iter();
+        let messages = roles.zip(contents.read("contents", MOST_ITEMS)?).map(message);
         Ok(messages.collect::<Result<Vec<_>>>()?.into())
     };
     complete(&engine, prompt, &options, &Listener(callback, context), &completion)
@@ -144,9 +146,8 @@ extern "C" fn aotload_engine_chat(
 extern "C" fn aotload_engine_report(engine: Ref<Engine>, report: Out<Mut<Info>>) -> Mut<Error> {
     report.make("report", || {
         engine.get("engine")?.0.read(|engine| {
-            let context = ("context", Value::Count(engine.context() as u64));
-            let name = engine.tokenizer_name().map_or(Value::Absent, |it| Value::Text(it.into()));
-            Ok(Info::report(engine.model(), vec![context, ("tokenizer", name)]))
+            let more = json!({"context": engine.context(), "tokenizer": engine.tokenizer_name()});
+            Ok(Info::report(engine.model(), &more))
         })
     })
 }

@@ -1,20 +1,17 @@
-//! `aotload_error`
+//! What an `aotload_error` holds.
 
-use std::ffi::{CString, c_int};
+use std::ffi::CString;
 use std::fmt::Display;
 
 use aotload::ErrorKind;
 use aotload_bindings::dlpack;
 use aotload_bindings::shared::Unavailable;
 
-use crate::arguments::{Text, c_string};
-use crate::object::{Mut, Opaque, Ref};
-
 pub type Result<T> = std::result::Result<T, Error>;
 
 pub struct Error {
-    kind: Kind,
-    message: CString,
+    pub kind: Kind,
+    pub message: CString,
 }
 
 #[derive(Clone, Copy)]
@@ -28,11 +25,6 @@ pub enum Kind {
     GpuPoisoned = 7,
     Failed = 8,
     Internal = 9,
-}
-
-impl Opaque for Error {
-    const NAME: &str = "aotload_error";
-    const TAG: [u8; 8] = *b"aotERROR";
 }
 
 impl Error {
@@ -56,6 +48,12 @@ impl Error {
         let help = help.map(|help| format!("\nhelp: {}", flags_as_options(&help)));
         Self::new(kind, format!("{problem}{}", help.unwrap_or_default()))
     }
+}
+
+/// A NUL would cut the string short, so it becomes U+FFFD.
+pub fn c_string(text: impl AsRef<[u8]>) -> CString {
+    let parts = Vec::from_iter(text.as_ref().split(|&byte| byte == 0));
+    CString::new(parts.join("\u{FFFD}".as_bytes())).unwrap_or_default()
 }
 
 /// The library's advice names the command's flags, most of which are options here.
@@ -86,7 +84,7 @@ fn kind_of(error: &aotload::Error) -> Kind {
         InstructionsMissing(_) | LibraryMissing(_) | Link(_) | NoGpu(_) | CubinRejected(_) => {
             Kind::Unsupported
         }
-        NoLibtorch { .. } | OperatorRefused { .. } => Kind::Unsupported,
+        NoLibtorch { .. } | OperatorRefused { .. } | UnknownFormat(_) => Kind::Unsupported,
         OutOfMemory { .. } | DoesNotFit(_) | NoRoomToPin { .. } => Kind::OutOfMemory,
         FileChanged => Kind::FileChanged,
         GpuPoisoned(_) => Kind::GpuPoisoned,
@@ -105,7 +103,7 @@ impl From<aotload_engine::Error> for Error {
         use aotload_engine::Error::*;
         let kind = match &error {
             Model(error) => kind_of(error),
-            NotALanguageModel { .. } | UnknownFormat { .. } => Kind::Unsupported,
+            NotALanguageModel { .. } => Kind::Unsupported,
             BadGenerationConfig { .. } => Kind::BadArtifact,
             NoLogits { .. } | LogitsNotFinite => Kind::Failed,
             _ => Kind::InvalidArgument,
@@ -124,24 +122,4 @@ impl From<dlpack::Error> for Error {
     fn from(problem: dlpack::Error) -> Self {
         Self::argument(problem)
     }
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn aotload_error_kind(error: Ref<Error>) -> c_int {
-    error
-        .optional("")
-        .map_or_else(|wrong| wrong.kind as c_int, |it| it.map_or(0, |it| it.kind as _))
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn aotload_error_message(error: Ref<Error>) -> Text {
-    Text::of(match error.optional("") {
-        Ok(error) => error.map_or(c"", |error| &error.message),
-        Err(_) => c"error is not an aotload_error",
-    })
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn aotload_error_free(error: Mut<Error>) {
-    error.free();
 }

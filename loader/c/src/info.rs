@@ -2,10 +2,11 @@
 
 use std::ffi::CString;
 
-use aotload_bindings::report::{Fields, Value, fields_of, graph_fields};
+use serde_json::{Value, json};
 
-use crate::arguments::{Out, Text, c_string, item};
-use crate::boundary::call;
+use crate::arguments::{Out, Text, item};
+use crate::call::call;
+use crate::error::c_string;
 use crate::error::{Error, Result};
 use crate::object::{Mut, Opaque, Ref};
 
@@ -25,35 +26,30 @@ impl<Key: AsRef<[u8]>, Entry: AsRef<[u8]>> FromIterator<(Key, Entry)> for Info {
 
 impl Info {
     /// A model's report, and then the fields in `more`.
-    pub fn report(model: &aotload::Model, more: Fields) -> Self {
+    pub fn report(model: &aotload::Model, more: &Value) -> Self {
         let (mut info, memory) = (Self::default(), model.working_memory());
-        let memory = vec![
-            ("held_bytes", Value::Count(memory.held_bytes)),
-            ("peak_bytes", Value::Count(memory.peak_bytes)),
-        ];
-        info.add("", fields_of(model.report()));
-        info.add("working_memory.", memory);
-        info.add("cuda_graphs.", model.cuda_graphs().map(graph_fields).unwrap_or_default());
+        let memory = json!({"held_bytes": memory.held_bytes, "peak_bytes": memory.peak_bytes});
+        info.add("", &model.report().to_json());
+        info.add("working_memory", &memory);
+        info.add("cuda_graphs", &model.cuda_graphs_json());
         info.add("", more);
         info
     }
 
-    fn add(&mut self, prefix: &str, fields: Fields) {
-        for (name, value) in fields {
-            let text = match value {
-                Value::Absent => continue,
-                Value::Flag(flag) => flag.to_string().into(),
-                Value::Count(count) => count.to_string().into(),
-                Value::Seconds(seconds) => seconds.to_string().into(),
-                Value::Text(text) => text,
-                Value::Names(names) => names.join(",").into(),
-                Value::Group(fields) => {
-                    self.add(&format!("{prefix}{name}."), fields);
-                    continue;
-                }
-            };
-            self.0.push((c_string(format!("{prefix}{name}")), c_string(text.as_encoded_bytes())));
-        }
+    fn add(&mut self, key: &str, value: &Value) {
+        let text = match value {
+            Value::Null => return,
+            Value::Object(fields) => {
+                let dot = if key.is_empty() { "" } else { "." };
+                return fields
+                    .iter()
+                    .for_each(|(name, it)| self.add(&format!("{key}{dot}{name}"), it));
+            }
+            Value::Array(names) => Vec::from_iter(names.iter().filter_map(Value::as_str)).join(","),
+            Value::String(text) => text.clone(),
+            other => other.to_string(),
+        };
+        self.0.push((c_string(key), c_string(text)));
     }
 
     fn value_of(&self, key: &[u8]) -> Result<&CString> {

@@ -3,6 +3,7 @@
 
 mod arguments;
 mod boundary;
+mod call;
 mod constants;
 mod description;
 mod engine;
@@ -11,7 +12,6 @@ mod info;
 mod model;
 mod object;
 mod options;
-mod settings;
 mod source;
 mod tensor;
 

@@ -2,19 +2,20 @@
 
 use std::ffi::{c_int, c_void};
 
-use crate::arguments::{List, MOST_ITEMS, Out, Text, item};
-use crate::boundary::call;
+use aotload_bindings::options::of_model;
+
+use crate::arguments::{Array, List, MOST_ITEMS, Out, Text, item};
+use crate::call::call;
 use crate::description::Description;
 use crate::error::{Error, Result};
 use crate::info::Info;
 use crate::object::{Mut, Opaque, Ref};
-use crate::options::{Options, Reader};
-use crate::settings;
-use crate::source::{Loaded, Source};
+use crate::options::{self, Options};
+use crate::source::{ArtifactSource, Guarded};
 use crate::tensor::{Tensor, ready_for};
 
 pub struct Model {
-    pub loaded: Loaded<aotload::Model>,
+    pub loaded: Guarded<aotload::Model>,
     pub description: Description,
 }
 
@@ -23,8 +24,8 @@ impl Opaque for Model {
     const TAG: [u8; 8] = *b"aotMODEL";
 }
 
-fn load(source: &Source, options: &Ref<Options>) -> Result<Model> {
-    let options = Reader::read(options, settings::of_model)?;
+fn load(source: &ArtifactSource, options: &Ref<Options>) -> Result<Model> {
+    let options = options::read(options, of_model)?;
     // SAFETY: C has no `unsafe`. The header tells the caller to load only what it trusts.
     let loaded = source.load(|path| Ok(unsafe { options.load(path) }?))?;
     Ok(Model { description: loaded.read(|model| Ok(Description::of(model)))?, loaded })
@@ -36,7 +37,7 @@ extern "C" fn aotload_model_load(
     options: Ref<Options>,
     model: Out<Mut<Model>>,
 ) -> Mut<Error> {
-    model.make("model", || load(&Source::Path(path), &options))
+    model.make("model", || load(&ArtifactSource::Path(path), &options))
 }
 
 #[unsafe(no_mangle)]
@@ -46,7 +47,7 @@ extern "C" fn aotload_model_load_bytes(
     options: Ref<Options>,
     model: Out<Mut<Model>>,
 ) -> Mut<Error> {
-    model.make("model", || load(&Source::Bytes(bytes, size), &options))
+    model.make("model", || load(&ArtifactSource::Bytes(bytes, size), &options))
 }
 
 #[unsafe(no_mangle)]
@@ -58,6 +59,8 @@ extern "C" fn aotload_model_run(
     output_count: usize,
     stream: *mut c_void,
 ) -> Mut<Error> {
+    // SAFETY: the header gives the list this count.
+    let inputs = unsafe { inputs.with_len(input_count) };
     call(|| {
         if output_count > MOST_ITEMS {
             return Err(Error::argument(format!("no model has {output_count} outputs")));
@@ -67,7 +70,7 @@ extern "C" fn aotload_model_run(
         // SAFETY: the caller passes room for so many.
         let places = || (0..output_count).map(|index| unsafe { outputs.at(index) });
         // Only afterwards, since the caller may have one array for its inputs and its outputs.
-        let outcome = run(&model, (&inputs, input_count), output_count, stream);
+        let outcome = run(&model, &inputs, output_count, stream);
         places().for_each(|place| place.set(Mut::NULL));
         for (place, output) in places().zip(outcome?).filter(|(_, output)| !output.is_none()) {
             place.set(Mut::new(output.into()));
@@ -78,16 +81,16 @@ extern "C" fn aotload_model_run(
 
 fn run(
     model: &Ref<Model>,
-    inputs: (&List<Mut<Tensor>>, usize),
+    inputs: &Array<Mut<Tensor>>,
     output_count: usize,
     stream: *mut c_void,
 ) -> Result<Vec<aotload::Tensor>> {
     let Model { loaded, description } = model.get("model")?;
     let (takes, gives) = (description.inputs.len(), description.outputs.len());
-    if (inputs.1, output_count) != (takes, gives) {
+    if (inputs.len(), output_count) != (takes, gives) {
         return Err(Error::argument(format!(
             "the model's counts of inputs and outputs are {takes} and {gives}, not {} and {output_count}",
-            inputs.1
+            inputs.len()
         )));
     }
     loaded.read(|model| Ok(model.run_shared(&ready_for(model, "inputs", inputs, stream)?)?))
@@ -166,7 +169,7 @@ extern "C" fn aotload_read_metadata(
     metadata: Out<Mut<Info>>,
 ) -> Mut<Error> {
     metadata.make("metadata", || {
-        let options = Reader::read(&options, settings::of_model)?;
+        let options = options::read(&options, of_model)?;
         Ok(options.inspect(path.path("path")?)?.metadata.iter().collect())
     })
 }
@@ -174,7 +177,7 @@ extern "C" fn aotload_read_metadata(
 #[unsafe(no_mangle)]
 extern "C" fn aotload_model_report(model: Ref<Model>, report: Out<Mut<Info>>) -> Mut<Error> {
     report.make("report", || {
-        model.get("model")?.loaded.read(|model| Ok(Info::report(model, Vec::new())))
+        model.get("model")?.loaded.read(|model| Ok(Info::report(model, &serde_json::Value::Null)))
     })
 }
 

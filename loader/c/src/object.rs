@@ -3,7 +3,6 @@
 
 use std::ptr;
 
-use crate::arguments::Out;
 use crate::boundary;
 use crate::error::{Error, Result};
 
@@ -65,17 +64,6 @@ impl<T: Opaque> Mut<T> {
             // SAFETY: `new` made it, and the caller gives it up.
             let _ = boundary::protected(|| drop(unsafe { Box::from_raw(self.0) }));
         }
-    }
-}
-
-impl<T: Opaque> Out<Mut<T>> {
-    /// The whole of a call whose result is a new object.
-    pub fn make(&self, name: &str, make: impl FnOnce() -> Result<T>) -> Mut<Error> {
-        boundary::call(|| {
-            self.require(name)?;
-            self.set(Mut::NULL);
-            make().map(|value| self.set(Mut::new(value)))
-        })
     }
 }
 

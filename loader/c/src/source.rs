@@ -15,20 +15,20 @@ use crate::error::{Error, Kind, Result};
 /// How messages call bytes, in place of a path.
 const IN_MEMORY: &str = "the artifact in memory";
 
-pub enum Source {
+pub enum ArtifactSource {
     Path(Text),
     Bytes(*const c_void, usize),
 }
 
 /// A model or an engine, which threads share.
-pub struct Loaded<T> {
+pub struct Guarded<T> {
     shared: Shared<T>,
     /// The path under which bytes were loaded. It means nothing to the caller.
     made_up_path: Option<String>,
 }
 
-impl Source {
-    pub fn load<T>(&self, load: impl FnOnce(&Path) -> Result<T>) -> Result<Loaded<T>> {
+impl ArtifactSource {
+    pub fn load<T>(&self, load: impl FnOnce(&Path) -> Result<T>) -> Result<Guarded<T>> {
         let (loaded, made_up_path) = match *self {
             Self::Path(path) => (load(path.path("path")?)?, None),
             Self::Bytes(bytes, size) => {
@@ -38,7 +38,7 @@ impl Source {
                 (load(path.as_ref()).map_err(|it| it.replacing(&path, IN_MEMORY))?, Some(path))
             }
         };
-        Ok(Loaded { shared: Shared::new(loaded), made_up_path })
+        Ok(Guarded { shared: Shared::new(loaded), made_up_path })
     }
 }
 
@@ -65,7 +65,7 @@ fn copy_of(bytes: *const c_void, size: usize) -> Result<impl AsRawFd> {
         .map_err(|it| no_room(it.to_string()))
 }
 
-impl<T> Loaded<T> {
+impl<T> Guarded<T> {
     /// Beside other readers.
     pub fn read<R>(&self, work: impl FnOnce(&T) -> Result<R>) -> Result<R> {
         self.shared.read(work)?.map_err(|error| self.reworded(error))

@@ -10,8 +10,8 @@ use aotload_bindings::dlpack;
 use dlpark::Managed;
 use dlpark::ffi::{DLManagedTensorVersioned, DLPACK_MAJOR_VERSION};
 
-use crate::arguments::{List, MOST_ITEMS, Out, signed};
-use crate::boundary::call;
+use crate::arguments::{Array, List, MOST_ITEMS, Out, signed};
+use crate::call::call;
 use crate::error::{Error, Result};
 use crate::object::{Mut, Opaque, Ref};
 
@@ -80,7 +80,7 @@ fn too_large(shape: &[usize]) -> Error {
 pub fn ready_for(
     model: &aotload::Model,
     name: &str,
-    (list, count): (&List<Mut<Tensor>>, usize),
+    list: &Array<Mut<Tensor>>,
     stream: *mut c_void,
 ) -> Result<Vec<aotload::Tensor>> {
     let ready = |(index, tensor): (usize, &Mut<Tensor>)| {
@@ -92,7 +92,7 @@ pub fn ready_for(
             Memory::Callers(owner) => unsafe { model.borrow_tensor(&tensor.parts, owner.clone()) }?,
         })
     };
-    let tensors = list.read(name, count, MOST_ITEMS)?.iter().enumerate().map(ready);
+    let tensors = list.read(name, MOST_ITEMS)?.iter().enumerate().map(ready);
     let tensors: Vec<aotload::Tensor> = tensors.collect::<Result<_>>()?;
     let are_on_gpu =
         model.cuda_stream().is_some() && tensors.iter().any(|it| it.device() != Device::Cpu);
@@ -125,8 +125,8 @@ fn dtype_of(code: c_int) -> Result<DType> {
     DType::from_code(code).map_err(|_| Error::argument(format!("dtype {code} is no element type")))
 }
 
-fn counts(list: &List<i64>, name: &str, len: usize) -> Result<Vec<usize>> {
-    let values = list.read(name, len, MOST_DIMENSIONS)?;
+fn counts(list: &Array<i64>, name: &str) -> Result<Vec<usize>> {
+    let values = list.read(name, MOST_DIMENSIONS)?;
     let counts = values.iter().map(|&value| usize::try_from(value).ok()).collect::<Option<_>>();
     counts.ok_or_else(|| Error::argument(format!("{name} {values:?} has a negative entry")))
 }
@@ -151,10 +151,12 @@ extern "C" fn aotload_tensor_wrap(
     context: *mut c_void,
     tensor: Out<Mut<Tensor>>,
 ) -> Mut<Error> {
+    let is_row_major = strides.is_null();
+    // SAFETY: the header gives both lists this count.
+    let (shape, strides) = unsafe { (shape.with_len(ndim), strides.with_len(ndim)) };
     tensor.make("tensor", || {
-        let (dtype, shape) = (dtype_of(dtype)?, counts(&shape, "shape", ndim)?);
-        let strides =
-            if strides.is_null() { row_major(&shape) } else { counts(&strides, "strides", ndim) }?;
+        let (dtype, shape) = (dtype_of(dtype)?, counts(&shape, "shape")?);
+        let strides = if is_row_major { row_major(&shape) } else { counts(&strides, "strides") }?;
         let device = match device {
             CPU => Device::Cpu,
             0.. => Device::Cuda(device as usize),

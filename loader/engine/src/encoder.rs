@@ -57,7 +57,7 @@ impl Encoder {
         self.tokenizer.as_ref().ok_or(Error::NoTokenizer)
     }
 
-    /// Or why a chat is refused.
+    /// An error says why the model cannot chat.
     pub fn template(&self) -> Result<&ChatTemplate> {
         self.template.as_ref().map_err(Error::clone)
     }

@@ -5,13 +5,14 @@ use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 
 use aotload::Model;
+use aotload::manifest::Convention;
 use aotload_text::{ChatTemplate, Tokenizer};
 
 use crate::generation_config::GenerationConfig;
-use crate::language_model::{Format, LanguageModel};
+use crate::language_model::LanguageModel;
 use crate::paged::Paged;
 use crate::sampler::random_seed;
-use crate::sequence::{Job, Outbox, Sequence};
+use crate::sequence::{AcceptedRequest, Outbox, Sequence};
 use crate::single::Single;
 use crate::{Encoder, EngineOptions, Error, Event, Prompt, Request, RequestId, Result};
 
@@ -26,8 +27,8 @@ pub struct Engine {
     /// Its key is secret, so nobody can find a salt that passes for another.
     salt_hasher: RandomState,
     tokenizer: Option<Arc<Tokenizer>>,
-    /// Or why a chat is refused.
-    pub(crate) template: Result<ChatTemplate>,
+    /// A chat is refused with this error, if the model has no template that works.
+    template: Result<ChatTemplate>,
     waiting: VecDeque<Sequence>,
     pub(crate) outbox: Outbox,
     requests_added: u64,
@@ -39,14 +40,25 @@ enum Runner {
 }
 
 impl Engine {
-    pub(crate) fn new(
-        model: LanguageModel,
-        config: GenerationConfig,
-        options: &EngineOptions,
-    ) -> Result<Self> {
-        let (runner, parallel) = match model.format {
-            Format::Two => (Runner::Paged(Paged::new(&model, options)?.into()), options.parallel),
-            _ => (Runner::Single(Single::new(&model, options.prefill_chunk).into()), 1),
+    /// With no tokenizer, and no weights read yet. The model's input checks must be off, so that a
+    /// static export shows itself.
+    #[doc(hidden)]
+    pub fn from_model(model: Model, options: &EngineOptions) -> Result<Self> {
+        let model = LanguageModel::new(model)?;
+        let config = match options.load.attachment(model.model.path(), "generation_config.json")? {
+            None => GenerationConfig::torchchats(),
+            Some(json) => GenerationConfig::parse(&json).map_err(|problem| {
+                Error::BadGenerationConfig { model: model.shown_path(), problem }
+            })?,
+        };
+        let (runner, parallel) = match model.generation.convention {
+            Convention::Paged(ref layout) => {
+                (Runner::Paged(Paged::new(&model, layout, options)?.into()), options.parallel)
+            }
+            Convention::Single { index_types, gives_last_logits_only: last_only } => {
+                let single = Single::new(&model, index_types, last_only, options.prefill_chunk);
+                (Runner::Single(single.into()), 1)
+            }
         };
         Ok(Self {
             model,
@@ -65,10 +77,10 @@ impl Engine {
     /// Queues a request, or refuses one that could never run. Each of its samples will have an
     /// [`Event::Ended`].
     pub fn add(&mut self, request: Request) -> Result<RequestId> {
-        self.add_job(request, false)
+        self.accept(request, false)
     }
 
-    pub(crate) fn add_job(
+    pub(crate) fn accept(
         &mut self,
         mut request: Request,
         keeps_distributions: bool,
@@ -89,7 +101,7 @@ impl Engine {
         let (tokenizer, context) = (self.tokenizer.clone(), self.context());
         let (config, cache_salt) =
             (Arc::clone(&self.config), self.salt_hasher.hash_one(&request.cache_salt));
-        let job = Arc::new(Job {
+        let job = Arc::new(AcceptedRequest {
             id,
             request,
             prompt,
@@ -164,8 +176,8 @@ impl Engine {
     /// The most tokens in a text: the model's own limit, or what the KV cache has room for.
     pub fn context(&self) -> usize {
         match &self.runner {
-            Runner::Single(_) => self.model.context,
-            Runner::Paged(paged) => self.model.context.min(paged.capacity()),
+            Runner::Single(_) => self.model.generation.context,
+            Runner::Paged(paged) => self.model.generation.context.min(paged.capacity()),
         }
     }
 
@@ -190,47 +202,43 @@ impl Engine {
     }
 }
 
-/// What the `aotload` command needs beyond the public interface. It may change in any release.
-#[doc(hidden)]
 impl Engine {
-    pub fn can_drive(model: &Model) -> bool {
-        LanguageModel::format_of(model, "".as_ref()).is_ok()
-    }
-
-    /// For a model that is about to run: starts reading its weights, and finds its vocabulary.
-    pub fn prepare(&mut self) -> Result<()> {
+    /// Starts reading the weights, and finds the vocabulary.
+    pub(crate) fn warm_up(&mut self) -> Result<()> {
         self.model.model.read_ahead();
-        if let (None, Runner::Single(single)) = (self.model.vocabulary, &mut self.runner) {
-            self.model.vocabulary = Some(single.find_vocabulary(&mut self.model)?);
+        if let (None, Runner::Single(single)) = (self.vocabulary(), &mut self.runner) {
+            self.model.generation.vocabulary = Some(single.find_vocabulary(&mut self.model)?);
         }
         Ok(())
     }
 
-    pub fn set_tokenizer(&mut self, tokenizer: Arc<Tokenizer>) -> Result<()> {
-        self.model.vocabulary.map(|vocabulary| tokenizer.check_fits(vocabulary)).transpose()?;
-        self.tokenizer = Some(tokenizer);
-        self.template = Err(aotload_text::Error::NoTemplate.into());
+    pub(crate) fn set_tokenizer(
+        &mut self,
+        tokenizer: Tokenizer,
+        template: Result<ChatTemplate>,
+    ) -> Result<()> {
+        self.vocabulary().map(|vocabulary| tokenizer.check_fits(vocabulary)).transpose()?;
+        (self.tokenizer, self.template) = (Some(tokenizer.into()), template);
         Ok(())
     }
+}
 
-    pub fn set_chat_template(&mut self, template: ChatTemplate) {
-        self.template = Ok(template);
-    }
-
-    /// With the tokenizer and the template that are set now.
+/// What the `aotload` command needs beyond the public interface. It may change in any release.
+#[doc(hidden)]
+impl Engine {
     pub fn encoder(&self) -> Encoder {
         Encoder {
             model: self.model.shown_path(),
             tokenizer: self.tokenizer.clone(),
             template: self.template.clone(),
-            model_context: self.model.context,
+            model_context: self.model.generation.context,
             context: self.context(),
-            vocabulary: self.model.vocabulary,
+            vocabulary: self.model.generation.vocabulary,
         }
     }
 
     pub fn vocabulary(&self) -> Option<usize> {
-        self.model.vocabulary
+        self.model.generation.vocabulary
     }
 
     pub fn check_token(&self, token: i64) -> Result<u32> {
@@ -245,15 +253,11 @@ impl Engine {
 
     /// The weights that a decoding step of one sequence reads.
     pub fn bytes_per_token(&self) -> u64 {
-        self.model.bytes_per_token()
+        self.model.generation.bytes_per_token
     }
 
     /// The size of the KV cache, unless the model holds its own.
     pub fn kv_bytes(&self) -> u64 {
         if let Runner::Paged(paged) = &self.runner { paged.cache_bytes() } else { 0 }
-    }
-
-    pub fn takes_int64(&self) -> bool {
-        matches!(&self.runner, Runner::Single(single) if single.takes_int64())
     }
 }

@@ -15,8 +15,8 @@ pub enum Error {
     Text(Arc<aotload_text::Error>),
     #[error("{model} is not a language model that generate can drive: it {incompatibility}")]
     NotALanguageModel { model: String, incompatibility: String },
-    #[error("{model} has format {found}, and this aotload reads formats 1 and 2")]
-    UnknownFormat { model: String, found: String },
+    #[error("{model} has no tokenizer, and none lies beside it{other_places}")]
+    TokenizerNotFound { model: String, other_places: String },
     #[error("the generation_config.json in {model} cannot be used: {problem}")]
     BadGenerationConfig { model: String, problem: String },
     #[error(
@@ -76,7 +76,9 @@ impl Error {
             Self::NotALanguageModel { .. } => {
                 "the model must take tokens [1, S] and positions [S], and keep its own KV cache; `aotload run` calls any other"
             }
-            Self::UnknownFormat { .. } => "install a later aotload",
+            Self::TokenizerNotFound { .. } => {
+                "give the model's tokenizer.json or tokenizer.model with --tokenizer-path; generate also takes token ids, with --prompt-ids"
+            }
             Self::PromptTooLong { .. } => {
                 "shorten the prompt, or export the model with a larger --max-seq-length"
             }

@@ -25,11 +25,7 @@ pub(crate) struct GenerationConfig {
 #[derive(Deserialize)]
 struct File {
     do_sample: Option<bool>,
-    temperature: Option<f64>,
     top_k: Option<i64>,
-    top_p: Option<f64>,
-    min_p: Option<f64>,
-    repetition_penalty: Option<f64>,
     eos_token_id: Option<OneOrMore<i64>>,
     stop_strings: Option<OneOrMore<String>>,
     min_length: Option<usize>,
@@ -91,7 +87,7 @@ impl File {
 }
 
 impl GenerationConfig {
-    /// For files that are not of format 2.
+    /// For an artifact that has no such file.
     pub fn torchchats() -> Self {
         let sampling = Sampling { temperature: Some(0.8), top_k: Some(200), ..Sampling::default() };
         Self { samples: true, sampling, ..Self::default() }
@@ -101,14 +97,12 @@ impl GenerationConfig {
     pub fn parse(json: &[u8]) -> Result<Self, String> {
         let file: File = serde_json::from_slice(json).map_err(|error| error.to_string())?;
         let lacking = file.lacking();
-        let sampling = Sampling {
-            temperature: file.temperature,
-            top_k: Some(file.top_k.map_or(50, |it| it.try_into().unwrap_or(0))),
-            top_p: file.top_p,
-            min_p: file.min_p,
-            repetition_penalty: file.repetition_penalty,
-            ..Sampling::default()
-        };
+        let top_k = Some(file.top_k.map_or(50, |it| it.try_into().unwrap_or(0)));
+        let mut sampling = Sampling { top_k, ..Sampling::default() };
+        for (name, value, _) in sampling.numbers() {
+            let given = file.others.get(name).unwrap_or(&Value::Null);
+            *value = Option::deserialize(given).map_err(|error| format!("{name}: {error}"))?;
+        }
         sampling.check().map_err(|error| error.to_string())?;
         // transformers does not let a bad word keep a text from ending.
         let ends = listed(file.eos_token_id);

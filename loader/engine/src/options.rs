@@ -1,23 +1,23 @@
 //! How an engine is made.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use aotload::{LoadOptions, Model};
-use aotload_text::{ChatTemplate, Tokenizer, TokenizerFiles};
-
-use crate::generation_config::GenerationConfig;
-use crate::language_model::{Format, LanguageModel};
-use crate::{Engine, Error, Result};
+use aotload::LoadOptions;
+use aotload_text::Variables;
 
 /// The most tokens of prompts in one step, by default.
 pub const PREFILL_CHUNK: u32 = 128;
 
-/// The settings of an [`Engine`].
+/// The settings of an [`Engine`](crate::Engine).
 #[derive(Clone, Debug)]
 pub struct EngineOptions {
-    load: LoadOptions,
-    tokenizer: Option<PathBuf>,
-    chat_template: Option<PathBuf>,
+    pub(crate) load: LoadOptions,
+    pub(crate) tokenizer: Option<PathBuf>,
+    pub(crate) tokenizer_need: TokenizerNeed,
+    pub(crate) tokenizer_folders: Vec<PathBuf>,
+    pub(crate) chat_template: Option<PathBuf>,
+    pub(crate) template_arguments: Option<Variables>,
+    pub(crate) warms_up: bool,
     pub(crate) parallel: usize,
     pub(crate) kv_memory: Option<u64>,
     pub(crate) prefill_chunk: usize,
@@ -28,7 +28,11 @@ impl Default for EngineOptions {
         Self {
             load: LoadOptions::new(),
             tokenizer: None,
+            tokenizer_need: TokenizerNeed::Optional,
+            tokenizer_folders: Vec::new(),
             chat_template: None,
+            template_arguments: None,
+            warms_up: true,
             parallel: 8,
             kv_memory: None,
             prefill_chunk: PREFILL_CHUNK as usize,
@@ -83,67 +87,43 @@ impl EngineOptions {
         self.prefill_chunk = tokens.max(1);
         self
     }
+}
 
-    /// Loads a language model with its tokenizer. If it has none, it takes only token ids.
-    ///
-    /// # Safety
-    /// An artifact is native code, and loading it runs that code. You must trust the file.
-    #[expect(unsafe_code, reason = "the caller's trust is passed on")]
-    pub unsafe fn load(&self, path: impl AsRef<Path>) -> Result<Engine> {
-        let path = path.as_ref();
-        // SAFETY: the caller trusts the file, and the engine checks the inputs that it makes.
-        let model = unsafe { self.load.clone().check_inputs(false).load(path) }?;
-        let mut engine = self.around(model, path)?;
-        engine.prepare()?;
-        if let Some(files) = self.tokenizer_files(path, &[])? {
-            let tokenizer = Tokenizer::new(files)?;
-            // A template that cannot be used need not keep plain text from working.
-            let template = ChatTemplate::find(self.chat_template.as_deref(), &tokenizer);
-            let template = template.and_then(|it| it.ok_or(aotload_text::Error::NoTemplate));
-            engine.set_tokenizer(tokenizer.into())?;
-            engine.template = template.map_err(Error::from);
-        }
-        match &engine.template {
-            Err(error) if self.chat_template.is_some() => Err(error.clone()),
-            _ => Ok(engine),
-        }
+/// What the `aotload` command needs beyond the public interface. It may change in any release.
+#[doc(hidden)]
+impl EngineOptions {
+    pub fn tokenizer_need(mut self, need: TokenizerNeed) -> Self {
+        self.tokenizer_need = need;
+        self
     }
 
-    /// For the command, which loads `model` from `path` itself. Its input checks must be off, so
-    /// that a static export shows itself.
-    #[doc(hidden)]
-    pub fn around(&self, model: Model, path: &Path) -> Result<Engine> {
-        let model = LanguageModel::new(model, path)?;
-        let config = match model.format {
-            Format::Stock | Format::One => GenerationConfig::torchchats(),
-            Format::Two => {
-                let json = self.load.attachment(path, "generation_config.json")?;
-                let bad =
-                    |problem| Error::BadGenerationConfig { model: model.shown_path(), problem };
-                GenerationConfig::parse(json.as_deref().unwrap_or(b"{}")).map_err(bad)?
-            }
-        };
-        Engine::new(model, config, self)
+    /// Where to look for a tokenizer before the artifact's own folder.
+    pub fn tokenizer_folder(mut self, folder: PathBuf) -> Self {
+        self.tokenizer_folders.push(folder);
+        self
     }
 
-    /// The tokenizer that was given, or else the package's own, the first in `folders`, or the one
-    /// beside the artifact.
-    #[doc(hidden)]
-    pub fn tokenizer_files(
-        &self,
-        artifact: &Path,
-        folders: &[PathBuf],
-    ) -> Result<Option<TokenizerFiles>> {
-        if let Some(path) = &self.tokenizer {
-            return Ok(Some(TokenizerFiles::read(path)?));
-        }
-        if let Some(files) = TokenizerFiles::among(self.load.attachments(artifact)?, artifact)? {
-            return Ok(Some(files));
-        }
-        let beside = artifact.with_file_name("");
-        let mut paths = folders.iter().chain([&beside]).map(|it| TokenizerFiles::path_in(it));
-        // A broken link counts, so that it is reported and not passed over.
-        let found = paths.find(|path| path.symlink_metadata().is_ok());
-        Ok(found.map(|path| TokenizerFiles::read(&path)).transpose()?)
+    pub fn template_arguments(mut self, arguments: Variables) -> Self {
+        self.template_arguments = Some(arguments);
+        self
     }
+
+    /// If not, the load reads no weights and never calls the model.
+    pub fn warm_up(mut self, will_run: bool) -> Self {
+        self.warms_up = will_run;
+        self
+    }
+
+    pub fn map_load_options(mut self, change: impl FnOnce(LoadOptions) -> LoadOptions) -> Self {
+        self.load = change(self.load);
+        self
+    }
+}
+
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum TokenizerNeed {
+    Unused,
+    Optional,
+    Required,
 }

@@ -126,7 +126,7 @@ impl Request {
         }
     }
 
-    pub(crate) fn check(&self) -> Result<()> {
+    pub(crate) fn check(&mut self) -> Result<()> {
         let alternatives = self.logprobs.max(self.prompt_logprobs).unwrap_or(0);
         let problem = if !(1..=MOST_SAMPLES).contains(&self.samples) {
             format!("the number of samples must be from 1 to {MOST_SAMPLES}")

@@ -2,14 +2,15 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{BuildHasher, RandomState};
+use std::ops::RangeInclusive;
 
 use rand::rngs::Xoshiro256PlusPlus;
 use rand::{RngExt, SeedableRng};
 
 use crate::{Error, Result};
 
-/// How tokens are to be picked. What is `None` comes from the model's `generation_config.json` in
-/// format 2. Other files have a temperature of 0.8 and a top-k of 200.
+/// How tokens are to be picked. What is `None` comes from the model's `generation_config.json`. An
+/// artifact that has none gets a temperature of 0.8 and a top-k of 200.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Sampling {
@@ -31,31 +32,32 @@ pub struct Sampling {
     pub biases: BTreeMap<u32, f32>,
     /// `None` draws one.
     pub seed: Option<u64>,
-    /// For a chat with one seed: the tokens that earlier answers have drawn with it.
-    #[doc(hidden)]
-    pub earlier_draws: usize,
 }
 
 impl Sampling {
-    /// With the settings of `other` for those that are `None`.
-    pub fn or(self, other: &Self) -> Self {
-        Self {
-            temperature: self.temperature.or(other.temperature),
-            top_k: self.top_k.or(other.top_k),
-            top_p: self.top_p.or(other.top_p),
-            min_p: self.min_p.or(other.min_p),
-            repetition_penalty: self.repetition_penalty.or(other.repetition_penalty),
-            seed: self.seed.or(other.seed),
-            ..self
-        }
+    /// The settings that are optional numbers, each with its name and the values that it can have.
+    #[doc(hidden)]
+    pub fn numbers(&mut self) -> [(&'static str, &mut Option<f64>, RangeInclusive<f64>); 4] {
+        [
+            ("temperature", &mut self.temperature, 0.0..=f64::MAX),
+            ("top_p", &mut self.top_p, 0.0..=1.0),
+            ("min_p", &mut self.min_p, 0.0..=1.0),
+            ("repetition_penalty", &mut self.repetition_penalty, 0.01..=100.0),
+        ]
     }
 
-    pub(crate) fn check(&self) -> Result<()> {
-        let bounded = [
-            ("temperature", self.temperature, 0.0..=f64::MAX),
-            ("top_p", self.top_p, 0.0..=1.0),
-            ("min_p", self.min_p, 0.0..=1.0),
-            ("repetition_penalty", self.repetition_penalty, 0.01..=100.0),
+    /// With the settings of `other` for those that are `None`.
+    pub fn or(mut self, other: &Self) -> Self {
+        for ((_, own, _), (_, usual, _)) in self.numbers().into_iter().zip(other.clone().numbers())
+        {
+            *own = own.or(*usual);
+        }
+        Self { top_k: self.top_k.or(other.top_k), seed: self.seed.or(other.seed), ..self }
+    }
+
+    pub(crate) fn check(&mut self) -> Result<()> {
+        let numbers = self.numbers().map(|(name, value, range)| (name, *value, range));
+        let penalties = [
             ("presence_penalty", Some(self.presence_penalty), -100.0..=100.0),
             ("frequency_penalty", Some(self.frequency_penalty), -100.0..=100.0),
         ];
@@ -63,8 +65,9 @@ impl Sampling {
             .biases
             .values()
             .map(|&it| ("a bias", Some(it.into()), f64::NEG_INFINITY..=f64::MAX));
-        match bounded
+        match numbers
             .into_iter()
+            .chain(penalties)
             .chain(biases)
             .find(|(_, it, range)| it.is_some_and(|it| !range.contains(&it)))
         {
@@ -92,8 +95,7 @@ pub(crate) struct Sampler {
 
 impl Sampler {
     pub fn new(sampling: &Sampling, seed: u64) -> Self {
-        let mut random = Xoshiro256PlusPlus::seed_from_u64(seed);
-        (0..sampling.earlier_draws).for_each(|_| _ = random.random::<f64>());
+        let random = Xoshiro256PlusPlus::seed_from_u64(seed);
         Self { sampling: sampling.clone(), random, candidates: Vec::new() }
     }
 

@@ -14,7 +14,7 @@ use crate::stop_filter::StopFilter;
 use crate::{Completion, Error, Event, Piece, Request, RequestId, Result, Reuse, StopReason};
 
 /// What the samples of a request share.
-pub(crate) struct Job {
+pub(crate) struct AcceptedRequest {
     pub id: RequestId,
     /// Its sampling is complete, and its prompt has been taken out.
     pub request: Request,
@@ -28,7 +28,7 @@ pub(crate) struct Job {
     pub keeps_distributions: bool,
 }
 
-impl Job {
+impl AcceptedRequest {
     fn end_tokens(&self) -> &[u32] {
         let tokenizer = self.tokenizer.as_ref().filter(|_| !self.request.ignores_eos);
         tokenizer.map_or(&[], |it| it.end_tokens())
@@ -43,7 +43,7 @@ pub(crate) struct Outbox {
 }
 
 pub(crate) struct Sequence {
-    pub job: Arc<Job>,
+    pub job: Arc<AcceptedRequest>,
     sample: usize,
     /// The prompt, and then the new ones.
     pub tokens: Vec<u32>,
@@ -58,7 +58,7 @@ pub(crate) struct Sequence {
 }
 
 impl Sequence {
-    pub fn new(job: Arc<Job>, sample: usize, seed: u64) -> Self {
+    pub fn new(job: Arc<AcceptedRequest>, sample: usize, seed: u64) -> Self {
         let (request, prompt_len) = (&job.request, job.prompt.len());
         let scores_prompt = request.prompt_logprobs.is_some() || job.keeps_distributions;
         let so_far = Completion {
@@ -190,7 +190,7 @@ impl Sequence {
     }
 
     fn pick(&mut self, logits: &mut [f32], may_stop: bool) -> Result<u32> {
-        let Job { request, prompt, config, .. } = &*self.job;
+        let AcceptedRequest { request, prompt, config, .. } = &*self.job;
         config.steer(logits, &self.tokens, prompt.len());
         self.sampler.penalize(logits, &self.tokens, prompt.len());
         for &token in self.job.end_tokens().iter().chain(&request.stop_tokens).filter(|_| !may_stop)

@@ -84,7 +84,7 @@ impl<'a> Stream<'a> {
 
     fn add(&mut self, request: Request, keeps_distributions: bool) -> Result<()> {
         let samples = request.samples;
-        self.requests.insert(self.engine.add_job(request, keeps_distributions)?);
+        self.requests.insert(self.engine.accept(request, keeps_distributions)?);
         self.unfinished += samples;
         Ok(())
     }

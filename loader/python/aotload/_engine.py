@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, Any
 from aotload import _native
 from aotload._completion import Completion, Logprob, Piece
 from aotload._errors import InputError
-from aotload._load import size_text, usual_options
+from aotload._load import own_torch
 from aotload._loader import Path
+from aotload._options import named
 from aotload._settings import Messages, Prompt, Settings, as_json, native_prompt, native_settings
 
 if TYPE_CHECKING:
@@ -57,21 +58,19 @@ class Engine:
     ) -> None:
         if min(parallel, prefill_chunk) < 1:
             raise InputError("parallel and prefill_chunk must be at least 1")
-        load = usual_options() | {
-            "device": None if device is None else str(device),
-            "threads": threads,
-            "device_memory": size_text(device_memory),
-            "offload": offload,
-            "cuda_graphs": cuda_graphs,
-        }
-        setup = {
-            "tokenizer": tokenizer,
-            "chat_template": chat_template,
-            "parallel": parallel,
-            "kv_memory": size_text(kv_memory),
-            "prefill_chunk": prefill_chunk,
-        }
-        self._native = _native.Engine(path, load, setup)
+        options = named(
+            tokenizer=tokenizer,
+            chat_template=chat_template,
+            kv_memory=kv_memory,
+            prefill_chunk=prefill_chunk,
+            device=device,
+            threads=threads,
+            libtorch=own_torch(),
+            device_memory=device_memory,
+            offload=offload,
+            cuda_graphs=cuda_graphs,
+        )
+        self._native = _native.Engine(path, options, parallel)
         # A finalizer cannot wait for the engine, so it leaves its batch for the next step to end.
         self._abandoned: deque[int] = deque()
         #: What the exporter called the model, the most tokens in a text, and its tokenizer's file.

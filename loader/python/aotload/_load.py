@@ -10,12 +10,13 @@ import sys
 import tempfile
 import warnings
 from collections.abc import Iterable, Iterator
-from typing import IO, Any, Literal
+from typing import IO, Literal
 
 from aotload import _native, _sources
 from aotload._errors import Error
 from aotload._loader import Path, paths_in
 from aotload._model import Model
+from aotload._options import named
 
 
 def load(
@@ -89,28 +90,30 @@ def load(
     gpu_index = device_index if device_index >= 0 else _torchs_current_gpu()
     if device == "cuda" and gpu_index is not None:
         device = f"cuda:{gpu_index}"
-    options = {
-        "device": device,
-        "model_name": model_name,
-        "weights": paths_in(weights),
-        "threads": threads,
-        "exporter_cores": exporter_cores,
-        "num_runners": num_runners,
-        "seed": seed,
-        "check_inputs": check_inputs,
-        "trust_inputs": trust_inputs,
-        "allow_small_sizes": allow_small_sizes,
-        "backend": backend,
-        "libtorch": libtorch or _own_torch(),
-        "op_libraries": paths_in(op_libraries),
-        "device_memory": size_text(device_memory),
-        "reserve": size_text(reserve),
-        "offload": offload,
-        "cuda_graphs": cuda_graphs,
-        "load_mode": load_mode,
-        "chunk_size": size_text(chunk_size),
-        "readers": readers,
-    }
+    checkpoints = paths_in(weights)
+    options = named(
+        device=device,
+        model=model_name,
+        weights=checkpoints,
+        defer_weights=not checkpoints,  # as under torch, they may follow the load
+        threads=threads,
+        exporter_cores=exporter_cores,
+        runners=num_runners,
+        seed=seed,
+        check_inputs=check_inputs,
+        trust_inputs=trust_inputs,
+        allow_small_sizes=allow_small_sizes,
+        backend=backend,
+        libtorch=libtorch or own_torch(),
+        op_library=paths_in(op_libraries),
+        device_memory=device_memory,
+        reserve=reserve,
+        offload=offload,
+        cuda_graphs=cuda_graphs,
+        load_mode=load_mode,
+        chunk_size=chunk_size,
+        readers=readers,
+    )
     with _on_disk(path) as file:
         default_gpu = None if device else gpu_index
         try:
@@ -128,31 +131,12 @@ def load(
     return model
 
 
-def usual_options() -> dict[str, Any]:
-    """The native module's options for a load with no arguments."""
-    unset = "device model_name threads exporter_cores seed backend device_memory reserve load_mode"
-    return dict.fromkeys([*unset.split(), "chunk_size", "readers", "cuda_graphs"]) | {
-        "weights": [],
-        "op_libraries": [],
-        "num_runners": 1,
-        "check_inputs": True,
-        "trust_inputs": False,
-        "allow_small_sizes": False,
-        "libtorch": _own_torch(),
-        "offload": False,
-    }
-
-
-def size_text(size: int | str | None) -> str | None:
-    return None if size is None else str(size)
-
-
 def _torchs_current_gpu() -> int | None:
     cuda = sys.modules.get("torch.cuda")
     return cuda.current_device() if cuda and cuda.is_initialized() else None
 
 
-def _own_torch() -> str | None:
+def own_torch() -> str | None:
     """A process can hold one libtorch, so it must be the one that `import torch` would load."""
     if "torch" in sys.modules or os.environ.get("AOTLOAD_LIBTORCH"):
         return None

@@ -1,5 +1,6 @@
 """A loaded model, called as torch's own is."""
 
+import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -103,7 +104,7 @@ class Model:
 
     def cuda_graphs(self) -> CudaGraphs | None:
         """What `load(cuda_graphs=True)` has done so far. None if the model uses no graphs."""
-        fields = self._native.cuda_graphs()
+        fields = json.loads(self._native.cuda_graphs())
         return None if fields is None else CudaGraphs(**fields)
 
     def close(self) -> None:

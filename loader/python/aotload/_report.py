@@ -1,7 +1,7 @@
 """What a load chose and cost. A field means what it does in the command's JSON."""
 
+import json
 from dataclasses import dataclass
-from typing import Any
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -13,7 +13,7 @@ class GpuReport:
     cublas_version: str | None
     resident_bytes: int
     """The weights and buffers in the device's own memory."""
-    shared_bytes: int = 0
+    shared_bytes: int
     """The weights that another model had put there from the same checkpoint. They come on top."""
     offloaded_bytes: int
     """The weights in pinned host memory."""
@@ -27,7 +27,7 @@ class GpuReport:
     chunk_bytes: int
     pinned_bytes: int
     """The ring that the weights went through, which is gone by now."""
-    pinned_by: tuple[str, ...] = ()
+    pinned_by: tuple[str, ...]
     """The driver's calls that pinned host memory: cuMemHostRegister, or else cuMemHostAlloc."""
 
 
@@ -40,9 +40,9 @@ class LoadReport:
     """The folder of the libtorch that supplies the operators, if that is the backend."""
     device: str
     threads: int
-    kernel_threads: int = 0
+    kernel_threads: int
     """How many of them the artifact's own kernels have room for."""
-    runners: int = 1
+    runners: int
     """How many calls can run side by side."""
     checks_inputs: bool
     """Whether that was asked for, and the artifact is new enough to tell what it takes."""
@@ -63,7 +63,8 @@ class LoadReport:
     gpu: GpuReport | None
 
 
-def report_from(fields: dict[str, Any]) -> LoadReport:
+def report_from(text: str) -> LoadReport:
+    fields = json.loads(text)
     if gpu := fields["gpu"]:
         fields["gpu"] = GpuReport(**gpu | {"pinned_by": tuple(gpu["pinned_by"])})
     return LoadReport(**fields)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias, TypedDict
 
 from aotload._errors import InputError
+from aotload._options import named
 
 Messages: TypeAlias = Sequence[Mapping[str, Any]]
 #: A text, token ids, or the messages of a chat.
@@ -35,33 +36,27 @@ class Settings(TypedDict, total=False):
     chat_template_kwargs: Mapping[str, Any]
 
 
-_DEFAULTS: dict[str, Any] = dict.fromkeys(Settings.__annotations__) | {
-    "min_new_tokens": 0,
-    "presence_penalty": 0.0,
-    "frequency_penalty": 0.0,
-    "logit_bias": {},
-    "stop": (),
-    "stop_tokens": (),
-    "ignore_eos": False,
-    "chat_template_kwargs": {},
-}
-
-
 def native_settings(given: Settings, samples: int) -> dict[str, Any]:
-    if unknown := given.keys() - _DEFAULTS.keys():
-        raise TypeError(f"{min(unknown)} is no setting; they are {', '.join(_DEFAULTS)}")
-    chosen: dict[str, Any] = {name: it for name, it in given.items() if it is not None}
-    settings = _DEFAULTS | chosen
+    if unknown := given.keys() - (known := Settings.__annotations__).keys():
+        raise TypeError(f"{min(unknown)} is no setting; they are {', '.join(known)}")
+    settings: dict[str, Any] = {name: it for name, it in given.items() if it is not None}
     for name, value in (settings | {"samples": samples}).items():
         if isinstance(value, int) and value < 0 and not name.endswith("_penalty"):
             raise InputError(f"{name} cannot be {value}")
-    stop = settings["stop"]
-    return settings | {
+    stop = settings.pop("stop", ())
+    stops = [stop] if isinstance(stop, str) else list(stop)
+    if not all(isinstance(it, str) for it in stops):
+        raise TypeError("stop takes texts, and stop_tokens takes token ids")
+    own = {
         "samples": samples,
-        "stop": [stop] if isinstance(stop, str) else stop,
-        "logit_bias": dict(settings["logit_bias"]),
-        "chat_template_kwargs": as_json(settings["chat_template_kwargs"]),
+        "logit_bias": dict(settings.pop("logit_bias", {})),
+        "stop_tokens": settings.pop("stop_tokens", ()),
+        "logprobs": settings.pop("logprobs", None),
+        "prompt_logprobs": settings.pop("prompt_logprobs", None),
+        "allowed_tokens": settings.pop("allowed_tokens", None),
+        "chat_template_kwargs": as_json(settings.pop("chat_template_kwargs", None)),
     }
+    return own | {"shared_with_c": named(stop=stops, **settings)}
 
 
 def as_json(fields: Mapping[str, Any] | None) -> str:

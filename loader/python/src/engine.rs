@@ -3,12 +3,13 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use aotload_engine::{EngineOptions, Error, Event, RequestId};
+use aotload_bindings::options::of_engine;
+use aotload_engine::{Error, Event, RequestId};
 use pyo3::prelude::*;
 
 use crate::errors::engine_exception;
 use crate::events::Delivery;
-use crate::options::{Options, bytes};
+use crate::options::Options;
 use crate::request::{GivenPrompt, Settings};
 use crate::shared::Shared;
 
@@ -25,16 +26,6 @@ struct State {
 struct Batch {
     requests: Vec<RequestId>,
     events: Vec<(usize, Event)>,
-}
-
-#[derive(FromPyObject)]
-#[pyo3(from_item_all)]
-struct Setup {
-    tokenizer: Option<PathBuf>,
-    chat_template: Option<PathBuf>,
-    parallel: usize,
-    kv_memory: Option<String>,
-    prefill_chunk: usize,
 }
 
 impl State {
@@ -76,15 +67,8 @@ impl Engine {
 #[pymethods]
 impl Engine {
     #[new]
-    fn new(py: Python, path: PathBuf, load: Options, setup: Setup) -> PyResult<Self> {
-        let mut options =
-            EngineOptions::new().load_options(load.into_load_options()?.defer_weights(false));
-        options = options.parallel(setup.parallel).prefill_chunk(setup.prefill_chunk);
-        options = setup.tokenizer.into_iter().fold(options, EngineOptions::tokenizer);
-        options = setup.chat_template.into_iter().fold(options, EngineOptions::chat_template);
-        if let Some(size) = setup.kv_memory {
-            options = options.kv_memory(bytes(&size)?);
-        }
+    fn new(py: Python, path: PathBuf, options: Options, parallel: usize) -> PyResult<Self> {
+        let options = options.read(of_engine)?.parallel(parallel);
         // SAFETY: Python has no `unsafe`. As with torch's loader, the caller trusts the file.
         let engine =
             py.detach(|| unsafe { options.load(path) }).map_err(|it| engine_exception(py, &it))?;

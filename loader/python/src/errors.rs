@@ -44,7 +44,6 @@ pub fn engine_exception(py: Python, error: &aotload_engine::Error) -> PyErr {
             cause.downcast_ref().map_or(Error::new_err(text), |it: &PyErr| it.clone_ref(py))
         }
         NotALanguageModel { .. }
-        | UnknownFormat { .. }
         | BadGenerationConfig { .. }
         | NoLogits { .. }
         | LogitsNotFinite => Error::new_err(text),

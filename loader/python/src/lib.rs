@@ -7,7 +7,6 @@ mod errors;
 mod events;
 mod model;
 mod options;
-mod report;
 mod request;
 mod shared;
 

@@ -4,14 +4,12 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use aotload::{Device, ErrorKind};
-use aotload_bindings::report::{fields_of, graph_fields};
+use aotload_bindings::options::of_model;
 use pyo3::prelude::*;
-use pyo3::types::PyDict;
 
 use crate::dlpack::{Offer, Taken, Tensor};
 use crate::errors::exception;
 use crate::options::Options;
-use crate::report::dictionary;
 use crate::shared::Shared;
 
 #[pyclass(frozen, module = "aotload._native")]
@@ -30,7 +28,7 @@ impl Model {
         options: Options,
         gpu_index: Option<usize>,
     ) -> PyResult<Self> {
-        let options = options.into_load_options()?;
+        let options = options.read(of_model)?;
         // SAFETY: Python has no `unsafe`. As with torch's loader, the caller trusts the file.
         let load = |options: &aotload::LoadOptions| unsafe { options.load(&path) };
         let on_gpu = gpu_index.map(|index| options.clone().device(Device::Cuda(index)));
@@ -134,8 +132,9 @@ impl Model {
         self.0.read(py, |model| Ok(model.metadata().clone()))
     }
 
-    fn report<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
-        dictionary(py, self.0.read(py, |model| Ok(fields_of(model.report())))?)
+    /// As JSON.
+    fn report(&self, py: Python) -> PyResult<String> {
+        self.0.read(py, |model| Ok(model.report().to_json().to_string()))
     }
 
     /// What its calls hold, and the most that they have held.
@@ -144,9 +143,9 @@ impl Model {
         Ok((memory.held_bytes, memory.peak_bytes))
     }
 
-    fn cuda_graphs<'py>(&self, py: Python<'py>) -> PyResult<Option<Bound<'py, PyDict>>> {
-        let graphs = self.0.write(py, |model| Ok(model.cuda_graphs()))?;
-        graphs.map(|graphs| dictionary(py, graph_fields(graphs))).transpose()
+    /// As JSON.
+    fn cuda_graphs(&self, py: Python) -> PyResult<String> {
+        self.0.write(py, |model| Ok(model.cuda_graphs_json().to_string()))
     }
 
     /// By the index of their GPU: one, or none.

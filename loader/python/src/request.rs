@@ -3,10 +3,12 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use aotload_bindings::options::of_request;
 use aotload_engine::{LogitsMask, Prompt, Request};
 use pyo3::prelude::*;
 
 use crate::errors::InputError;
+use crate::options::Options;
 
 #[derive(FromPyObject)]
 pub enum GivenPrompt {
@@ -38,21 +40,10 @@ impl GivenPrompt {
 #[derive(FromPyObject)]
 #[pyo3(from_item_all)]
 pub struct Settings {
-    max_new_tokens: Option<usize>,
-    min_new_tokens: usize,
+    shared_with_c: Options,
     samples: usize,
-    temperature: Option<f64>,
-    top_k: Option<usize>,
-    top_p: Option<f64>,
-    min_p: Option<f64>,
-    repetition_penalty: Option<f64>,
-    presence_penalty: f64,
-    frequency_penalty: f64,
     logit_bias: BTreeMap<u32, f32>,
-    seed: Option<u64>,
-    stop: Vec<String>,
     stop_tokens: Vec<u32>,
-    ignore_eos: bool,
     logprobs: Option<usize>,
     prompt_logprobs: Option<usize>,
     allowed_tokens: Option<Py<PyAny>>,
@@ -61,19 +52,10 @@ pub struct Settings {
 
 impl Settings {
     pub fn requests(self, prompts: Vec<GivenPrompt>) -> PyResult<Vec<Request>> {
-        let mut shared = Request::new("");
-        shared.max_new_tokens = self.max_new_tokens.unwrap_or(usize::MAX);
-        (shared.min_new_tokens, shared.samples) = (self.min_new_tokens, self.samples);
-        (shared.stop_texts, shared.stop_tokens) = (self.stop, self.stop_tokens);
+        let mut shared = self.shared_with_c.read(|given| of_request("".into(), given))?;
+        (shared.samples, shared.stop_tokens) = (self.samples, self.stop_tokens);
         (shared.logprobs, shared.prompt_logprobs) = (self.logprobs, self.prompt_logprobs);
-        (shared.ignores_eos, shared.mask) = (self.ignore_eos, self.allowed_tokens.map(mask_of));
-        let sampling = &mut shared.sampling;
-        (sampling.temperature, sampling.top_k) = (self.temperature, self.top_k);
-        (sampling.top_p, sampling.min_p) = (self.top_p, self.min_p);
-        (sampling.biases, sampling.seed) = (self.logit_bias, self.seed);
-        sampling.repetition_penalty = self.repetition_penalty;
-        sampling.presence_penalty = self.presence_penalty;
-        sampling.frequency_penalty = self.frequency_penalty;
+        (shared.sampling.biases, shared.mask) = (self.logit_bias, self.allowed_tokens.map(mask_of));
         let request = |prompt: GivenPrompt| {
             let mut request = shared.clone();
             request.prompt = prompt.into_prompt(&self.chat_template_kwargs)?;

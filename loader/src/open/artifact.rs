@@ -1,13 +1,39 @@
 //! An artifact, understood but not yet run.
 
 use std::collections::BTreeMap;
+use std::fmt;
 
 use aotload_abi::backends::ProxyNodes;
 use serde_json::Value;
 
-use super::package::{KERNEL_SOURCE, METADATA, NODES, WRAPPER_SOURCE};
+use super::package::{KERNEL_SOURCE, MANIFEST, METADATA, NODES, WRAPPER_SOURCE};
 use super::{Elf, Package, Part, TorchVersions};
-use crate::{ErrorKind, WeightLayout};
+use crate::ErrorKind;
+
+/// Where an artifact's weights lie.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum WeightLayout {
+    /// In a section of its library.
+    Linked,
+    /// After the end of its library.
+    Appended,
+    /// In a file of their own, beside the library.
+    Blob,
+    /// It was exported without them.
+    Absent,
+}
+
+impl fmt::Display for WeightLayout {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str(match self {
+            Self::Linked => "linked",
+            Self::Appended => "appended",
+            Self::Blob => "blob",
+            Self::Absent => "absent",
+        })
+    }
+}
 
 pub(crate) struct Artifact<'a> {
     pub package: &'a Package,
@@ -67,6 +93,10 @@ impl<'a> Artifact<'a> {
     /// Those of torch 2.7 and later name the variable that turns them on.
     pub fn has_input_checks(&self) -> bool {
         self.elf.mentions("AOTI_RUNTIME_CHECK_INPUTS\0")
+    }
+
+    pub fn manifest(&self) -> Option<&'a [u8]> {
+        self.companion(MANIFEST)
     }
 
     /// The C++ that its kernels were compiled from, if that is in the package or beside the library.

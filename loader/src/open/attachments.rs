@@ -39,7 +39,7 @@ impl LoadOptions {
 
     fn read_attachments(&self, path: &Path, only: Option<&str>) -> Result<Attachments, Error> {
         attachments(path, self.choice(Choice::Obvious), only)
-            .map_err(|kind| Error::of_opening(path, self, kind))
+            .map_err(|kind| Error::of_opening(path, self.model.as_deref(), kind))
     }
 }
 

@@ -9,6 +9,7 @@ use std::{fs, thread};
 
 use crc32fast::Hasher;
 
+use super::file::Checksum;
 use super::{MappedFile, while_unchanged};
 use crate::{ErrorKind, cache_folder};
 
@@ -20,13 +21,6 @@ const BUFFER: usize = 256 << 10;
 const READERS: usize = 4;
 /// The notes of files that have passed. A new note may take the place of an old one.
 const NOTES: u32 = 4096;
-
-pub(super) struct Checksum {
-    name: String,
-    range: Range<usize>,
-    expected: u32,
-    matches: OnceLock<bool>,
-}
 
 /// Some bytes of a file that have been read anyway, and their CRC.
 pub(crate) struct Summed(Range<usize>, Hasher);

@@ -12,10 +12,10 @@ use object::LittleEndian as Le;
 use object::elf::FileHeader64;
 use object::read::elf::{FileHeader, SectionHeader};
 
+use super::package::{CUBIN_SUFFIXES, is_cubin};
 use super::{Artifact, Elf, limits};
 use crate::ErrorKind;
 
-const SUFFIXES: [&str; 2] = [".cubin", ".fatbin"];
 const OPERAND_BYTES: usize = 8;
 const FATBIN_MAGIC: &[u8] = &0xBA55_ED50_u32.to_le_bytes();
 
@@ -85,17 +85,13 @@ pub(crate) fn cubins<'a>(artifact: &Artifact<'a>) -> Result<Vec<Cubin<'a>>, Erro
     }
 }
 
-pub(super) fn is_cubin(path: &Path) -> bool {
-    SUFFIXES.iter().any(|suffix| path.as_os_str().as_bytes().ends_with(suffix.as_bytes()))
-}
-
 fn read(path: &Path) -> Option<Vec<u8>> {
     let is_one = |file: fs::Metadata| file.is_file() && file.len() <= limits::COMPANION_BYTES;
     fs::metadata(path).is_ok_and(is_one).then(|| fs::read(path).ok())?
 }
 
 fn export_paths<'a>(elf: &Elf<'a>) -> impl Iterator<Item = &'a OsStr> {
-    SUFFIXES.into_iter().flat_map(|suffix| elf.paths_ending(suffix)).map(OsStr::from_bytes)
+    CUBIN_SUFFIXES.into_iter().flat_map(|suffix| elf.paths_ending(suffix)).map(OsStr::from_bytes)
 }
 
 /// Every stretch of printable characters that is as long as an instruction's operand.

@@ -5,14 +5,12 @@ use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::{io, ptr, slice};
 
 use aotload_abi::Page;
 use memmap2::{Advice, MmapOptions, MmapRaw, UncheckedAdvice};
 
-use super::checksum::Checksum;
-use super::foreign;
 use super::truncation::Guard;
 use crate::ErrorKind;
 
@@ -31,6 +29,14 @@ pub(crate) struct MappedFile {
     /// Its name, links, mode and owners when it was opened.
     standing: Standing,
     pub(super) checksums: boxcar::Vec<Checksum>,
+}
+
+/// What a package's directory says of a member that lies in the file.
+pub(super) struct Checksum {
+    pub name: String,
+    pub range: Range<usize>,
+    pub expected: u32,
+    pub matches: OnceLock<bool>,
 }
 
 /// Some bytes of a file.
@@ -137,8 +143,8 @@ impl MappedFile {
         let metadata = file.metadata().map_err(ErrorKind::Io)?;
         let other = match () {
             () if metadata.is_dir() => Some("a folder"),
-            () if !metadata.is_file() => Some(foreign::STREAM.0),
-            () => (metadata.len() == 0).then_some(foreign::EMPTY.0),
+            () if !metadata.is_file() => Some(crate::mistakes::STREAM.0),
+            () => (metadata.len() == 0).then_some(crate::mistakes::EMPTY.0),
         };
         if let Some(other) = other {
             return Err(ErrorKind::NotAnArtifact(other.into()));

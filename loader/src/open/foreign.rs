@@ -1,73 +1,10 @@
-//! Names the files that people give by mistake, and says what to do with each.
+//! Tells what a file is that is no artifact.
 
 use crate::ErrorKind;
-
-/// What the file is, and the way from there to an artifact.
-type Mistake = (&'static str, &'static str);
-
-const LFS_POINTER: Mistake = ("a Git LFS pointer", "fetch the real file with `git lfs pull`");
-const WEB_PAGE: Mistake =
-    ("a web page", "its download has probably failed; check the address and your access to it");
-const GGUF: Mistake = (
-    "a GGUF model, which llama.cpp runs",
-    "compile the model that it was converted from, with `aotload export OWNER/NAME -o model.pt2`",
-);
-const PTE: Mistake = (
-    "a .pte program, which ExecuTorch runs",
-    "compile the model that it was made from, with `aotload export` or torch._inductor.aoti_compile_and_package",
-);
-const CHECKPOINT: Mistake = (
-    "a checkpoint, which has weights and no compiled code",
-    "for a language model, give the folder with its config.json to `aotload export`; compile any other with torch._inductor.aoti_compile_and_package",
-);
-const COMPRESSED: Mistake = ("a compressed file", "unpack it, and give the .pt2 or .so in it");
-const OTHER_SYSTEM: Mistake =
-    ("a library for Windows or macOS", "export the model again, on x86-64 Linux");
-const PROGRAM: Mistake = (
-    "an exported program from torch.export.save, which has not been compiled",
-    "compile it with torch._inductor.aoti_compile_and_package(torch.export.load(PATH))",
-);
-const SOURCES: Mistake = (
-    "a package_cpp_only export, which holds C++ and no library",
-    "export it again without aot_inductor.package_cpp_only, or load it with Python's aotload.load, which compiles it",
-);
-const TORCHSCRIPT: Mistake = (
-    "a TorchScript module, which has not been compiled",
-    "export the original module with torch.export.export, and compile that with torch._inductor.aoti_compile_and_package",
-);
-pub(super) const FOLDER: Mistake = (
-    "a folder with no unzipped package in it",
-    "give the .pt2 or .so itself; if the folder is a language model's checkpoint, `aotload export` compiles it",
-);
-pub(super) const STREAM: Mistake =
-    ("a pipe or a device, which cannot be mapped", "save it as a file, and give that");
-pub(super) const EMPTY: Mistake = ("empty", "copy, download or export it again");
-
-const MISTAKES: [Mistake; 13] = [
-    LFS_POINTER,
-    WEB_PAGE,
-    GGUF,
-    PTE,
-    CHECKPOINT,
-    COMPRESSED,
-    OTHER_SYSTEM,
-    PROGRAM,
-    SOURCES,
-    TORCHSCRIPT,
-    FOLDER,
-    STREAM,
-    EMPTY,
-];
-const USUAL_HELP: &str =
-    "give the .pt2 of torch._inductor.aoti_compile_and_package, or the .so of aot_compile";
+use crate::mistakes::*;
 
 pub(super) fn refusal((description, _): Mistake) -> ErrorKind {
     ErrorKind::NotAnArtifact(description.into())
-}
-
-/// For the text of an [`ErrorKind::NotAnArtifact`].
-pub(crate) fn help_for(description: &str) -> &'static str {
-    MISTAKES.iter().find(|mistake| mistake.0 == description).map_or(USUAL_HELP, |mistake| mistake.1)
 }
 
 /// For a file that starts like neither a library nor a package.

@@ -19,12 +19,13 @@ mod verify;
 mod version;
 
 pub(crate) use artifact::Artifact;
+pub use artifact::WeightLayout;
 pub(crate) use checksum::{Summed, while_intact};
 pub(crate) use cubins::cubins;
 pub(crate) use elf::{Elf, Symbol, WEIGHTS_SYMBOL, defined_symbols};
 pub(crate) use file::{FileIdentity, MappedFile, PAGE, Part, while_unchanged};
-pub(crate) use foreign::help_for;
 pub(crate) use models::Choice;
+pub use models::Packaging;
 pub(crate) use package::Package;
 pub use scratch::memory_file;
 pub(crate) use scratch::{scratch_file, set_len};

@@ -1,10 +1,34 @@
 //! Tells from the names of a package's members which models it has, and picks one.
 
+use std::fmt;
+
 use super::foreign;
-use crate::{ErrorKind, Packaging};
+use crate::{ErrorKind, LoadOptions};
 
 /// What torch calls the model of a package that has only one.
 pub(super) const DEFAULT_MODEL: &str = "model";
+
+/// What kind of thing holds an artifact.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Packaging {
+    /// A bare `.so`.
+    Library,
+    /// A `.pt2`.
+    Archive,
+    /// A `.pt2` that has been unzipped.
+    Folder,
+}
+
+impl fmt::Display for Packaging {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str(match self {
+            Self::Library => "so",
+            Self::Archive => "pt2",
+            Self::Folder => "folder",
+        })
+    }
+}
 
 /// Which of a package's models is wanted.
 #[derive(Clone, Copy)]
@@ -14,6 +38,12 @@ pub(crate) enum Choice<'a> {
     Obvious,
     /// That, or else the first.
     Any,
+}
+
+impl LoadOptions {
+    pub(crate) fn choice<'a>(&'a self, otherwise: Choice<'a>) -> Choice<'a> {
+        self.model.as_deref().map_or(otherwise, Choice::Named)
+    }
 }
 
 /// All the models, and the one that is wanted.
@@ -29,7 +59,7 @@ pub(super) fn choose(
     let has = |name: &str| models.iter().find(|model| *model == name);
     let model = match (choice, &models[..]) {
         (_, []) if packaging == Packaging::Folder => {
-            return Err(foreign::refusal(foreign::FOLDER));
+            return Err(foreign::refusal(crate::mistakes::FOLDER));
         }
         (_, []) => return Err(foreign::refusal_of_zip(names)),
         (Choice::Named(name), _) => has(name),

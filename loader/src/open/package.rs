@@ -3,13 +3,13 @@
 use std::cell::Cell;
 use std::fs::{self, File};
 use std::io::Read;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use memchr::memmem;
 
 use super::archive::Archive;
-use super::cubins::is_cubin;
 use super::folder::Folder;
 use super::members::Members;
 use super::models::{Choice, DEFAULT_MODEL, belongs_to, choose, file_name};
@@ -17,7 +17,9 @@ use super::{Elf, MappedFile, Part, foreign, limits};
 use crate::{ErrorKind, Packaging};
 
 pub(super) const METADATA: &str = "_metadata.json";
+pub(super) const MANIFEST: &str = "aotload_manifest.json";
 pub(super) const NODES: &str = ".json";
+pub(super) const CUBIN_SUFFIXES: [&str; 2] = [".cubin", ".fatbin"];
 const BLOB: &str = "_weights.blob";
 pub(super) const KERNEL_SOURCE: &str = ".kernel.cpp";
 /// It is named like the library. Before torch 2.7, it has the kernels too.
@@ -134,7 +136,8 @@ impl Package {
                 |name: &str| name.ends_with(suffix) && (suffix != NODES || !name.contains('_'));
             names.iter().find(|name| is_one(file_name(name)))
         };
-        let kinds = [METADATA, NODES, KERNEL_SOURCE].map(|it| (it, named(it).or_else(|| only(it))));
+        let kinds = [METADATA, MANIFEST, NODES, KERNEL_SOURCE]
+            .map(|it| (it, named(it).or_else(|| only(it))));
         let kinds = kinds.into_iter().chain([(WRAPPER_SOURCE, named(WRAPPER_SOURCE))]);
         let cubins = names.iter().filter(|it| is_cubin(it.as_ref()));
         let wanted = kinds.filter_map(|(kind, name)| Some((kind, name?)));
@@ -166,6 +169,10 @@ impl Package {
     pub fn inflated_bytes(&self) -> u64 {
         self.files().iter().filter(|file| file.is_scratch()).map(|it| it.bytes().len() as u64).sum()
     }
+}
+
+pub(super) fn is_cubin(path: &Path) -> bool {
+    CUBIN_SUFFIXES.iter().any(|suffix| path.as_os_str().as_bytes().ends_with(suffix.as_bytes()))
 }
 
 /// The kernels' source has another name than the wrapper's, but mentions that in its first line.

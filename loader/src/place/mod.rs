@@ -96,8 +96,7 @@ impl Instance {
     /// Starts reading the mapped constants that every run reads whole, unless that has been done.
     pub fn read_ahead(&mut self, constants: &[Constant]) {
         let mapped = constants.iter().zip(&self.places.mapped);
-        let wanted =
-            mapped.filter(|(constant, _)| !constant.is_kv_cache() && !constant.is_lookup_table());
+        let wanted = mapped.filter(|(constant, _)| constant.is_read_whole());
         self.read_ahead
             .get_or_insert_with(|| ReadAhead::start(wanted.filter_map(|it| it.1.as_ref())));
     }

@@ -13,13 +13,13 @@ use crate::{ErrorKind, LoadMode};
 
 const WINDOW_LEN: usize = 1 << 20;
 
-pub(super) enum Source<'a> {
+pub(super) enum WeightReader<'a> {
     Mmap(&'a MappedFile),
     Read(&'a File),
     Direct(File),
 }
 
-impl<'a> Source<'a> {
+impl<'a> WeightReader<'a> {
     /// With no `mode`, what is cached is read from the cache, and what is not stays out of it.
     pub fn open(
         file: &'a MappedFile,
@@ -140,7 +140,7 @@ mod tests {
     }
 
     /// Reads odd spans: large and small, out of order, far apart, and at the end of the file.
-    fn assert_reads(source: &Source, bytes: &[u8]) {
+    fn assert_reads(source: &WeightReader, bytes: &[u8]) {
         let mut end = 0usize;
         let ranges = [9..3_000_001, 3_000_001..3_000_004, 5..8, 5_000_000..5_200_001, LEN - 9..LEN];
         let uploads = ranges.map(|source| {
@@ -166,7 +166,7 @@ mod tests {
     fn every_mode_lays_out_the_same_bytes() {
         let (file, bytes) = file_on_disk();
         for mode in [LoadMode::Mmap, LoadMode::Read, LoadMode::Direct] {
-            assert_reads(&Source::open(&file, Some(mode), true).unwrap(), &bytes);
+            assert_reads(&WeightReader::open(&file, Some(mode), true).unwrap(), &bytes);
         }
     }
 
@@ -174,11 +174,11 @@ mod tests {
     fn auto_reads_what_is_cached_and_keeps_the_rest_out_of_the_cache() {
         let (file, bytes) = file_on_disk();
         assert_eq!(
-            Source::open(&file, None, file.is_mostly_cached(0..LEN)).unwrap().mode(),
+            WeightReader::open(&file, None, file.is_mostly_cached(0..LEN)).unwrap().mode(),
             LoadMode::Read
         );
         rustix::fs::fadvise(file.descriptor(), 0, None, rustix::fs::Advice::DontNeed).unwrap();
-        let source = Source::open(&file, None, file.is_mostly_cached(0..LEN)).unwrap();
+        let source = WeightReader::open(&file, None, file.is_mostly_cached(0..LEN)).unwrap();
         assert_eq!(source.mode(), LoadMode::Direct);
         assert_reads(&source, &bytes);
         assert!((0..LEN).step_by(PAGE).all(|at| !file.is_mostly_cached(at..at + 1)));

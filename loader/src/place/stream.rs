@@ -12,7 +12,7 @@ use aotload_abi::{DeviceMemory, Gpu, Stream, Uploader};
 use memmap2::MmapMut;
 
 use super::chunks::{self, Chunk, Span};
-use super::source::Source;
+use super::source::WeightReader;
 use crate::open::{MappedFile, PAGE, Summed};
 use crate::options::Observer;
 use crate::plan::Home;
@@ -28,7 +28,7 @@ pub(super) struct Target<'a> {
     pub offloaded: &'a mut [u8],
 }
 
-struct Job<'a> {
+struct Upload<'a> {
     /// An index into the sources.
     file: usize,
     chunk: Chunk,
@@ -39,7 +39,7 @@ struct Job<'a> {
 }
 
 struct Work<'a> {
-    sources: Vec<Source<'a>>,
+    sources: Vec<WeightReader<'a>>,
     /// For each whose checksum is still to be compared, what has been read of it.
     sums: &'a [Option<boxcar::Vec<Summed>>],
     queue: Mutex<Queue<'a>>,
@@ -50,7 +50,7 @@ struct Work<'a> {
 }
 
 struct Queue<'a> {
-    jobs: vec::IntoIter<Job<'a>>,
+    jobs: vec::IntoIter<Upload<'a>>,
     progress: Progress,
     /// The first that any reader met.
     failure: Option<ErrorKind>,
@@ -73,7 +73,7 @@ pub(super) fn stream(
         let ranges = || slabs.iter().flatten().flatten().map(|span| &span.source);
         let start = ranges().map(|range| range.start).min().unwrap_or(0);
         let is_cached = file.is_mostly_cached(start..ranges().map(|it| it.end).max().unwrap_or(0));
-        let source = Source::open(file, options.load_mode, is_cached)?;
+        let source = WeightReader::open(file, options.load_mode, is_cached)?;
         let len = ranges().map(Range::len).sum();
         if len >= most {
             (most, mode, is_in_cache) = (len, source.mode(), is_cached);
@@ -82,7 +82,7 @@ pub(super) fn stream(
         for (target, both) in slabs.iter().enumerate() {
             for (spans, is_offloaded) in both.iter().zip([false, true]) {
                 let place = || is_offloaded.then_some(&mut [][..]);
-                let job = |chunk| Job { file: index, chunk, target, place: place() };
+                let job = |chunk| Upload { file: index, chunk, target, place: place() };
                 jobs.extend(chunks::cut(spans, asked.chunk_len).into_iter().map(job));
             }
         }
@@ -137,7 +137,7 @@ fn spans(parts: &Sources, homes: &BTreeMap<usize, Home>, file: &Arc<MappedFile>)
 }
 
 /// Gives each offloaded job its own part of its target's slab.
-fn share_out<'a>(mut slabs: Vec<&'a mut [u8]>, jobs: &mut [Job<'a>]) {
+fn share_out<'a>(mut slabs: Vec<&'a mut [u8]>, jobs: &mut [Upload<'a>]) {
     jobs.sort_by_key(|job| Reverse(job.chunk.target()));
     for job in jobs.iter_mut().filter(|job| job.place.is_some()) {
         job.place = Some(slabs[job.target].split_off_mut(job.chunk.target()..).unwrap_or_default());
@@ -173,7 +173,7 @@ impl<'a> Work<'a> {
         let bounce = needs_bounce.then(|| MmapMut::map_anon(self.slot_len));
         let mut bounce = bounce.transpose().map_err(ErrorKind::Io)?;
         let next = || self.queue().jobs.next();
-        while let Some(Job { file, chunk, target, place }) = next() {
+        while let Some(Upload { file, chunk, target, place }) = next() {
             let slot = uploader.next_slot()?;
             let buffer = bounce.as_deref_mut().unwrap_or(slot);
             let part = self.sources[file].fill(&chunk, buffer).map_err(ErrorKind::Io)?;

@@ -2,11 +2,10 @@
 
 use super::padded_bytes;
 use crate::Constant;
+use crate::constant::Role;
 
-/// The artifact does not say which buffers it changes, so all stay on the device but those that
-/// hold quantized weights.
 fn is_movable(constant: &Constant) -> bool {
-    let is_weight = constant.record.is_parameter || constant.name().ends_with("weight");
+    let is_weight = !matches!(constant.role, Role::KvCache | Role::Other);
     constant.record.on_gpu && is_weight && constant.bytes() > 0
 }
 

@@ -1,9 +1,8 @@
 //! Where each constant's bytes are read from: the artifact, or a checkpoint.
 
 mod checkpoint;
-mod made;
+mod owned;
 
-use std::borrow::Borrow;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -11,9 +10,10 @@ use std::sync::Arc;
 use aotload_abi::{Account, Tensor};
 use checkpoint::Stored;
 pub(crate) use checkpoint::files_in;
-use made::Made;
+use owned::OwnedWeights;
 
 use crate::constant::names_token_embedding;
+use crate::error::some_of;
 use crate::open::{MappedFile, Part};
 use crate::{Constant, ErrorKind, LoadOptions};
 
@@ -40,7 +40,7 @@ pub(crate) fn for_load(
     }
     // No checkpoint has a KV cache, which starts empty.
     let is_deferred = |&at: &usize| !constants[at].is_kv_cache() && constants[at].bytes() > 0;
-    let mut zeros = Made::default();
+    let mut zeros = OwnedWeights::default();
     for &at in rest.iter().filter(|&at| !is_deferred(at) || !constants[*at].record.on_gpu) {
         zeros.add(at, &constants[at], &[])?;
     }
@@ -62,7 +62,7 @@ pub(crate) fn from_checkpoints(
     paths: &[PathBuf],
 ) -> Result<Sources, ErrorKind> {
     let stored = checkpoint::read_all(paths)?;
-    let (mut sources, mut made) = (vec![None; constants.len()], Made::default());
+    let (mut sources, mut owned) = (vec![None; constants.len()], OwnedWeights::default());
     let mut unused = BTreeMap::from_iter(stored.iter().map(|(name, it)| (name.as_str(), it)));
     for (at, constant) in constants.iter().enumerate() {
         let Some((name, tensor)) = stored_for(constant, &stored)? else { continue };
@@ -74,14 +74,14 @@ pub(crate) fn from_checkpoints(
         } else {
             let values =
                 Tensor::from_bytes(constant.dtype(), constant.shape(), tensor.part.bytes())?;
-            made.add(
+            owned.add(
                 at,
                 constant,
                 values.with_strides(&constant.record.strides, Account::NONE)?.bytes()?,
             )?;
         }
     }
-    made.finish(&mut sources)?;
+    owned.finish(&mut sources)?;
     if sources.iter().all(Option::is_none) {
         let theirs = some_of(&Vec::from_iter(stored.keys().map(String::as_str)));
         let ours = some_of(&Vec::from_iter(constants.iter().map(Constant::name)));
@@ -163,13 +163,4 @@ pub(crate) fn files_of(sources: &[Option<Part>]) -> Vec<Arc<MappedFile>> {
         }
     }
     files
-}
-
-/// The first few, for a message.
-pub(crate) fn some_of(names: &[impl Borrow<str>]) -> String {
-    match names.split_at_checked(3) {
-        Some((first, rest @ [_, ..])) => format!("{} and {} more", first.join(", "), rest.len()),
-        _ if names.is_empty() => "no tensors".into(),
-        _ => names.join(", "),
-    }
 }

@@ -117,12 +117,6 @@ fn the_command_gives_eagers_greedy_tokens() {
 
 #[test]
 #[ignore = "needs PyTorch: tests/torch/run"]
-fn our_own_export_gives_transformers_tokens_on_the_native_backend() {
-    assert_greedy_tokens(exports().join("cuda/exported.pt2"));
-}
-
-#[test]
-#[ignore = "needs PyTorch: tests/torch/run"]
 fn the_stored_package_of_format_2_gives_transformers_tokens() {
     let artifact = fixtures::path(PAGED);
     inside(&kernels_of(&artifact), || paged::assert_transformers_tokens(&artifact));

@@ -10,11 +10,11 @@ use super::*;
 use crate::fixtures::{load, try_load};
 
 fn artifact() -> PathBuf {
-    env::var_os("AOTLOAD_16GB").expect("benches/check_gpu_load.py sets AOTLOAD_16GB").into()
+    env::var_os("AOTLOAD_16GB").expect("tests/large/run sets AOTLOAD_16GB").into()
 }
 
 #[test]
-#[ignore = "needs a 16 GB artifact: benches/check_gpu_load.py"]
+#[ignore = "needs a 16 GB artifact: tests/large/run"]
 fn every_byte_arrives_on_a_24_gib_card_and_a_second_copy_fits_only_after_the_first() {
     inside("--memory 24GiB", || {
         let model = load(&artifact());
@@ -39,7 +39,7 @@ fn every_byte_arrives_on_a_24_gib_card_and_a_second_copy_fits_only_after_the_fir
 }
 
 #[test]
-#[ignore = "needs a 16 GB artifact: benches/check_gpu_load.py"]
+#[ignore = "needs a 16 GB artifact: tests/large/run"]
 fn on_a_12_gib_card_it_is_refused_and_loads_with_offload() {
     inside("--memory 12GiB", || {
         let refusal = try_load(LoadOptions::new(), &artifact()).unwrap_err();

@@ -56,7 +56,7 @@ fn a_name_is_exported_once_and_then_needs_neither_the_hub_nor_python() {
     assert!(text == expected && notes.contains("the exporter's progress"), "{text}{notes}");
     let [entry] = &cached(&machine)[..] else { panic!() };
     let job = json!({"model": "us/tiny", "revision": MAIN, "output": entry["path"], "device": "cpu",
-        "format": 2, "dtype": "bf16", "quantize": null, "context": null, "quiet_output": true});
+        "version": 1, "dtype": "bf16", "quantize": null, "context": null, "quiet_output": true});
     assert_eq!(machine.jobs(), [job]);
     assert!(entry["path"].as_str().unwrap().ends_with("/tiny.pt2"));
 
@@ -188,7 +188,10 @@ fn a_mistyped_path_is_not_taken_for_a_name() {
         assert_refused(&mut machine.generate(path), &[path, "No such file"]);
         assert_refused(&mut machine.aotload(&format!("export {path} -o m.pt2")), &["No such file"]);
     }
-    assert_refused(&mut machine.generate("tiny"), &["No such file", "OWNER/NAME"]);
+    assert_refused(
+        &mut machine.aotload("export tiny -o m.pt2"),
+        &["No such file", "write hf://tiny"],
+    );
     assert_refused(&mut machine.generate("us/tiny"), &["write hf://us/tiny"]);
     assert!(machine.hub.requests().is_empty());
     succeed(&mut machine.generate("hf://us/tiny"));
@@ -345,12 +348,11 @@ fn clearing_deletes_only_what_an_export_wrote() {
 #[test]
 fn export_hands_over_its_flags_and_every_file_of_the_exporter() {
     let machine = Machine::new();
-    succeed(&mut machine.aotload("export tiny -o m.pt2"));
+    succeed(&mut machine.aotload("export hf://tiny -o m.pt2"));
     succeed(&mut machine.aotload("export us/tiny -o m.pt2 --format 2 --revision refs/pr/1"));
-    let asked =
-        Vec::from_iter(machine.jobs().iter().map(|job| json!([job["format"], job["revision"]])));
-    assert_eq!(asked, [json!([1, null]), json!([2, "refs/pr/1"])]);
-    succeed(&mut machine.aotload("export tiny -o m.pt2 --format 2 --device cuda --quantize int4"));
+    let asked = Vec::from_iter(machine.jobs().iter().map(|job| job["revision"].clone()));
+    assert_eq!(asked, [json!(null), json!("refs/pr/1")]);
+    succeed(&mut machine.aotload("export us/tiny -o m.pt2 --device cuda --quantize int4"));
     assert_eq!(machine.jobs()[2]["quantize"], "int4");
 
     let mut zip =

@@ -86,6 +86,25 @@ fn a_chunk_that_was_halved_for_one_request_is_whole_again_for_the_next() {
 }
 
 #[test]
+fn a_paged_model_keeps_its_halved_chunk_until_its_prompt_is_read() {
+    let server = Server::of(&fixtures::path(PAGED), "--memory 1GiB --reserve 64KiB");
+    assert_eq!(server.post(TEXT, &json!({"prompt": vec![5; 900], "max_tokens": 1})).0, 200);
+    let log = server.log();
+    assert_eq!(log.matches("trying a prefill chunk of 64").count(), 1, "{log}");
+}
+
+#[test]
+fn a_template_that_does_not_compile_refuses_only_chats() {
+    let folder = folder_of(&[("m.pt2", DYNAMIC)]);
+    fs::write(folder.path().join("chat_template.jinja"), "{% for %}").unwrap();
+    let server = Server::of(folder.path(), "");
+    assert_eq!(server.complete("m").0, 200);
+    let (status, answer) =
+        server.post(CHAT, &json!({"messages": [{"role": "user", "content": "t1"}]}));
+    assert!(status == 400 && answer.to_string().contains("syntax"), "{answer}");
+}
+
+#[test]
 fn a_client_that_stalls_is_dropped_and_its_connection_goes_to_the_next() {
     let server = Server::of(&fixtures::path(DEMO), "--max-connections 1 --read-timeout 1");
     for start in ["", "GET /health HTTP/1.1\r\nHost: "] {

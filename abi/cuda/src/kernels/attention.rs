@@ -1,6 +1,6 @@
 //! The arguments of `attention.cu`.
 
-use super::{Float, Kernel, Source};
+use super::{Float, Kernel, KernelFile};
 
 /// The queries of a block.
 pub const ROWS: usize = 4;
@@ -13,10 +13,11 @@ pub const MOST_POSITIONS: usize = 1 << 29;
 /// A window that hides nothing.
 pub const NO_WINDOW: usize = 1 << 30;
 
-pub const ATTENTION: Kernel<Attention> = Kernel::new(Source::Attention, c"attention", 128);
-pub const MERGE_SPLITS: Kernel<Attention> = Kernel::new(Source::Attention, c"merge_splits", 256);
-pub const SOFTMAX: Kernel<Softmax> = Kernel::new(Source::Attention, c"softmax", 256);
-pub const REMEMBER: Kernel<Remember> = Kernel::new(Source::Attention, c"remember", 256);
+pub const ATTENTION: Kernel<Attention> = Kernel::new(KernelFile::Attention, c"attention", 128);
+pub const MERGE_SPLITS: Kernel<Attention> =
+    Kernel::new(KernelFile::Attention, c"merge_splits", 256);
+pub const SOFTMAX: Kernel<Softmax> = Kernel::new(KernelFile::Attention, c"softmax", 256);
+pub const WRITE_KV_CACHE: Kernel<KvWrite> = Kernel::new(KernelFile::Attention, c"remember", 256);
 
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
@@ -78,7 +79,7 @@ pub struct Softmax {
 
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
-pub struct Remember {
+pub struct KvWrite {
     pub attention: Attention,
     pub keys: Heads,
     pub values: Heads,

@@ -1,9 +1,10 @@
 //! The arguments of `convolution.cu`.
 
-use super::{Float, Kernel, Source};
+use super::{Float, Kernel, KernelFile};
 
-pub const GATHER_WINDOWS: Kernel<Gather> = Kernel::new(Source::Convolution, c"gather_windows", 256);
-pub const DEPTHWISE: Kernel<Depthwise> = Kernel::new(Source::Convolution, c"depthwise", 256);
+pub const GATHER_WINDOWS: Kernel<Gather> =
+    Kernel::new(KernelFile::Convolution, c"gather_windows", 256);
+pub const DEPTHWISE: Kernel<Depthwise> = Kernel::new(KernelFile::Convolution, c"depthwise", 256);
 
 #[derive(Clone, Copy, Default)]
 #[repr(C)]

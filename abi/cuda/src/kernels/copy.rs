@@ -1,11 +1,23 @@
 //! The argument of `copy.cu`.
 
-use super::{Float, Kernel, Source};
-use crate::Axis;
+use smallvec::SmallVec;
+
+use super::{Float, Kernel, KernelFile};
+
+/// One dimension of a copy, with its steps in bytes.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub struct Axis {
+    pub count: usize,
+    pub target_step: usize,
+    pub source_step: usize,
+}
+
+pub(crate) type Axes = SmallVec<[Axis; 4]>;
 
 pub(crate) const MOST_AXES: usize = 6;
 
-pub(crate) const COPY: Kernel<Copy> = Kernel::new(Source::Copy, c"copy", 256);
+pub(crate) const COPY: Kernel<Copy> = Kernel::new(KernelFile::Copy, c"copy", 256);
 
 #[derive(Clone, Copy, Default)]
 #[repr(C)]

@@ -7,36 +7,13 @@ pub mod convolution;
 pub(crate) mod copy;
 pub mod quantized;
 
-use std::collections::HashMap;
 use std::ffi::CStr;
 use std::marker::PhantomData;
 use std::ptr;
-use std::sync::{Mutex, PoisonError};
+use std::sync::PoisonError;
 
-use cudarc::driver::sys::{CUfunction, CUmodule};
-
-use crate::{Driver, Error, Stream};
-
-/// A file of kernels, which the driver compiles for the card when it is first needed.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Source {
-    Attention,
-    Convolution,
-    Copy,
-    Quantized,
-}
-
-impl Source {
-    /// It ends in a NUL.
-    fn ptx(self) -> &'static str {
-        match self {
-            Self::Attention => concat!(include_str!("../../kernels/attention.ptx"), "\0"),
-            Self::Convolution => concat!(include_str!("../../kernels/convolution.ptx"), "\0"),
-            Self::Copy => concat!(include_str!("../../kernels/copy.ptx"), "\0"),
-            Self::Quantized => concat!(include_str!("../../kernels/quantized.ptx"), "\0"),
-        }
-    }
-}
+pub use crate::ptx::KernelFile;
+use crate::{Error, Stream};
 
 /// The types that the kernels compute with.
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -50,7 +27,7 @@ pub enum Float {
 
 /// A kernel whose one argument is an `A`.
 pub struct Kernel<A> {
-    source: Source,
+    source: KernelFile,
     name: &'static CStr,
     /// Of a block.
     threads: u32,
@@ -58,7 +35,7 @@ pub struct Kernel<A> {
 }
 
 impl<A> Kernel<A> {
-    const fn new(source: Source, name: &'static CStr, threads: u32) -> Self {
+    const fn new(source: KernelFile, name: &'static CStr, threads: u32) -> Self {
         Self { source, name, threads, argument: PhantomData }
     }
 
@@ -68,50 +45,9 @@ impl<A> Kernel<A> {
     }
 }
 
-/// The kernels that one device has loaded, for all its models.
-#[derive(Default)]
-pub(crate) struct Loaded {
-    modules: HashMap<Source, CUmodule>,
-    functions: HashMap<&'static CStr, CUfunction>,
-}
-
-impl Loaded {
-    /// The context must be current.
-    fn module(&mut self, driver: &Driver, source: Source) -> Result<CUmodule, Error> {
-        if let Some(&module) = self.modules.get(&source) {
-            return Ok(module);
-        }
-        let mut module = ptr::null_mut();
-        // SAFETY: the image is whole.
-        unsafe { driver.cuModuleLoadData(&mut module, source.ptx().as_ptr().cast()) }?;
-        Ok(*self.modules.entry(source).or_insert(module))
-    }
-
-    /// The context must be current.
-    fn function<A>(&mut self, driver: &Driver, kernel: &Kernel<A>) -> Result<CUfunction, Error> {
-        if let Some(&function) = self.functions.get(kernel.name) {
-            return Ok(function);
-        }
-        let (module, mut function) = (self.module(driver, kernel.source)?, ptr::null_mut());
-        // SAFETY: the module is ours.
-        unsafe { driver.cuModuleGetFunction(&mut function, module, kernel.name.as_ptr()) }?;
-        Ok(*self.functions.entry(kernel.name).or_insert(function))
-    }
-
-    pub(crate) fn modules(kernels: &mut Mutex<Self>) -> Vec<CUmodule> {
-        kernels
-            .get_mut()
-            .unwrap_or_else(PoisonError::into_inner)
-            .modules
-            .values()
-            .copied()
-            .collect()
-    }
-}
-
 impl Stream {
     /// Has the driver compile these kernels now, and not at their first launch.
-    pub fn load_kernels(&self, source: Source) -> Result<(), Error> {
+    pub fn load_kernels(&self, source: KernelFile) -> Result<(), Error> {
         let _current = self.enter()?;
         let mut loaded = self.device.kernels.lock().unwrap_or_else(PoisonError::into_inner);
         loaded.module(self.driver(), source).map(drop)
@@ -135,7 +71,11 @@ impl Stream {
         }
         let (_current, driver) = (self.enter()?, self.driver());
         let loaded = self.device.kernels.lock();
-        let function = loaded.unwrap_or_else(PoisonError::into_inner).function(driver, kernel)?;
+        let function = loaded.unwrap_or_else(PoisonError::into_inner).function(
+            driver,
+            kernel.source,
+            kernel.name,
+        )?;
         let (x, y, threads, stream) = (x.cast_unsigned(), y.into(), kernel.threads, self.handle());
         let mut arguments = [ptr::from_ref(argument).cast_mut().cast()];
         let (arguments, extra) = (arguments.as_mut_ptr(), ptr::null_mut());
@@ -162,7 +102,7 @@ mod tests {
         assert_declared(attention::ATTENTION);
         assert_declared(attention::MERGE_SPLITS);
         assert_declared(attention::SOFTMAX);
-        assert_declared(attention::REMEMBER);
+        assert_declared(attention::WRITE_KV_CACHE);
         assert_declared(convolution::GATHER_WINDOWS);
         assert_declared(convolution::DEPTHWISE);
         assert_declared(copy::COPY);

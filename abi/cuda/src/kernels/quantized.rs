@@ -1,6 +1,6 @@
 //! The arguments of `quantized.cu`.
 
-use super::{Float, Kernel, Source};
+use super::{Float, Kernel, KernelFile};
 
 /// The outputs of a block.
 pub const OUTPUTS: usize = 16;
@@ -9,9 +9,10 @@ pub const PIECE: usize = 8;
 /// The pieces that a block takes at a time.
 pub const PIECES: usize = 64;
 
-pub const MATVEC_OF_ONE: Kernel<Matvec> = Kernel::new(Source::Quantized, c"matvec_of_one", 256);
-pub const MATVEC_OF_EIGHT: Kernel<Matvec> = Kernel::new(Source::Quantized, c"matvec_of_eight", 256);
-pub const UNPACK: Kernel<Unpack> = Kernel::new(Source::Quantized, c"unpack", 256);
+pub const MATVEC_OF_ONE: Kernel<Matvec> = Kernel::new(KernelFile::Quantized, c"matvec_of_one", 256);
+pub const MATVEC_OF_EIGHT: Kernel<Matvec> =
+    Kernel::new(KernelFile::Quantized, c"matvec_of_eight", 256);
+pub const UNPACK: Kernel<Unpack> = Kernel::new(KernelFile::Quantized, c"unpack", 256);
 
 #[derive(Clone, Copy, Default)]
 #[repr(u64)]

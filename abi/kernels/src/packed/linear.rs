@@ -28,7 +28,7 @@ pub fn linear(
     output: &mut [f32],
 ) -> Result<(), Error> {
     let rows = Vec::from_iter(0..input.count);
-    multiply(cpu, input, &[Product { matrix, rows: &rows }], bias, output)
+    multiply(cpu, input, &[Matmul { matrix, rows: &rows }], bias, output)
 }
 
 /// The same, where row `r` uses the matrix `experts[chosen[r]]`. No other matrix is read.
@@ -46,13 +46,13 @@ pub fn expert_linear(
     let mut rows = Vec::from_iter(0..input.count);
     rows.sort_by_key(|&row| chosen[row]);
     let by_expert = rows.chunk_by(|&a, &b| chosen[a] == chosen[b]);
-    let products = by_expert.map(|rows| Product { matrix: experts[chosen[rows[0]]], rows });
+    let products = by_expert.map(|rows| Matmul { matrix: experts[chosen[rows[0]]], rows });
     multiply(cpu, input, &Vec::from_iter(products), None, output)
 }
 
 /// A matrix, and the rows that use it. No row is in two products.
 #[derive(Clone, Copy)]
-struct Product<'a> {
+struct Matmul<'a> {
     matrix: PackedMatrix<'a>,
     rows: &'a [usize],
 }
@@ -60,7 +60,7 @@ struct Product<'a> {
 fn multiply(
     cpu: Cpu,
     input: Rows,
-    products: &[Product],
+    products: &[Matmul],
     bias: Option<&[f32]>,
     output: &mut [f32],
 ) -> Result<(), Error> {
@@ -79,7 +79,7 @@ fn multiply(
     let input = prepare(cpu, input, Form::of(packing, cpu.isa.has_vnni()), &mut scratch)?;
     let pool = sized_for(cpu.pool, output.len().saturating_mul(inputs));
     let output = SharedOutput::new(output);
-    let tasks = products.iter().flat_map(|&Product { matrix, rows }| {
+    let tasks = products.iter().flat_map(|&Matmul { matrix, rows }| {
         let parts = rows.chunks(rows.len().div_ceil(rows.len().div_ceil(MOST_ROWS)));
         parts.flat_map(move |rows| {
             let threads = pool.threads().div_ceil(products.len());
@@ -88,7 +88,7 @@ fn multiply(
                 (rows.len(), Shape::for_rows(cpu.isa, packing, rows.len()).columns),
                 threads,
             )
-            .map(move |it| (Product { matrix, rows }, it))
+            .map(move |it| (Matmul { matrix, rows }, it))
         })
     });
     for_each(pool, tasks, |(), (product, columns)| {
@@ -130,7 +130,7 @@ fn column_ranges(
 unsafe fn sum(
     isa: Isa,
     inputs: Rows,
-    Product { matrix, rows }: Product,
+    Matmul { matrix, rows }: Matmul,
     columns: Range<usize>,
     output: &SharedOutput,
 ) {

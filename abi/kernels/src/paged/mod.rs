@@ -142,7 +142,7 @@ pub fn paged_attention(
         cpu.pool,
         keys_seen.saturating_mul(attention.queries.heads * attention.queries.width),
     );
-    let job = Job { attention: &attention, output: &output };
+    let job = AttentionCall { attention: &attention, output: &output };
     if blocks.len() >= 4 * pool.threads() {
         // The last see the most keys, so they start first.
         return for_each(pool, blocks.iter().rev(), |[sums, scratch]: &mut [Scratch; 2], block| {
@@ -176,12 +176,12 @@ pub fn paged_attention(
 }
 
 /// Merges the segments of a block into the output.
-struct Job<'a> {
+struct AttentionCall<'a> {
     attention: &'a PagedAttention<'a>,
     output: &'a SharedOutput<'a>,
 }
 
-impl Job<'_> {
+impl AttentionCall<'_> {
     fn start(&self, block: &Block, merged: &mut [f32]) {
         let (width, group) = (self.attention.values.width, self.attention.group());
         merged.fill(0.0);

@@ -1,8 +1,8 @@
 //! The operators that a package of format 2 calls on a GPU. Its kernels check each index.
 
 use aotload_cuda::kernels::attention::{
-    self as kernels, Attention, MOST_POSITIONS, MOST_WIDTH, NO_WINDOW, PAGE_TOKENS, REMEMBER,
-    Remember,
+    self as kernels, Attention, KvWrite, MOST_POSITIONS, MOST_WIDTH, NO_WINDOW, PAGE_TOKENS,
+    WRITE_KV_CACHE,
 };
 use aotload_cuda::kernels::quantized::{Layout, Matrix, OUTPUTS, PIECE};
 use aotload_kernels::Packing;
@@ -162,11 +162,15 @@ pub unsafe fn attention(
         ..operands.describe()?
     };
     let (keys, values) = (as_batches(keys)?, as_batches(values)?);
-    let remember = Remember { attention, keys: heads_of(&keys)?, values: heads_of(&values)? };
+    let remember = KvWrite { attention, keys: heads_of(&keys)?, values: heads_of(&values)? };
     // SAFETY: every view lies in its storage, the kernels check each index, and the caller vouches
     // for the cache.
     unsafe {
-        cx.launch(&REMEMBER, REMEMBER.grid_for(tokens * kv_heads * head_elements), &remember)?;
+        cx.launch(
+            &WRITE_KV_CACHE,
+            WRITE_KV_CACHE.grid_for(tokens * kv_heads * head_elements),
+            &remember,
+        )?;
         attend(cx, attention)?;
     }
     Ok(output)

@@ -1,6 +1,6 @@
 //! The host functions that compute on a GPU. A line gives the C entry point and binds its name.
 
-use aotload_cuda::kernels::Source;
+use aotload_cuda::kernels::KernelFile;
 use aotload_ops::Paging;
 use aotload_ops::cuda::attention::{self, Entry, Options};
 use aotload_ops::cuda::{Context, convolution, decoder, matmul, quantized};
@@ -14,14 +14,18 @@ use crate::{DType, Error, Tensor, TensorError};
 macro_rules! cuda_operators {
     ($(
         with $kernels:expr; {
-            $($name:ident $(| $alias:ident)* ($($arg:ident: $type:ty),*) = $body:expr;)*
+            $($name:ident $(| $alias:ident)* ($($arg:ident: $type:ty $([$len:expr])?),*) = $body:expr;)*
         }
     )*) => {
         pub(super) fn find(symbol: &str) -> Option<*const ()> {
             Some(match symbol {
                 $($(stringify!($name) $(| stringify!($alias))* => {
                     unsafe extern "C" fn entry($($arg: $type),*) -> i32 {
-                        failure::status(stringify!($name), || $body)
+                        failure::status(stringify!($name), || {
+                            // SAFETY: the line names the length that the artifact passes with the list.
+                            $($(let $arg = unsafe { $arg.read($len) }?;)?)*
+                            $body
+                        })
                     }
                     entry as *const ()
                 })*)*
@@ -30,7 +34,7 @@ macro_rules! cuda_operators {
         }
 
         /// `None` if `symbol` is not one of these operators, and otherwise the kernels that it needs.
-        pub(crate) fn kernels_of(symbol: &str) -> Option<Option<Source>> {
+        pub(crate) fn kernels_of(symbol: &str) -> Option<Option<KernelFile>> {
             match symbol {
                 $($(stringify!($name) $(| stringify!($alias))* => Some($kernels),)*)*
                 _ => None,
@@ -53,7 +57,7 @@ cuda_operators! {
             queue(|cx| unsafe { matmul(cx, out, [left, right], alpha, Some((beta, addend))) });
     }
 
-    with Some(Source::Attention); {
+    with Some(KernelFile::Attention); {
         aoti_torch_cuda__scaled_dot_product_cudnn_attention(
             q: &Tensor, k: &Tensor, v: &Tensor, mask: OptionalTensor, _wants_log_sums: i32,
             dropout: f64, causal: i32, _wants_debug_mask: i32, scale: Option<&f64>,
@@ -95,7 +99,7 @@ cuda_operators! {
         };
     }
 
-    with Some(Source::Quantized); {
+    with Some(KernelFile::Quantized); {
         aoti_torch_cuda__weight_int8pack_mm(x: &Tensor, weights: &Tensor, scales: &Tensor, out: NewTensor) =
             out.set(queue(|cx| quantized::int8_matmul(cx, x, weights, scales))?);
         aoti_torch_cuda__weight_int4pack_mm(
@@ -115,15 +119,14 @@ cuda_operators! {
         ) = out.set(queue(|cx| decoder::embedding(cx, weights, indices, [count, width]))?);
     }
 
-    with Some(Source::Convolution); {
+    with Some(KernelFile::Convolution); {
         aoti_torch_cuda_convolution(
             image: &Tensor, weights: &Tensor, bias: OptionalTensor,
-            stride: DimsPointer, stride_len: i64, padding: DimsPointer, padding_len: i64,
-            dilation: DimsPointer, dilation_len: i64, transposed: i32,
-            output_padding: DimsPointer, output_padding_len: i64, groups: i64, out: NewTensor
+            stride: DimsPointer [stride_len], stride_len: i64, padding: DimsPointer [padding_len], padding_len: i64,
+            dilation: DimsPointer [dilation_len], dilation_len: i64, transposed: i32,
+            output_padding: DimsPointer [output_padding_len], output_padding_len: i64, groups: i64, out: NewTensor
         ) = {
-            let lists = [(stride, stride_len), (padding, padding_len), (dilation, dilation_len)];
-            let geometry = geometry(lists, (transposed, output_padding, output_padding_len), groups)?;
+            let geometry = geometry([stride, padding, dilation], (transposed, output_padding), groups)?;
             out.set(queue(|cx| convolution(cx, image, weights, bias.copied().flatten(), &geometry))?)
         };
     }

@@ -15,7 +15,7 @@ use cudarc::driver::sys::{
 use half::{bf16, f16};
 use num_complex::{Complex32, c32};
 
-use super::arguments::{DimsPointer, List, NewTensor, Out, Text};
+use super::arguments::{DimsPointer, List, NewTensor, Out, Text, non_negative};
 use super::tensors::{self, Blob};
 use super::{cuda, failure, interposed, with_current};
 use crate::backend::{Handle, LAYOUT_STRIDED, Opaque};
@@ -24,7 +24,7 @@ use crate::{DType, Tensor};
 macro_rules! host_functions {
     (
         returning a status {
-            $($name:ident $(| $alias:ident)* ($($arg:ident: $type:ty),*) = $body:expr;)*
+            $($name:ident $(| $alias:ident)* ($($arg:ident: $type:ty $([$len:expr])?),*) = $body:expr;)*
         }
         returning a CUDA code { $($cuda:ident($($cuda_arg:ident: $cuda_type:ty),*) = $cuda_body:expr;)* }
         passed to the driver { $($passed:ident($($passed_arg:ident: $passed_type:ty),*) = $call:ident;)* }
@@ -36,7 +36,11 @@ macro_rules! host_functions {
             Some(match symbol {
                 $(stringify!($name) $(| stringify!($alias))* => {
                     extern "C" fn entry($($arg: $type),*) -> i32 {
-                        failure::status(stringify!($name), || $body)
+                        failure::status(stringify!($name), || {
+                            // SAFETY: the line names the length that the artifact passes with the list.
+                            $($(let $arg = unsafe { $arg.read($len) }?;)?)*
+                            $body
+                        })
                     }
                     entry as *const ()
                 })*
@@ -63,7 +67,7 @@ macro_rules! host_functions {
 }
 
 // Sizes, strides and counts are `int64_t` in C. A line may leave out trailing arguments that it
-// does not read.
+// does not read. A list is followed by its length in brackets, and the body gets its items.
 host_functions! {
     returning a status {
         aoti_torch_create_cuda_guard(_index: i32, out: Out<*mut c_void>) = cuda::guard(None, out);
@@ -74,27 +78,28 @@ host_functions! {
         aoti_torch_empty_strided_pinned() = cuda::unsupported("pinning memory");
 
         aoti_torch_create_tensor_from_blob(
-            data: *mut u8, rank: i64, sizes: DimsPointer, strides: DimsPointer, offset: i64,
+            data: *mut u8, rank: i64, sizes: DimsPointer [rank], strides: DimsPointer [rank], offset: i64,
             dtype: i32, device: i32, _index: i32, out: NewTensor
         ) = tensors::from_blob(
-            Blob { data, rank, sizes, strides, offset, dtype, device }, None, out
+            Blob { data, sizes, strides, offset, dtype, device }, None, out
         );
         aoti_torch_create_tensor_from_blob_v2(
-            data: *mut u8, rank: i64, sizes: DimsPointer, strides: DimsPointer, offset: i64,
+            data: *mut u8, rank: i64, sizes: DimsPointer [rank], strides: DimsPointer [rank], offset: i64,
             dtype: i32, device: i32, _index: i32, out: NewTensor, layout: i32,
-            metadata: List<u8>, metadata_len: i64
+            metadata: List<u8> [metadata_len], metadata_len: i64
         ) = {
-            let opaque = Opaque { layout, metadata: metadata.read(metadata_len)? };
+            let opaque = Opaque { layout, metadata };
             let opaque = (layout != LAYOUT_STRIDED).then_some(opaque);
-            tensors::from_blob(Blob { data, rank, sizes, strides, offset, dtype, device }, opaque, out)
+            tensors::from_blob(Blob { data, sizes, strides, offset, dtype, device }, opaque, out)
         };
         aoti_torch__alloc_from_pool(
-            pool: &Tensor, skip: i64, dtype: i32, rank: i64, sizes: DimsPointer,
-            strides: DimsPointer, out: NewTensor
-        ) = out.set(tensors::from_pool(pool, (skip, dtype), rank, sizes, strides)?);
+            pool: &Tensor, skip: i64, dtype: i32, rank: i64, sizes: DimsPointer [rank],
+            strides: DimsPointer [rank], out: NewTensor
+        ) = out.set(pool.retype(DType::from_code(dtype)?, sizes, strides, non_negative(skip)?)?);
         aoti_torch_as_strided(
-            tensor: &Tensor, sizes: DimsPointer, strides: DimsPointer, out: NewTensor
-        ) = tensors::reinterpret(tensor, tensor.sizes().len() as i64, sizes, strides, 0, out);
+            tensor: &Tensor, sizes: DimsPointer [tensor.sizes().len() as i64],
+            strides: DimsPointer [sizes.len() as i64], out: NewTensor
+        ) = out.set(tensor.reinterpret(sizes, strides, 0)?);
         aoti_torch_cpu_view_dtype | aoti_torch_cuda_view_dtype(
             tensor: &Tensor, dtype: i32, out: NewTensor
         ) = out.set(tensor.view_as(DType::from_code(dtype)?)?);
@@ -102,8 +107,8 @@ host_functions! {
             out.set(views::as_real(x)?);
         aoti_torch_cpu_view_as_complex | aoti_torch_cuda_view_as_complex(x: &Tensor, out: NewTensor) =
             out.set(views::as_complex(x)?);
-        aoti_torch_cpu_permute(x: &Tensor, order: List<i64>, len: i64, out: NewTensor) =
-            out.set(views::permute(x, order.read(len)?)?);
+        aoti_torch_cpu_permute(x: &Tensor, order: List<i64> [len], len: i64, out: NewTensor) =
+            out.set(views::permute(x, order)?);
         aoti_torch_cpu_squeeze_dim(x: &Tensor, dimension: i64, out: NewTensor) =
             out.set(views::squeeze(x, dimension)?);
         aoti_torch_cpu_slice_Tensor(
@@ -127,9 +132,9 @@ host_functions! {
         aoti_torch_item_complex64(x: &Tensor, out: Out<Complex32>) =
             out.set(x.item().map(|it| c32(it.float() as f32, it.complex().im as f32))?);
         aoti_torch__reinterpret_tensor(
-            tensor: &Tensor, rank: i64, sizes: DimsPointer, strides: DimsPointer, skip: isize,
+            tensor: &Tensor, rank: i64, sizes: DimsPointer [rank], strides: DimsPointer [rank], skip: isize,
             out: NewTensor
-        ) = tensors::reinterpret(tensor, rank, sizes, strides, skip, out);
+        ) = out.set(tensor.reinterpret(sizes, strides, skip)?);
         aoti_torch_new_tensor_handle | aoti_torch_assign_tensors_out(tensor: &Tensor, out: NewTensor) =
             out.set(tensor.clone());
 

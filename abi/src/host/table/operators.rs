@@ -22,7 +22,7 @@ use num_complex::{Complex32, Complex64, c64};
 use crate::host::arguments::{
     DimsPointer, List, NewTensor, OptionalTensor, Text, geometry, non_negative, set_all,
 };
-use crate::host::{failure, on_callers_thread, sized, tensors, with_context};
+use crate::host::{failure, noting_size, on_callers_thread, tensors, with_context};
 use crate::{DType, Error, Tensor, TensorError};
 
 /// An optional one of torch's codes, such as a type's.
@@ -31,27 +31,34 @@ type Code<'a> = Option<&'a i32>;
 macro_rules! operators {
     (
         computing with $cx:ident {
-            $($op:ident $(| $op_alias:ident)* ($($op_arg:ident: $op_type:ty),*) = $op_body:expr;)*
+            $($op:ident $(| $op_alias:ident)* ($($op_arg:ident: $op_type:ty $([$op_len:expr])?),*) = $op_body:expr;)*
         }
         computing in place {
-            $($put:ident $(| $put_alias:ident)* ($($put_arg:ident: $put_type:ty),*) = $put_body:expr;)*
+            $($put:ident $(| $put_alias:ident)* ($($put_arg:ident: $put_type:ty $([$put_len:expr])?),*) = $put_body:expr;)*
         }
     ) => {
         pub(super) fn find(symbol: &str) -> Option<*const ()> {
             Some(match symbol {
                 $(stringify!($op) $(| stringify!($op_alias))* => {
                     extern "C" fn entry($($op_arg: $op_type),*) -> i32 {
-                        failure::status(stringify!($op), || with_context(|$cx: Context| $op_body))
+                        failure::status(stringify!($op), || {
+                            // SAFETY: the line names the length that the artifact passes with the list.
+                            $($(let $op_arg = unsafe { $op_arg.read($op_len) }?;)?)*
+                            with_context(|$cx: Context| $op_body)
+                        })
                     }
                     entry as *const ()
                 })*
                 $(stringify!($put) $(| stringify!($put_alias))* => {
                     #[allow(clippy::needless_question_mark, reason = "most bodies have another type of error")]
                     unsafe extern "C" fn entry($($put_arg: $put_type),*) -> i32 {
-                        // SAFETY: the artifact waits for us and we hold no slice. If the output is
-                        // an input of the run, `Container::run` keeps other threads away from it.
-                        let write = |$cx: Context| -> Result<(), Error> { Ok(unsafe { $put_body }?) };
-                        failure::status(stringify!($put), || with_context(write))
+                        failure::status(stringify!($put), || {
+                            // SAFETY: the line names the length that the artifact passes with the list.
+                            $($(let $put_arg = unsafe { $put_arg.read($put_len) }?;)?)*
+                            // SAFETY: the artifact waits for us and we hold no slice. If the output is
+                            // an input of the run, `Container::run` keeps other threads away from it.
+                            with_context(|$cx: Context| Ok(unsafe { $put_body }?))
+                        })
                     }
                     entry as *const ()
                 })*
@@ -62,18 +69,18 @@ macro_rules! operators {
 }
 
 // Sizes, strides and counts are `int64_t` in C. A line may leave out trailing arguments that it
-// does not read.
+// does not read. A list is followed by its length in brackets, and the body gets its items.
 operators! {
     computing with cx {
         aoti_torch_cpu_aotload_linear(
             input: &Tensor, weights: &Tensor, bias: OptionalTensor, outputs: i64, out: NewTensor
-        ) = out.set(sized(decoder::linear(cx, input, weights, bias.copied().flatten(), non_negative(outputs)?)?));
+        ) = out.set(noting_size(decoder::linear(cx, input, weights, bias.copied().flatten(), non_negative(outputs)?)?));
         aoti_torch_cpu_aotload_expert_linear(
             input: &Tensor, weights: &Tensor, experts: &Tensor, outputs: i64, out: NewTensor
-        ) = out.set(sized(decoder::expert_linear(cx, input, weights, experts, non_negative(outputs)?)?));
+        ) = out.set(noting_size(decoder::expert_linear(cx, input, weights, experts, non_negative(outputs)?)?));
         aoti_torch_cpu_aotload_embedding(
             weights: &Tensor, indices: &Tensor, count: i64, width: i64, out: NewTensor
-        ) = out.set(sized(decoder::embedding(cx, weights, indices, [non_negative(count)?, non_negative(width)?])?));
+        ) = out.set(noting_size(decoder::embedding(cx, weights, indices, [non_negative(count)?, non_negative(width)?])?));
 
         aoti_torch_cpu__weight_int8pack_mm(
             left: &Tensor, weights: &Tensor, scales: &Tensor, out: NewTensor
@@ -93,24 +100,23 @@ operators! {
 
         aoti_torch_cpu_convolution(
             image: &Tensor, weights: &Tensor, bias: OptionalTensor,
-            stride: DimsPointer, stride_len: i64, padding: DimsPointer, padding_len: i64,
-            dilation: DimsPointer, dilation_len: i64, transposed: i32,
-            output_padding: DimsPointer, output_padding_len: i64, groups: i64, out: NewTensor
+            stride: DimsPointer [stride_len], stride_len: i64, padding: DimsPointer [padding_len], padding_len: i64,
+            dilation: DimsPointer [dilation_len], dilation_len: i64, transposed: i32,
+            output_padding: DimsPointer [output_padding_len], output_padding_len: i64, groups: i64, out: NewTensor
         ) = out.set(convolution(cx, image, weights, bias.copied().flatten(), &geometry(
-            [(stride, stride_len), (padding, padding_len), (dilation, dilation_len)],
-            (transposed, output_padding, output_padding_len), groups
+            [stride, padding, dilation], (transposed, output_padding), groups
         )?)?);
         aoti_torch_cpu__adaptive_avg_pool2d(
-            image: &Tensor, sizes: DimsPointer, len: i64, out: NewTensor
-        ) = out.set(pooling::adaptive_average(cx, image, &sizes.read(len)?)?);
+            image: &Tensor, sizes: DimsPointer [len], len: i64, out: NewTensor
+        ) = out.set(pooling::adaptive_average(cx, image, &sizes)?);
         aoti_torch_cpu_avg_pool2d(
-            image: &Tensor, size: DimsPointer, size_len: i64, stride: DimsPointer, stride_len: i64,
-            padding: DimsPointer, padding_len: i64, rounds_up: i32, counts_padding: i32,
+            image: &Tensor, size: DimsPointer [size_len], size_len: i64, stride: DimsPointer [stride_len], stride_len: i64,
+            padding: DimsPointer [padding_len], padding_len: i64, rounds_up: i32, counts_padding: i32,
             divisor: Option<&i64>, out: NewTensor
         ) = out.set(pooling::window_average(cx, image, &Pooling {
-            size: size.read(size_len)?,
-            stride: stride.read(stride_len)?,
-            padding: padding.read(padding_len)?,
+            size,
+            stride,
+            padding,
             rounds_up: rounds_up != 0,
             counts_padding: counts_padding != 0,
             divisor: divisor.copied(),
@@ -144,9 +150,9 @@ operators! {
         ) = out.set(ordering::search(cx, sorted, x, int32 != 0, right != 0, None)?);
 
         aoti_torch_cpu_index_Tensor(
-            x: &Tensor, indices: List<OptionalTensor>, len: i64, out: NewTensor
+            x: &Tensor, indices: List<OptionalTensor> [len], len: i64, out: NewTensor
         ) = {
-            let indices = Vec::from_iter(indices.read(len)?.iter().map(|it| it.copied().flatten()));
+            let indices = Vec::from_iter(indices.iter().map(|it| it.copied().flatten()));
             out.set(indexing::index(cx, x, &indices)?)
         };
         aoti_torch_cpu_nonzero(x: &Tensor, out: NewTensor) = out.set(indexing::nonzero(cx, x)?);
@@ -176,8 +182,8 @@ operators! {
             set_all([out, bag_of, bag_sizes, largest], embedding_bag::reduce(cx, table, &bags, mode)?)
         };
 
-        aoti_torch_cpu_cat(parts: List<&Tensor>, len: i64, dimension: i64, out: NewTensor) =
-            out.set(indexing::cat(cx, parts.read(len)?, dimension)?);
+        aoti_torch_cpu_cat(parts: List<&Tensor> [len], len: i64, dimension: i64, out: NewTensor) =
+            out.set(indexing::cat(cx, parts, dimension)?);
         aoti_torch_cpu_index_reduce(
             x: &Tensor, dimension: i64, index: &Tensor, source: &Tensor, how: Text, with_old: i32,
             out: NewTensor
@@ -227,14 +233,14 @@ operators! {
         };
 
         aoti_torch_cpu__fft_c2c(
-            x: &Tensor, dimensions: DimsPointer, len: i64, norm: i64, forward: i32, out: NewTensor
+            x: &Tensor, dimensions: DimsPointer [len], len: i64, norm: i64, forward: i32, out: NewTensor
         ) = out.set(fft::fft(
-            cx, x, &dimensions.read(len)?, norm, Transform::Complex { is_forward: forward != 0 }
+            cx, x, &dimensions, norm, Transform::Complex { is_forward: forward != 0 }
         )?);
         aoti_torch_cpu__fft_r2c(
-            x: &Tensor, dimensions: DimsPointer, len: i64, norm: i64, one_side: i32, out: NewTensor
+            x: &Tensor, dimensions: DimsPointer [len], len: i64, norm: i64, one_side: i32, out: NewTensor
         ) = out.set(fft::fft(
-            cx, x, &dimensions.read(len)?, norm, Transform::Real { is_one_sided: one_side != 0 }
+            cx, x, &dimensions, norm, Transform::Real { is_one_sided: one_side != 0 }
         )?);
         aoti_torch_cpu_hann_window(
             len: i64, dtype: Code, _layout: Code, device: Code, _index: i32, _pin: Code, out: NewTensor
@@ -253,21 +259,21 @@ operators! {
             out.set(elementwise::affine(cx, x, y, -0.0)?);
 
         aoti_torch_cpu_rand(
-            sizes: DimsPointer, len: i64, dtype: Code, _layout: Code, device: Code, _index: i32,
+            sizes: DimsPointer [len], len: i64, dtype: Code, _layout: Code, device: Code, _index: i32,
             _pin: Code, out: NewTensor
-        ) = out.set(drawn(cx, new_type(dtype, DType::F32, device)?, &sizes.read(len)?, Uniform(0.0, 1.0))?);
+        ) = out.set(drawn(cx, new_type(dtype, DType::F32, device)?, &sizes, Uniform(0.0, 1.0))?);
         aoti_torch_cpu_randn(
-            sizes: DimsPointer, len: i64, dtype: Code, _layout: Code, device: Code, _index: i32,
+            sizes: DimsPointer [len], len: i64, dtype: Code, _layout: Code, device: Code, _index: i32,
             _pin: Code, out: NewTensor
-        ) = out.set(drawn(cx, new_type(dtype, DType::F32, device)?, &sizes.read(len)?, Normal(0.0, 1.0))?);
+        ) = out.set(drawn(cx, new_type(dtype, DType::F32, device)?, &sizes, Normal(0.0, 1.0))?);
         aoti_torch_cpu_randint(
-            high: i64, sizes: DimsPointer, len: i64, dtype: Code, _layout: Code, device: Code,
+            high: i64, sizes: DimsPointer [len], len: i64, dtype: Code, _layout: Code, device: Code,
             _index: i32, _pin: Code, out: NewTensor
-        ) = out.set(drawn(cx, new_type(dtype, DType::I64, device)?, &sizes.read(len)?, Integers(0, high))?);
+        ) = out.set(drawn(cx, new_type(dtype, DType::I64, device)?, &sizes, Integers(0, high))?);
         aoti_torch_cpu_randint_low(
-            low: i64, high: i64, sizes: DimsPointer, len: i64, dtype: Code, _layout: Code,
+            low: i64, high: i64, sizes: DimsPointer [len], len: i64, dtype: Code, _layout: Code,
             device: Code, _index: i32, _pin: Code, out: NewTensor
-        ) = out.set(drawn(cx, new_type(dtype, DType::I64, device)?, &sizes.read(len)?, Integers(low, high))?);
+        ) = out.set(drawn(cx, new_type(dtype, DType::I64, device)?, &sizes, Integers(low, high))?);
         aoti_torch_cpu_randperm(
             len: i64, dtype: Code, _layout: Code, device: Code, _index: i32, _pin: Code, out: NewTensor
         ) = {
@@ -283,9 +289,9 @@ operators! {
             out.set(drawn_like(cx, x, Exponential(rate))?);
 
         aoti_torch_empty_strided(
-            rank: i64, sizes: DimsPointer, strides: DimsPointer, dtype: i32, device: i32,
+            rank: i64, sizes: DimsPointer [rank], strides: DimsPointer [rank], dtype: i32, device: i32,
             _index: i32, out: NewTensor
-        ) = tensors::empty_strided(cx.account, rank, sizes, strides, dtype, device, out);
+        ) = tensors::empty_strided(cx.account, sizes, strides, dtype, device, out);
         aoti_torch_scalar_to_tensor_bool(x: bool, out: NewTensor) =
             scalar(cx, DType::Bool, Int(x.into()), out);
         aoti_torch_scalar_to_tensor_int8(x: i8, out: NewTensor) =
@@ -343,9 +349,9 @@ operators! {
             out: &Tensor, addend: &Tensor, left: &Tensor, right: &Tensor, beta: f64, alpha: f64
         ) = matmul::matmul(cx, out, left, right, alpha, Some((beta, addend)));
         aoti_torch_index_put_out(
-            out: &Tensor, x: &Tensor, indices: List<Option<&Tensor>>, len: u32, values: &Tensor,
+            out: &Tensor, x: &Tensor, indices: List<Option<&Tensor>> [len.into()], len: u32, values: &Tensor,
             accumulate: bool
-        ) = indexing::index_put(cx, out, x, indices.read(len.into())?, values, accumulate);
+        ) = indexing::index_put(cx, out, x, indices, values, accumulate);
         aoti_torch_cpu_scatter_reduce_two_out(
             out: &Tensor, x: &Tensor, dimension: i64, index: &Tensor, source: &Tensor, how: Text,
             with_old: i32

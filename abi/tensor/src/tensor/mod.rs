@@ -3,6 +3,7 @@
 mod copy;
 mod elements;
 mod exchange;
+mod margins;
 mod transfer;
 
 use std::ops::Range;

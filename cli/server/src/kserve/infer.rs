@@ -17,7 +17,7 @@ use super::response::{self, Wanted};
 use super::{JSON_LENGTH, Shared, Target, refusal};
 use crate::claim::Claim;
 use crate::error::ApiError;
-use crate::models::{self, Demand, Revision};
+use crate::models::{self, ModelRequest, Revision};
 use crate::worker::Interface;
 use crate::worker::tensors::{Call, Output, Setback, Signature};
 use crate::{Server, body, off_thread};
@@ -111,11 +111,11 @@ pub async fn call(
     claim: &Arc<Claim>,
     inputs: impl Fn(&Signature) -> Result<Vec<Tensor>, String> + Clone + Send + 'static,
 ) -> Result<Answer, ApiError> {
-    let mut demand = Demand { is_language: Some(false), ..Demand::default() };
+    let mut wanted = ModelRequest { is_language: Some(false), ..ModelRequest::default() };
     for _ in 0..MOST_TRIES {
-        let lease = server.models.lease(model, demand).await?;
+        let lease = server.models.lease(model, wanted).await?;
         target.check_version(lease.revision())?;
-        let Interface::Tensors { signature, queue } = &lease.loaded().interface else {
+        let Interface::Tensors { signature, queue } = &lease.loaded().worker.interface else {
             return Err(models::wrong_kind(lease.name(), true));
         };
         let (revision, signature) = (Arc::clone(lease.revision()), Arc::clone(signature));
@@ -127,7 +127,7 @@ pub async fn call(
             is_trial,
             claim: Arc::clone(claim),
             reply,
-            lease: lease.clone(),
+            hold: lease.hold(),
         })?;
         drop(lease);
         match outcome.await.map_err(|_| ApiError::panicked())? {
@@ -138,7 +138,7 @@ pub async fn call(
                 answer.revision.outputs.get_or_init(seen);
                 return Ok(answer);
             }
-            Err(Setback::Retry { working_bytes }) => demand.working_bytes = working_bytes,
+            Err(Setback::Retry { working_bytes }) => wanted.working_bytes = working_bytes,
             Err(Setback::Failed(error)) => return Err(error),
         }
     }

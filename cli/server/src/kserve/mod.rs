@@ -21,7 +21,7 @@ use serde_json::{Value, json};
 use crate::Server;
 use crate::claim::Claim;
 use crate::error::ApiError;
-use crate::models::{self, Demand, Revision};
+use crate::models::{self, ModelRequest, Revision};
 use crate::worker::Interface;
 use crate::worker::tensors::Signature;
 
@@ -105,10 +105,10 @@ async fn metadata(
     let model = server.models.find(&target.name)?;
     let lease = server
         .models
-        .lease(model, Demand { is_language: Some(false), ..Demand::default() })
+        .lease(model, ModelRequest { is_language: Some(false), ..ModelRequest::default() })
         .await?;
     target.check_version(lease.revision())?;
-    let Interface::Tensors { signature, .. } = &lease.loaded().interface else {
+    let Interface::Tensors { signature, .. } = &lease.loaded().worker.interface else {
         return Err(models::wrong_kind(lease.name(), true));
     };
     let (signature, revision) = (Arc::clone(signature), Arc::clone(lease.revision()));

@@ -14,7 +14,7 @@ use super::request::without_mark;
 use super::{Shared, refusal};
 use crate::claim::Claim;
 use crate::error::ApiError;
-use crate::models::{Demand, Revision};
+use crate::models::{ModelRequest, Revision};
 use crate::{Server, body};
 
 const BODY_LIMIT: usize = 64 << 10;
@@ -39,7 +39,7 @@ async fn options(server: &Server, body: Body) -> Result<Options, ApiError> {
 pub fn why_not_ready(server: &Server, model: usize, revision: &Revision) -> Option<String> {
     let withdrawn =
         || server.models.entries[model].is_withdrawn.load(Relaxed).then(|| "unloaded".into());
-    server.models.obstacle(model, revision).map(|it| it.to_string()).or_else(withdrawn)
+    server.models.known_failure(model, revision).map(|it| it.to_string()).or_else(withdrawn)
 }
 
 pub async fn index(server: Shared, body: Body) -> Result<Json<Vec<Value>>, ApiError> {
@@ -67,7 +67,7 @@ pub async fn load(server: Shared, Path(name): Path<String>, body: Body) -> Resul
             "a load takes no config and no file: only the operator's models are served",
         ));
     }
-    server.models.lease(model, Demand::default()).await.map(drop)
+    server.models.lease(model, ModelRequest::default()).await.map(drop)
 }
 
 pub async fn unload(server: Shared, Path(name): Path<String>, body: Body) -> Result<(), ApiError> {

@@ -5,10 +5,11 @@ use std::iter::Sum;
 use std::ops::Add;
 
 use aotload::{ByteSize, MemoryUse};
-use aotload_engine::PAGE_TOKENS;
 
+use super::ModelSettings;
 use super::profile::Profile;
-use super::{Failure, Limits, ModelSettings};
+use crate::failure::Failure;
+use crate::loader::Limits;
 
 /// What the process may come to need beyond its size at the start: more of its own code, the
 /// buffers of connections, and what the allocator keeps.
@@ -171,9 +172,7 @@ impl Budget {
     }
 
     fn kv_bytes(&self, profile: &Profile, spare: u64, room: u64) -> Option<u64> {
-        let (token_bytes, context) = profile.kv_token_bytes.zip(profile.context)?;
-        let bytes =
-            |tokens: usize| token_bytes.saturating_mul(tokens.next_multiple_of(PAGE_TOKENS) as u64);
+        let estimate = profile.engine_memory?;
         let room = match self.stated(profile) {
             _ if self.settings.kv_memory.is_some() => return self.settings.kv_memory,
             Some(_) => room,
@@ -183,9 +182,8 @@ impl Budget {
             None if profile.is_on_gpu => u64::MAX,
             None => self.capacity.host / 4,
         };
-        let wanted = bytes(context.min(LEAST_KV_TOKENS)).saturating_add(spare);
-        let useful = bytes(context).saturating_mul(self.settings.parallel as u64);
-        Some((wanted.min(useful).min(room) / bytes(1)).max(1) * bytes(1))
+        let wanted = estimate.kv_bytes_for(LEAST_KV_TOKENS).saturating_add(spare);
+        Some(estimate.kv_bytes_within(wanted.min(room)))
     }
 
     fn check(&self, name: &str, size: Size) -> Result<(), Failure> {
@@ -215,8 +213,7 @@ impl Budget {
     /// The most tokens in a text, which a small KV cache lowers.
     pub fn context(&self, profile: &Profile) -> Option<usize> {
         let kv_memory = self.allot("", profile, 0).ok().and_then(|it| it.limits.kv_memory);
-        let tokens = kv_memory.zip(profile.kv_token_bytes).map(|(all, each)| (all / each) as usize);
-        let context = profile.context?;
-        Some(tokens.map_or(context, |tokens| context.min(tokens / PAGE_TOKENS * PAGE_TOKENS)))
+        let paged = profile.engine_memory.zip(kv_memory);
+        paged.map(|(estimate, bytes)| estimate.context_with(bytes)).or(profile.context)
     }
 }

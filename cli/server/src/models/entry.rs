@@ -8,15 +8,17 @@ use aotload::DType;
 use tokio::sync::OnceCell;
 
 use super::profile::Profile;
-use super::source::{Snapshot, Source};
-use super::{Failure, Loader, MOST_TRIES, ModelSettings};
+use super::source::{ModelSource, Snapshot};
+use super::{MOST_TRIES, ModelSettings};
+use crate::failure::Failure;
+use crate::loader::Loader;
 use crate::lock;
 
 /// A file that cannot be examined is tried again after this, since the cause may lie outside it.
 const RETRY: Duration = Duration::from_secs(5);
 
 pub struct Entry {
-    pub source: Source,
+    pub source: ModelSource,
     /// Its other name, which the exporter has noted in the package.
     pub alias: Option<String>,
     /// Whether a client has unloaded it, and nobody has asked for it since.
@@ -42,7 +44,7 @@ pub struct Revision {
 }
 
 impl Entry {
-    pub fn new(source: Source, loader: &dyn Loader, settings: &ModelSettings) -> Self {
+    pub fn new(source: ModelSource, loader: &Loader, settings: &ModelSettings) -> Self {
         let latest = Arc::new(Revision::new(0, &source, loader, settings)).into();
         Self {
             source,
@@ -66,7 +68,7 @@ impl Entry {
     pub fn refresh(
         &self,
         is_loaded: bool,
-        loader: &dyn Loader,
+        loader: &Loader,
         settings: &ModelSettings,
     ) -> Arc<Revision> {
         let _refreshing = lock(&self.refreshing);
@@ -90,7 +92,7 @@ impl Entry {
 
 impl Revision {
     /// An examination opens the file several times, so a rename meanwhile would mix two artifacts.
-    fn new(number: u64, source: &Source, loader: &dyn Loader, settings: &ModelSettings) -> Self {
+    fn new(number: u64, source: &ModelSource, loader: &Loader, settings: &ModelSettings) -> Self {
         let tries = (0..MOST_TRIES).map(|_| Self::of(number, source.snapshot(), loader, settings));
         let mut settled = tries.filter(|it| it.snapshot == source.snapshot().ok());
         let restless = || Self::of(number, Err(source.keeps_changing()), loader, settings);
@@ -100,7 +102,7 @@ impl Revision {
     fn of(
         number: u64,
         snapshot: Result<Snapshot, Failure>,
-        loader: &dyn Loader,
+        loader: &Loader,
         settings: &ModelSettings,
     ) -> Self {
         let mut problem = None;
@@ -125,12 +127,8 @@ impl Revision {
         self.profile.as_ref().map_err(Failure::clone)
     }
 
-    pub fn snapshot(&self) -> Option<&Snapshot> {
-        self.snapshot.as_ref()
-    }
-
     pub fn version(&self) -> Option<&str> {
-        self.snapshot().map(|it| it.version.as_str())
+        self.snapshot.as_ref().map(|it| it.version.as_str())
     }
 
     pub fn load_failure(&self) -> Option<Failure> {

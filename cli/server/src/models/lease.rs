@@ -3,9 +3,15 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::scheduler::{InstanceId, Need};
+use super::scheduler::{InstanceId, Requirement};
 use super::{Models, Revision};
-use crate::worker::Loaded;
+use crate::worker::{Hold, WorkerHandle};
+
+pub struct LoadedModel {
+    pub need: Requirement,
+    pub revision: Arc<Revision>,
+    pub worker: WorkerHandle,
+}
 
 /// The model stays loaded until every clone is dropped.
 #[derive(Clone)]
@@ -13,7 +19,7 @@ pub struct Lease(Arc<Held>);
 
 struct Held {
     // Dropped first, so that an unloaded model's tokenizer is gone when its memory is counted as free.
-    loaded: Arc<Loaded>,
+    loaded: Arc<LoadedModel>,
     user: User,
     since: Instant,
 }
@@ -33,17 +39,17 @@ impl Lease {
     pub(super) fn new(
         models: Arc<Models>,
         instance: InstanceId,
-        loaded: Arc<Loaded>,
+        loaded: Arc<LoadedModel>,
         since: Instant,
     ) -> Self {
         Self(Arc::new(Held { loaded, user: User { models, instance }, since }))
     }
 
-    pub fn loaded(&self) -> &Loaded {
+    pub fn loaded(&self) -> &LoadedModel {
         &self.0.loaded
     }
 
-    fn need(&self) -> &Need {
+    fn need(&self) -> &Requirement {
         &self.loaded().need
     }
 
@@ -56,14 +62,8 @@ impl Lease {
         &self.loaded().revision
     }
 
-    /// When the request first asked for the model.
-    pub fn since(&self) -> Instant {
-        self.0.since
-    }
-
-    /// The working memory to ask for after a call that ran out at `needed` bytes, if there is more.
-    pub fn more_working(&self, needed: u64) -> Option<u64> {
-        let (profile, had) = (self.revision().profile().ok()?, self.need().allotment.working_bytes);
-        self.0.user.models.budget.more_working(profile, had, needed)
+    /// For the request's place in a worker's queue.
+    pub fn hold(&self) -> Hold {
+        Hold { since: self.0.since, _lease: Box::new(self.clone()) }
     }
 }

@@ -3,7 +3,7 @@
 mod budget;
 mod entry;
 mod lease;
-mod loader;
+mod listing;
 mod profile;
 mod residence;
 mod scheduler;
@@ -11,22 +11,23 @@ mod source;
 mod triton;
 
 use std::collections::BTreeSet;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use axum::http::StatusCode;
 pub use budget::Budget;
 pub use entry::{Entry, Revision};
-pub use lease::Lease;
-pub use loader::{Examination, Failure, Limits, Loader};
+pub use lease::{Lease, LoadedModel};
+pub use residence::Occupancy;
 use residence::Residents;
-pub use residence::{Load, Occupancy};
 use scheduler::Scheduler;
-pub use scheduler::{Need, Reason};
-pub use source::Source;
+use scheduler::{Reason, Requirement};
+pub use source::ModelSource;
 
 use crate::error::ApiError;
+use crate::failure::Failure;
+use crate::loader::Loader;
 use crate::metrics::Metrics;
 use crate::off_thread;
 use crate::worker::Cores;
@@ -49,7 +50,6 @@ pub struct ModelSettings {
     /// Whether what a call writes to a model's buffers stays for the next.
     pub is_stateful: bool,
     pub parallel: usize,
-    pub prefill_chunk: usize,
     pub queue_size: usize,
     /// The most that one model computes on.
     pub threads: usize,
@@ -61,7 +61,7 @@ pub struct ModelSettings {
 
 /// What a request wants of a model.
 #[derive(Clone, Copy, Default)]
-pub struct Demand {
+pub struct ModelRequest {
     /// `None` takes either kind.
     pub is_language: Option<bool>,
     pub working_bytes: u64,
@@ -71,8 +71,10 @@ pub struct Models {
     pub entries: Vec<Entry>,
     pub settings: ModelSettings,
     pub budget: Budget,
-    pub loader: Box<dyn Loader>,
-    pub cores: Cores,
+    loader: Arc<Loader>,
+    cores: Arc<Cores>,
+    /// Set once the server listens.
+    pub is_serving: AtomicBool,
     pub metrics: Metrics,
     /// Why no model can run on the GPU until the process ends.
     pub gpu_failure: OnceLock<String>,
@@ -83,8 +85,8 @@ pub struct Models {
 impl Models {
     /// Examines every model, and loads none.
     pub fn new(
-        sources: Vec<Source>,
-        loader: Box<dyn Loader>,
+        sources: Vec<ModelSource>,
+        loader: Loader,
         settings: ModelSettings,
     ) -> Result<Self, Failure> {
         let mut names = BTreeSet::new();
@@ -96,25 +98,26 @@ impl Models {
                 ));
         }
         let mut entries =
-            Vec::from_iter(sources.into_iter().map(|it| Entry::new(it, &*loader, &settings)));
+            Vec::from_iter(sources.into_iter().map(|it| Entry::new(it, &loader, &settings)));
         let revisions = Vec::from_iter(entries.iter().map(Entry::latest));
         let profiles = Vec::from_iter(revisions.iter().map(|it| it.profile().ok()));
         let exported =
             Vec::from_iter(profiles.iter().map(|it| it.and_then(|it| it.exported_name.clone())));
         give_aliases(&mut entries, &exported, settings.served_name.clone());
         let budget = Budget::new(&settings, &profiles)?;
-        loader.release_memory();
+        (loader.release_memory)();
         Ok(Self {
             residents: Residents::new(Scheduler::new(budget.capacity, settings.idle_timeout))
                 .into(),
-            metrics: Metrics::new(entries.len()),
-            cores: Cores::new(settings.lanes),
+            metrics: Metrics::new(entries.iter().map(Entry::name)),
+            cores: Cores::new(settings.lanes).into(),
+            is_serving: false.into(),
             gpu_failure: OnceLock::new(),
             emptied: Default::default(),
             entries,
             settings,
             budget,
-            loader,
+            loader: loader.into(),
         })
     }
 
@@ -141,7 +144,7 @@ impl Models {
         let this = Arc::clone(self);
         off_thread(move || {
             let is_loaded = this.is_loaded(model);
-            let revision = this.entries[model].refresh(is_loaded, &*this.loader, &this.settings);
+            let revision = this.entries[model].refresh(is_loaded, &this.loader, &this.settings);
             this.retire(Reason::Replaced, |it| it.model == model && it.revision < revision.number);
             revision
         })
@@ -149,30 +152,41 @@ impl Models {
     }
 
     /// Why the model's requests would fail, as far as that is known.
-    pub fn obstacle(&self, model: usize, revision: &Revision) -> Option<Failure> {
-        self.need(model, revision, Demand::default()).err().or_else(|| revision.load_failure())
+    pub fn known_failure(&self, model: usize, revision: &Revision) -> Option<Failure> {
+        self.need(model, revision, ModelRequest::default())
+            .err()
+            .or_else(|| revision.load_failure())
     }
 
-    fn need(&self, model: usize, revision: &Revision, demand: Demand) -> Result<Need, Failure> {
+    fn need(
+        &self,
+        model: usize,
+        revision: &Revision,
+        wanted: ModelRequest,
+    ) -> Result<Requirement, Failure> {
         let profile = revision.profile()?;
         if let Some(reason) = self.gpu_failure.get().filter(|_| profile.is_on_gpu) {
             return Err(Failure::new(reason));
         }
         let allotment =
-            self.budget.allot(self.entries[model].name(), profile, demand.working_bytes)?;
-        Ok(Need { model, revision: revision.number, allotment })
+            self.budget.allot(self.entries[model].name(), profile, wanted.working_bytes)?;
+        Ok(Requirement { model, revision: revision.number, allotment })
     }
 
     /// Waits until the model is loaded. That may first wait for others to finish and make room.
-    pub async fn lease(self: &Arc<Self>, model: usize, demand: Demand) -> Result<Lease, ApiError> {
+    pub async fn lease(
+        self: &Arc<Self>,
+        model: usize,
+        wanted: ModelRequest,
+    ) -> Result<Lease, ApiError> {
         let (entry, since) = (&self.entries[model], Instant::now());
         for _ in 0..MOST_TRIES {
             let revision = self.revision(model).await?;
             let is_language = revision.profile()?.context.is_some();
-            if demand.is_language.is_some_and(|wanted| wanted != is_language) {
+            if wanted.is_language.is_some_and(|it| it != is_language) {
                 return Err(wrong_kind(entry.name(), is_language));
             }
-            let need = self.need(model, &revision, demand)?;
+            let need = self.need(model, &revision, wanted)?;
             entry.is_withdrawn.store(false, Relaxed);
             if let Some(lease) = self.wait_for(need, revision, since).await? {
                 return Ok(lease);
@@ -192,14 +206,14 @@ impl Models {
         if let Some(reason) = self.gpu_failure.get() {
             return Err(ApiError::unavailable("model_failed", reason));
         }
-        let mut first_obstacle = None;
+        let mut first_failure = None;
         for model in 0..self.entries.len() {
-            let Some(obstacle) = self.obstacle(model, &*self.revision(model).await?) else {
+            let Some(failure) = self.known_failure(model, &*self.revision(model).await?) else {
                 return Ok(());
             };
-            first_obstacle.get_or_insert(obstacle);
+            first_failure.get_or_insert(failure);
         }
-        first_obstacle.map_or(Ok(()), |failure| Err(failure.into()))
+        first_failure.map_or(Ok(()), |failure| Err(failure.into()))
     }
 }
 

@@ -1,9 +1,14 @@
 //! What kind of model an artifact is, and what its parts will take in memory.
 
-use aotload::{Constant, DType, Device, Inspection, Survey};
+use std::path::PathBuf;
 
+use aotload::{Constant, DType, Device, Inspection, Survey};
+use aotload_engine::MemoryEstimate;
+
+use super::ModelSettings;
 use super::source::Snapshot;
-use super::{Examination, Failure, ModelSettings};
+use crate::failure::Failure;
+use crate::loader::Examination;
 
 /// As a multiple of its file: a tokenizer while it is parsed, or later with the trie for grammars.
 const TOKENIZER_GROWTH: u64 = 16;
@@ -11,6 +16,7 @@ const TOKENIZER_GROWTH: u64 = 16;
 const THREAD_BYTES: u64 = 1 << 20;
 
 pub struct Profile {
+    pub path: PathBuf,
     /// What `aotload export` called it.
     pub exported_name: Option<String>,
     pub is_on_gpu: bool,
@@ -23,8 +29,8 @@ pub struct Profile {
     pub working_bytes: u64,
     /// Set for a language model.
     pub context: Option<usize>,
-    /// What a token takes in the KV cache, if that is the engine's.
-    pub kv_token_bytes: Option<u64>,
+    /// Set if its KV cache is the engine's.
+    pub engine_memory: Option<MemoryEstimate>,
 }
 
 impl Profile {
@@ -34,11 +40,7 @@ impl Profile {
         settings: &ModelSettings,
     ) -> Result<Self, Failure> {
         let Examination { inspection, survey, .. } = found;
-        let setting = |name: &str| inspection.metadata.get(&format!("aotload.{name}"));
-        let number = |name| setting(name).and_then(|it| it.parse::<u32>().ok()).map(u64::from);
-        let is_language = setting("format_version").is_some() || survey.input_names.len() == 2;
-        let context = aotload_engine::context_of(&inspection.metadata, &survey.constants);
-        let context = context.filter(|_| is_language);
+        let context = survey.manifest.generation().map(|it| it.context);
         if let (None, false, Some(hazard)) =
             (context, settings.trusts_inputs, hazard(inspection, survey))
         {
@@ -51,26 +53,24 @@ impl Profile {
         let is_on_gpu = inspection.device != Device::Cpu;
         // It is mapped, and copied for the survey and again to run.
         let code = (snapshot.file_bytes() + inspection.inflated_bytes).saturating_sub(weight_bytes);
-        let tokenizer = context.map_or(0, |_| found.tokenizer_bytes * TOKENIZER_GROWTH);
+        let tokenizer = found.tokenizer_bytes * TOKENIZER_GROWTH;
         let ring = if is_on_gpu { found.ring_bytes.min(2 * weight_bytes) } else { 0 };
-        // The engine copies a step's logits out of the model's tensors, by way of their bytes.
-        let rows = (settings.prefill_chunk + settings.parallel) as u64;
-        let logits = number("kv_elements").and(number("vocabulary_size")).unwrap_or(0) * 4 * rows;
+        let logits = found.engine_memory.map_or(0, |it| it.logits_bytes);
         // A GPU's buffers are put back from the host before each call.
         let buffers =
             survey.constants.iter().filter(|it| is_on_gpu && context.is_none() && it.is_buffer());
         let buffers: u64 = buffers.map(Constant::bytes).sum();
         let threads = (settings.threads as u64 + 1) * THREAD_BYTES;
-        let element_bytes = if setting("kv_dtype").is_some_and(|it| it == "fp32") { 4 } else { 2 };
         Ok(Self {
-            exported_name: setting("model").cloned(),
+            path: snapshot.path.clone(),
+            exported_name: survey.manifest.name.clone(),
             is_on_gpu,
             weight_bytes,
             largest_weight_bytes: sizes().max().unwrap_or(0),
             overhead_bytes: 3 * code + tokenizer + ring + logits + buffers + threads,
             working_bytes: settings.reserve.unwrap_or(aotload::default_reserve(weight_bytes)),
             context,
-            kv_token_bytes: number("kv_elements").filter(|&it| it > 0).map(|it| it * element_bytes),
+            engine_memory: found.engine_memory,
         })
     }
 }

@@ -1,27 +1,33 @@
 //! Carries out what the scheduler decides: starts loads, hands out leases and unloads.
 
+use std::path::Path;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use aotload_engine::Encoder;
 use axum::http::StatusCode;
 use tokio::sync::oneshot;
 
 use super::budget::Size;
-use super::scheduler::{Action, InstanceId, Need, Reason, Scheduler};
-use super::{Failure, Lease, Limits, Models, Revision};
+use super::scheduler::{Action, InstanceId, Reason, Requirement, Scheduler};
+use super::{Lease, LoadedModel, Models, Revision};
 use crate::error::ApiError;
+use crate::failure::Failure;
+use crate::loader::Limits;
 use crate::lock;
-use crate::worker::{self, Loaded};
+use crate::metrics::ModelMetrics;
+use crate::worker::{self, Assignment, Interface, LoadObserver, Supervisor, WorkerHandle};
 
 type Reply = oneshot::Sender<Result<Lease, ApiError>>;
 
 pub struct Residents {
-    scheduler: Scheduler<Arc<Ticket>, Arc<Loaded>>,
+    scheduler: Scheduler<Arc<Ticket>, Arc<LoadedModel>>,
     is_closing: bool,
 }
 
 impl Residents {
-    pub(super) fn new(scheduler: Scheduler<Arc<Ticket>, Arc<Loaded>>) -> Self {
+    pub(super) fn new(scheduler: Scheduler<Arc<Ticket>, Arc<LoadedModel>>) -> Self {
         Self { scheduler, is_closing: false }
     }
 }
@@ -56,7 +62,7 @@ impl Drop for Waiting<'_> {
 
 /// What is loaded and who waits, for `/metrics`.
 pub struct Occupancy {
-    pub loaded: Vec<Arc<Loaded>>,
+    pub loaded: Vec<Arc<LoadedModel>>,
     pub waiting: usize,
     pub allotted: Size,
 }
@@ -77,10 +83,10 @@ impl Models {
         outcome
     }
 
-    fn carry_out(self: &Arc<Self>, action: Action<Arc<Ticket>, Arc<Loaded>>) {
+    fn carry_out(self: &Arc<Self>, action: Action<Arc<Ticket>, Arc<LoadedModel>>) {
         match action {
             Action::Grant(waiter, id, loaded) => {
-                self.metrics.count_lease(waiter.need.model, !waiter.has_waited);
+                self.metrics.models[waiter.need.model].leases[usize::from(waiter.has_waited)].inc();
                 let lease = Lease::new(Arc::clone(self), id, loaded, waiter.ticket.since);
                 waiter.ticket.answer(Some(Ok(lease)));
             }
@@ -89,7 +95,11 @@ impl Models {
                 // Rather than be slow, a model that could fit makes others leave.
                 limits.offload &= is_alone_on_gpu;
                 let revision = Arc::clone(&ticket.revision);
-                worker::spawn(Load { models: Arc::clone(self), id, need, revision, limits });
+                let load = Load { models: Arc::clone(self), id, need, revision, limits };
+                match load.assignment() {
+                    Ok(assignment) => worker::spawn(assignment, &load),
+                    Err(failure) => load.failed(Some(failure)),
+                }
             }
             Action::Refuse(waiter) => {
                 let name = self.entries[waiter.need.model].name();
@@ -103,8 +113,11 @@ impl Models {
                         self.entries[model].name()
                     );
                 }
-                self.metrics.count_unload(model, reason);
-                Loaded::close(loaded);
+                self.metrics.models[model].unloads[reason as usize].inc();
+                // All else is dropped first, so that its thread can give that memory back too.
+                let close = loaded.worker.closer();
+                drop(loaded);
+                close();
             }
         }
     }
@@ -112,7 +125,7 @@ impl Models {
     /// `None` if the request should look at the file again.
     pub(super) async fn wait_for(
         self: &Arc<Self>,
-        need: Need,
+        need: Requirement,
         revision: Arc<Revision>,
         since: Instant,
     ) -> Result<Option<Lease>, ApiError> {
@@ -124,7 +137,7 @@ impl Models {
 
     fn enqueue(
         self: &Arc<Self>,
-        need: Need,
+        need: Requirement,
         revision: Arc<Revision>,
         since: Instant,
     ) -> Result<oneshot::Receiver<Result<Lease, ApiError>>, ApiError> {
@@ -149,7 +162,11 @@ impl Models {
         self.change(|it| it.scheduler.release(id));
     }
 
-    pub(super) fn retire(self: &Arc<Self>, reason: Reason, is_chosen: impl Fn(&Need) -> bool) {
+    pub(super) fn retire(
+        self: &Arc<Self>,
+        reason: Reason,
+        is_chosen: impl Fn(&Requirement) -> bool,
+    ) {
         self.change(|it| it.scheduler.retire(reason, |_, need| is_chosen(need)));
     }
 
@@ -184,57 +201,112 @@ impl Models {
     }
 }
 
-/// One load, as its thread sees it. It must end in `failed`, or in `loaded` and then `unloaded`.
+/// One load, which its worker reports to.
 #[derive(Clone)]
-pub struct Load {
-    pub models: Arc<Models>,
+struct Load {
+    models: Arc<Models>,
     id: InstanceId,
-    pub need: Need,
-    pub revision: Arc<Revision>,
-    pub limits: Limits,
+    need: Requirement,
+    revision: Arc<Revision>,
+    limits: Limits,
 }
 
 impl Load {
-    pub fn is_stale(&self) -> bool {
+    fn name(&self) -> &str {
+        self.models.entries[self.need.model].name()
+    }
+
+    fn metrics(&self) -> &ModelMetrics {
+        &self.models.metrics.models[self.need.model]
+    }
+
+    fn assignment(&self) -> Result<Assignment, Failure> {
+        let (Models { settings, loader, cores, .. }, profile) =
+            (&*self.models, self.revision.profile()?);
+        Ok(Assignment {
+            name: self.name().into(),
+            path: profile.path.clone(),
+            is_language: profile.context.is_some(),
+            is_stateful: settings.is_stateful,
+            queue_size: settings.queue_size,
+            limits: self.limits,
+            loader: Arc::clone(loader),
+            cores: (!profile.is_on_gpu).then(|| Arc::clone(cores)),
+            metrics: self.metrics().clone(),
+        })
+    }
+}
+
+impl LoadObserver for Load {
+    fn is_stale(&self) -> bool {
         !self.models.entries[self.need.model].is_unchanged_since(&self.revision)
     }
 
-    pub fn loaded(&self, loaded: Loaded, duration: Duration) {
+    fn loaded(&self, worker: WorkerHandle, duration: Duration) {
         self.revision.note_load(None);
-        self.models.metrics.count_load(self.need.model, Some(duration));
+        self.metrics().loads[0].inc();
+        self.metrics().load_seconds.observe(duration.as_secs_f64());
+        if let Interface::Language { encoder, .. } = &worker.interface {
+            remark_on(self.name(), encoder, self.models.is_serving.load(Relaxed));
+        }
+        let loaded = LoadedModel { need: self.need, revision: Arc::clone(&self.revision), worker };
         self.models.change(|it| it.scheduler.loaded(self.id, Arc::new(loaded)));
     }
 
-    /// `None` if the file has changed.
-    pub fn failed(&self, failure: Option<Failure>) {
+    fn failed(&self, failure: Option<Failure>) {
         let could_offload = self.need.allotment.limits.offload && !self.limits.offload;
         let lacking = failure.as_ref().and_then(|it| it.lacking_device_bytes);
         let lacking = lacking.filter(|&it| it < u64::MAX || could_offload);
         let refused = self.models.change(|it| it.scheduler.failed(self.id, lacking));
         if failure.is_some() && !refused.is_empty() {
-            // The only model's first failure is the command's own error.
-            let name = self.models.entries[self.need.model].name();
-            let is_logged = self.models.entries.len() > 1 || self.id > 1;
-            failure.iter().filter(|_| is_logged).for_each(|it| log::error!("loading {name}: {it}"));
+            // Until then, a failure is the command's own error.
+            if let (Some(failure), true) = (&failure, self.models.is_serving.load(Relaxed)) {
+                log::error!("loading {}: {failure}", self.name());
+            }
             self.revision.note_load(failure.as_ref());
-            self.models.metrics.count_load(self.need.model, None);
+            self.metrics().loads[1].inc();
         }
         for waiter in refused {
             waiter.ticket.answer(failure.clone().map(|failure| Err(failure.into())));
         }
     }
 
-    /// For a model that cannot be trusted to run again. The next request loads it afresh.
-    pub fn retire(&self) {
+    fn unloaded(&self) {
+        self.models.change(|it| it.scheduler.unloaded(self.id));
+    }
+}
+
+impl Supervisor for Load {
+    fn retire(&self) {
         self.models.change(|it| it.scheduler.retire(Reason::Replaced, |id, _| id == self.id));
     }
 
-    /// Keeps it loaded from now on.
-    pub fn note_state(&self) {
+    fn note_state(&self) {
         self.models.change(|it| it.scheduler.note_state(self.id));
     }
 
-    pub fn unloaded(&self) {
-        self.models.change(|it| it.scheduler.unloaded(self.id));
+    fn note_poisoned_gpu(&self, reason: String) -> &str {
+        self.models.gpu_failure.get_or_init(|| reason)
+    }
+
+    fn more_working(&self, needed: u64) -> Option<u64> {
+        let (profile, had) = (self.revision.profile().ok()?, self.need.allotment.working_bytes);
+        self.models.budget.more_working(profile, had, needed)
+    }
+}
+
+/// Before it `is_serving`, the server's first line names the tokenizer.
+fn remark_on(name: &str, encoder: &Encoder, is_serving: bool) {
+    // A wrong one gives gibberish, and no other clue. The name of a package's own is no path.
+    if let Ok(tokenizer) = encoder.tokenizer()
+        && is_serving
+        && Path::new(tokenizer.name()).exists()
+    {
+        log::warn!("the tokenizer is {}", tokenizer.name());
+    }
+    if let Err(aotload_engine::Error::Text(error)) = encoder.template()
+        && !matches!(*error, aotload_text::Error::NoTemplate)
+    {
+        log::warn!("{name} takes only plain text: {error}");
     }
 }

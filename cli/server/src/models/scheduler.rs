@@ -9,7 +9,7 @@ use super::budget::{Allotment, Size};
 
 pub type InstanceId = u64;
 
-/// Why a model is unloaded.
+/// Why a model is unloaded, in the order of its metric.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Reason {
     Memory,
@@ -20,7 +20,7 @@ pub enum Reason {
 
 /// What a request needs.
 #[derive(Clone, Copy, Debug)]
-pub struct Need {
+pub struct Requirement {
     pub model: usize,
     /// Of its file. A later one will do.
     pub revision: u64,
@@ -28,7 +28,7 @@ pub struct Need {
 }
 
 pub struct Waiter<W> {
-    pub need: Need,
+    pub need: Requirement,
     pub ticket: W,
     /// Whether it has had to wait.
     pub has_waited: bool,
@@ -44,7 +44,7 @@ enum Phase<L> {
 
 /// One load of a model. It counts in full from before the load until it has been dropped.
 struct Instance<L> {
-    need: Need,
+    need: Requirement,
     phase: Phase<L>,
     users: usize,
     /// While it has users, when the last of them came. Otherwise when the last one left.
@@ -61,7 +61,7 @@ pub enum Action<W, L> {
     /// Whoever gets it must [`Scheduler::release`] it.
     Grant(Waiter<W>, InstanceId, L),
     /// To be answered with `loaded` or `failed`.
-    Load { id: InstanceId, need: Need, ticket: W, is_alone_on_gpu: bool },
+    Load { id: InstanceId, need: Requirement, ticket: W, is_alone_on_gpu: bool },
     /// To be answered with `unloaded`.
     Unload { model: usize, loaded: L, reason: Reason, has_state: bool },
     /// Models with a state hold the memory that it needs.
@@ -102,7 +102,7 @@ impl<W: Clone, L: Clone> Scheduler<W, L> {
     }
 
     /// The need must fit the capacity.
-    pub fn enqueue(&mut self, need: Need, ticket: W) {
+    pub fn enqueue(&mut self, need: Requirement, ticket: W) {
         let device_capacity = self.capacity.device;
         self.waiting.push(Waiter { need, ticket, has_waited: false, device_capacity });
     }
@@ -121,7 +121,7 @@ impl<W: Clone, L: Clone> Scheduler<W, L> {
     }
 
     /// The chosen instances take no new users, and are unloaded after their last.
-    pub fn retire(&mut self, reason: Reason, is_chosen: impl Fn(InstanceId, &Need) -> bool) {
+    pub fn retire(&mut self, reason: Reason, is_chosen: impl Fn(InstanceId, &Requirement) -> bool) {
         for (_, instance) in self.instances.iter_mut().filter(|(id, it)| is_chosen(**id, &it.need))
         {
             instance.retired.get_or_insert(reason);
@@ -171,7 +171,7 @@ impl<W: Clone, L: Clone> Scheduler<W, L> {
         self.instances.is_empty() && self.waiting.is_empty()
     }
 
-    pub fn all_loaded(&self) -> impl Iterator<Item = (&Need, &L)> {
+    pub fn all_loaded(&self) -> impl Iterator<Item = (&Requirement, &L)> {
         self.instances.values().filter_map(|it| match &it.phase {
             Phase::Loaded(loaded) => Some((&it.need, loaded)),
             _ => None,
@@ -241,7 +241,7 @@ impl<W: Clone, L: Clone> Scheduler<W, L> {
     }
 
     /// One that is still loading has requests of its own to serve first.
-    fn retire_outgrown(&mut self, need: &Need) {
+    fn retire_outgrown(&mut self, need: &Requirement) {
         for it in self.instances.values_mut().filter(|it| matches!(it.phase, Phase::Loaded(_))) {
             if it.need.model == need.model && it.need.revision <= need.revision {
                 it.retired.get_or_insert(Reason::Replaced);

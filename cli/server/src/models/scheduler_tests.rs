@@ -10,9 +10,9 @@ struct Table {
     tickets: usize,
 }
 
-fn need(model: usize, host: u64) -> Need {
+fn need(model: usize, host: u64) -> Requirement {
     let allotment = Allotment { size: Size { host, device: 0 }, ..Allotment::default() };
-    Need { model, revision: 0, allotment }
+    Requirement { model, revision: 0, allotment }
 }
 
 impl Table {
@@ -51,7 +51,7 @@ impl Table {
         assert!(self.scheduler.used().fits(self.scheduler.capacity));
     }
 
-    fn ask(&mut self, need: Need) -> usize {
+    fn ask(&mut self, need: Requirement) -> usize {
         self.tickets += 1;
         self.scheduler.enqueue(need, self.tickets);
         self.follow();
@@ -88,7 +88,7 @@ impl Table {
         self.follow();
     }
 
-    fn use_once(&mut self, need: Need) {
+    fn use_once(&mut self, need: Requirement) {
         let ticket = self.ask(need);
         self.end(ticket);
     }
@@ -128,7 +128,7 @@ fn a_new_file_takes_an_idle_models_room_while_the_old_one_finishes() {
     let mut table = Table::new(20);
     let old = table.ask(need(0, 10));
     table.use_once(need(1, 10));
-    let new = table.ask(Need { revision: 1, ..need(0, 10) });
+    let new = table.ask(Requirement { revision: 1, ..need(0, 10) });
     assert!(table.gets(old) && table.gets(new));
     assert_eq!(table.loaded(), [0, 0]);
     table.end(old);
@@ -137,7 +137,7 @@ fn a_new_file_takes_an_idle_models_room_while_the_old_one_finishes() {
 
 #[test]
 fn a_gpu_that_proves_too_small_is_cleared_before_the_load_is_given_up() {
-    let on_gpu = |model| Need {
+    let on_gpu = |model| Requirement {
         allotment: Allotment { size: Size { host: 0, device: 10 }, ..Allotment::default() },
         ..need(model, 0)
     };

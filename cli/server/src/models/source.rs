@@ -1,16 +1,18 @@
 //! Finds the artifacts that the operator has named, and tells when one has changed.
 
+use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::{fs, io};
 
-use super::{Failure, triton};
+use super::listing::{children, unreadable};
+use super::triton;
+use crate::failure::Failure;
 
 /// Where an unzipped package has its models.
 const MODELS: &str = "data/aotinductor";
 
 /// Where one model comes from.
-pub struct Source {
+pub struct ModelSource {
     /// What clients know it by.
     pub name: String,
     pub(super) path: PathBuf,
@@ -34,7 +36,7 @@ struct Stamp {
     times: [i64; 4],
 }
 
-impl Source {
+impl ModelSource {
     /// An artifact, whatever it looks like.
     pub fn artifact(name: String, path: PathBuf) -> Self {
         Self { name, path, has_versions: false }
@@ -115,20 +117,6 @@ fn stamp(path: &Path, depth: usize, files: &mut Vec<Stamp>) -> Result<(), Failur
         children(path)?.iter().try_for_each(|child| stamp(child, depth - 1, files))?;
     }
     Ok(())
-}
-
-/// In order. Hidden names are left out: copying tools and Kubernetes keep their own files there.
-pub(super) fn children(folder: &Path) -> Result<Vec<PathBuf>, Failure> {
-    let entries = fs::read_dir(folder).and_then(Iterator::collect::<io::Result<Vec<_>>>);
-    let entries = entries.map_err(|error| unreadable(folder, &error))?.into_iter();
-    let visible = entries.filter(|it| !it.file_name().as_encoded_bytes().starts_with(b"."));
-    let mut paths = Vec::from_iter(visible.map(|entry| entry.path()));
-    paths.sort();
-    Ok(paths)
-}
-
-fn unreadable(path: &Path, error: &io::Error) -> Failure {
-    Failure::new(format!("{} cannot be read: {error}", path.display()))
 }
 
 /// Whether it is an unzipped package, or a folder on the way down to one of its models.

@@ -4,8 +4,8 @@ use std::path::{Path, PathBuf};
 
 use aotload_text::text_file;
 
-use super::Failure;
-use super::source::children;
+use super::listing::children;
+use crate::failure::Failure;
 
 pub const CONFIG: &str = "config.pbtxt";
 const USUAL_FILES: [&str; 2] = ["model.pt2", "model.so"];

@@ -26,13 +26,13 @@ use axum::{Extension, Router};
 pub use fields::IgnoredFields;
 use futures_util::{Stream, StreamExt, TryFutureExt, TryStreamExt, stream};
 use prepare::{Prepared, Preparer};
-use request::Asked;
+use request::ParsedRequest;
 use response::Answer;
 use tokio::time::timeout;
 
 use crate::claim::Claim;
 use crate::error::ApiError;
-use crate::language::Events;
+use crate::worker::events::Events;
 use crate::{Server, body, off_thread};
 
 /// The most that JSON grows by when it is parsed into values, as a list of digits does.
@@ -98,7 +98,7 @@ impl Running {
     /// `claim` has `body_bytes` for what was asked, until that has become tokens.
     async fn start(
         server: Arc<Server>,
-        asked: Asked,
+        asked: ParsedRequest,
         claim: Arc<Claim>,
         body_bytes: usize,
     ) -> Result<Self, ApiError> {

@@ -13,12 +13,12 @@ use axum::http::StatusCode;
 
 use super::choice::{Choice, Origin};
 use super::fields::{is_nothing, refused, unsupported};
-use super::request::{Asked, Chat, Input};
+use super::request::{Chat, Input, ParsedRequest};
 use super::response::{Answer, Envelope};
 use super::{Endpoint, logprobs};
 use crate::claim::Claim;
 use crate::error::ApiError;
-use crate::language::logprob_bytes;
+use crate::worker::events::logprob_bytes;
 
 /// Of a request's prompts, with their alternatives. Each takes about 30 bytes in the response.
 const MOST_PROMPT_LOGPROBS: usize = 1 << 21;
@@ -43,8 +43,8 @@ pub struct Prepared {
 }
 
 impl Preparer<'_> {
-    pub fn prepare(&self, asked: Asked) -> Result<Prepared, ApiError> {
-        let Asked { input, request, format, streams, .. } = asked;
+    pub fn prepare(&self, asked: ParsedRequest) -> Result<Prepared, ApiError> {
+        let ParsedRequest { input, request, format, streams, .. } = asked;
         self.check_tokens("stop_token_ids", &request.stop_tokens)?;
         self.check_tokens("logit_bias", request.sampling.biases.keys())?;
         let parameter = format.as_ref().map_or("tools", |it| it.parameter);

@@ -25,7 +25,7 @@ const MOST_SAMPLES: usize = 128;
 const MOST_CHOICES: usize = 256;
 const MOST_ALTERNATIVES: usize = 20;
 
-pub struct Asked {
+pub struct ParsedRequest {
     pub model: Option<String>,
     pub input: Input,
     /// What all prompts share. Its own prompt is empty.
@@ -47,7 +47,7 @@ pub struct Chat {
     pub reasoning_effort: Option<String>,
 }
 
-pub fn parse(endpoint: Endpoint, body: &[u8], server: &Server) -> Result<Asked, ApiError> {
+pub fn parse(endpoint: Endpoint, body: &[u8], server: &Server) -> Result<ParsedRequest, ApiError> {
     let mut fields = Fields::parse(body)?;
     lacking::check(&fields, endpoint)?;
     let mut request = generation(&fields, endpoint, &server.settings)?;
@@ -60,7 +60,7 @@ pub fn parse(endpoint: Endpoint, body: &[u8], server: &Server) -> Result<Asked, 
         }
     };
     let stream_options = Fields::new(fields.get("stream_options")?.unwrap_or_default());
-    let asked = Asked {
+    let asked = ParsedRequest {
         model: fields.value("model").as_str().map(String::from),
         input,
         request,
@@ -175,13 +175,14 @@ fn sampling(fields: &Fields, usual: &Sampling) -> Result<Sampling, ApiError> {
     let seed =
         fields.get("seed").or_else(|_| fields.get("seed").map(|it| it.map(i64::cast_unsigned)))?;
     let mut sampling = Sampling::default();
-    sampling.temperature = fields.within("temperature", 0.0..=2.0)?;
+    for (name, value, range) in sampling.numbers() {
+        // OpenAI's own limit.
+        *value = fields.within(name, if name == "temperature" { 0.0..=2.0 } else { range })?;
+    }
     // Other servers take -1 for all.
     sampling.top_k = fields.within("top_k", -1..=i32::MAX)?.map(|it| it.max(0) as usize);
-    sampling.top_p = fields.within("top_p", 0.0..=1.0)?;
-    sampling.min_p = fields.within("min_p", 0.0..=1.0)?;
-    let penalty = |name| fields.within(name, 0.01..=100.0);
-    sampling.repetition_penalty = penalty("repetition_penalty")?.or(penalty("repeat_penalty")?);
+    let llama_cpps = fields.within("repeat_penalty", 0.01..=100.0)?;
+    sampling.repetition_penalty = sampling.repetition_penalty.or(llama_cpps);
     sampling.presence_penalty = fields.within("presence_penalty", -2.0..=2.0)?.unwrap_or(0.0);
     sampling.frequency_penalty = fields.within("frequency_penalty", -2.0..=2.0)?.unwrap_or(0.0);
     (sampling.seed, sampling.biases) = (seed, biases);

@@ -12,8 +12,8 @@ use super::choice::{Choice, Sent};
 use super::{Endpoint, random_id};
 use crate::claim::Claim;
 use crate::error::ApiError;
-use crate::language::Event;
 use crate::now;
+use crate::worker::events::Event;
 
 /// The fields that every chunk has.
 #[derive(Serialize)]

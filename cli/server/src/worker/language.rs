@@ -10,31 +10,30 @@ use aotload_engine::{self as engine, Completion, Engine, Error, Request, Request
 use axum::http::StatusCode;
 use tokio::sync::mpsc::UnboundedSender;
 
+use super::context::{Hold, WorkerContext, without_panic};
+use super::events::{Event, kept_bytes, unread_bytes};
 use super::queue::{Abandon, Queue};
-use super::{Shift, without_panic};
 use crate::claim::Claim;
 use crate::error::ApiError;
-use crate::language::{Event, kept_bytes, unread_bytes};
-use crate::models::Lease;
 
 /// The requests of one client.
-pub struct Job {
+pub struct Submission {
     pub requests: Vec<Request>,
     /// It closes when the client leaves.
     pub events: UnboundedSender<Event>,
     /// Each piece counts against it.
     pub claim: Arc<Claim>,
-    pub lease: Lease,
+    pub hold: Hold,
 }
 
-impl Abandon for Job {
+impl Abandon for Submission {
     fn is_abandoned(&self) -> bool {
         self.events.is_closed()
     }
 }
 
 struct Started {
-    job: Job,
+    job: Submission,
     samples_left: Cell<usize>,
     has_token: Cell<bool>,
 }
@@ -49,27 +48,27 @@ struct Running {
 
 struct Worker<'a> {
     engine: Engine,
-    queue: &'a Queue<Job>,
-    shift: Shift<'a>,
+    queue: &'a Queue<Submission>,
+    context: WorkerContext<'a>,
     running: BTreeMap<RequestId, Running>,
     jobs_started: u64,
 }
 
-pub(super) fn answer_all(engine: Engine, queue: &Queue<Job>, shift: Shift) {
-    let mut worker = Worker { engine, queue, shift, running: BTreeMap::new(), jobs_started: 0 };
+pub(super) fn answer_all(engine: Engine, queue: &Queue<Submission>, context: WorkerContext) {
+    let mut worker = Worker { engine, queue, context, running: BTreeMap::new(), jobs_started: 0 };
     while let Some(jobs) = queue.take() {
         jobs.into_iter().for_each(|job| worker.start(job));
         worker.step();
         if worker.running.is_empty() {
             // The last events of cancelled requests hold their memory.
             drop(without_panic(|| worker.engine.step()));
-            worker.shift.rest();
+            worker.context.release_cores();
         }
     }
 }
 
 impl Worker<'_> {
-    fn start(&mut self, mut job: Job) {
+    fn start(&mut self, mut job: Submission) {
         let requests = mem::take(&mut job.requests);
         let started = Rc::new(Started { job, samples_left: 0.into(), has_token: false.into() });
         let mut added = Vec::new();
@@ -92,7 +91,7 @@ impl Worker<'_> {
                 }
                 Ok(Err(error)) => Event::Refused {
                     request: index,
-                    error: error.with_name(started.job.lease.name().into()),
+                    error: error.with_name(self.context.assignment.name.clone()),
                 },
                 Err(error) => Event::Ended { request: index, sample: 0, outcome: Err(error) },
             };
@@ -107,9 +106,9 @@ impl Worker<'_> {
     }
 
     fn step(&mut self) {
-        let Self { engine, running, shift, .. } = self;
+        let Self { engine, running, context, .. } = self;
         let abandoned = running.iter().filter(|(_, it)| it.started.job.is_abandoned());
-        let stepped = shift.compute(|| {
+        let stepped = context.compute(|| {
             abandoned.for_each(|(&request, _)| engine.cancel(request));
             engine.step()
         });
@@ -134,8 +133,8 @@ impl Worker<'_> {
                     return;
                 };
                 if !started.has_token.replace(true) {
-                    let (load, waited) = (self.shift.load, started.job.lease.since().elapsed());
-                    load.models.metrics.count_first_token(load.need.model, waited);
+                    let waited = started.job.hold.since.elapsed().as_secs_f64();
+                    self.context.assignment.metrics.first_token_seconds.observe(waited);
                 }
                 match started.job.claim.grow(kept_bytes(&piece) + unread_bytes(&piece)) {
                     Ok(()) => drop(started.job.events.send(Event::Piece {
@@ -158,7 +157,7 @@ impl Worker<'_> {
                     Error::Mask(_) | Error::NoTokenAllowed => {
                         ApiError::new(StatusCode::BAD_REQUEST, "invalid_value", error.to_string())
                     }
-                    _ => self.shift.failure(error.model_failure(), error.to_string()),
+                    _ => self.context.failure(error.model_failure(), error.to_string()),
                 });
                 self.end(request, sample, outcome);
             }
@@ -173,12 +172,13 @@ impl Worker<'_> {
         if running.samples.is_empty() {
             self.running.remove(&id);
         }
-        let (metrics, model) = (&self.shift.load.models.metrics, self.shift.load.need.model);
-        outcome.iter().for_each(|completion| metrics.count_completion(model, completion));
+        outcome
+            .iter()
+            .for_each(|completion| self.context.assignment.metrics.count_completion(completion));
         started.samples_left.set(started.samples_left.get() - 1);
         if started.samples_left.get() == 0 {
-            metrics.count_request(model, started.job.lease.since().elapsed());
-            self.shift.note_memory(self.engine.model());
+            self.context.count_request(&started.job.hold);
+            self.context.note_memory(self.engine.model());
             self.queue.finish();
         }
         drop(started.job.events.send(Event::Ended { request, sample, outcome }));

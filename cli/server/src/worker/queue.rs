@@ -13,21 +13,21 @@ pub trait Abandon {
     fn is_abandoned(&self) -> bool;
 }
 
-pub struct Queue<Job> {
+pub struct Queue<Item> {
     capacity: usize,
     /// How many may run at once.
     parallel: usize,
-    state: Mutex<State<Job>>,
+    state: Mutex<State<Item>>,
     changed: Condvar,
 }
 
-struct State<Job> {
-    waiting: VecDeque<Job>,
+struct State<Item> {
+    waiting: VecDeque<Item>,
     running: usize,
     is_closed: bool,
 }
 
-impl<Job: Abandon> Queue<Job> {
+impl<Item: Abandon> Queue<Item> {
     pub fn new(capacity: usize, parallel: usize) -> Self {
         let state = State { waiting: VecDeque::new(), running: 0, is_closed: false };
         Self { capacity, parallel, state: state.into(), changed: Condvar::new() }
@@ -36,13 +36,13 @@ impl<Job: Abandon> Queue<Job> {
     /// They are dropped without the lock: the last lease on a model may close its queue.
     fn drop_abandoned(&self) {
         let mut state = lock(&self.state);
-        let (abandoned, kept) = state.waiting.drain(..).partition(Job::is_abandoned);
+        let (abandoned, kept) = state.waiting.drain(..).partition(Item::is_abandoned);
         state.waiting = kept;
         drop(state);
         drop::<VecDeque<_>>(abandoned);
     }
 
-    pub fn push(&self, job: Job) -> Result<(), ApiError> {
+    pub fn push(&self, job: Item) -> Result<(), ApiError> {
         self.drop_abandoned();
         let mut state = lock(&self.state);
         if state.waiting.len() + state.running >= self.capacity.saturating_add(self.parallel) {
@@ -56,9 +56,9 @@ impl<Job: Abandon> Queue<Job> {
 
     /// The jobs that can start, which count as running until [`Queue::finish`]. It waits if there
     /// is nothing to do, and `None` is the end.
-    pub fn take(&self) -> Option<Vec<Job>> {
+    pub fn take(&self) -> Option<Vec<Item>> {
         self.drop_abandoned();
-        let is_idle = |it: &State<Job>| it.waiting.is_empty() && it.running == 0;
+        let is_idle = |it: &State<Item>| it.waiting.is_empty() && it.running == 0;
         let waited = self.changed.wait_while(lock(&self.state), |it| is_idle(it) && !it.is_closed);
         let mut state = waited.unwrap_or_else(PoisonError::into_inner);
         let count = state.waiting.len().min(self.parallel - state.running);

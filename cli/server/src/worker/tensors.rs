@@ -6,11 +6,10 @@ use aotload::{DType, Device, ErrorKind, InitialBuffers, Input, Model, Tensor};
 use axum::http::StatusCode;
 use tokio::sync::oneshot;
 
-use super::Shift;
+use super::context::{Hold, WorkerContext};
 use super::queue::{Abandon, Queue};
 use crate::claim::Claim;
 use crate::error::ApiError;
-use crate::models::Lease;
 
 pub struct Signature {
     /// Empty if the artifact does not tell.
@@ -33,7 +32,7 @@ pub struct Call {
     /// The outputs count against it.
     pub claim: Arc<Claim>,
     pub reply: oneshot::Sender<Result<Vec<Option<Output>>, Setback>>,
-    pub lease: Lease,
+    pub hold: Hold,
 }
 
 impl Abandon for Call {
@@ -61,13 +60,13 @@ pub(super) fn answer_all(
     mut model: Model,
     initial: &InitialBuffers,
     queue: &Queue<Call>,
-    mut shift: Shift,
+    mut context: WorkerContext,
 ) {
     model.read_ahead();
-    let keeps_state = shift.load.models.settings.is_stateful && !initial.is_empty();
+    let keeps_state = context.assignment.is_stateful && !initial.is_empty();
     let mut has_state = false;
     while let Some(calls) = queue.take() {
-        for Call { inputs, is_trial, claim, reply, lease } in calls {
+        for Call { inputs, is_trial, claim, reply, hold } in calls {
             let call = || match has_state {
                 true if is_trial => Ok(Err(ApiError::internal("a trial would change the state"))),
                 true => call(&mut model, inputs, &claim),
@@ -75,28 +74,23 @@ pub(super) fn answer_all(
                     model.restore_buffers(initial).and_then(|()| call(&mut model, inputs, &claim))
                 }
             };
-            let outcome = shift.compute(call).map_err(Setback::Failed);
-            shift.rest();
+            let outcome = context.compute(call).map_err(Setback::Failed);
+            context.release_cores();
             if keeps_state && !is_trial && !has_state && initial.may_differ() {
                 has_state = true;
-                shift.load.note_state();
+                context.supervisor.note_state();
             }
             // More working memory comes with a new load, which would not have the state.
-            let more_working = |needed| lease.more_working(needed).filter(|_| !keeps_state);
             let outcome = outcome.and_then(|it| {
-                it.map_err(|error| setback(&error, &model, lease.name(), more_working, &shift))?
+                it.map_err(|error| setback(&error, &model, !keeps_state, &context))?
                     .map_err(Setback::Failed)
             });
             if !matches!(outcome, Err(Setback::Retry { .. })) {
-                shift
-                    .load
-                    .models
-                    .metrics
-                    .count_request(shift.load.need.model, lease.since().elapsed());
+                context.count_request(&hold);
             }
-            shift.note_memory(&model);
+            context.note_memory(&model);
             queue.finish();
-            drop(lease);
+            drop(hold);
             drop(reply.send(outcome));
         }
     }
@@ -128,11 +122,10 @@ fn call(
 fn setback(
     error: &aotload::Error,
     model: &Model,
-    name: &str,
-    more_working: impl Fn(u64) -> Option<u64>,
-    shift: &Shift,
+    may_reload: bool,
+    context: &WorkerContext,
 ) -> Setback {
-    let message = format!("{name} {}", error.kind());
+    let message = format!("{} {}", context.assignment.name, error.kind());
     let refusal =
         |text| Setback::Failed(ApiError::new(StatusCode::BAD_REQUEST, "invalid_value", text));
     match *error.kind() {
@@ -140,15 +133,19 @@ fn setback(
         // Once types and shapes are right, what fails on the CPU is a check of values, such as indices.
         ErrorKind::Execution(_) if model.report().device == Device::Cpu => refusal(message),
         ErrorKind::FileChanged => {
-            shift.load.retire();
+            context.supervisor.retire();
             Setback::Retry { working_bytes: 0 }
         }
         ErrorKind::OutOfMemory { asked_bytes, held_bytes, .. } => {
-            match more_working(held_bytes.saturating_add(asked_bytes)) {
+            match context
+                .supervisor
+                .more_working(held_bytes.saturating_add(asked_bytes))
+                .filter(|_| may_reload)
+            {
                 Some(working_bytes) => Setback::Retry { working_bytes },
-                None => Setback::Failed(shift.failure(Some(error.kind()), message)),
+                None => Setback::Failed(context.failure(Some(error.kind()), message)),
             }
         }
-        _ => Setback::Failed(shift.failure(Some(error.kind()), message)),
+        _ => Setback::Failed(context.failure(Some(error.kind()), message)),
     }
 }

@@ -1,7 +1,6 @@
 //! `aotload serve`
 
 mod allocator;
-mod loader;
 
 use std::net::TcpListener;
 use std::path::{Path, PathBuf};
@@ -9,19 +8,19 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use aotload_server::{Failure, ModelSettings, Prepared, Settings, Source};
+use aotload::LoadOptions;
+use aotload_server::{Failure, Loader, ModelSettings, ModelSource, Prepared, Settings};
 use clap::Args;
 use clap::builder::NonEmptyStringValueParser;
 
-use self::loader::FlagLoader;
-use crate::check_arguments::CheckArguments;
-use crate::crash::{self, Interruption};
-use crate::failure::with_help;
-use crate::language_arguments::LanguageArguments;
-use crate::load_arguments::size;
-use crate::logging::log;
-use crate::model_source;
-use crate::template_arguments::TemplateArguments;
+use crate::arguments::checks::CheckArguments;
+use crate::arguments::language::LanguageArguments;
+use crate::arguments::loading::{size, warn_of_costs};
+use crate::arguments::template::TemplateArguments;
+use crate::export::checkpoint;
+use crate::process::crash::{self, Interruption, Suspect};
+use crate::terminal::failure::with_help;
+use crate::terminal::logging::log;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -157,18 +156,19 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     if arguments.memory.is_some() {
         allocator::keep_little();
     }
-    let loader = FlagLoader {
-        language: language.clone(),
-        template: arguments.template.clone(),
-        checks: arguments.checks,
-        parallel: arguments.parallel.into(),
-        is_for_one_model: sources.len() == 1,
-        has_memory_limit: arguments.memory.is_some(),
+    let checked =
+        language.sampling().seed.into_iter().fold(arguments.checks.options(), LoadOptions::seed);
+    let loader = Loader {
+        engine: arguments.template.apply(language.options()?).parallel(arguments.parallel.into()),
+        model: language.load.options_over(checked)?,
+        on_load: warn_of_costs,
+        release_memory: allocator::release_free_pages,
     };
+    crash::suspect(Suspect::Artifact);
     // A panic then fails the running requests, and not the process.
     crash::let_panics_unwind();
-    let server = Prepared::new(sources, Box::new(loader), settings, arguments.model_settings())
-        .map_err(error_of)?;
+    let server =
+        Prepared::new(sources, loader, settings, arguments.model_settings()).map_err(error_of)?;
     // tokio passes a signal on to the handler before its own, which would end the process.
     let _interruption = Interruption::await_one();
     Ok(server.serve(listener)?)
@@ -183,13 +183,15 @@ fn error_of(failure: Failure) -> anyhow::Error {
 
 impl Arguments {
     /// Whatever must be exported is exported now. No request ever starts that.
-    fn sources(&self) -> Result<Vec<Source>> {
+    fn sources(&self) -> Result<Vec<ModelSource>> {
         let (load, mut sources) = (&self.language.load, Vec::new());
         for given in [load.artifact()].into_iter().chain(self.more.iter().map(PathBuf::as_path)) {
             let exportable = Some(given).filter(|_| !load.has_dso_path());
             match self.language.export.package_for(exportable, &load.loading.device)? {
-                Some(package) => sources.push(Source::artifact(name_of_checkpoint(given), package)),
-                None => sources.extend(Source::all_at(given).map_err(error_of)?),
+                Some(package) => {
+                    sources.push(ModelSource::artifact(name_of_checkpoint(given), package))
+                }
+                None => sources.extend(ModelSource::all_at(given).map_err(error_of)?),
             }
         }
         Ok(sources)
@@ -256,7 +258,6 @@ impl Arguments {
             trusts_inputs: self.checks.trust_inputs,
             is_stateful: self.stateful,
             parallel: self.parallel.into(),
-            prefill_chunk: language.prefill_chunk as usize,
             queue_size: self.queue_size,
             threads,
             lanes: cpus / threads,
@@ -270,6 +271,6 @@ fn name_of_checkpoint(given: &Path) -> String {
     let text = given.to_string_lossy();
     match given.canonicalize().ok().as_deref().and_then(Path::file_name) {
         Some(folder) => folder.to_string_lossy().into(),
-        None => model_source::spelled_out(&text).unwrap_or(text.into()),
+        None => checkpoint::spelled_out(&text).unwrap_or(text.into()),
     }
 }

@@ -6,17 +6,19 @@ mod scheduler;
 use std::collections::VecDeque;
 use std::time::Instant;
 
-use aotload::{DType, Device, Tensor};
-pub use pages::PAGE_TOKENS;
+use aotload::manifest::{self, Operand};
+use aotload::{Device, Tensor};
 use scheduler::{Running, Scheduler};
 
 use crate::language_model::LanguageModel;
+use crate::memory::{MemoryEstimate, PAGE_TOKENS};
 use crate::sequence::{Outbox, Sequence};
 use crate::{EngineOptions, Error, Result};
 
 const LEAST_GPU_TABLE_WIDTH: usize = 32;
 
 pub(crate) struct Paged {
+    layout: manifest::Paged,
     scheduler: Scheduler,
     /// On the model's device.
     cache: Tensor,
@@ -26,27 +28,20 @@ pub(crate) struct Paged {
 }
 
 impl Paged {
-    pub fn new(model: &LanguageModel, options: &EngineOptions) -> Result<Self> {
-        let elements: usize =
-            model.setting("kv_elements", |it| it.parse().ok().filter(|&it| it > 0))?;
-        let (dtype, size) = model.setting("kv_dtype", |name| match name {
-            "bf16" => Some((DType::Bf16, 2)),
-            "fp16" => Some((DType::F16, 2)),
-            "fp32" => Some((DType::F32, 4)),
-            _ => None,
-        })?;
-        let page_bytes = (elements as u64).saturating_mul(size * PAGE_TOKENS as u64);
+    pub fn new(
+        model: &LanguageModel,
+        layout: &manifest::Paged,
+        options: &EngineOptions,
+    ) -> Result<Self> {
+        let estimate = MemoryEstimate::of_paged(&model.generation, layout, options);
         // A GPU gives the memory at once, where Linux supplies it as it is written.
         let spare = model.model.spare_device_bytes()?;
         let affordable = match spare {
             Some(spare) => spare / 2,
             None => aotload::available_host_memory().map_or(u64::MAX, |it| it / 4),
         };
-        let usual = || {
-            let enough = model.context.div_ceil(PAGE_TOKENS).saturating_mul(options.parallel);
-            (affordable / page_bytes).clamp(1, enough as u64)
-        };
-        let pages = options.kv_memory.map_or_else(usual, |bytes| bytes / page_bytes);
+        let page_bytes = estimate.page_bytes;
+        let pages = options.kv_memory.unwrap_or(estimate.kv_bytes_within(affordable)) / page_bytes;
         if pages == 0 {
             return Err(Error::CacheTooSmall { model: model.shown_path(), page_bytes });
         }
@@ -59,8 +54,10 @@ impl Paged {
             });
         }
         let pages = pages.min(i32::MAX as u64) as usize;
-        let cache = model.model.allocate(dtype, &[pages, PAGE_TOKENS, elements])?;
+        let cache =
+            model.model.allocate(layout.kv_dtype, &[pages, PAGE_TOKENS, layout.kv_elements])?;
         Ok(Self {
+            layout: layout.clone(),
             scheduler: Scheduler::new(pages, options.parallel),
             cache,
             chunk: options.prefill_chunk,
@@ -150,19 +147,19 @@ impl Paged {
             rows.push(0);
         }
         let list = |values: &[i32]| Tensor::from_slice(&[values.len()], values);
-        let table = Tensor::from_slice(&[running.len(), width], &table)?;
-        let inputs = [
-            list(&tokens)?,
-            list(&positions)?,
-            list(&rows)?,
-            list(&sequences)?,
-            table,
-            self.cache.clone(),
-        ];
-        let outputs = model.model.run(&inputs)?;
-        match outputs.first().map(Tensor::shape) {
+        let input = |operand: &Operand| match operand {
+            Operand::Tokens => list(&tokens),
+            Operand::Positions => list(&positions),
+            Operand::Rows => list(&rows),
+            Operand::Sequences => list(&sequences),
+            Operand::PageTable => Tensor::from_slice(&[running.len(), width], &table),
+            Operand::Cache => Ok(self.cache.clone()),
+        };
+        let inputs: Vec<_> = self.layout.inputs.iter().map(input).collect::<Result<_, _>>()?;
+        let (outputs, logits) = (model.model.run(&inputs)?, self.layout.logits);
+        match outputs.get(logits).map(Tensor::shape) {
             Some(&[count, vocabulary @ (1..)]) if count == rows.len() => {
-                Ok((outputs[0].to_f32_vec()?, vocabulary))
+                Ok((outputs[logits].to_f32_vec()?, vocabulary))
             }
             _ => Err(model.no_logits(&outputs, format!("{}", rows.len()))),
         }

@@ -2,8 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-/// The tokens in a page. The package's attention has the same number.
-pub const PAGE_TOKENS: usize = 16;
+use crate::memory::PAGE_TOKENS;
 
 /// A salt, the page that holds the tokens before, and a full page's tokens. Two pages with one key
 /// have the same bits.

@@ -3,7 +3,8 @@
 use std::collections::{BTreeSet, VecDeque};
 use std::ops::Range;
 
-use super::pages::{PAGE_TOKENS, Pages};
+use super::pages::Pages;
+use crate::memory::PAGE_TOKENS;
 use crate::sequence::Sequence;
 
 /// A long prompt sits out one step for so many of its tokens, to let a newer and shorter text end.

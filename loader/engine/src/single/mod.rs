@@ -1,21 +1,20 @@
 //! Runs a model that keeps its own KV cache, and so holds one sequence at a time.
 
-pub(crate) mod convention;
 mod kv_cache;
 
 use std::collections::VecDeque;
 use std::time::Instant;
 
 use aotload::{DType, Tensor};
-use convention::{index_types, indices};
 use kv_cache::KvCache;
 
-use crate::language_model::{Format, LanguageModel};
+use crate::language_model::LanguageModel;
 use crate::sequence::{Outbox, Sequence};
 use crate::{Result, Reuse};
 
 pub(crate) struct Single {
     index_types: [DType; 2],
+    gives_last_only: bool,
     cache: KvCache,
     /// That of the last sequence.
     cache_salt: u64,
@@ -23,19 +22,21 @@ pub(crate) struct Single {
 }
 
 impl Single {
-    pub fn new(LanguageModel { model, .. }: &LanguageModel, prefill_chunk: usize) -> Self {
+    pub fn new(
+        LanguageModel { model, .. }: &LanguageModel,
+        index_types: [DType; 2],
+        gives_last_only: bool,
+        prefill_chunk: usize,
+    ) -> Self {
         let lengths = model.inputs().iter().filter_map(|input| input.shape().last());
         let chunk = lengths.map(|it| *it.end()).fold(prefill_chunk, usize::min).max(1);
         Self {
-            index_types: index_types(model),
+            index_types,
+            gives_last_only,
             cache: KvCache::new(chunk),
             cache_salt: 0,
             running: None,
         }
-    }
-
-    pub fn takes_int64(&self) -> bool {
-        self.index_types[0] == DType::I64
     }
 
     /// Reads the vocabulary off the logits of token 0, which is always valid.
@@ -82,7 +83,7 @@ impl Single {
         outbox: &mut Outbox,
     ) -> Result<()> {
         let (started, start) = (Instant::now(), self.cache.len());
-        let gives_last_only = model.format == Format::One;
+        let gives_last_only = self.gives_last_only;
         let end = match gives_last_only {
             true => sequence.rows_among(start..sequence.tokens.len()).start + 1,
             false => sequence.tokens.len(),
@@ -141,5 +142,14 @@ impl Single {
             Some(&[1, rows, (1..)]) if rows == len || rows == 1 => Ok(outputs.swap_remove(0)),
             _ => Err(model.no_logits(&outputs, format!("1, {len}"))),
         }
+    }
+}
+
+fn indices(dtype: DType, shape: &[usize], values: &[i32]) -> Result<Tensor, aotload::Error> {
+    match dtype {
+        DType::I64 => {
+            Tensor::from_slice(shape, &Vec::from_iter(values.iter().map(|&it| i64::from(it))))
+        }
+        _ => Tensor::from_slice(shape, values),
     }
 }

@@ -44,8 +44,20 @@ pub struct ChatTemplate {
 }
 
 impl ChatTemplate {
-    /// `given` is a file, or the name of a built-in template. `None` if none was given, the model has none, and none suits it.
-    pub fn find(given: Option<&Path>, tokenizer: &Tokenizer) -> Result<Option<Self>> {
+    /// `given` is a file, or the name of a built-in template. Otherwise it is the model's own, or one
+    /// that suits its tokenizer. `arguments` hold for every [`Self::encode`] that lacks them.
+    pub fn require(
+        given: Option<&Path>,
+        arguments: Option<Variables>,
+        tokenizer: &Tokenizer,
+    ) -> Result<Self> {
+        let mut template = Self::find(given, tokenizer)?.ok_or(Error::NoTemplate)?;
+        arguments.iter().try_for_each(|arguments| template.check(arguments))?;
+        template.defaults.extend(arguments.unwrap_or_default());
+        Ok(template)
+    }
+
+    fn find(given: Option<&Path>, tokenizer: &Tokenizer) -> Result<Option<Self>> {
         let Some(given) = given else {
             let suitable = BUILT_IN.iter().find(|it| tokenizer.specials().contains_key(it.sign));
             let source = tokenizer.chat_template("default").or(suitable.map(|it| it.source));
@@ -75,14 +87,6 @@ impl ChatTemplate {
             reasoning_tags: [source].into_iter().chain(for_tools).find_map(reasoning::tags_of),
             tool_syntax: Arc::default(),
         })
-    }
-
-    /// With arguments for every [`Self::encode`] that does not give its own of the same name.
-    pub fn with_arguments(mut self, arguments: Variables) -> Result<Self> {
-        self.check(&arguments)?;
-        self.defaults.extend(arguments);
-        self.tool_syntax = Arc::default();
-        Ok(self)
     }
 
     /// Whether tools make any difference to the prompt.

@@ -43,7 +43,9 @@ impl Constraint {
         tokenizer: &Tokenizer,
     ) -> Result<Self, String> {
         let vocabulary =
-            tokenizer.for_grammars.get_or_init(|| Vocabulary::of(tokenizer)).clone()?;
+            tokenizer.for_grammars.get_or_init(|| Ok(Vocabulary::of(tokenizer)?)).clone()?;
+        let vocabulary =
+            vocabulary.downcast::<Vocabulary>().map_err(|_| "the tokenizer has no trie")?;
         let parser = vocabulary.factory.create_parser(grammar).map_err(brief)?.parser;
         let matchers = vec![Matcher { parser, place: has_json.then(Place::default), bytes: 0 }];
         let mut constraint = Self { vocabulary, matchers, tokens_read: 0 };

@@ -71,10 +71,10 @@ pub struct Tokenizer {
     end_tokens: Vec<u32>,
     /// Some tokens with their text, to put before one whose leading space should stay.
     anchor: OnceLock<(Vec<u32>, String)>,
-    /// Made for the first constraint.
+    /// What the first constraint has worked out about the tokens, for the later ones.
     #[cfg(feature = "constraints")]
     pub(crate) for_grammars:
-        OnceLock<Result<std::sync::Arc<crate::constraint::Vocabulary>, String>>,
+        OnceLock<Result<std::sync::Arc<dyn std::any::Any + Send + Sync>, String>>,
 }
 
 impl Tokenizer {

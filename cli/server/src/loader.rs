@@ -1,0 +1,87 @@
+//! Examines and loads the operator's artifacts, within what is allotted to each.
+
+#![expect(unsafe_code, reason = "the operator has named these artifacts, and so vouches for them")]
+
+use std::path::Path;
+
+use aotload::{Inspection, LoadOptions, LoadReport, Model, Survey};
+use aotload_engine::{Engine, EngineOptions, MemoryEstimate};
+
+use crate::failure::Failure;
+
+pub struct Loader {
+    /// For a language model.
+    pub engine: EngineOptions,
+    /// For any other, with its input checks on.
+    pub model: LoadOptions,
+    /// Tells the operator what is remarkable about a load.
+    pub on_load: fn(&LoadReport),
+    /// Gives the memory of a model that was dropped back to the system.
+    pub release_memory: fn(),
+}
+
+/// What can be known of an artifact without loading it.
+pub struct Examination {
+    pub inspection: Inspection,
+    pub survey: Survey,
+    pub engine_memory: Option<MemoryEstimate>,
+    /// The size of its tokenizer's file, or 0.
+    pub tokenizer_bytes: u64,
+    /// What a load pins, if it is to a GPU.
+    pub ring_bytes: u64,
+}
+
+/// What one load may take, in bytes. `None` is the loader's or the engine's own default.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Limits {
+    pub kv_memory: Option<u64>,
+    /// For a model on the CPU.
+    pub working_memory: Option<u64>,
+    /// These three are for one on a GPU.
+    pub device_memory: Option<u64>,
+    pub reserve: Option<u64>,
+    pub offload: bool,
+}
+
+impl Limits {
+    fn apply(&self, options: LoadOptions) -> LoadOptions {
+        let options = self.device_memory.into_iter().fold(options, LoadOptions::device_memory);
+        self.reserve.into_iter().fold(options, LoadOptions::reserve).offload(self.offload)
+    }
+}
+
+impl Loader {
+    pub(crate) fn examine(&self, artifact: &Path) -> Result<Examination, Failure> {
+        let inspection = self.model.inspect(artifact)?;
+        // SAFETY: the operator trusts the file.
+        let survey = unsafe { self.model.survey(artifact) }?;
+        let generation = survey.manifest.generation();
+        // If a language model has none that can be read, its load says so.
+        let tokenizer = generation.and_then(|_| self.engine.tokenizer_files(artifact).ok()?);
+        Ok(Examination {
+            engine_memory: generation.and_then(|it| MemoryEstimate::of(it, &self.engine)),
+            tokenizer_bytes: tokenizer.map_or(0, |it| it.bytes() as u64),
+            ring_bytes: self.model.ring_bytes(),
+            inspection,
+            survey,
+        })
+    }
+
+    pub(crate) fn load_engine(&self, artifact: &Path, limits: &Limits) -> Result<Engine, Failure> {
+        let options = self.engine.clone().map_load_options(|it| limits.apply(it));
+        let options = limits.kv_memory.into_iter().fold(options, EngineOptions::kv_memory);
+        // SAFETY: the operator trusts the file.
+        Ok(unsafe { options.load(artifact) }.inspect(|it| self.finish(it.model(), limits))?)
+    }
+
+    pub(crate) fn load_model(&self, artifact: &Path, limits: &Limits) -> Result<Model, Failure> {
+        let options = limits.apply(self.model.clone());
+        // SAFETY: the operator trusts the file, and the clients too if their inputs go unchecked.
+        Ok(unsafe { options.load(artifact) }.inspect(|model| self.finish(model, limits))?)
+    }
+
+    fn finish(&self, model: &Model, limits: &Limits) {
+        limits.working_memory.inspect(|&bytes| model.limit_working_memory(bytes));
+        (self.on_load)(model.report());
+    }
+}

@@ -1,0 +1,58 @@
+//! What an engine takes in memory beyond its model, which can be known before the load.
+
+use aotload::manifest::{Convention, Generation, Paged};
+
+use crate::EngineOptions;
+
+/// The tokens in a page of the KV cache.
+pub(crate) const PAGE_TOKENS: usize = 16;
+
+/// For a model whose KV cache is the engine's.
+#[doc(hidden)]
+#[derive(Clone, Copy)]
+pub struct MemoryEstimate {
+    /// A step's logits, which are copied out of the model's tensors.
+    pub logits_bytes: u64,
+    pub(crate) page_bytes: u64,
+    context: usize,
+    parallel: usize,
+}
+
+impl MemoryEstimate {
+    /// `None` for a model that keeps its own cache.
+    pub fn of(generation: &Generation, options: &EngineOptions) -> Option<Self> {
+        let Convention::Paged(paged) = &generation.convention else { return None };
+        Some(Self::of_paged(generation, paged, options))
+    }
+
+    pub(crate) fn of_paged(
+        generation: &Generation,
+        paged: &Paged,
+        options: &EngineOptions,
+    ) -> Self {
+        let rows = options.prefill_chunk.saturating_add(options.parallel) as u64;
+        let row_bytes = generation.vocabulary.unwrap_or(0) * size_of::<f32>();
+        Self {
+            logits_bytes: rows.saturating_mul(row_bytes as u64),
+            page_bytes: (paged.kv_elements * paged.kv_dtype.size() * PAGE_TOKENS) as u64,
+            context: generation.context,
+            parallel: options.parallel,
+        }
+    }
+
+    /// A cache for one text of so many tokens, or of the whole context if that is less.
+    pub fn kv_bytes_for(&self, tokens: usize) -> u64 {
+        self.page_bytes.saturating_mul(tokens.min(self.context).div_ceil(PAGE_TOKENS) as u64)
+    }
+
+    /// The largest cache of any use that fits `room`. It has at least one page.
+    pub fn kv_bytes_within(&self, room: u64) -> u64 {
+        let useful = self.kv_bytes_for(self.context).saturating_mul(self.parallel as u64);
+        (room.min(useful) / self.page_bytes).max(1) * self.page_bytes
+    }
+
+    /// The most tokens in a text, with a cache of this size.
+    pub fn context_with(&self, kv_bytes: u64) -> usize {
+        self.context.min(((kv_bytes / self.page_bytes) as usize).saturating_mul(PAGE_TOKENS))
+    }
+}

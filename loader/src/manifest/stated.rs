@@ -1,0 +1,125 @@
+//! The manifest of a package of format 2, as `docs/export.md` gives it.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::{Convention, Generation, Manifest, Operand, Paged, Task, bytes_per_token};
+use crate::constant::Role;
+use crate::{Constant, DType, ErrorKind};
+
+const VERSION: u64 = 1;
+
+#[derive(Deserialize)]
+pub(super) struct Stated {
+    name: Option<String>,
+    task: StatedTask,
+    context: i32,
+    vocabulary: i32,
+    bytes_per_token: Option<u64>,
+    inputs: Vec<Operand>,
+    outputs: Vec<String>,
+    states: Vec<State>,
+    weights: BTreeMap<String, Role>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum StatedTask {
+    Generate,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "lowercase", tag = "per")]
+enum State {
+    Token { input: Operand, dtype: Float, elements: i32 },
+}
+
+#[derive(Clone, Copy, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Float {
+    Bf16,
+    Fp16,
+    Fp32,
+}
+
+fn damaged(problem: impl std::fmt::Display) -> ErrorKind {
+    ErrorKind::Damaged(format!("its manifest: {problem}"))
+}
+
+impl Stated {
+    pub fn parse(json: &[u8]) -> Result<Self, ErrorKind> {
+        let fields: Value = serde_json::from_slice(json).map_err(damaged)?;
+        match fields["version"].as_u64() {
+            // A later exporter may name a task, an input or a state that is new.
+            Some(VERSION) => serde_json::from_value(fields).map_err(|error| {
+                ErrorKind::UnknownFormat(format!("a manifest with something new ({error})"))
+            }),
+            Some(other) => Err(ErrorKind::UnknownFormat(format!("a manifest of version {other}"))),
+            None => Err(damaged("it has no version")),
+        }
+    }
+
+    /// For a package that was stored before there were manifests.
+    pub fn from_metadata<'a>(
+        noted: impl Fn(&str) -> Option<&'a str>,
+        constants: &[Constant],
+    ) -> Result<Self, ErrorKind> {
+        let number = |name| noted(name).and_then(|it| it.parse::<u64>().ok());
+        let fields = json!({
+            "name": noted("model"),
+            "task": "generate",
+            "context": number("context_length"),
+            "vocabulary": number("vocabulary_size"),
+            "bytes_per_token": number("bytes_per_token"),
+            "inputs": ["tokens", "positions", "rows", "sequences", "page_table", "cache"],
+            "outputs": ["logits"],
+            "states": [{"input": "cache", "per": "token", "dtype": noted("kv_dtype"), "elements": number("kv_elements")}],
+            "weights": {},
+        });
+        let stated = serde_json::from_value(fields)
+            .map_err(|error| ErrorKind::Damaged(format!("its metadata: {error}")))?;
+        let weights = constants.iter().map(|it| (it.name().into(), it.role)).collect();
+        Ok(Self { weights, ..stated })
+    }
+
+    pub fn into_manifest(
+        self,
+        constants: &mut [Constant],
+        input_count: usize,
+    ) -> Result<Manifest, ErrorKind> {
+        let Self { name, task: StatedTask::Generate, inputs, weights, .. } = self;
+        if inputs.len() != input_count {
+            return Err(damaged(format!("it names {} of {input_count} inputs", inputs.len())));
+        }
+        let [State::Token { input: Operand::Cache, dtype, elements }] = self.states[..] else {
+            return Err(damaged("it must have one KV cache"));
+        };
+        let logits = self.outputs.iter().position(|it| it == "logits");
+        let count = |name: &str, value: i32| match value {
+            1.. => Ok(value as usize),
+            _ => Err(damaged(format!("{name} is {value}"))),
+        };
+        for constant in &mut *constants {
+            constant.role = weights.get(constant.name()).copied().unwrap_or(Role::Other);
+        }
+        let paged = Paged {
+            inputs,
+            logits: logits.ok_or_else(|| damaged("no output is the logits"))?,
+            kv_dtype: match dtype {
+                Float::Bf16 => DType::Bf16,
+                Float::Fp16 => DType::F16,
+                Float::Fp32 => DType::F32,
+            },
+            kv_elements: count("elements", elements)?,
+        };
+        let generation = Generation {
+            context: count("context", self.context)?,
+            vocabulary: Some(count("vocabulary", self.vocabulary)?),
+            bytes_per_token: self.bytes_per_token.unwrap_or_else(|| bytes_per_token(constants)),
+            convention: Convention::Paged(paged),
+        };
+        Ok(Manifest { name, task: Task::Generate(generation) })
+    }
+}

@@ -1,4 +1,0 @@
-//! What was written against a release keeps working.
-
-mod command_lines;
-mod program;
