@@ -1,17 +1,17 @@
 """Runs the release binary, on this machine's devices or on the simulated GPU."""
 
 import json
+import os
 import statistics
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
 AOTLOAD = str(ROOT / "target/release/aotload")
-#: "The capital of France is", for SmolLM2.
-SENTENCE = [504, 3575, 282, 4649, 314]
+PEAKS = ROOT / "target/release/peaks"
+THREADS = len(os.sched_getaffinity(0))
 
 
 def on_simulator(*options: str | Path) -> list[str]:
@@ -34,21 +34,6 @@ def generate(aotload: list[str], artifact: Path, prompt: str, tokens: int, *flag
     """The report of `aotload generate --json`."""
     job = ["--prompt-ids", prompt, "--max-new-tokens", tokens]
     return json_of(*aotload, "generate", artifact, "--json", *job, *flags)
-
-
-def generate_timed(
-    aotload: list[str], artifact: Path, prompt: str, tokens: int, *flags: str
-) -> Any:
-    """As `generate`, with GNU time's figure as `peak_by_time`. `aotload` ends in the binary."""
-    with tempfile.NamedTemporaryFile() as peak:
-        timed = [*aotload[:-1], "/usr/bin/time", "-f", "%M", "-o", peak.name, aotload[-1]]
-        report = generate(timed, artifact, prompt, tokens, *flags)
-        return report | {"peak_by_time": int(peak.read()) * 1024}
-
-
-def agree(reported: int, seen: int) -> bool:
-    """Within 2% or 2 MiB."""
-    return abs(reported - seen) <= max(0.02 * seen, 2 << 20)
 
 
 def spread(values: list[float], digits: int) -> str:

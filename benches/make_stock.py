@@ -1,4 +1,4 @@
-"""make_stock.py MODEL KIND SHAPE OUTPUT: exports a model as torchchat would."""
+"""make_stock.py MODEL KIND OUTPUT: exports a model as torchchat would with dynamic shapes."""
 
 import sys
 from pathlib import Path
@@ -9,8 +9,7 @@ from torch import Tensor, nn
 from stock_llama import compile_llama, load_pretrained
 from torch_quantization import product, to_int4, to_int8
 
-#: torchchat's default, and room for the longest prompt that is measured.
-CONTEXTS = {"static": 304, "dynamic": 544}
+CONTEXT = 544
 
 
 class Quantized(nn.Module):
@@ -25,17 +24,15 @@ class Quantized(nn.Module):
 
 
 def main() -> None:
-    name, kind, shape, output = sys.argv[1:]
-    model = load_pretrained(
-        name, torch.float32 if kind == "f32" else torch.bfloat16, CONTEXTS[shape]
-    )
+    name, kind, output = sys.argv[1:]
+    model = load_pretrained(name, torch.float32 if kind == "f32" else torch.bfloat16, CONTEXT)
     if kind.startswith("int"):
         linears = {path: it for path, it in model.named_modules() if isinstance(it, nn.Linear)}
         for path, module in ({"lm_head": model.embed_tokens} | linears).items():
             owner, _, attribute = path.rpartition(".")
             setattr(model.get_submodule(owner), attribute, Quantized(module.weight, kind))
     with torch.no_grad():
-        compile_llama(model, Path(output), static=shape == "static", math_attention=True)
+        compile_llama(model, Path(output), static=False, math_attention=True)
 
 
 if __name__ == "__main__":

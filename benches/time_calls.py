@@ -1,12 +1,10 @@
 """time_calls.py RUNTIME: times calls of the files of stock_models.py.
 
-RUNTIME is aotload, torch or onnxruntime. Each line of stdin names a file, and is answered with a
-line of JSON after a short burst of calls. So several runtimes can take turns, and meet the same
-noise of the machine.
+RUNTIME is aotload or torch. Each line of stdin names a file, and is answered with a line of JSON
+after a short burst of calls. So the runtimes can take turns, and meet the same noise.
 """
 
 import json
-import os
 import statistics
 import sys
 import time
@@ -23,17 +21,9 @@ BURST_SECONDS = 0.25
 def prepare(runtime: str, file: Path, inputs: tuple[torch.Tensor, ...]) -> Callable[[], Any]:
     if runtime == "torch":
         return partial(torch._inductor.aoti_load_package(str(file)), *inputs)
-    if runtime == "aotload":
-        import aotload
+    import aotload
 
-        return partial(aotload.load(file, backend="native"), *inputs)
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = len(os.sched_getaffinity(0))
-    session = onnxruntime.InferenceSession(file, options)
-    feed = {it.name: x.numpy() for it, x in zip(session.get_inputs(), inputs, strict=True)}
-    return lambda: session.run(None, feed)[0]
+    return partial(aotload.load(file, backend="native"), *inputs)
 
 
 @lru_cache(maxsize=1)

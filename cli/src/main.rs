@@ -8,6 +8,8 @@ mod bench;
 mod command_line;
 mod commands;
 mod export;
+#[cfg(test)]
+mod flags_page;
 mod process;
 mod report;
 mod terminal;

@@ -1,4 +1,18 @@
-"""Matrices as format 2's kernels read them: panels of 16 outputs, with the inputs in order."""
+"""Matrices as format 2's kernels read them: panels of 16 outputs, with the inputs in order.
+
+A matrix W of N outputs and K inputs is padded with zeros until 16 divides N and 32 divides K. With
+integers Q, a weight is its group's scale times Q. In panel p, for output o:
+
+bf16        [N/16, K/2, 16, 2]: element [p, j, o, i] is W[16p + o, 2j + i].
+fp16, fp32  [N/16, K, 16, 1]: element [p, j, o, 0] is W[16p + o, j].
+int8        uint8 [N/16, K/32, 544]: group g has 16 f16 scales, then int8 [8, 16, 4], whose
+            [j, o, i] is Q[16p + o, 32g + 4j + i].
+int4        uint8 [N/16, K/32, 288]: group g has 16 f16 scales, then bytes [4, 16, 4]. The low half
+            of [j, o, i] is Q[16p + o, 32g + 8j + i] + 8, and the high half is four inputs on.
+
+A package for CUDA has the same panels for int8 and int4. Its other matrices are plain rows, for
+torch's own operators, and the input of each matrix is rounded to the package's type.
+"""
 
 import torch
 from torch import Tensor

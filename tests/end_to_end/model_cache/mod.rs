@@ -193,10 +193,9 @@ fn a_mistyped_path_is_not_taken_for_a_name() {
         &["No such file", "write hf://tiny"],
     );
     assert_refused(&mut machine.generate("us/tiny"), &["write hf://us/tiny"]);
+    assert_refused(&mut machine.aotload("export us/tiny -o m.pt2"), &["write hf://us/tiny"]);
     assert!(machine.hub.requests().is_empty());
     succeed(&mut machine.generate("hf://us/tiny"));
-    // As it was released, `export` takes it for a name.
-    succeed(&mut machine.aotload("export us/tiny -o m.pt2"));
 }
 
 #[test]

@@ -88,7 +88,9 @@ impl Server {
                 line.strip_prefix("aotload_model_loaded{model=\"")?.split_once("\"} ")?;
             Some(vec![name.to_owned(); count.parse().unwrap()])
         });
-        counts.flatten().collect()
+        let mut names = Vec::from_iter(counts.flatten());
+        names.sort();
+        names
     }
 
     /// The status, and the text or else the error's message.
