@@ -1,7 +1,7 @@
 // What all our kernels share. Each takes one struct, whose fields all have eight bytes, and whose
 // twin is in ../src/kernels/. Strides count elements unless their name says bytes.
 //
-// This is also compiled for the host, against tests/simgpu/fibers/cuda.h. Use only what that has.
+// The simulator executes the PTX. A new instruction needs a line in tests/simgpu/src/ptx/.
 
 #define KERNEL(...) extern "C" __global__ __launch_bounds__(__VA_ARGS__) void
 #define INLINE __device__ __forceinline__
@@ -18,7 +18,6 @@ struct alignas(4 * COUNT) Words {
   unsigned at[COUNT];
 };
 
-#ifdef __CUDACC__
 INLINE float from_f16(unsigned short bits) {
   float value;
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
@@ -30,7 +29,6 @@ INLINE unsigned short to_f16(float value) {
   asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
   return bits;
 }
-#endif
 
 // Of the low half of `bits`.
 INLINE float widen(unsigned bits, int type) {

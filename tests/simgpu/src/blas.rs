@@ -172,6 +172,9 @@ impl State {
             for Range { start, end } in workspace.iter() {
                 state.memory.write(*start, &vec![0xff; (end - start).min(64 << 10)]);
             }
+            let bytes = |it: Matrix| (count * it.rows * it.cols * it.kind.size()) as u64;
+            state.report.read_bytes += bytes(a) + bytes(b) + u64::from(beta != 0.0) * bytes(c);
+            state.report.written_bytes += bytes(c);
             for index in 0..count {
                 multiply(&state.memory, [a, b, c].map(|it| it.of_batch(index)), k, alpha, beta);
             }

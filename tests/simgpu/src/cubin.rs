@@ -15,7 +15,7 @@ pub struct Cubin {
     pub kernels: HashMap<String, Kernel>,
     pub len: usize,
     /// Only aotload's own kernels come so.
-    pub is_ptx: bool,
+    pub ptx: Option<String>,
 }
 
 #[derive(Clone)]
@@ -56,7 +56,7 @@ impl Cubin {
             architecture,
             kernels,
             len: bytes.len(),
-            is_ptx: false,
+            ptx: None,
         })
     }
 
@@ -73,13 +73,13 @@ impl Cubin {
             architecture: number_after(text, ".target sm_")? as u32,
             kernels: text.split(".entry ").skip(1).map(kernel).collect::<Option<_>>()?,
             len: text.len(),
-            is_ptx: true,
+            ptx: Some(text.into()),
         })
     }
 
     /// Code runs on later minor versions of its own major one, and PTX on anything later.
     pub fn runs_on(&self, architecture: u32) -> bool {
-        (self.is_ptx || self.architecture / 10 == architecture / 10)
+        (self.ptx.is_some() || self.architecture / 10 == architecture / 10)
             && self.architecture <= architecture
     }
 }

@@ -11,6 +11,7 @@ pub mod harness;
 mod interpreter;
 mod matrix;
 mod memory;
+mod ptx;
 mod queues;
 mod report;
 mod settings;

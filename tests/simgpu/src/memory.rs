@@ -1,5 +1,5 @@
 //! Device memory. Its addresses fault on the host, and its bytes lie in a sparse file that is
-//! never mapped, so they are not in the process's resident set.
+//! mapped only while a kernel runs, so they are not in the process's resident set.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -7,6 +7,8 @@ use std::ops::Range;
 use std::os::fd::{AsRawFd, FromRawFd};
 use std::os::unix::fs::FileExt;
 use std::{ptr, slice};
+
+use memmap2::{MmapMut, MmapOptions};
 
 use crate::state::Owned;
 
@@ -113,10 +115,19 @@ impl Memory {
         [&self.allocations, &self.windows].iter().any(|it| containing(it, range) == Some(device))
     }
 
-    /// The allocation that has this address.
+    /// The allocation or the window that has this address.
     pub fn allocation_around(&self, address: usize) -> Option<Range<usize>> {
-        let (&start, allocation) = self.allocations.range(..=address).next_back()?;
-        Some(start..start + allocation.value).filter(|it| it.contains(&address))
+        [&self.allocations, &self.windows].into_iter().find_map(|entries| {
+            let (&start, entry) = entries.range(..=address).next_back()?;
+            Some(start..start + entry.value).filter(|it| it.contains(&address))
+        })
+    }
+
+    pub fn map(&self, range: Range<usize>) -> MmapMut {
+        let mut options = MmapOptions::new();
+        // SAFETY: the file is ours and keeps its length, and the simulator does one thing at a time.
+        unsafe { options.offset(self.offset(range.start)).len(range.len()).map_mut(&self.file) }
+            .unwrap()
     }
 
     pub fn read(&self, start: usize, bytes: &mut [u8]) {

@@ -29,6 +29,10 @@ pub struct Report {
     pub queued: usize,
     /// The kernels whose turn came.
     pub kernels: u64,
+    /// What aotload's own kernels have read beyond a small cache, and cuBLAS's operands, once each.
+    pub read_bytes: u64,
+    /// The same for their results.
+    pub written_bytes: u64,
     /// How often each function was called.
     pub calls: BTreeMap<String, u64>,
     /// The call that was made to fail, once it has been.

@@ -18,6 +18,8 @@ pub struct Settings {
     pub fault: Option<u32>,
     pub lazy_bytes: usize,
     pub most_registered: usize,
+    /// A kernel, a text in its PTX, and what takes that text's place.
+    planted: Option<[String; 3]>,
 }
 
 #[derive(PartialEq)]
@@ -99,6 +101,20 @@ impl Settings {
             fault: parsed("FAULT", |text| text.parse().ok()),
             lazy_bytes: parsed("LAZY", size).unwrap_or(0),
             most_registered: parsed("REGISTER", size).unwrap_or(usize::MAX),
+            planted: parsed("MISCOMPILE", |text| {
+                Vec::from_iter(text.split('/').map(|it| it.replace('~', " "))).try_into().ok()
+            }),
         }
+    }
+
+    /// The PTX with the fault of `--miscompile`, if it has that kernel.
+    pub fn miscompiled(&self, ptx: String) -> String {
+        let Some([kernel, right, wrong]) = &self.planted else { return ptx };
+        let edited = |entry: &str| match entry.starts_with(&format!("{kernel}(")) {
+            true if entry.contains(right) => entry.replace(right, wrong),
+            true => panic!("{kernel} has no {right}"),
+            false => entry.into(),
+        };
+        Vec::from_iter(ptx.split(".entry ").map(edited)).join(".entry ")
     }
 }

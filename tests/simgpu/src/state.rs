@@ -12,6 +12,7 @@ use crate::capture::Recorded;
 use crate::cubin::Kernel;
 use crate::interpreter::Interpreter;
 use crate::memory::Memory;
+use crate::ptx::Program;
 use crate::queues::{Operation, Stream};
 use crate::report::{self, Report};
 use crate::settings::{Failure, Settings};
@@ -73,8 +74,10 @@ pub struct Module {
     pub bytes: usize,
     /// The kernels that have been loaded, which happens at their first launch.
     pub launched: HashSet<String>,
-    /// Whether these are aotload's kernels, and not an artifact's.
-    pub is_own: bool,
+    /// Only aotload's own kernels have it.
+    pub ptx: Option<String>,
+    /// Those of them that have run.
+    pub programs: HashMap<String, Program>,
 }
 
 #[derive(Default)]
@@ -109,8 +112,7 @@ pub struct State {
     pub blas_handles: Table<BlasHandle>,
     pub graphs: Table<Vec<Operation>>,
     pub ready_graphs: Table<Vec<Operation>>,
-    /// For artifacts' kernels, and for aotload's own.
-    pub interpreters: [Option<Interpreter>; 2],
+    pub interpreter: Option<Interpreter>,
     pub report: Report,
     last_handle: Handle,
 }
@@ -180,7 +182,7 @@ impl State {
             blas_handles: Table::new(),
             graphs: Table::new(),
             ready_graphs: Table::new(),
-            interpreters: [None, None],
+            interpreter: None,
             report: Report { peak_bytes: vec![0; settings.devices], ..Report::default() },
             last_handle: 0x10_0000,
             settings,

@@ -1,4 +1,4 @@
-//! The GPU operators on the simulator, which runs our kernels' own source in fibers, against f64.
+//! The GPU operators on the simulator, which executes our kernels' PTX, against f64.
 
 mod attention;
 mod convolution;

@@ -1,6 +1,5 @@
 //! Modules, functions and launches.
 
-use std::collections::HashSet;
 use std::ffi::{CStr, c_char};
 use std::ptr;
 
@@ -8,6 +7,7 @@ use super::contexts::MOST_SHARED_BYTES;
 use super::{Out, export};
 use crate::cubin::Cubin;
 use crate::interpreter::{Interpreter, Launch};
+use crate::ptx::{self, Fault, Program};
 use crate::settings::Kernels;
 use crate::state::*;
 
@@ -34,11 +34,13 @@ export! {
         if !cubin.runs_on(state.settings.architecture) {
             return Err(NO_BINARY_FOR_GPU);
         }
-        if cubin.is_ptx && !state.settings.has_compiler {
+        if cubin.ptx.is_some() && !state.settings.has_compiler {
             return Err(JIT_COMPILER_NOT_FOUND);
         }
         state.charge(device, cubin.len)?;
-        let (handle, value) = (state.new_handle(), Module { kernels: cubin.kernels, bytes: cubin.len, launched: HashSet::new(), is_own: cubin.is_ptx });
+        let (handle, (launched, programs)) = (state.new_handle(), Default::default());
+        let ptx = cubin.ptx.map(|text| state.settings.miscompiled(text));
+        let value = Module { kernels: cubin.kernels, bytes: cubin.len, launched, ptx, programs };
         state.modules.insert(handle, Owned { device, value });
         module.set(handle)
     };
@@ -113,7 +115,7 @@ impl State {
             && config.shared_bytes <= most_shared_bytes
             && extra == 0;
         self.require(is_valid, INVALID_VALUE, "the grid, block or shared memory is out of range")?;
-        let is_own = self.modules[&module].value.is_own;
+        let is_own = self.modules[&module].value.ptx.is_some();
         let is_allowed = is_own || self.settings.kernels != Kernels::Refused;
         self.require(is_allowed, NOT_SUPPORTED, "kernels need --kernels FILE or --kernels skip")?;
 
@@ -150,27 +152,38 @@ impl State {
             let is_checked_later = is_own || state.settings.kernels != Kernels::Skipped;
             let are_aligned = is_checked_later || pointers.iter().all(|pointer| pointer % 16 == 0);
             state.require(are_aligned, MISALIGNED_ADDRESS, "a kernel's pointer is misaligned")?;
-            state.run_kernel(&launch, is_own)
+            state.report.kernels += 1;
+            if state.settings.assert_at == Some(state.report.kernels) {
+                return Err(state.settings.fault.unwrap_or(ASSERT));
+            }
+            if is_own { state.run_ptx(module, &launch) } else { state.interpret(&launch) }
         };
         self.enqueue(config.stream, uses, run).map(drop)
     }
 
-    fn run_kernel(&mut self, launch: &Launch, is_own: bool) -> Outcome {
-        self.report.kernels += 1;
-        if self.settings.assert_at == Some(self.report.kernels) {
-            return Err(self.settings.fault.unwrap_or(ASSERT));
+    fn run_ptx(&mut self, module: Handle, launch: &Launch) -> Outcome {
+        if self.settings.kernels == Kernels::Skipped && launch.name != "copy" {
+            return Ok(());
         }
-        let (slot, memory) = (&mut self.interpreters[usize::from(is_own)], &self.memory);
-        let start = match (&self.settings.kernels, is_own) {
-            (Kernels::Skipped, true) if launch.name != "copy" => return Ok(()),
-            (_, true) => slot.take().map_or_else(|| Interpreter::of_fibers(&memory.path()), Ok),
-            (Kernels::Interpreted(kernels), _) => {
-                slot.take().map_or_else(|| Interpreter::of_triton(kernels, &memory.path()), Ok)
+        let Module { ptx, programs, .. } = &mut self.modules.get_mut(&module).unwrap().value;
+        let program = programs.entry(launch.name.clone()).or_insert_with(|| {
+            let parsed = Program::parse(ptx.as_ref().unwrap(), &launch.name);
+            parsed.unwrap_or_else(|statement| panic!("this PTX is not simulated: {statement}"))
+        });
+        match ptx::run(program, launch, &self.memory, &mut self.report) {
+            Ok(()) => Ok(()),
+            Err(Fault::Assert) => Err(ASSERT),
+            Err(Fault::Misuse(how)) => {
+                self.violation(LAUNCH_FAILED, format!("{}: {how}", launch.name))
             }
-            _ => return Ok(()),
-        };
-        let line = if is_own { launch.for_fibers(memory) } else { launch.for_triton() };
-        match start.and_then(|interpreter| slot.insert(interpreter).run(line)) {
+        }
+    }
+
+    fn interpret(&mut self, launch: &Launch) -> Outcome {
+        let Kernels::Interpreted(kernels) = &self.settings.kernels else { return Ok(()) };
+        let running = self.interpreter.take();
+        let start = running.map_or_else(|| Interpreter::start(kernels, &self.memory.path()), Ok);
+        match start.and_then(|it| self.interpreter.insert(it).run(launch)) {
             Ok(None) => Ok(()),
             Ok(Some(message)) => {
                 eprintln!("simgpu: {} failed a device assert: {message}", launch.name);
