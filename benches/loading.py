@@ -10,8 +10,8 @@ from pathlib import Path
 from zipfile import ZipFile
 
 from measured_files import by_script
-from storage import evict, read_rate
 from samples import Sample
+from storage import evict, read_rate
 
 
 def private_mib(process: int) -> float:

@@ -9,8 +9,8 @@ from typing import Any
 
 from commands import AOTLOAD, THREADS
 from measured_files import smol_gguf, smol_package
-from servers import Server, serving
 from samples import Sample
+from servers import Server, serving
 
 CLIENTS, NEW_TOKENS = 8, 64
 STORY = (

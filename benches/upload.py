@@ -5,8 +5,8 @@ from pathlib import Path
 
 from commands import AOTLOAD, generate, on_simulator
 from measured_files import llama_shape_for_cuda
-from storage import evict, read_rate
 from samples import Sample
+from storage import evict, read_rate
 
 CASES = [("warm", mode) for mode in ("auto", "mmap")]
 CASES += [("cold", mode) for mode in ("auto", "read", "mmap")]

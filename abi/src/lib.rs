@@ -14,15 +14,16 @@ mod library;
 mod survey;
 mod system;
 
+pub use aotload_cuda::kernels::KernelFile;
 pub use aotload_cuda::{
-    DEVICE_ALIGNMENT, DeviceMemory, DeviceWatch, Error as GpuError, Gpu, GpuProblem, MemoryPool,
-    PinnedMemory, Stream, Uploader, device_bytes,
+    DEVICE_ALIGNMENT, DeviceMemory, DeviceWatch, Error as GpuError, Gpu, GpuFacts, GpuProblem,
+    MemoryPool, PinnedMemory, Stream, Uploader, device_bytes,
 };
-pub use aotload_ops::Int4Packing;
+pub use aotload_ops::{Int4Packing, checks};
 pub use aotload_team::{ForkDelay, fork_count};
 pub use aotload_tensor::{
-    Account, DType, Dims, Error as TensorError, ProcessMemory, Tensor, available_host_memory,
-    row_major,
+    Account, DType, Dims, Error as TensorError, HostBuffer, ProcessMemory, Tensor,
+    available_host_memory, row_major,
 };
 pub use backend::Backend;
 pub use constant::ConstantRecord;

@@ -46,6 +46,8 @@ enum Command {
     Inspect(commands::inspect::Arguments),
     /// Measure the time and memory of loads, each in a fresh process.
     Bench(commands::bench::Arguments),
+    /// Check aotload's kernels on this CPU and GPU, and print what a bug report needs.
+    Doctor(commands::doctor::Arguments),
     /// List or delete the models that were exported on demand.
     Cache(commands::cache::Arguments),
     /// Print the script that makes a shell complete these commands.
@@ -75,6 +77,7 @@ impl CommandLine {
             Command::Run(arguments) => commands::run::run(arguments),
             Command::Inspect(arguments) => commands::inspect::run(arguments),
             Command::Bench(arguments) => commands::bench::run(arguments),
+            Command::Doctor(arguments) => commands::doctor::run(arguments),
             Command::Cache(arguments) => commands::cache::run(arguments),
             Command::Completions(arguments) => {
                 commands::completions::run(arguments, &Self::command())

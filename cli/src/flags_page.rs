@@ -27,8 +27,10 @@ fn row(flag: &Arg) -> Option<String> {
         usage += if choices.is_empty() { &flag.get_value_names()?[0] } else { &choices };
         default.extend(flag.get_default_values().iter().map(|it| it.to_string_lossy()));
     }
-    default.extend(flag.get_env().map(|it| format!(" `${}`", it.display())));
-    let cells = [format!("`{usage}`"), default.trim().into(), meaning];
+    if let Some(variable) = flag.get_env() {
+        default = format!("${}, or {default}", variable.display());
+    }
+    let cells = [format!("`{usage}`"), default.trim_end_matches(", or ").into(), meaning];
     Some(format!("| {} |\n", cells.map(|it| it.replace('|', r"\|")).join(" | ")))
 }
 

@@ -71,6 +71,9 @@ pub enum ErrorKind {
     /// The native backend was asked for, and lacks these functions that the artifact calls.
     #[error("imports functions that the native backend lacks: {}", .0.join(", "))]
     UnsupportedImports(Vec<String>),
+    /// One of aotload's own kernels gives wrong results on this GPU.
+    #[error("is not run, since aotload's kernels fail their check of {0}")]
+    WrongKernel(String),
     /// Neither libtorch nor an operator library has these functions that the artifact calls.
     #[error("imports functions that neither aotload nor libtorch has: {}", .0.join(", "))]
     UnknownImports(Vec<String>),
@@ -201,6 +204,9 @@ impl Error {
                 "install it or add its folder to LD_LIBRARY_PATH; give a library of custom operators with --op-library"
             }
             ErrorKind::UnsupportedImports(_) => "--backend auto runs it through libtorch",
+            ErrorKind::WrongKernel(_) => {
+                "report this with the output of `aotload doctor`; --backend libtorch avoids these kernels, except in format 2"
+            }
             ErrorKind::UnsupportedCall(_) => "--backend libtorch has all of PyTorch's operators",
             ErrorKind::UnknownImports(_) => {
                 "give the PyTorch that exported it with --libtorch, and a library of custom operators with --op-library"

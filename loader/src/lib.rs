@@ -34,6 +34,8 @@ mod check;
 mod clock;
 mod constant;
 mod device;
+#[doc(hidden)]
+pub mod doctor;
 mod error;
 mod exchange;
 mod inspect;
@@ -59,9 +61,9 @@ mod tensor;
 mod threads;
 mod weights;
 
-#[doc(hidden)]
-pub use aotload_abi::available_host_memory;
 pub use aotload_abi::{CudaGraphs, DType, GpuProblem, WorkingMemory};
+#[doc(hidden)]
+pub use aotload_abi::{GpuFacts, HostBuffer, available_host_memory};
 pub use backend::Backend;
 #[doc(hidden)]
 pub use cache_folder::{cache_folder, cache_of_all_programs};

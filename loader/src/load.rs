@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use crate::check::{Checked, Runnable};
+use crate::check::{Checked, OwnKernels, Runnable};
 use crate::clock::Clock;
 use crate::link::Linker;
 use crate::open::{Artifact, Choice, Package, while_unchanged};
@@ -77,6 +77,7 @@ impl LoadOptions {
         let (memory, shared_bytes) = (plan.memory, sharing.found_bytes(constants));
         clock.end_of("plan");
 
+        let kernels = OwnKernels::of(artifact, chosen.backend(), gpu.as_ref());
         let (runners, mut first_gpu) = (self.runners_for(constants)?, gpu);
         let link_runner = |number: usize| {
             let gpu = match device {
@@ -91,10 +92,12 @@ impl LoadOptions {
         };
         let linked = (0..runners).map(link_runner).collect::<Result<_, _>>()?;
         // SAFETY: the plan and the sources are for this artifact's constants.
-        let (mut instance, upload) = unsafe {
+        let (mut instance, upload) = kernels.compile_during(|| unsafe {
             place::place((linked, own_weights), constants, (plan, sharing), sources, self)
-        }?;
-        let gpu = instance.runners.first().gpu().zip(upload);
+        })?;
+        let gpu = instance.runners.first().gpu();
+        gpu.map(|gpu| kernels.check(gpu)).transpose()?;
+        let gpu = gpu.zip(upload);
         let gpu = gpu
             .map(|(gpu, upload)| GpuReport::of(gpu, memory, shared_bytes, upload))
             .transpose()?;

@@ -80,6 +80,16 @@ impl Tensor {
         self.0.to_f32().map_err(Error::of_tensor)
     }
 
+    /// For the engine: as [`Tensor::to_f32_vec`], in `pinned` if that is faster, or else in `plain`.
+    #[doc(hidden)]
+    pub fn read_f32<'a>(
+        &self,
+        pinned: &'a mut crate::HostBuffer,
+        plain: &'a mut Vec<f32>,
+    ) -> Result<&'a mut [f32], Error> {
+        pinned.read(&self.0, plain).map_err(Error::of_tensor)
+    }
+
     /// The bytes of the elements, little-endian and row-major.
     pub fn to_bytes(&self) -> Result<Vec<u8>, Error> {
         self.0.to_bytes().map_err(Error::of_tensor)

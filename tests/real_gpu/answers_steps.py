@@ -38,6 +38,12 @@ def replay(artifact: Path, machine: Machine, backend: str = "native") -> Finding
     return judge(found, "eager torch's on the CPU", backend)
 
 
+def doctor(machine: Machine) -> Findings:
+    command = [machine.aotload, "doctor", "--device", "cuda", "--json"]
+    findings = machine.on_card(command, kernels_of(PAGED)).result["findings"]
+    return Findings([Check("{subject}: {text}".format(**it), it["passed"]) for it in findings])
+
+
 def command_tokens(machine: Machine) -> Findings:
     prompt, greedy = machine.files("greedy_answer", STATIC)
     modes = [("auto", "4MiB"), ("mmap", "4MiB"), ("read", "8KiB")]
@@ -60,8 +66,11 @@ def fresh_through_libtorch(exports: Exports, machine: Machine) -> Findings:
 
 
 def fresh_beside_runner(exports: Exports, name: str, machine: Machine) -> Findings:
-    machine.needs_a_gpu("torch's runner")
-    found = machine.torch("beside_torchs_runner", exports.small(name), wheel=True).result
+    fresh = exports.small(name)
+    artifact = exports.for_torchs_runner(lambda: fresh, "products.pt2")
+    found = machine.torch(
+        "beside_torchs_runner", artifact, machine.torchs_device, wheel=True
+    ).result
     return judge(found, "those of torch's runner", "native")
 
 
@@ -72,9 +81,10 @@ def device_assert(machine: Machine) -> Findings:
     return Findings([Check(claim, holds)], {"errors": errors})
 
 
-def torchs_tensors(machine: Machine) -> Findings:
-    machine.needs_a_gpu("torch's kernels")
-    artifact = FIXTURES / "2.11-only-cublas.so"
-    error = machine.torch("call_on_a_busy_stream", artifact, wheel=True).result
+def torchs_tensors(exports: Exports, machine: Machine) -> Findings:
+    artifact = exports.for_torchs_runner(lambda: FIXTURES / "2.11-only-cublas.so", "only-cublas.so")
+    error = machine.torch(
+        "call_on_a_busy_stream", artifact, machine.torchs_device, wheel=True
+    ).result
     claim = f"a product on a busy stream is within {error:.1e} of torch's (at most 1e-3)"
     return Findings([Check(claim, error <= 1e-3)])

@@ -2,6 +2,7 @@
 
 import fcntl
 import json
+import shutil
 import subprocess
 import sys
 import time
@@ -12,6 +13,7 @@ STILL_RUNNING = 3
 
 def start(folder: Path, arguments: list[str]) -> None:
     """The run keeps its log locked for as long as it lives."""
+    folder.mkdir(parents=True, exist_ok=True)
     with (folder / "log.txt").open("a") as log:
         if not _can_lock(log.fileno()):
             sys.exit(f"error: a run is still writing to {folder}")
@@ -37,6 +39,12 @@ def watch(folder: Path, seconds: float) -> int:
         print("still running; watch again")
         return STILL_RUNNING
     return int(not (report.exists() and json.loads(report.read_text())["has_passed"]))
+
+
+def copy(folder: Path, target: Path) -> None:
+    for name in ("log.txt", "report.json", "artifacts.tar.gz"):
+        if (folder / name).exists():
+            shutil.copy(folder / name, target)
 
 
 def _can_lock(descriptor: int) -> bool:

@@ -3,6 +3,7 @@
 import os
 import shutil
 import tempfile
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 
@@ -11,7 +12,9 @@ from report import Check, FailedError, Findings, SkippedError
 
 #: Each is named after its recipe.
 SMALL = ["operators.pt2", "bert.pt2", "llama.pt2", "resnet.pt2", "int8.pt2", "int4.pt2"]
-SMALL += ["experts.pt2", "f32-static.so"]
+#: Only aotload runs these.
+FORMAT_2 = ["format-2.pt2", "floats.pt2", "experts.pt2"]
+SMALL += [*FORMAT_2, "f32-static.so"]
 #: Those of `timed_cases`.
 TIMED = ["bias", "attention-decode", "attention-prefill", "attention-encoder", "convolution"]
 TIMED += ["depthwise", "int8-decode", "int8-prefill", "int4-decode", "int4-batch", "int4-prefill"]
@@ -26,10 +29,11 @@ class Exports:
         self.by_torch = machine.folder / "by-torch.pt2"
         self.streamed = machine.folder / "streamed.pt2"
         self.for_prefill = machine.folder / "prefill/model.so"
+        self.for_engine = machine.folder / "int4.pt2"
+        self.stand_ins = machine.folder / "stand-ins"
         # tests/torch/run has the other small ones on the simulator, which times nothing.
-        self.small_names = SMALL[1:2] if machine.is_simulated else SMALL
+        self.small_names = ["bert.pt2", "experts.pt2"] if machine.is_simulated else SMALL
         self.timed_names = TIMED[:1] if machine.is_simulated else TIMED
-        self.timed_device = "cpu" if machine.is_simulated else "cuda"
         self.pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
         self.running: dict[Path, Future[Findings]] = {}
 
@@ -45,13 +49,32 @@ class Exports:
     def start_timed(self) -> None:
         for name in self.timed_names:
             artifact = self.machine.folder / f"{name}.pt2"
-            job: list[object] = ["export_timed", name, artifact, self.timed_device]
+            job: list[object] = ["export_timed", name, artifact, self.machine.torchs_device]
             self._start(artifact, SMALL_SECONDS, job)
 
     def start_for_prefill(self) -> None:
         if not self.machine.is_simulated:
             self.for_prefill.parent.mkdir(exist_ok=True)
             self._start(self.for_prefill, LARGE_SECONDS, ["export_for_prefill", self.for_prefill])
+
+    def start_for_engine(self) -> None:
+        job: list[object] = ["export_int4", self.for_engine, self.machine.is_simulated]
+        self._start(self.for_engine, LARGE_SECONDS, job)
+
+    def start_stand_ins(self) -> None:
+        self._start(self.stand_ins, SMALL_SECONDS, ["export_stand_ins", self.stand_ins])
+
+    def for_torchs_runner(self, on_a_card: Callable[[], Path], stand_in: str) -> Path:
+        return (
+            self.finished(self.stand_ins) / stand_in if self.machine.is_simulated else on_a_card()
+        )
+
+    def keep_small_ones(self, _: Machine) -> Findings:
+        wait(job for path, job in self.running.items() if path.parent == self.small_folder)
+        size = (
+            Path(shutil.make_archive(str(self.archive), "gztar", self.small_folder)).stat().st_size
+        )
+        return Findings([Check(f"artifacts.tar.gz has {size:,} bytes", size > 1000)])
 
     def await_torchs_writer(self, _: Machine) -> Findings:
         self._await_all()
@@ -75,11 +98,11 @@ class Exports:
     def small(self, name: str) -> Path:
         if name not in self.small_names:
             raise SkippedError("tests/torch/run has it on the simulator")
-        self._await_all()
-        shutil.make_archive(str(self.archive), "gztar", self.small_folder)
-        return self.finished(self.small_folder / name)
+        self.running[self.small_folder / name].result()
+        return self.small_folder / name
 
     def finished(self, artifact: Path) -> Path:
+        """For a measurement."""
         self._await_all()
         self.running[artifact].result()
         return artifact
@@ -95,8 +118,11 @@ class Exports:
         )
 
     def _export(self, machine: Machine, artifact: Path, job: list[object]) -> Findings:
-        is_small, figures = artifact.parent == self.small_folder, {}
-        last_file = artifact.with_suffix(".kernels.json") if is_small else artifact
+        has_kernels, figures = (
+            artifact.parent == self.small_folder or artifact == self.for_engine,
+            {},
+        )
+        last_file = artifact.with_suffix(".kernels.json") if has_kernels else artifact
         if not last_file.exists():
             # Inductor's cache keeps a whole copy of the artifact, for which the disk has no room.
             with tempfile.TemporaryDirectory(dir=machine.folder) as scratch:

@@ -52,6 +52,10 @@ def kernels_under_sanitizer(exports: Exports, tool: str, machine: Machine) -> Fi
         artifact.name: sanitize(machine, options, machine.python_call("replay", artifact))
         for artifact in (exports.small("operators.pt2"), PAGED)
     }
+    if tool == "memcheck":
+        found["doctor"] = sanitize(
+            machine, options, [machine.aotload, "doctor", "--device", "cuda"]
+        )
     checks = [check for it in found.values() for check in it.checks]
     return Findings(checks, {name: it.figures for name, it in found.items()})
 
@@ -59,7 +63,7 @@ def kernels_under_sanitizer(exports: Exports, tool: str, machine: Machine) -> Fi
 def kernel_times(exports: Exports, machine: Machine) -> Findings:
     """A rehearsal takes one case through the same code, on the CPU."""
     artifacts = [exports.finished(machine.folder / f"{it}.pt2") for it in exports.timed_names]
-    found = machine.torch("time_cases", artifacts, exports.timed_device, wheel=True).result
+    found = machine.torch("time_cases", artifacts, machine.torchs_device, wheel=True).result
     figures, checks = dict(zip(exports.timed_names, found, strict=True)), []
     for name, it in figures.items():
         claim = (

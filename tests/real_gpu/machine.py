@@ -41,7 +41,7 @@ class Outcome:
 @dataclass(frozen=True)
 class Machine:
     aotload: str
-    wheel: Path | None
+    wheel: Path
     folder: Path
     is_simulated: bool
     #: By `time.monotonic`.
@@ -55,6 +55,11 @@ class Machine:
 
     def setting(self, **variables: str) -> "Machine":
         return replace(self, environment=self.environment | variables)
+
+    @property
+    def torchs_device(self) -> str:
+        """torch cannot compute on the simulator, so a rehearsal gives it stand-ins for the CPU."""
+        return "cpu" if self.is_simulated else "cuda"
 
     def needs_a_gpu(self, what: str) -> None:
         if self.is_simulated:
@@ -80,7 +85,7 @@ class Machine:
         return (self.with_wheel() if wheel else self).run([python, *fake, *call])
 
     def bandwidth(self) -> int:
-        return int(self.run(_call(HERE / "driver.py", "bandwidth")).result)
+        return int(self.on_card(_call(HERE / "driver.py", "bandwidth")).result)
 
     def files(self, function: str, *arguments: object) -> Any:
         return self.run(_call(HERE / "files.py", function, *arguments)).result
@@ -114,6 +119,7 @@ class Machine:
         with tempfile.NamedTemporaryFile() as counts:
             options = ["--memory", str(self.card or 80 << 30), "--report", counts.name]
             options += ["--kernels", str(kernels or "skip"), "--python", sys.executable]
+            options += ["--check-kernels", "yes"] * bool(kernels)
             outcome = self.run([*on_simulator(*options), *command])
             return replace(outcome, device_bytes=json.load(counts)["peak_bytes"][0])
 
@@ -146,8 +152,6 @@ class Machine:
             raise error(f"{' '.join(command)[-400:]} {ending}\n{printed}")
 
     def with_wheel(self) -> "Machine":
-        if self.wheel is None:
-            raise FailedError("there is no wheel; tests/real_gpu/build makes one")
         return self.setting(PYTHONPATH=f"{self.wheel}{os.pathsep}{os.environ['PYTHONPATH']}")
 
     def _device_peak(self) -> int:

@@ -1,10 +1,11 @@
 """Checks and measures aotload on a real GPU, beside torch. The parts, in their order:
 
-fixtures  the checked-in CUDA artifacts give their answers, one of them under compute-sanitizer
-proof     the shape of Llama 3.1 8B runs in 24 GB, and with --offload in 12 GB, and loads again
+fixtures  `aotload doctor` passes, and the checked-in CUDA artifacts give their answers
 exports   small artifacts that this card has exported give torch's results
 kernels   our own kernels give torch's results, pass compute-sanitizer, and are timed beside torch's
 python    a device assert is an error, and the wheel takes torch's tensors
+proof     the shape of Llama 3.1 8B runs in 24 GB, and with --offload in 12 GB, and loads again
+engine    that shape from our exporter in int4: a long prompt, and 1 to 64 sequences
 load      the load rate, beside torch's loaders, the storage and the bus
 decode    the decoding rate and the tokens, beside torch's runner
 prefill   the rate of a prompt through a default export, beside torch's runner
@@ -21,7 +22,7 @@ import time
 from pathlib import Path
 
 import background
-from commands import AOTLOAD, ROOT
+from commands import ROOT
 from exports import SMALL, Exports
 from machine import Machine, end_all
 from report import Report
@@ -41,39 +42,43 @@ def parse() -> argparse.Namespace:
     add, scratch = parser.add_argument, Path(os.environ.get("TMPDIR", "/var/tmp"))
     add("parts", nargs="*", metavar="PART", help="by default, all")
     add("--report", type=Path, help="gets report.json, and the small exports as artifacts.tar.gz")
-    add("--background", action="store_true", help="go on after this command, into log.txt there")
-    add("--watch", action="store_true", help="follow that log to its end, or for --watch-seconds")
+    add("--background", action="store_true", help="go on after this command, in --folder")
+    add("--watch", action="store_true", help="follow it to its end, or for --watch-seconds")
     add("--watch-seconds", type=float, default=540)
     add("--minutes", type=float, default=19, help="the time for all steps (19)")
     add("--rehearse", action="store_true", help="on the simulator, at a tenth of the size")
-    add("--aotload", default=AOTLOAD, help="the binary")
+    add("--aotload", help="a binary in place of the wheel's")
     add("--wheel", type=Path, default=max(ROOT.glob("target/wheels/aotload-*.whl"), default=None))
     add("--folder", type=Path, default=scratch / "aotload-real-gpu", help="needs 55 GB; is kept")
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - set(PARTS):
         parser.error(f"there is no part {', '.join(unknown)}")
-    if (arguments.background or arguments.watch) and not arguments.report:
-        parser.error("--background and --watch need --report")
-    if shutil.which(arguments.aotload) is None and (arguments.background or not arguments.watch):
-        parser.error(f"{arguments.aotload} is no program; tests/real_gpu/build makes it")
+    if arguments.watch and not arguments.report:
+        parser.error("--watch needs --report")
+    if not arguments.wheel and (arguments.background or not arguments.watch):
+        parser.error("there is no wheel; tests/real_gpu/build makes it")
+    arguments.folder = arguments.folder.resolve()
     return arguments
 
 
 def run(arguments: argparse.Namespace) -> int:
     parts, is_simulated = set(arguments.parts or PARTS), arguments.rehearse
     slowness = REHEARSAL_SLOWNESS if is_simulated else 1
-    folder = arguments.folder.resolve() / ("simulated" if is_simulated else "real")
-    folder.mkdir(parents=True, exist_ok=True)
-    wheel = arguments.wheel and folder / "wheel"
-    if wheel:
-        shutil.unpack_archive(arguments.wheel, wheel, "zip")
+    folder = arguments.folder / ("simulated" if is_simulated else "real")
+    shutil.rmtree(wheel := folder / "wheel", ignore_errors=True)
+    shutil.unpack_archive(arguments.wheel, wheel, "zip")
+    (command,) = wheel.glob("*.data/scripts/aotload")
+    command.chmod(0o755)
     deadline = time.monotonic() + 60 * arguments.minutes * slowness
-    machine = Machine(arguments.aotload, wheel, folder, is_simulated, deadline)
+    machine = Machine(arguments.aotload or str(command), wheel, folder, is_simulated, deadline)
+    machine = machine.setting(AOTLOAD_CACHE=str(folder / "cache"), AOTLOAD_PROGRAM=str(command))
     report = Report(arguments.report or folder, is_simulated=is_simulated)
     exports = Exports(machine, slowness, report.folder / "artifacts")
     try:
         if parts.intersection(NEED_THE_LARGE_ARTIFACT):
             exports.start_large()
+        if "engine" in parts:
+            exports.start_for_engine()
         if "exports" in parts:
             exports.start_small(SMALL)
         if "kernels" in parts:
@@ -81,6 +86,8 @@ def run(arguments: argparse.Namespace) -> int:
             exports.start_timed()
         if "prefill" in parts:
             exports.start_for_prefill()
+        if is_simulated and parts & {"exports", "python", "load", "decode", "prefill"}:
+            exports.start_stand_ins()
         for step in all_steps(exports):
             if parts.intersection(step.parts):
                 take(step, machine.within(step.seconds * slowness), report)
@@ -96,11 +103,15 @@ def main() -> int:
     arguments = parse()
     if arguments.report:
         arguments.report.mkdir(parents=True, exist_ok=True)
+    # A borrowed machine may clear the report's folder between two commands.
+    kept = arguments.folder / "report"
     if arguments.background:
-        own = ("--background", "--watch")
-        background.start(arguments.report, [it for it in sys.argv[1:] if it not in own])
+        words = [it for it in sys.argv[1:] if it not in ("--background", "--watch")]
+        background.start(kept, [*words, "--report", str(kept)])
     if arguments.watch:
-        return background.watch(arguments.report, arguments.watch_seconds)
+        status = background.watch(kept, arguments.watch_seconds)
+        background.copy(kept, arguments.report)
+        return status
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     return 0 if arguments.background else run(arguments)
 

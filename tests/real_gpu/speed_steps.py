@@ -17,8 +17,7 @@ DECODING_ROUNDS = 3
 def load_rate(exports: Exports, machine: Machine, *, cold: bool) -> Findings:
     artifact = exports.large()
     limits = {"storage": machine.files("cold_rate" if cold else "cached_rate", artifact)}
-    if not machine.is_simulated:
-        limits["bus"] = machine.torch("bus_rate").result
+    limits["bus"] = machine.torch("bus_rate").result
     outcome = machine.generate(artifact, [1], 0)
     load = outcome.result["load"]
     rate = load["gpu"]["upload_bytes"] / load["gpu"]["upload_seconds"]
@@ -53,24 +52,27 @@ def unzip(exports: Exports, machine: Machine) -> Findings:
 
 def beside_torchs_load(artifact: Path, machine: Machine) -> Findings:
     machine.files("cached_rate", artifact)
-    ours, torchs = machine.generate(artifact, [1], 0), machine.torch("load", artifact)
+    ours, torchs = (
+        machine.generate(artifact, [1], 0),
+        machine.torch("load", artifact, machine.torchs_device),
+    )
     seconds = {"aotload": ours.result["load"]["seconds"], "torch": torchs.result}
     claim = "from the cache, aotload takes {aotload:.2f} s and torch {torch:.2f} s".format(
         **seconds
     )
     peaks = {"aotload": ours.host_bytes, "torch": torchs.host_bytes}
     check = Check(claim, seconds["aotload"] <= seconds["torch"], is_about_speed=True)
-    return Findings([check], {"seconds": seconds, "host_peak_bytes": peaks})
+    has_loaded = Check("both loaders took the file", min(seconds.values()) > 0)
+    return Findings([has_loaded, check], {"seconds": seconds, "host_peak_bytes": peaks})
 
 
 def torchs_package_load(exports: Exports, machine: Machine) -> Findings:
-    machine.needs_a_gpu("torch's loader")
-    return beside_torchs_load(exports.large(), machine)
+    return beside_torchs_load(exports.for_torchs_runner(exports.large, "products.pt2"), machine)
 
 
 def torchs_unzipped_load(exports: Exports, machine: Machine) -> Findings:
-    machine.needs_a_gpu("torch's loader")
-    return beside_torchs_load(unzipped(exports, machine), machine)
+    library = exports.for_torchs_runner(lambda: unzipped(exports, machine), "llama.so")
+    return beside_torchs_load(library, machine)
 
 
 def torchs_pinned_load(exports: Exports, facts: dict[str, Any], machine: Machine) -> Findings:
@@ -80,12 +82,12 @@ def torchs_pinned_load(exports: Exports, facts: dict[str, Any], machine: Machine
 
 
 def decoding(exports: Exports, facts: dict[str, Any], machine: Machine) -> Findings:
-    machine.needs_a_gpu("torch's runner")
-    library, scale, ours, torchs = unzipped(exports, machine), scale_of(machine), [], []
+    library = exports.for_torchs_runner(lambda: unzipped(exports, machine), "llama.so")
+    scale, device, ours, torchs = scale_of(machine), machine.torchs_device, [], []
     same_cublas = machine.setting(AOTLOAD_CUBLAS=facts["cublas"])
-    for _ in range(DECODING_ROUNDS):
+    for _ in range(1 if machine.is_simulated else DECODING_ROUNDS):
         report = same_cublas.generate(library, scale.prompt, scale.tokens).result
-        found = machine.torch("decode", library, scale.prompt, report["tokens"]).result
+        found = machine.torch("decode", library, scale.prompt, report["tokens"], device).result
         ours.append(report["run"]["decode_tokens_per_second"])
         torchs.append(found["tokens_per_second"])
     agreement = (
@@ -95,12 +97,12 @@ def decoding(exports: Exports, facts: dict[str, Any], machine: Machine) -> Findi
     rate = statistics.median(ours)
     ratio = rate / statistics.median(torchs)
     rates = f"tokens/s: aotload {spread(ours, 1)}, torch {spread(torchs, 1)}"
-    run, bandwidth = report["run"], machine.bandwidth()
+    run, graphs, bandwidth = report["run"], report["run"]["cuda_graphs"], machine.bandwidth()
     share = run["decode_bytes_per_second"] / run["decode_tokens_per_second"] * rate / bandwidth
     reading = f"it reads the weights at {share:.0%} of the memory's {bandwidth / 1e9:.0f} GB/s"
     checks = [
         Check(agreement, found["widest_gap"] <= 3),
-        Check(f"CUDA graphs: {run['cuda_graphs']}", run["cuda_graphs"]["launches"] > 0),
+        Check(f"CUDA graphs: {graphs}", bool(graphs and graphs["launches"]), is_about_speed=True),
         Check(f"{rates}: {ratio:.2f} times (at least 1.3)", ratio >= 1.3, is_about_speed=True),
         Check(f"{reading} (at least 80%)", share >= 0.8, is_about_speed=True),
     ]
@@ -108,8 +110,8 @@ def decoding(exports: Exports, facts: dict[str, Any], machine: Machine) -> Findi
 
 
 def prefill(exports: Exports, machine: Machine) -> Findings:
-    machine.needs_a_gpu("torch's runner")
-    found = machine.torch("time_prefill", exports.finished(exports.for_prefill), wheel=True).result
+    library = exports.for_torchs_runner(lambda: exports.finished(exports.for_prefill), "llama.so")
+    found = machine.torch("time_prefill", library, machine.torchs_device, wheel=True).result
     ratio, epsilons = found["torch"] / found["aotload"], found["epsilons"]
     times = f"aotload takes {found['aotload'] * 1e3:.1f} ms, and torch {found['torch'] * 1e3:.1f}"
     checks = [

@@ -1,4 +1,4 @@
-"""The steps, most important first, and the way in which each one gets its verdict."""
+"""The steps, and the way in which each one gets its verdict."""
 
 import time
 import traceback
@@ -7,14 +7,15 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import answers_steps as answers
+import engine_steps as engine
 import kernel_steps as kernels
 import proof_steps as proof
 import speed_steps as speed
-from exports import LARGE_SECONDS, SMALL, Exports
+from exports import FORMAT_2, LARGE_SECONDS, SMALL, SMALL_SECONDS, Exports
 from machine import Machine
 from report import Check, Entry, FailedError, Findings, Report, SkippedError, TimedOutError
 
-PARTS = ["fixtures", "proof", "exports", "kernels", "python", "load", "decode", "prefill"]
+PARTS = ["fixtures", "exports", "kernels", "python", "proof", "engine", "load", "decode", "prefill"]
 NEED_THE_LARGE_ARTIFACT = ["proof", "load", "decode"]
 
 
@@ -27,6 +28,7 @@ class Step(NamedTuple):
 
 
 def all_steps(exports: Exports) -> list[Step]:
+    """Those that measure nothing come first, while the large exports are still being made."""
     facts: dict[str, Any] = {}
     tokens: list[list[int]] = []
 
@@ -38,12 +40,45 @@ def all_steps(exports: Exports) -> list[Step]:
     large, timed = NEED_THE_LARGE_ARTIFACT, ["load", "decode"]
     rows: list[tuple[list[str], str, float, Callable[[Machine], Findings]]] = [
         (PARTS, "the card", 90, describe),
+        (["fixtures"], "aotload doctor", 90, answers.doctor),
         (["fixtures"], "the command's tokens", 60, answers.command_tokens),
         *(
             (["fixtures"], f"the fixture {it.name}", 45, partial(answers.replay, it))
             for it in answers.committed()
         ),
         (["fixtures"], "a fixture under compute-sanitizer", 90, kernels.command_under_sanitizer),
+    ]
+    for name in SMALL:
+        parts = ["exports", "kernels"] if name == "operators.pt2" else ["exports"]
+        rows.append(
+            (parts, f"a fresh {name}", SMALL_SECONDS, partial(answers.fresh, exports, name))
+        )
+        if name not in FORMAT_2:
+            beside = partial(answers.fresh_beside_runner, exports, name)
+            rows.append((parts, f"a fresh {name}, beside torch's runner", 60, beside))
+    sanitized = partial(kernels.kernels_under_sanitizer, exports)
+    rows += [
+        (
+            ["exports"],
+            "the way round our kernels",
+            60,
+            partial(answers.fresh_through_libtorch, exports),
+        ),
+        (
+            ["exports", "kernels"],
+            "keeping the small exports",
+            SMALL_SECONDS,
+            exports.keep_small_ones,
+        ),
+        (["kernels"], "our kernels under memcheck", 90, partial(sanitized, "memcheck")),
+        (["kernels"], "our kernels under racecheck", 90, partial(sanitized, "racecheck")),
+        (["python"], "a device assert", 45, answers.device_assert),
+        (
+            ["python"],
+            "the wheel with torch's tensors",
+            60,
+            partial(answers.torchs_tensors, exports),
+        ),
         (large, "the 8B shape, by torch's writer", LARGE_SECONDS, exports.await_torchs_writer),
         (large, "the 8B shape, by our streaming writer", 360, exports.stream_instead),
         (
@@ -59,26 +94,9 @@ def all_steps(exports: Exports) -> list[Step]:
             partial(proof.generate_within, exports, tokens, offload=True),
         ),
         (["proof"], "unload and load again", 90, partial(proof.load_again, exports)),
-    ]
-    for name in SMALL:
-        parts = ["exports", "kernels"] if name == "operators.pt2" else ["exports"]
-        rows.append((parts, f"a fresh {name}", 90, partial(answers.fresh, exports, name)))
-        if name != "experts.pt2":  # Only aotload runs format 2.
-            beside = partial(answers.fresh_beside_runner, exports, name)
-            rows.append((parts, f"a fresh {name}, beside torch's runner", 60, beside))
-    sanitized = partial(kernels.kernels_under_sanitizer, exports)
-    rows += [
-        (
-            ["exports"],
-            "the way round our kernels",
-            60,
-            partial(answers.fresh_through_libtorch, exports),
-        ),
-        (["kernels"], "our kernels under memcheck", 90, partial(sanitized, "memcheck")),
-        (["kernels"], "our kernels under racecheck", 90, partial(sanitized, "racecheck")),
-        (["kernels"], "our kernels' times", 90, partial(kernels.kernel_times, exports)),
-        (["python"], "a device assert", 45, answers.device_assert),
-        (["python"], "the wheel with torch's tensors", 60, answers.torchs_tensors),
+        (["engine"], "int4, one sequence", LARGE_SECONDS, partial(engine.one_sequence, exports)),
+        (["engine"], "int4, many sequences", 120, partial(engine.many_sequences, exports)),
+        (["kernels"], "our kernels' times", 120, partial(kernels.kernel_times, exports)),
         (["load"], "a load from the cache", 90, partial(speed.load_rate, exports, cold=False)),
         (timed, "unzipping", 150, partial(speed.unzip, exports)),
         (["load"], "torch's load, unzipped", 90, partial(speed.torchs_unzipped_load, exports)),

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tarfile
@@ -23,7 +24,7 @@ def folder(tmp_path_factory: pytest.TempPathFactory) -> Path:
 def run(folder: Path, report: Path, *arguments: str, aotload: Path | None = None) -> int:
     command = [HERE / "run", "--rehearse", "--folder", folder, "--report", report, *arguments]
     command += ["--wheel", os.environ["REHEARSAL_WHEEL"]]
-    command += ["--aotload", aotload or os.environ["REHEARSAL_BINARY"]]
+    command += ["--aotload", aotload] if aotload else []
     environment = os.environ | {"PYTHON": sys.executable}
     return subprocess.run(list(map(str, command)), env=environment, check=False).returncode
 
@@ -44,6 +45,7 @@ def test_it_runs_in_the_background_and_names_what_it_skips(folder: Path, tmp_pat
     assert run(folder, tmp_path, "--background", "--watch", "--watch-seconds", "3") == 3
     assert steps_in(tmp_path)["the card"]["verdict"] == "running"
     assert run(folder, tmp_path, "--background") == 1
+    shutil.rmtree(tmp_path)
     assert run(folder, tmp_path, "--watch", "--watch-seconds", "2400") == 0
 
     steps = steps_in(tmp_path)
@@ -51,12 +53,18 @@ def test_it_runs_in_the_background_and_names_what_it_skips(folder: Path, tmp_pat
         IN_24_GB,
         IN_12_GB,
         "unload and load again",
+        "aotload doctor",
         "a fresh bert.pt2",
+        "a fresh experts.pt2",
+        "int4, one sequence",
+        "int4, many sequences",
+        "decoding beside torch",
+        "prefill beside torch",
         "our kernels' times",
     ):
         assert steps[name]["verdict"] == "passed"
     assert steps[IN_24_GB]["findings"]["figures"]["artifact"] == "by-torch.pt2"
-    assert steps["decoding beside torch"]["verdict"] == "skipped"
+    assert steps["our kernels under memcheck"]["verdict"] == "skipped"
     assert all(it["findings"]["checks"] or it["reason"] for it in steps.values())
     with tarfile.open(tmp_path / "artifacts.tar.gz") as archive:
         assert {"./bert.pt2", "./bert.answers.safetensors"} <= set(archive.getnames())
@@ -91,6 +99,23 @@ def test_wrong_tokens_fail_and_a_hang_ends_at_the_deadline(folder: Path, tmp_pat
     without_kernels = wrapper(tmp_path, "SIMGPU_KERNELS=skip")
     assert run(folder, tmp_path, "fixtures", "--minutes", "0.1", aotload=without_kernels) == 1
     assert steps_in(tmp_path)["the command's tokens"]["verdict"] == "failed"
+
+
+@pytest.mark.parametrize(("recipe", "attention"), [("llama", "flash"), ("bert", "efficient")])
+def test_an_export_for_sm_89_runs(tmp_path: Path, recipe: str, attention: str) -> None:
+    """Most users' cards are of that kind, and torch picks other attention for them."""
+    artifact, kernels = tmp_path / "model.pt2", tmp_path / "model.kernels.json"
+    fake = [sys.executable, "-m", "fake_h100", "--architecture", "89", "--kernels", kernels]
+    subprocess.run(list(map(str, [*fake, "recipes", f"cuda-{recipe}", artifact])), check=True)
+    assert f"scaled_dot_product_{attention}_attention(".encode() in artifact.read_bytes()
+    shutil.unpack_archive(os.environ["REHEARSAL_WHEEL"], tmp_path / "wheel", "zip")
+    paths = os.pathsep.join(map(str, [tmp_path / "wheel", HERE / "../python"]))
+    card = [HERE / "../simgpu/run", "--architecture", "89", "--kernels", kernels]
+    replay = [sys.executable, HERE / "wheel_side.py", "replay", json.dumps([str(artifact)])]
+    command = [*card, "--python", sys.executable, "--", "env", f"PYTHONPATH={paths}", *replay]
+    found = json.loads(subprocess.check_output(list(map(str, command))))
+    assert found["backend"] == "native"
+    assert all(it <= {"float32": 100, "bfloat16": 4}[of] for of, it in found["epsilons"].items())
 
 
 def test_the_holder_leaves_only_what_was_asked_for(tmp_path: Path) -> None:

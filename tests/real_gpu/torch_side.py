@@ -1,8 +1,11 @@
 """The work that needs torch."""
 
+import dataclasses
 import json
 import statistics
 import time
+import timeit
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,6 +17,11 @@ from child import call_one_of
 from torch_runner import Runner, decode_rate
 
 PREFILL_TOKENS = 1024
+#: Of each timed case, with weights and inputs of their own, so that together they exceed the L2.
+COPIES = 8
+
+# aotload never rounds f32 to TF32, and by default cuDNN does.
+torch.backends.cudnn.allow_tf32 = False
 
 
 def describe() -> Any:
@@ -55,82 +63,125 @@ def export_for_prefill(artifact: str) -> None:
     write_streaming(QUARTER, Path(artifact), "cuda", static=False, context=2 * PREFILL_TOKENS)
 
 
+def export_int4(artifact: str, is_tiny: bool) -> None:
+    from int4_shape import LLAMA_8B, TINY, export_random
+    from kernel_sources import record_kernels
+
+    kernels = record_kernels()
+    export_random(TINY if is_tiny else LLAMA_8B, Path(artifact))
+    Path(artifact).with_suffix(".kernels.json").write_text(json.dumps(kernels))
+
+
+def export_stand_ins(name: str) -> None:
+    """For the CPU, where a rehearsal can run torch's runner."""
+    import operators
+    from answers import Recorder
+    from make_8b_shape import write_streaming
+    from stock_export import compile_module
+    from tiny_llama import TINY
+
+    (folder := Path(f"{name}.new")).mkdir(exist_ok=True)
+    config = dataclasses.replace(TINY, vocab_size=8 * PREFILL_TOKENS)
+    write_streaming(config, folder / "llama.so", "cpu", static=False, context=2 * PREFILL_TOKENS)
+    for file, half in (("only-cublas.so", torch.float16), ("products.pt2", torch.bfloat16)):
+        module, inputs = operators.OnlyCublas(), operators.batches((torch.float32, half))
+        compile_module(module, inputs, folder / file)
+        recorder = Recorder(folder / file, module)
+        recorder.call(*inputs)
+        recorder.save()
+    folder.rename(name)
+
+
 def export_timed(name: str, artifact: str, device: str) -> None:
     from cuda_operators import Cases
     from cuda_recipes import on_cuda
     from stock_export import compile_module
     from timed_cases import CASES
 
-    case = CASES[name]()
-    module = Cases([case]) if device == "cpu" else on_cuda(Cases([case]))
-    compile_module(module, tuple(it.to(device) for it in case.inputs), Path(artifact))
-    torch.save(case.inputs, Path(artifact).with_suffix(".inputs"))
+    cases = [CASES[name]() for _ in range(COPIES)]
+    module = Cases(cases) if device == "cpu" else on_cuda(Cases(cases))
+    inputs = [it for case in cases for it in case.inputs]
+    compile_module(module, tuple(it.to(device) for it in inputs), Path(artifact))
+    torch.save(inputs, Path(artifact).with_suffix(".inputs"))
 
 
 def time_cases(artifacts: list[str], device: str) -> Any:
     """In one process, since each start of torch takes seconds."""
     inputs = (torch.load(Path(it).with_suffix(".inputs")) for it in artifacts)
-    return [_time_both(*each, device, 200) for each in zip(artifacts, inputs, strict=True)]
+    return [_time_both(*each, device, 50) for each in zip(artifacts, inputs, strict=True)]
 
 
-def time_prefill(artifact: str) -> Any:
+def time_prefill(artifact: str, device: str) -> Any:
     positions = torch.arange(PREFILL_TOKENS, dtype=torch.int32)
-    return _time_both(artifact, [positions[None] * 7, positions], "cuda", 15)
+    return _time_both(artifact, [positions[None] * 7, positions], device, 15)
 
 
 def _time_both(artifact: str, given: list[torch.Tensor], device: str, rounds: int) -> Any:
-    """The median seconds of alternating calls, each with its wait, and how far the results are."""
+    """The median seconds for each output of alternating calls, and how far the results are."""
     import aotload
 
     inputs, runner = [it.to(device) for it in given], Runner(artifact, device).runner
-    with aotload.load(artifact, backend="native") as model:
+    with aotload.load(artifact, backend="native", trust_inputs=True) as model:
         calls = {"aotload": partial(model, *inputs), "torch": partial(runner.run, inputs)}
         seconds: dict[str, list[float]] = {side: [] for side in calls}
         for side, call in [*calls.items()] * rounds:
-            started = time.perf_counter()
-            call()
-            if device != "cpu":
-                torch.cuda.synchronize()
-            seconds[side].append(time.perf_counter() - started)
-        (ours,), (torchs,) = (tree_leaves(call()) for call in calls.values())
+            seconds[side].append(_seconds_of(call, device))
+        ours, torchs = (torch.stack(tree_leaves(call())) for call in calls.values())
         difference = (ours.double() - torchs.double()).abs().max() / torchs.abs().max()
     epsilons = float(difference.nan_to_num(1e30)) / torch.finfo(torchs.dtype).eps
-    return {side: statistics.median(it) for side, it in seconds.items()} | {"epsilons": epsilons}
+    medians = {side: statistics.median(it) / len(ours) for side, it in seconds.items()}
+    return medians | {"epsilons": epsilons}
 
 
-def beside_torchs_runner(artifact: str) -> Any:
+def _seconds_of(call: Callable[[], Any], device: str) -> float:
+    """On a GPU, between events. aotload's stream waits for torch's, and ends within the call."""
+    if device == "cpu":
+        return timeit.timeit(call, number=1)
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    start.record()
+    call()
+    end.record()
+    end.synchronize()
+    return float(start.elapsed_time(end)) / 1000
+
+
+def beside_torchs_runner(artifact: str, device: str) -> Any:
     """How far our outputs are from those of torch's runner, on the same file and card."""
     import aotload
     from wheel_side import deviations
 
-    runner = Runner(artifact, "cuda").runner
+    runner = Runner(artifact, device).runner
 
     def judge(*inputs: Any) -> Any:
-        outputs = runner.run([torch.from_numpy(array).cuda() for array in inputs])
+        # torch takes no bf16 from NumPy, so the values go by way of f64.
+        wide = [(torch.tensor(it.astype("f8")), getattr(torch, it.dtype.name)) for it in inputs]
+        outputs = runner.run([tensor.to(dtype).to(device) for tensor, dtype in wide])
         kinds = [str(tensor.dtype).removeprefix("torch.") for tensor in outputs]
         pairs = zip(outputs, kinds, strict=True)
         return [tensor.double().cpu().numpy().astype(kind) for tensor, kind in pairs]
 
-    with aotload.load(artifact) as model:
+    with aotload.load(artifact, trust_inputs=True) as model:
         return deviations(model, Path(artifact), judge)
 
 
-def call_on_a_busy_stream(artifact: str) -> float:
+def call_on_a_busy_stream(artifact: str, device: str) -> float:
     """How far a product is from torch's, when its input is written late and it is read late."""
     import aotload
 
-    values = torch.randn(3, 19, 37, device="cuda")
+    side: Any = torch.get_device_module(device)
+    keep_busy = partial(getattr(side, "_sleep", int), 1 << 29)
+    values = torch.randn(3, 19, 37, device=device)
     single, half, expected = torch.zeros_like(values), values.half(), values @ values.mT
     others = [-tensor.cpu() for tensor in (values, half)]
-    with aotload.load(artifact) as model, torch.cuda.stream(torch.cuda.Stream()):
-        torch.cuda.synchronize()
-        torch.cuda._sleep(1 << 29)
+    with aotload.load(artifact) as model, side.stream(side.Stream()):
+        side.synchronize()
+        keep_busy()
         product = model(single.copy_(values), half)[-1]
-        torch.cuda._sleep(1 << 29)
+        keep_busy()
         kept = product.clone()
         del product
         model(others[0] * 2, others[1])
-    torch.cuda.synchronize()
+    side.synchronize()
     return float((kept - expected).abs().max())
 
 
@@ -146,18 +197,18 @@ def bus_rate() -> float:
     return source.nbytes / min(times)
 
 
-def load(artifact: str) -> float:
+def load(artifact: str, device: str) -> float:
     """Its seconds. As in aotload's figure, creating the context counts."""
     started = time.perf_counter()
     torch.cuda.init()
-    _runner = Runner(artifact, "cuda")
+    _runner = Runner(artifact, device)
     torch.cuda.synchronize()
     return time.perf_counter() - started
 
 
-def decode(artifact: str, prompt: list[int], our_tokens: list[int]) -> Any:
+def decode(artifact: str, prompt: list[int], our_tokens: list[int], device: str) -> Any:
     """torch's rate, and then how far below its best logit each of our tokens lies, in epsilons."""
-    runner = Runner(artifact, "cuda")
+    runner = Runner(artifact, device)
     rate = decode_rate([seconds for _, seconds in runner.greedy(prompt, len(our_tokens))])
     unseen, position, gaps = prompt, 0, []
     for token in our_tokens:
@@ -175,6 +226,8 @@ if __name__ == "__main__":
         export_small,
         export_large,
         export_for_prefill,
+        export_int4,
+        export_stand_ins,
         export_timed,
         time_cases,
         time_prefill,

@@ -5,12 +5,12 @@ from itertools import product
 
 import pytest
 import torch
-from aotload_export.format2 import narrowed
 from torch import Tensor
 from torch.nn import functional
 
 from aotload_export import packing, stored
 from aotload_export.errors import ExportError
+from aotload_export.format2 import narrowed
 
 
 @pytest.mark.parametrize(

@@ -36,15 +36,17 @@ struct Attention {
   i64 mask_key_stride;
   const float* sinks;  // null, or for each head one more score, which has no value
   Paging paging;
+  Heads new_keys, new_values;  // null, or what goes into the pages first
   i64 batches, kv_heads, group, query_count, key_count, key_width, value_width;
   i64 diagonal, window;  // query i sees `window` keys, up to key i + diagonal
   double scale, soft_cap;
   i64 is_aligned;  // whether keys and values can be read eight at a time
   i64 splits;      // the blocks that share a query's keys
-  float* parts;    // what they have summed: [batch, head, query, split, value_width + 2]
+  float* parts;    // what they have summed: [batch, head, query, split, value_width + 4]
 
+  // After a part's sums come its top score, its total weight, and room that aligns it for cuBLAS.
   INLINE float* part(i64 b, i64 h, i64 q) const {
-    return parts + ((b * kv_heads * group + h) * query_count + q) * splits * (value_width + 2);
+    return parts + ((b * kv_heads * group + h) * query_count + q) * splits * (value_width + 4);
   }
 };
 
@@ -75,17 +77,28 @@ INLINE void finish(const Attention& a, i64 b, i64 h, i64 q, int d, float sum, fl
   if (d == 0) store_log_sum(a, b, h, q, top, total);
 }
 
-// Eight elements of a key or a value, with zeros past its width.
+// Eight elements of a key or a value, with zeros past its width. They are widened only when they
+// are used, so that no load waits for the one before.
 template <int TYPE>
-INLINE void load_eight(const Heads& heads, i64 at, int left, float* values) {
-  if constexpr (TYPE == UNALIGNED) {
-    UNROLLED for (int i = 0; i < 8; i++) {
-      values[i] = i < left ? load(heads.start, heads.type, at + i) : 0;
+struct Eight {
+  static constexpr bool IS_WIDE = TYPE == F32 || TYPE == UNALIGNED;
+  Words<4> words[IS_WIDE ? 2 : 1];
+
+  INLINE void fetch(const Heads& heads, i64 at, int left) {
+    if constexpr (TYPE == UNALIGNED) {
+      UNROLLED for (int i = 0; i < 8; i++) {
+        words[i / 4].at[i % 4] = i < left ? __float_as_uint(load(heads.start, heads.type, at + i)) : 0;
+      }
+    } else {
+      const Words<4>* first = (const Words<4>*)((const char*)heads.start + at * (IS_WIDE ? 4 : 2));
+      UNROLLED for (int i = 0; i <= IS_WIDE; i++) words[i] = first[i];
     }
-  } else {
-    load_run<8>(heads.start, TYPE, at, values);
   }
-}
+  INLINE float operator[](int i) const {
+    if constexpr (IS_WIDE) return __uint_as_float(words[i / 4].at[i % 4]);
+    else return widen(words[0].at[i / 2] >> i % 2 * 16, TYPE);
+  }
+};
 
 struct alignas(16) Shared {
   float queries[ROWS][MOST_WIDTH];
@@ -94,6 +107,35 @@ struct alignas(16) Shared {
   i64 values_at[THREADS];  // -1 if no row sees the key
   float rescale[ROWS], top[ROWS], total[ROWS];
 };
+
+// Element d of a token's key and value together.
+INLINE void write_to_page(const Attention& a, i64 token, i64 page, i64 head, int d) {
+  const bool is_key = d < a.key_width;
+  const Heads from = is_key ? a.new_keys : a.new_values, to = is_key ? a.keys : a.values;
+  if (!is_key) d -= a.key_width;
+  const i64 at = to.at(page, head, a.paging.positions[token] % PAGE_TOKENS);
+  store(to.start, to.type, at + d, load(from.start, from.type, from.at(token, head, 0) + d));
+}
+
+// Blocks cannot wait for each other. So each writes all the new tokens that its own token sees,
+// though others write the same values. There are at most THREADS tokens.
+INLINE void write_what_is_seen(const Attention& a, i64* pages) {
+  const unsigned thread = threadIdx.x, kv_heads = a.kv_heads;
+  const unsigned block = blockIdx.x / (((unsigned)a.group + ROWS - 1) / ROWS), own = block / kv_heads;
+  if (thread < a.batches) {
+    const int position = a.paging.positions[thread];
+    const i64 page = a.paging.page(thread, position);
+    const bool is_seen = position <= a.paging.positions[own] && page == a.paging.page(own, position);
+    pages[thread] = is_seen ? page : -1;
+  }
+  __syncthreads();
+  _Pragma("unroll 1") for (int token = 0; token < a.batches; token++) {
+    if (pages[token] < 0) continue;
+    _Pragma("unroll 1") for (int d = thread; d < a.key_width + a.value_width; d += THREADS) {
+      write_to_page(a, token, pages[token], block % kv_heads, d);
+    }
+  }
+}
 
 template <int TYPE>
 INLINE void attend(const Attention& a, Shared& shared) {
@@ -141,8 +183,8 @@ INLINE void attend(const Attention& a, Shared& shared) {
       const int position = a.paging.positions ? key % PAGE_TOKENS : key;
       shared.values_at[thread] = a.values.at(batch, kv_head, position);
       _Pragma("unroll (TYPE == UNALIGNED ? 1 : 4)") for (int d = 0; d < key_width; d += 8) {
-        float keys[8];
-        load_eight<TYPE>(a.keys, a.keys.at(batch, kv_head, position) + d, key_width - d, keys);
+        Eight<TYPE> keys;
+        keys.fetch(a.keys, a.keys.at(batch, kv_head, position) + d, key_width - d);
         UNROLLED for (int i = 0; i < ROWS * 8; i++) {
           dots[i / 8] += shared.queries[i / 8][d + i % 8] * keys[i % 8];
         }
@@ -169,13 +211,19 @@ INLINE void attend(const Attention& a, Shared& shared) {
     __syncthreads();
 
     UNROLLED for (int i = 0; i < ROWS * 8; i++) sums[i / 8][i % 8] *= shared.rescale[i / 8];
-    _Pragma("unroll (TYPE == UNALIGNED ? 1 : 4)")
-    for (int j = team; j < THREADS && team < teams; j += teams) {
-      float values[8] = {};
-      const i64 at = shared.values_at[j];
-      if (at >= 0) load_eight<TYPE>(a.values, at + column, value_width - column, values);
-      UNROLLED for (int i = 0; i < ROWS * 8; i++) {
-        sums[i / 8][i % 8] += shared.weights[j][i / 8] * values[i % 8];
+    constexpr int AHEAD = TYPE == UNALIGNED ? 1 : TYPE == F32 ? 4 : 8;  // makes eight loads
+    _Pragma("unroll 1") for (int first = team; first < THREADS && team < teams; first += AHEAD * teams) {
+      Eight<TYPE> values[AHEAD] = {};
+      UNROLLED for (int n = 0; n < AHEAD; n++) {
+        const unsigned j = first + n * teams;
+        const i64 at = j < THREADS ? shared.values_at[j] : -1;
+        if (at >= 0) values[n].fetch(a.values, at + column, value_width - column);
+      }
+      UNROLLED for (int n = 0; n < AHEAD; n++) {
+        const float* weights = shared.weights[(unsigned)(first + n * teams) % THREADS];
+        UNROLLED for (int i = 0; i < ROWS * 8; i++) {
+          sums[i / 8][i % 8] += weights[i / 8] * values[n][i % 8];
+        }
       }
     }
     __syncthreads();
@@ -194,9 +242,9 @@ INLINE void attend(const Attention& a, Shared& shared) {
         finish(a, b, head(r), query(r), d, sum, shared.top[r], shared.total[r]);
         continue;
       }
-      float* part = a.part(b, head(r), query(r)) + split * (value_width + 2);
-      part[2 + d] = sum;
-      if (d == 0) part[0] = shared.top[r], part[1] = shared.total[r];
+      float* part = a.part(b, head(r), query(r)) + split * (value_width + 4);
+      part[d] = sum;
+      if (d == 0) part[value_width] = shared.top[r], part[value_width + 1] = shared.total[r];
     }
     __syncthreads();
   }
@@ -205,6 +253,7 @@ INLINE void attend(const Attention& a, Shared& shared) {
 // Left to choose how many blocks share a multiprocessor, ptxas spills registers for older cards.
 KERNEL(THREADS, 3) attention(Attention a) {
   __shared__ Shared shared;
+  if (a.new_keys.start) write_what_is_seen(a, shared.values_at);
   if (!a.is_aligned) attend<UNALIGNED>(a, shared);
   else if (a.keys.type == F32) attend<F32>(a, shared);
   else if (a.keys.type == F16) attend<F16>(a, shared);
@@ -217,63 +266,76 @@ KERNEL(256) merge_splits(Attention a) {
   const i64 d = peel(b, a.value_width), q = peel(b, a.query_count);
   const i64 h = peel(b, a.kv_heads * a.group);
   if (b >= a.batches) return;
-  const float* parts = a.part(b, h, q);
-  const int step = a.value_width + 2, end = a.splits * step;
+  const float *parts = a.part(b, h, q), *tops = parts + a.value_width;
+  const int step = a.value_width + 4, end = a.splits * step;
   float top = HIDDEN, total = 0, sum = 0;
-  for (int at = 0; at < end; at += step) top = fmaxf(top, parts[at]);
+  for (int at = 0; at < end; at += step) top = fmaxf(top, tops[at]);
   for (int at = 0; at < end; at += step) {
-    const float share = weight(parts[at], top);
-    total += share * parts[at + 1];
-    sum += share * parts[at + 2 + d];
+    const float share = weight(tops[at], top);
+    total += share * tops[at + 1];
+    sum += share * parts[at + d];
   }
   finish(a, b, h, q, d, sum, top, total);
 }
 
-// Between two matmuls of cuBLAS, for one batch. Both are [head, query, pitch].
+// A tile of one batch's keys, between two matmuls of cuBLAS. The second adds to the parts.
 struct Softmax {
   Attention a;
-  float* dots;
-  void* weights;  // of the values' type
-  i64 pitch;
+  const float* dots;  // [head, query, pitch]
+  void* weights;      // the same, of the values' type
+  i64 pitch, first_key, keys, is_first;
 };
 
-// A warp has one query.
+// A warp brings one query's softmax up to date.
 KERNEL(256) softmax(Softmax s) {
   const Attention& a = s.a;
   const i64 row = own_item() / 32, q = row % a.query_count, h = row / a.query_count;
   if (h >= a.kv_heads * a.group) return;
-  const int lane = threadIdx.x % 32, keys = a.key_count;
-  float *scores = s.dots + row * s.pitch, top = HIDDEN, total = 0;
-  for (int key = lane; key < keys; key += 32) {
-    scores[key] = score(a, scores[key], bias(a, a.mask.at(0, h, q), q + a.diagonal, key));
-    top = fmaxf(top, scores[key]);
+  const int lane = threadIdx.x % 32, keys = s.keys, width = a.value_width;
+  auto score_of = [&](int at) {
+    const float added = bias(a, a.mask.at(0, h, q), q + a.diagonal, s.first_key + at);
+    return score(a, s.dots[row * s.pitch + at], added);
+  };
+  float* part = a.part(0, h, q);
+  const float top = !s.is_first ? part[width] : a.sinks ? a.sinks[h] : HIDDEN;
+  const float total = s.is_first ? a.sinks != nullptr : part[width + 1];
+  float new_top = top, added = 0;
+  for (int at = lane; at < keys; at += 32) new_top = fmaxf(new_top, score_of(at));
+  new_top = warp_max(new_top);
+  for (int at = lane; at < keys; at += 32) {
+    const float share = weight(score_of(at), new_top);
+    store(s.weights, a.values.type, row * s.pitch + at, share);
+    added += share;
   }
-  top = warp_max(top);
-  for (int key = lane; key < keys; key += 32) total += weight(scores[key], top);
-  total = warp_sum(total);
-  for (int key = lane; key < keys; key += 32) {
-    const float share = normalized(weight(scores[key], top), total);
-    store(s.weights, a.values.type, row * s.pitch + key, share);
-  }
-  if (lane == 0) store_log_sum(a, 0, h, q, top, total);
+  const float rescale = weight(top, new_top), new_total = total * rescale + warp_sum(added);
+  for (int d = lane; d < width && !s.is_first; d += 32) part[d] *= rescale;
+  if (lane == 0) part[width] = new_top, part[width + 1] = new_total;
 }
 
-// Puts new keys and values in their pages.
-struct Remember {
+// A thread puts one element of the new keys and values in its page.
+KERNEL(256) write_kv_cache(Attention a) {
+  i64 token = own_item();
+  const i64 d = peel(token, a.key_width + a.value_width), head = peel(token, a.kv_heads);
+  if (token >= a.batches) return;
+  write_to_page(a, token, a.paging.page(token, a.paging.positions[token]), head, d);
+}
+
+// Fills [head, key, width] from the pages of one token's sequence, `size` bytes to a thread.
+struct Gather {
   Attention a;
-  Heads keys, values;
+  char* target;  // each key is followed by its value
+  i64 token, first_key, keys, size;
 };
 
-// A thread has one element.
-KERNEL(256) remember(Remember r) {
-  const Attention& a = r.a;
-  i64 token = own_item();
-  i64 d = peel(token, a.key_width + a.value_width), h = peel(token, a.kv_heads);
-  if (token >= a.batches) return;
-  const bool is_key = d < a.key_width;
-  const Heads from = is_key ? r.keys : r.values, to = is_key ? a.keys : a.values;
-  if (!is_key) d -= a.key_width;
-  const int position = a.paging.positions[token];
-  const i64 at = to.at(a.paging.page(token, position), h, position % PAGE_TOKENS);
-  store(to.start, to.type, at + d, load(from.start, from.type, from.at(token, h, 0) + d));
+KERNEL(256) gather_pages(Gather g) {
+  const Attention& a = g.a;
+  const int element = a.keys.type == F32 ? 4 : 2, run = (int)g.size / element;
+  unsigned head = own_item();
+  const int d = run * peel(head, (int)(a.key_width + a.value_width) / run);
+  const int key = g.first_key + peel(head, g.keys);
+  if (head >= a.kv_heads) return;
+  const Heads from = d < a.key_width ? a.keys : a.values;
+  const i64 line = from.at(a.paging.page(g.token, key), head, key % PAGE_TOKENS);
+  const char* source = (const char*)from.start + (line + d - (d < a.key_width ? 0 : a.key_width)) * element;
+  write_bytes(g.target + own_item() * g.size, g.size, read_bytes(source, g.size));
 }

@@ -30,7 +30,7 @@ impl Stream {
     /// Queues a copy to the host. The driver has filled pageable bytes when this returns.
     ///
     /// # Safety
-    /// As many bytes must lie at `from`, and `to` must be pageable.
+    /// As many bytes must lie at `from`, and pinned bytes must be left alone until the copy is done.
     pub unsafe fn download(&self, to: &mut [u8], from: CUdeviceptr) -> Result<(), Error> {
         note_host_work("it reads values from the GPU, as item() does")?;
         let _current = self.enter()?;

@@ -21,15 +21,25 @@ pub struct GpuFacts {
     pub architecture: u32,
     /// The newest CUDA that the driver supports, such as "12.4".
     pub cuda_version: String,
+    pub(crate) driver_version: c_int,
+    id: CUdevice,
+}
+
+impl GpuFacts {
+    /// It takes no context, and so no memory on the device.
+    pub fn of(index: usize) -> Result<Self, Error> {
+        let (driver, driver_version) = Driver::get()?;
+        let (id, cuda_version) = (find_device(driver, index)?, version_text(driver_version));
+        let (name, architecture) = (name(driver, id)?, architecture(driver, id)?);
+        Ok(Self { index, name, architecture, cuda_version, driver_version, id })
+    }
 }
 
 /// The primary context is the one that cuBLAS, and PyTorch in the same process, also use.
 pub struct Device {
     pub(crate) driver: &'static Driver,
-    pub(crate) driver_version: c_int,
     pub(crate) facts: GpuFacts,
     pub(crate) context: CUcontext,
-    id: CUdevice,
     pub(crate) kernels: Mutex<CompiledKernels>,
     capture: Mutex<()>,
 }
@@ -52,15 +62,12 @@ impl Device {
     }
 
     fn open(index: usize) -> Result<Self, Error> {
-        let (driver, driver_version) = Driver::get()?;
-        let (id, mut context) = (find_device(driver, index)?, ptr::null_mut());
-        let (name, architecture) = (name(driver, id)?, architecture(driver, id)?);
-        let facts =
-            GpuFacts { index, name, architecture, cuda_version: version_text(driver_version) };
+        let (driver, facts, mut context) =
+            (Driver::get()?.0, GpuFacts::of(index)?, ptr::null_mut());
         // SAFETY: the driver checks the device.
-        unsafe { driver.cuDevicePrimaryCtxRetain(&mut context, id) }?;
+        unsafe { driver.cuDevicePrimaryCtxRetain(&mut context, facts.id) }?;
         let (kernels, capture) = Default::default();
-        Ok(Self { driver, driver_version, facts, context, id, kernels, capture })
+        Ok(Self { driver, facts, context, kernels, capture })
     }
 
     /// CUDA forbids waiting for a whole device while one of its streams is being captured.
@@ -83,7 +90,7 @@ impl Drop for Device {
                 modules.into_iter().for_each(|module| _ = driver.cuModuleUnload(module));
                 let _ = driver.cuCtxPopCurrent_v2(&mut ptr::null_mut());
             }
-            let _ = driver.cuDevicePrimaryCtxRelease_v2(self.id);
+            let _ = driver.cuDevicePrimaryCtxRelease_v2(self.facts.id);
         }
     }
 }

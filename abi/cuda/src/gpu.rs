@@ -1,11 +1,13 @@
 //! What one model holds on a GPU, apart from its weights.
 
 use std::cell::OnceCell;
+use std::panic::resume_unwind;
 use std::path::PathBuf;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, PoisonError};
+use std::thread;
 
-use crate::cublas::Cublas;
+use crate::cublas::{self, Cublas};
 use crate::{
     Device, DeviceMemory, Error, Gemm, GpuFacts, Graph, MemoryPool, Modules, PinnedMemory, Place,
     Stream,
@@ -41,11 +43,24 @@ impl Gpu {
         &self.stream().device.facts
     }
 
-    /// Finds a cuBLAS that suits the driver and the device, and creates this model's handle. The
-    /// last places to look in are pip's `site_packages`.
-    pub fn start_cublas(&mut self, site_packages: &[PathBuf]) -> Result<(), Error> {
-        self.cublas = Some(Cublas::start(Arc::clone(&self.pool.stream), site_packages)?);
-        Ok(())
+    /// With a handle of a cuBLAS that suits the driver and the device. The last places to look in
+    /// are pip's `site_packages`.
+    pub fn open_with_cublas(index: usize, site_packages: &[PathBuf]) -> Result<Self, Error> {
+        let facts = GpuFacts::of(index)?;
+        let find = || cublas::library(&facts, site_packages);
+        // Opening its libraries takes about as long as making the context.
+        let (gpu, api) = thread::scope(|scope| {
+            let finder = thread::Builder::new().spawn_scoped(scope, find);
+            let gpu = Self::open(index);
+            (
+                gpu,
+                finder
+                    .map_or_else(|_| find(), |it| it.join().unwrap_or_else(|it| resume_unwind(it))),
+            )
+        });
+        let mut gpu = gpu?;
+        gpu.cublas = Some(Cublas::start(Arc::clone(&gpu.pool.stream), api?)?);
+        Ok(gpu)
     }
 
     /// Queues a matmul.

@@ -25,7 +25,7 @@ unsafe impl Sync for PinnedMemory {}
 
 impl PinnedMemory {
     /// For copies.
-    pub(crate) fn for_staging(stream: &Arc<Stream>, len: usize) -> Result<Self, Error> {
+    pub fn for_staging(stream: &Arc<Stream>, len: usize) -> Result<Self, Error> {
         Self::pin(stream, len, 0, 0)
     }
 

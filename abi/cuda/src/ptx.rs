@@ -10,7 +10,7 @@ use cudarc::driver::sys::{CUfunction, CUmodule};
 use crate::{Driver, Error};
 
 /// A file of kernels, which the driver compiles for the card when it is first needed.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[expect(missing_docs, reason = "each is named after its file")]
 pub enum KernelFile {
     Attention,
@@ -21,7 +21,7 @@ pub enum KernelFile {
 
 impl KernelFile {
     /// It ends in a NUL.
-    pub(crate) fn ptx(self) -> &'static str {
+    pub fn ptx(self) -> &'static str {
         match self {
             Self::Attention => concat!(include_str!("../kernels/attention.ptx"), "\0"),
             Self::Convolution => concat!(include_str!("../kernels/convolution.ptx"), "\0"),

@@ -6,6 +6,7 @@
 
 #![allow(missing_docs, reason = "most names and arguments are torch's own")]
 
+pub mod checks;
 mod convolution;
 pub mod cpu;
 pub mod cuda;

@@ -2,12 +2,11 @@
 
 use std::cell::RefCell;
 use std::collections::HashSet;
-use std::path::PathBuf;
 
 use crate::backend::{Backend, Handle, Opaque};
 use crate::host::table::cuda_operators::kernels_of;
 use crate::host::{openmp, sleef, table};
-use crate::{Error, Gpu, GpuError, Tensor};
+use crate::{Error, Gpu, KernelFile, Tensor};
 
 /// The handles that the artifact leaks are freed with it.
 #[derive(Default)]
@@ -27,18 +26,13 @@ impl Native {
         Self::find(symbol).is_some()
     }
 
-    /// Starts cuBLAS and loads our kernels, as far as an artifact with these imports needs them.
-    /// The last places to look for cuBLAS are pip's `site_packages`.
-    pub fn prepare<'a>(
-        gpu: &mut Gpu,
-        imports: impl Iterator<Item = &'a str>,
-        site_packages: impl FnOnce() -> Vec<PathBuf>,
-    ) -> Result<(), GpuError> {
+    /// The kernels that an artifact with these imports needs. `None` if it calls no operator on a
+    /// GPU, and so needs no cuBLAS either.
+    pub fn gpu_kernels<'a>(imports: impl Iterator<Item = &'a str>) -> Option<Vec<KernelFile>> {
         let needs = Vec::from_iter(imports.filter_map(kernels_of));
-        if !needs.is_empty() {
-            gpu.start_cublas(&site_packages())?;
-        }
-        needs.into_iter().flatten().try_for_each(|source| gpu.stream().load_kernels(source))
+        let is_new = |&(at, file): &(usize, &Option<KernelFile>)| !needs[..at].contains(file);
+        let files = needs.iter().enumerate().filter(is_new).filter_map(|(_, file)| *file);
+        Some(files.collect()).filter(|_| !needs.is_empty())
     }
 
     pub(super) fn find(symbol: &str) -> Option<*const ()> {

@@ -279,8 +279,8 @@ fn with_current<T>(use_host: impl FnOnce(&Host) -> T) -> Option<T> {
 /// With the current model's team and account, or else with this thread alone.
 fn with_context<T>(work: impl FnOnce(Context) -> T) -> T {
     with_host(|host| match host {
-        Some(host) => work(Context { threads: &host.team, account: &host.account }),
-        None => work(Context { threads: &Serial, account: Account::NONE }),
+        Some(host) => work(Context { threads: &host.team, account: &host.account, isa: None }),
+        None => work(Context { threads: &Serial, account: Account::NONE, isa: None }),
     })
 }
 

@@ -3,9 +3,11 @@
 import json
 import os
 import shutil
+import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import IO, Any
 from unittest import mock
@@ -15,7 +17,7 @@ import torch
 import torch._inductor.config
 from torch import Tensor
 
-from . import description
+from . import cuda_home, description
 from .artifact import Constants, weights_left_out, write_package
 from .calibration import calibrate
 from .checkpoint import Checkpoint
@@ -68,6 +70,7 @@ def export(
         code = Path(scratch) / "model.pt2"
         with step(f"2/3 compiling with torch {torch.__version__}, which takes minutes"):
             constants = _compile(module, code, metadata)
+        _check_imports(code)
         _write(module, code, constants, files, target)
     written = "exported" if quiet_output else f"wrote {output}"
     print(f"{written}, with a context of {context} tokens", file=sys.stderr)
@@ -113,7 +116,8 @@ def _compile(module: Format2, code: Path, metadata: dict[str, str]) -> Constants
         # Symbols and line tables take megabytes.
         choices |= {"cpp.extra_ldflags": ["-s"], "aot_inductor.enable_line_tables": False}
     cache = mock.patch.dict(os.environ, TORCHINDUCTOR_CACHE_DIR=str(code.parent))
-    with torch.no_grad(), cache, weights_left_out() as (options, constants):
+    toolkit = _toolkit(module.device, code.parent / "cuda")
+    with torch.no_grad(), cache, toolkit, weights_left_out() as (options, constants):
         choices |= options | module.options()
         try:
             program = torch.export.export(module, inputs, dynamic_shapes=shapes, strict=False)
@@ -128,6 +132,28 @@ def _compile(module: Format2, code: Path, metadata: dict[str, str]) -> Constants
     if any(b"aoti_torch_proxy_executor_call_function(" in it for it in sources):
         raise ExportError("the model has an operator that AOTInductor leaves to libtorch")
     return constants
+
+
+def _toolkit(device: torch.device, home: Path) -> AbstractContextManager[Any]:
+    """Unless the machine has one."""
+    from torch.utils import cpp_extension
+
+    if device.type != "cuda" or cpp_extension.CUDA_HOME:
+        return nullcontext()
+    cuda_home.assemble_headers(home)
+    cuda_home.link_driver(home)
+    return mock.patch.object(cpp_extension, "CUDA_HOME", str(home))
+
+
+def _check_imports(code: Path) -> None:
+    """No libtorch can run format 2, so aotload must have every function that the code calls."""
+    if program := os.environ.get("AOTLOAD_PROGRAM"):
+        done = subprocess.run([program, "inspect", code, "--json"], capture_output=True, text=True)
+        if done.returncode:
+            raise ExportError(f"aotload cannot read what torch has compiled: {done.stderr.strip()}")
+        if lacking := ", ".join(json.loads(done.stdout)["unsupported_imports"]):
+            problem = f"with torch {torch.__version__}, the model calls {lacking}"
+            raise ExportError(f"{problem}, which aotload lacks; a newer torch may compile it")
 
 
 def _write(

@@ -1,6 +1,7 @@
 """Format 2: a flat batch of any sequences. The runtime multiplies, attends, and owns the cache."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 from .errors import ExportError
 from .graph import Graph, Matrix
@@ -94,7 +96,8 @@ class Format2(nn.Module):
     ) -> Tensor:
         kind = _GpuCall if tokens.is_cuda else _Call
         call = kind(self, (positions, sequences, page_table, cache))
-        return self.graph.run(call, tokens.long(), positions.long(), rows.long()).contiguous()
+        with _TopkByRanks() if tokens.is_cuda else nullcontext():
+            return self.graph.run(call, tokens.long(), positions.long(), rows.long()).contiguous()
 
     def example(self) -> tuple[tuple[Tensor, ...], Any]:
         """Inputs, and their dynamic shapes."""
@@ -208,3 +211,25 @@ class _GpuCall(_Call):
     def _plain(self, name: str) -> Tensor | None:
         weight = self._matrix(name)[1]
         return weight if weight.is_floating_point() else None
+
+
+def topk_by_ranks(
+    x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
+) -> tuple[Tensor, Tensor]:
+    """For a router's few scores. Of equal ones the first wins, and a NaN gives a valid index."""
+    scores = (x if largest else -x).movedim(dim, -1)
+    places = torch.arange(scores.shape[-1], device=x.device)
+    own, other = scores[..., :, None], scores[..., None, :]
+    ranks = ((other > own) | ((other == own) & (places < places[:, None]))).sum(-1)
+    is_chosen = ranks[..., None, :] == places[:k, None]
+    indices = (is_chosen * places).amax(-1).movedim(-1, dim)
+    return x.gather(dim, indices), indices
+
+
+class _TopkByRanks(TorchFunctionMode):
+    """On a GPU, some versions of Inductor would leave `topk` to libtorch."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return (topk_by_ranks if func is torch.ops.aten.topk.default else func)(
+            *args, **kwargs or {}
+        )

@@ -31,9 +31,9 @@ pub struct LanguageArguments {
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true, value_parser = NonEmptyStringValueParser::new())]
     pub stop: Vec<String>,
 
-    /// The most tokens of the prompt in one call, which bounds the working memory
-    #[arg(long, value_name = "N", default_value_t = aotload_engine::PREFILL_CHUNK, value_parser = clap::value_parser!(u32).range(1..))]
-    pub prefill_chunk: u32,
+    /// The most tokens of the prompt in one call, which bounds the working memory [default: 128, or up to 2048 for format 2 on a GPU]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    pub prefill_chunk: Option<u32>,
 
     /// The most memory for the KV cache of format 2 [default: a full context for each sequence, within a quarter of what is available, or half of what is left on a GPU]
     #[arg(long, value_name = "SIZE", value_parser = size)]
@@ -79,14 +79,19 @@ impl LanguageArguments {
     /// For one sequence at a time, with a tokenizer.
     pub fn options(&self) -> Result<EngineOptions> {
         let seeded = self.sampling().seed.into_iter().fold(LoadOptions::new(), LoadOptions::seed);
-        let chunk = if self.sequential_prefill { 1 } else { self.prefill_chunk as usize };
+        let chunk = if self.sequential_prefill {
+            Some(1)
+        } else {
+            self.prefill_chunk.map(|it| it as usize)
+        };
         let options = engine_options(self.load.options_over(seeded)?, self.tokenizer_path.as_ref());
         let options = self.kv_memory.into_iter().fold(options, EngineOptions::kv_memory);
         let directory = self.model_directory.as_deref();
         let torchchats = self.load.model_name().map(|name| torchchat::folder_of(name, directory));
         let checkpoints = self.checkpoint_path.as_ref().map(|it| it.with_file_name(""));
         let folders = torchchats.into_iter().chain(checkpoints);
-        Ok(folders.fold(options.prefill_chunk(chunk), EngineOptions::tokenizer_folder))
+        let options = chunk.into_iter().fold(options, EngineOptions::prefill_chunk);
+        Ok(folders.fold(options, EngineOptions::tokenizer_folder))
     }
 
     /// Exports the model first, if it must.

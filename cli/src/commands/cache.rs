@@ -68,6 +68,7 @@ fn row(entry: &Entry) -> [String; 4] {
     let words = [
         Some(options.dtype.clone()),
         options.quantize.clone(),
+        options.gpu.clone(),
         options.context.map(|tokens| format!("{tokens} tokens")),
         (!entry.is_for_this_cpu()).then(|| "another CPU".into()),
     ];

@@ -104,6 +104,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         dtype: dtype.to_string(),
         quantize: quantize.clone(),
         context: *max_seq_length,
+        gpu: None,
     };
     let job = ExportJob {
         model: source.text(),

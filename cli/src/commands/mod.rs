@@ -4,6 +4,7 @@ pub mod bench;
 pub mod cache;
 pub mod chat;
 pub mod completions;
+pub mod doctor;
 pub mod export;
 pub mod generate;
 pub mod inspect;

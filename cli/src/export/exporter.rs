@@ -53,6 +53,9 @@ pub struct Options {
     pub dtype: String,
     pub quantize: Option<String>,
     pub context: Option<u32>,
+    /// Its architecture, in the cache. A record with none must keep its hash.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub gpu: Option<String>,
 }
 
 /// The arguments of `export` in `export.py`.
@@ -85,6 +88,8 @@ impl ExportJob<'_> {
         }
         let mut command = Command::new(&python.program);
         command.args(["-c", START, &job.to_string()]).args(&python.supplement).stdin(zip.finish()?);
+        // The exporter asks it whether the package will run.
+        command.env("AOTLOAD_PROGRAM", std::env::current_exe()?);
         Ok(command)
     }
 }

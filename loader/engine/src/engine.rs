@@ -56,7 +56,7 @@ impl Engine {
                 (Runner::Paged(Paged::new(&model, layout, options)?.into()), options.parallel)
             }
             Convention::Single { index_types, gives_last_logits_only: last_only } => {
-                let single = Single::new(&model, index_types, last_only, options.prefill_chunk);
+                let single = Single::new(&model, index_types, last_only, options.usual_chunk());
                 (Runner::Single(single.into()), 1)
             }
         };

@@ -30,7 +30,7 @@ impl MemoryEstimate {
         paged: &Paged,
         options: &EngineOptions,
     ) -> Self {
-        let rows = options.prefill_chunk.saturating_add(options.parallel) as u64;
+        let rows = options.usual_chunk().saturating_add(options.parallel) as u64;
         let row_bytes = generation.vocabulary.unwrap_or(0) * size_of::<f32>();
         Self {
             logits_bytes: rows.saturating_mul(row_bytes as u64),

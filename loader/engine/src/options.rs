@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use aotload::LoadOptions;
 use aotload_text::Variables;
 
-/// The most tokens of prompts in one step, by default.
+/// The most tokens of prompts in one step, by default, except in format 2 on a GPU.
 pub const PREFILL_CHUNK: u32 = 128;
 
 /// The settings of an [`Engine`](crate::Engine).
@@ -20,7 +20,7 @@ pub struct EngineOptions {
     pub(crate) warms_up: bool,
     pub(crate) parallel: usize,
     pub(crate) kv_memory: Option<u64>,
-    pub(crate) prefill_chunk: usize,
+    pub(crate) prefill_chunk: Option<usize>,
 }
 
 impl Default for EngineOptions {
@@ -35,7 +35,7 @@ impl Default for EngineOptions {
             warms_up: true,
             parallel: 8,
             kv_memory: None,
-            prefill_chunk: PREFILL_CHUNK as usize,
+            prefill_chunk: None,
         }
     }
 }
@@ -84,8 +84,12 @@ impl EngineOptions {
     /// The most tokens of prompts in one step. It bounds the working memory, and how long a prompt
     /// holds up the texts that are being written. 0 means 1.
     pub fn prefill_chunk(mut self, tokens: usize) -> Self {
-        self.prefill_chunk = tokens.max(1);
+        self.prefill_chunk = Some(tokens.max(1));
         self
+    }
+
+    pub(crate) fn usual_chunk(&self) -> usize {
+        self.prefill_chunk.unwrap_or(PREFILL_CHUNK as usize)
     }
 }
 

@@ -36,7 +36,7 @@ class Engine:
         chat_template: "llama2", "llama3", "chatml" or a Jinja file. By default the model's own.
         parallel: The most sequences in one step. Only format 2 runs more than one.
         kv_memory: The most memory for the KV cache of format 2, such as "2GiB".
-        prefill_chunk: The most tokens of prompts in one step.
+        prefill_chunk: The most tokens of prompts in one step: 128, or up to 2048 on a GPU.
         device: As for `load`, like the next three.
         cuda_graphs: Whether each step on a GPU is replayed as one launch.
     """
@@ -49,14 +49,14 @@ class Engine:
         chat_template: Path | None = None,
         parallel: int = 8,
         kv_memory: int | str | None = None,
-        prefill_chunk: int = 128,
+        prefill_chunk: int | None = None,
         device: object = None,
         threads: int | None = None,
         device_memory: int | str | None = None,
         offload: bool = False,
         cuda_graphs: bool = True,
     ) -> None:
-        if min(parallel, prefill_chunk) < 1:
+        if parallel < 1 or (prefill_chunk is not None and prefill_chunk < 1):
             raise InputError("parallel and prefill_chunk must be at least 1")
         options = named(
             tokenizer=tokenizer,

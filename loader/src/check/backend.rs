@@ -40,10 +40,8 @@ pub(crate) fn choose_backend(
     lacking: &[String],
     options: &LoadOptions,
 ) -> Result<Chosen, ErrorKind> {
-    match options.backend {
-        None | Some(Backend::Native) if lacking.is_empty() => return Ok(Chosen::Native),
-        Some(Backend::Native) => return Err(ErrorKind::UnsupportedImports(lacking.into())),
-        _ => {}
+    if lacking.is_empty() && options.backend != Some(Backend::Libtorch) {
+        return Ok(Chosen::Native);
     }
     let own = ["aoti_torch_cpu_aotload_", "aoti_torch_cuda_aotload_"];
     if artifact.elf.imports().any(|it| own.iter().any(|start| it.name.starts_with(start))) {
@@ -52,8 +50,13 @@ pub(crate) fn choose_backend(
             [] => {
                 ErrorKind::InvalidInput("has format 2, which only the native backend runs".into())
             }
-            _ => ErrorKind::UnsupportedImports(lacking.into()),
+            _ => ErrorKind::Unsupported(format!(
+                "it has format 2, and calls {}, which aotload lacks; export it again",
+                lacking.join(", ")
+            )),
         });
+    } else if options.backend == Some(Backend::Native) {
+        return Err(ErrorKind::UnsupportedImports(lacking.into()));
     }
     let nodes = artifact.proxy_nodes()?;
     let is_exact = lacking.iter().any(|name| is_cxx(name) || name == "aoti_torch_layout__mkldnn");

@@ -2,11 +2,11 @@
 
 use std::os::unix::ffi::OsStrExt;
 
-use aotload_abi::backends::Native;
-use aotload_abi::{ForkDelay, Gpu};
+use aotload_abi::{ForkDelay, Gpu, KernelFile};
 
+use super::kernels::{compile, needed_kernels};
 use crate::open::{self, Artifact};
-use crate::{Backend, ErrorKind, GpuProblem};
+use crate::{Backend, ErrorKind};
 
 pub(crate) fn ready_gpu(
     artifact: &Artifact,
@@ -15,7 +15,11 @@ pub(crate) fn ready_gpu(
 ) -> Result<Gpu, ErrorKind> {
     // The driver and the open devices belong to the whole process.
     let _delay = ForkDelay::begin();
-    let mut gpu = Gpu::open(index)?;
+    let needed = needed_kernels(artifact).filter(|_| backend == Backend::Native);
+    let mut gpu = match needed {
+        Some(_) => Gpu::open_with_cublas(index, &super::python::site_packages()),
+        None => Gpu::open(index),
+    }?;
     // Only the driver knows which architectures and compilers it accepts.
     for cubin in open::cubins(artifact)? {
         let file_name = (!cubin.embedded).then(|| cubin.name.as_bytes());
@@ -35,16 +39,11 @@ pub(crate) fn ready_gpu(
             outcome => outcome?,
         }
     }
-    if backend == Backend::Native {
-        let imports = artifact.elf.imports().map(|symbol| symbol.name);
-        Native::prepare(&mut gpu, imports, super::python::site_packages).map_err(|error| {
-            match error.rejects_image() {
-                true => ErrorKind::NoGpu(GpuProblem::NoCompiler(error.to_string())),
-                false => error.into(),
-            }
-        })?;
-    } else {
+    if backend != Backend::Native {
         gpu.stream().avoid_own_kernels();
+    } else if needed.is_some_and(|files| !files.is_empty()) {
+        // The smallest shows whether the driver can compile any.
+        compile(gpu.stream(), &[KernelFile::Copy])?;
     }
     Ok(gpu)
 }

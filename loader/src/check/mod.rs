@@ -4,6 +4,7 @@ mod backend;
 mod gpu;
 mod installation;
 mod instructions;
+mod kernels;
 mod python;
 mod system;
 
@@ -11,6 +12,8 @@ use aotload_abi::{Gpu, System};
 pub(crate) use backend::{Chosen, beyond_native, choose_backend};
 pub(crate) use gpu::ready_gpu;
 pub(crate) use instructions::Instructions;
+pub(crate) use kernels::OwnKernels;
+pub(crate) use python::site_packages;
 pub(crate) use system::{check_libraries, is_replaced, is_torchs};
 
 use crate::open::Artifact;

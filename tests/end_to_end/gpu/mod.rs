@@ -2,6 +2,7 @@
 
 mod budgets;
 mod deferred;
+mod doctor;
 mod failures;
 mod generate;
 mod graphs;

@@ -1,5 +1,6 @@
 //! A user's machine with nothing on it but stand-ins, and a hub that runs in the test's process.
 
+use std::ffi::OsStr;
 use std::fs;
 use std::io::{BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
@@ -114,6 +115,19 @@ impl Machine {
             ("TORCH", "2.16.0"),
             ("TRANSFORMERS", "5.27.1"),
         ]);
+        command
+    }
+
+    /// Only loads the model.
+    pub fn on_gpu(&self, simulator: &simgpu::harness::Simulator, words: &str) -> Command {
+        let own = self.aotload(&format!("generate {words} --prompt-ids 1 --max-new-tokens 0"));
+        let setting =
+            |(name, value): (&OsStr, Option<&OsStr>)| [name, value.unwrap()].join("=".as_ref());
+        let package = fixtures::path("cuda/2.16-format-2.pt2");
+        let mut command = simulator.command("env");
+        command.args(["-u", "AOTLOAD_CACHE", "-u", "XDG_CACHE_HOME", "-u", "VIRTUAL_ENV"]);
+        command.args(own.get_envs().map(setting)).arg(format!("PACKAGE={}", package.display()));
+        command.arg(own.get_program()).args(own.get_args()).current_dir(self.path(""));
         command
     }
 

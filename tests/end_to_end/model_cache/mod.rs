@@ -13,6 +13,7 @@ use std::time::{Duration, Instant};
 use machine::{Hub, MAIN, Machine, OTHER};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
+use simgpu::harness::Simulator;
 
 use crate::command::{self, assert_refused, succeed, typed};
 use crate::fixtures::{self, EXPORTED};
@@ -236,8 +237,25 @@ fn what_cannot_work_is_refused_before_anything_is_installed() {
         }
     }
     assert_refused(&mut machine.generate("us/tiny --quantize {}"), &["int8 or int4"]);
-    assert_refused(&mut machine.generate("us/tiny --device cuda"), &["aotload export us/tiny"]);
+    let no_gpu = &mut machine.on_gpu(&Simulator::new("--driver none"), "us/tiny --device cuda");
+    assert_refused(no_gpu, &["no working CUDA driver"]);
     assert!(machine.lines("uv").is_empty() && machine.jobs().is_empty());
+}
+
+#[test]
+fn each_kind_of_gpu_gets_an_export_of_its_own() {
+    let (machine, card) = (Machine::new(), Simulator::new("--kernels skip"));
+    for device in ["cuda:1", "cuda"] {
+        succeed(&mut machine.on_gpu(&card, &format!("us/tiny --device {device}")));
+    }
+    succeed(&mut machine.generate("us/tiny"));
+    // The stand-in for the exporter gives the same package, which this card refuses.
+    let older = &mut machine.on_gpu(&Simulator::new("--architecture 89"), "us/tiny --device cuda");
+    assert_refused(older, &["sm_89"]);
+    let devices = Vec::from_iter(machine.jobs().iter().map(|it| it["device"].clone()));
+    assert_eq!(devices, ["cuda:1", "cpu", "cuda:0"]);
+    let listed = succeed(&mut machine.aotload("cache list")).0;
+    assert!(listed.contains("bf16, sm_90") && listed.contains("bf16, sm_89"), "{listed}");
 }
 
 #[test]

@@ -20,7 +20,7 @@ type GetProperty = unsafe extern "C" fn(libraryPropertyType, *mut c_int) -> Stat
 
 /// Why a library was not taken.
 #[derive(Debug, thiserror::Error)]
-pub(super) enum Rejection {
+pub(crate) enum Rejection {
     /// The dynamic linker's own words are the source.
     #[error("{}", std::error::Error::source(.0).unwrap_or(.0))]
     Unlinkable(#[from] libloading::Error),
@@ -33,7 +33,7 @@ pub(super) enum Rejection {
 macro_rules! cublas_calls {
     ($($field:ident = $name:ident($($type:ty),*);)*) => {
         #[derive(Clone, Copy)]
-        pub(super) struct Api {
+        pub(crate) struct Api {
             /// Major, minor and patch.
             pub version: [c_int; 3],
             describe: unsafe extern "C" fn(Status) -> *const c_char,

@@ -7,13 +7,13 @@ use std::path::PathBuf;
 use libloading::os::unix::{Library, RTLD_LAZY};
 
 use super::api::{Api, Rejection};
-use crate::{Device, Error, GpuProblem};
+use crate::{Error, GpuFacts, GpuProblem};
 
 /// Names the library's file, which ends the search.
 const OVERRIDE: &str = "AOTLOAD_CUBLAS";
 
-pub(super) fn library(device: &Device, site_packages: &[PathBuf]) -> Result<Api, Error> {
-    let suits = |version| suits(version, device.driver_version, device.facts.architecture);
+pub(crate) fn library(facts: &GpuFacts, site_packages: &[PathBuf]) -> Result<Api, Error> {
+    let suits = |version| suits(version, facts.driver_version, facts.architecture);
     let majors = || [13, 12].into_iter().filter(|&major| suits((major, c_int::MAX)));
     let names: Vec<String> = majors().map(|major| format!("libcublas.so.{major}")).collect();
     let chosen = env::var_os(OVERRIDE).filter(|path| !path.is_empty()).map(PathBuf::from);

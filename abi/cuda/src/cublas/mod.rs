@@ -5,13 +5,13 @@ mod find;
 
 use std::cell::Cell;
 use std::ffi::{c_int, c_void};
-use std::path::PathBuf;
 use std::ptr;
 use std::sync::Arc;
 
 use api::{Api, Handle, Status};
 use cudarc::cublas::sys::{cublasComputeType_t, cublasGemmAlgo_t, cublasOperation_t, cudaDataType};
 use cudarc::driver::sys::{CUdeviceptr, CUstream};
+pub(crate) use find::library;
 
 use crate::{Block, Driver, Error, MemoryPool, Stream, is_capturing};
 
@@ -64,8 +64,7 @@ pub(crate) struct Cublas {
 }
 
 impl Cublas {
-    pub(crate) fn start(stream: Arc<Stream>, site_packages: &[PathBuf]) -> Result<Self, Error> {
-        let api = find::library(&stream.device, site_packages)?;
+    pub(crate) fn start(stream: Arc<Stream>, api: Api) -> Result<Self, Error> {
         let (mut handle, owner) = (ptr::null_mut(), Arc::clone(&stream));
         let _current = stream.enter()?;
         // SAFETY: the context is current, and the handle keeps it alive.

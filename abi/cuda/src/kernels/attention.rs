@@ -6,6 +6,8 @@ use super::{Float, Kernel, KernelFile};
 pub const ROWS: usize = 4;
 /// The keys that a block takes at a time.
 pub const TILE_KEYS: usize = 128;
+/// What a part has after its sums.
+pub const PART_TAIL: usize = 4;
 pub const MOST_WIDTH: usize = 512;
 pub const PAGE_TOKENS: usize = 16;
 /// The kernel counts positions in 32 bits.
@@ -17,7 +19,9 @@ pub const ATTENTION: Kernel<Attention> = Kernel::new(KernelFile::Attention, c"at
 pub const MERGE_SPLITS: Kernel<Attention> =
     Kernel::new(KernelFile::Attention, c"merge_splits", 256);
 pub const SOFTMAX: Kernel<Softmax> = Kernel::new(KernelFile::Attention, c"softmax", 256);
-pub const WRITE_KV_CACHE: Kernel<KvWrite> = Kernel::new(KernelFile::Attention, c"remember", 256);
+pub const WRITE_KV_CACHE: Kernel<Attention> =
+    Kernel::new(KernelFile::Attention, c"write_kv_cache", 256);
+pub const GATHER_PAGES: Kernel<Gather> = Kernel::new(KernelFile::Attention, c"gather_pages", 256);
 
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
@@ -52,6 +56,8 @@ pub struct Attention {
     pub mask_key_stride: usize,
     pub sinks: u64,
     pub paging: Paging,
+    pub new_keys: Heads,
+    pub new_values: Heads,
     pub batches: usize,
     pub kv_heads: usize,
     pub group: usize,
@@ -75,12 +81,18 @@ pub struct Softmax {
     pub dots: u64,
     pub weights: u64,
     pub pitch: usize,
+    pub first_key: usize,
+    pub keys: usize,
+    pub is_first: u64,
 }
 
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
-pub struct KvWrite {
+pub struct Gather {
     pub attention: Attention,
-    pub keys: Heads,
-    pub values: Heads,
+    pub target: u64,
+    pub token: usize,
+    pub first_key: usize,
+    pub keys: usize,
+    pub size: usize,
 }

@@ -103,11 +103,12 @@ mod tests {
         assert_declared(attention::MERGE_SPLITS);
         assert_declared(attention::SOFTMAX);
         assert_declared(attention::WRITE_KV_CACHE);
+        assert_declared(attention::GATHER_PAGES);
         assert_declared(convolution::GATHER_WINDOWS);
         assert_declared(convolution::DEPTHWISE);
         assert_declared(copy::COPY);
         assert_declared(quantized::MATVEC_OF_ONE);
-        assert_declared(quantized::MATVEC_OF_EIGHT);
+        assert_declared(quantized::MATVEC_OF_MANY);
         assert_declared(quantized::UNPACK);
     }
 }

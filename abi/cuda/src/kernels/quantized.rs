@@ -7,12 +7,14 @@ pub const OUTPUTS: usize = 16;
 /// The inputs of a piece.
 pub const PIECE: usize = 8;
 /// The pieces that a block takes at a time.
-pub const PIECES: usize = 64;
+pub const PIECES: usize = 32;
+/// The rows that a block takes at a time.
+pub const ROWS: usize = 16;
 
-pub const MATVEC_OF_ONE: Kernel<Matvec> = Kernel::new(KernelFile::Quantized, c"matvec_of_one", 256);
-pub const MATVEC_OF_EIGHT: Kernel<Matvec> =
-    Kernel::new(KernelFile::Quantized, c"matvec_of_eight", 256);
-pub const UNPACK: Kernel<Unpack> = Kernel::new(KernelFile::Quantized, c"unpack", 256);
+pub const MATVEC_OF_ONE: Kernel<Matvec> = Kernel::new(KernelFile::Quantized, c"matvec_of_one", 128);
+pub const MATVEC_OF_MANY: Kernel<Matvec> =
+    Kernel::new(KernelFile::Quantized, c"matvec_of_many", 128);
+pub const UNPACK: Kernel<Unpack> = Kernel::new(KernelFile::Quantized, c"unpack", 128);
 
 #[derive(Clone, Copy, Default)]
 #[repr(u64)]
@@ -56,6 +58,7 @@ pub struct Matvec {
     pub choices: u64,
     pub experts: usize,
     pub expert_bytes: usize,
+    pub parts: usize,
 }
 
 #[derive(Clone, Copy, Default)]

@@ -175,7 +175,11 @@ mod tests {
         alpha: f64,
         addend: Option<(f64, &Tensor)>,
     ) -> Result<(), Error> {
-        let cx = Context { threads: &kernels::Serial, account: aotload_tensor::Account::NONE };
+        let cx = Context {
+            threads: &kernels::Serial,
+            account: aotload_tensor::Account::NONE,
+            isa: None,
+        };
         // SAFETY: each test has its own tensors, and holds no slice.
         unsafe { matmul(cx, output, left, right, alpha, addend) }
     }

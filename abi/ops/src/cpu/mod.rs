@@ -28,11 +28,16 @@ pub struct Context<'a> {
     pub threads: &'a dyn ThreadPool,
     /// For its results and its temporary tensors.
     pub account: &'a Account,
+    /// In place of the best one.
+    pub isa: Option<Isa>,
 }
 
 impl Context<'_> {
     fn run(self, kernel: impl FnOnce(Cpu) -> Result<(), kernels::Error>) -> Result<(), Error> {
-        Isa::best().and_then(|isa| kernel(Cpu { isa, pool: self.threads })).map_err(kernel_error)
+        self.isa
+            .map_or_else(Isa::best, Ok)
+            .and_then(|isa| kernel(Cpu { isa, pool: self.threads }))
+            .map_err(kernel_error)
     }
 }
 

@@ -9,7 +9,7 @@ use super::Context;
 use crate::shapes::mismatch;
 
 /// `output = alpha * left × right + beta * addend`, for matrices or batches of them. The output may
-/// be `float32` where the operands have 16 bits. It writes over an input only in its last copy.
+/// be `float32` where the operands have 16 bits. It writes over an input only in its last step.
 ///
 /// # Safety
 /// No other stream may use the elements of `output`.
@@ -50,12 +50,13 @@ pub unsafe fn matmul(
     }
 
     let mut in_place = column_major(&transposed(output)).is_some();
-    for input in [left, right].into_iter().chain(&term) {
+    let is_output = |it: &Tensor| it.data() == output.data() && it.has_strides(output.strides());
+    for input in [left, right].into_iter().chain(term.iter().filter(|it| !is_output(it))) {
         in_place &= !output.overlaps(input)?;
     }
     let result =
         if in_place { output.clone() } else { cx.allocate(output.dtype(), output.sizes())? };
-    if let Some(term) = &term {
+    if let Some(term) = term.as_ref().filter(|it| !(in_place && is_output(it))) {
         // SAFETY: the result is new, or else the caller vouches for it.
         unsafe { result.copy_from(term, account) }?;
     }

@@ -1,9 +1,12 @@
 //! Operators on a GPU. Each only queues its work, and can be repeated after running out of memory.
 
 pub mod attention;
+mod attention_kernel;
+mod attention_tiles;
 mod convolution;
 pub mod decoder;
 mod matmul;
+mod paged_attention;
 pub mod quantized;
 
 use aotload_cuda::Gpu;

@@ -1,8 +1,8 @@
 //! Products with matrices of eight or four bits a weight, which are never unpacked as a whole.
 
 use aotload_cuda::kernels::quantized::{
-    Layout, MATVEC_OF_EIGHT, MATVEC_OF_ONE, Matrix, Matvec, OUTPUTS, PIECE, PIECES, Rows, UNPACK,
-    Unpack,
+    Layout, MATVEC_OF_MANY, MATVEC_OF_ONE, Matrix, Matvec, OUTPUTS, PIECE, PIECES, ROWS, Rows,
+    UNPACK, Unpack,
 };
 use aotload_tensor::{DType, Error, Number, Tensor};
 
@@ -10,7 +10,7 @@ use super::{Context, address_of, float_of, has_aligned_lines, matmul};
 use crate::shapes::mismatch;
 
 /// More rows than this go to cuBLAS.
-const MATVEC_ROWS: usize = 8;
+const MATVEC_ROWS: usize = 64;
 
 /// `_weight_int8pack_mm`
 pub fn int8_matmul(
@@ -182,16 +182,18 @@ impl Quantized {
         output: &Tensor,
     ) -> Result<(), Error> {
         let (input, rows) = (with_whole_pieces(cx, input, self.width())?, input.sizes()[0]);
-        let (kernel, row_blocks) = match rows == 1 || chosen.choices != 0 {
-            true => (MATVEC_OF_ONE, rows),
-            false => (MATVEC_OF_EIGHT, rows.div_ceil(MATVEC_ROWS)),
+        let (kernel, parts) = match chosen.choices {
+            // Few of them choose the same expert.
+            _ if rows <= chosen.experts.max(1) => (MATVEC_OF_ONE, rows),
+            0 => (MATVEC_OF_MANY, rows.div_ceil(ROWS)),
+            _ if rows > 1 << 30 => return Err(Error::Unsupported("that many rows".into())),
+            _ => (MATVEC_OF_MANY, chosen.experts.max(1)),
         };
         let (input_rows, output) = (rows_of(&input)?, rows_of(output)?);
-        let matvec = Matvec { matrix: self.matrix, input: input_rows, output, rows, ..chosen };
+        let matvec =
+            Matvec { matrix: self.matrix, input: input_rows, output, rows, parts, ..chosen };
         // SAFETY: the input has whole pieces, the output is new, and the kernel checks each choice.
-        unsafe {
-            cx.launch(&kernel, [self.matrix.outputs.div_ceil(OUTPUTS) * row_blocks, 1], &matvec)
-        }
+        unsafe { cx.launch(&kernel, [self.matrix.outputs.div_ceil(OUTPUTS) * parts, 1], &matvec) }
     }
 
     /// `[count, inputs]`, from `first` on, which is a multiple of [`OUTPUTS`].

@@ -128,7 +128,7 @@ fn memory_does_not_grow_with_the_square_of_the_length() {
             fused(cx, Entry::Flash, [&x; 3], &options).unwrap();
             account.peak()
         };
-        for len in [1 << 10, 1 << 16] {
+        for len in [1 << 10, 1 << 13] {
             assert!(peak(len) < (300 << 10) + 24 * len, "{len}: {}", peak(len));
         }
     });

@@ -41,7 +41,7 @@ pub fn check(make: &mut Maker) {
     let wide = |it: &Tensor| {
         it.on_host(Account::NONE).unwrap().to_dtype(DType::F64, Account::NONE).unwrap()
     };
-    let cx = cpu::Context { threads: &Serial, account: Account::NONE };
+    let cx = cpu::Context { threads: &Serial, account: Account::NONE, isa: None };
     let (image, weights, bias) =
         (wide(&image.tensor), wide(&weights.tensor), bias.as_ref().map(wide));
     let expected =

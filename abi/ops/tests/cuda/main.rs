@@ -1,6 +1,7 @@
 //! The GPU operators on the simulator, which executes our kernels' PTX, against f64.
 
 mod attention;
+mod checks;
 mod convolution;
 mod copies;
 mod graphs;
@@ -8,6 +9,7 @@ mod matmul;
 mod paged;
 mod planted_bugs;
 mod quantized;
+mod traffic;
 
 use aotload_cuda::Gpu;
 use aotload_ops::cuda::Context;
@@ -21,9 +23,7 @@ const FLOATS: [DType; 3] = [DType::F32, DType::F16, DType::Bf16];
 const SANITIZED: &str = "--sanitize address";
 
 fn open_gpu() -> Gpu {
-    let mut gpu = Gpu::open(1).unwrap();
-    gpu.start_cublas(&[]).unwrap();
-    gpu
+    Gpu::open_with_cublas(1, &[]).unwrap()
 }
 
 fn on_gpu(options: &str, body: impl FnOnce(&Gpu)) {
@@ -129,6 +129,11 @@ impl Maker<'_> {
     fn upload(&self, tensor: &Tensor) -> Tensor {
         tensor.to_device(&self.cx.gpu.pool, Account::NONE).unwrap()
     }
+}
+
+fn gemms() -> u64 {
+    let report = report();
+    report.count("cublasGemmEx") + report.count("cublasGemmStridedBatchedEx")
 }
 
 fn values(tensor: &Tensor) -> Vec<f64> {

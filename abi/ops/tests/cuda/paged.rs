@@ -21,6 +21,8 @@ pub fn check(make: &mut Maker) {
     let cache = &make.cx.allocate(dtype, &[pages, 16, elements]).unwrap();
     let sinks = make.one_in(2).then(|| make.random(DType::F32, &[heads]));
 
+    let cx = Context { tile_bytes: make.one_of(&[make.cx.tile_bytes, 40_000]), ..make.cx };
+
     // Each sequence's keys and values so far, as the cache rounds them.
     let mut past: Vec<Vec<[Vec<f64>; 2]>> = vec![Vec::new(); lens.len()];
     while past.iter().zip(&lens).any(|(seen, &len)| seen.len() < len) {
@@ -29,7 +31,7 @@ pub fn check(make: &mut Maker) {
             let new = (past[sequence].len()..len).take(make.one_of(&[1, 7, 139]));
             tokens.extend(new.map(|position| (sequence, position)));
         }
-        let count = tokens.len();
+        let (count, earlier_gemms) = (tokens.len(), gemms());
         let q = make.random(DType::F32, &[count, heads, widths[0]]);
         let new = widths.map(|width| make.random(DType::F32, &[count, kv_heads, width]));
         let paging = Paging {
@@ -44,8 +46,7 @@ pub fn check(make: &mut Maker) {
             soft_cap,
         };
         // SAFETY: there is one stream.
-        let output =
-            unsafe { attention(make.cx, [&q.tensor, &new[0].tensor, &new[1].tensor], &paging) };
+        let output = unsafe { attention(cx, [&q.tensor, &new[0].tensor, &new[1].tensor], &paging) };
 
         let rounded = new.map(|it| it.tensor.to_dtype(dtype, Account::NONE).unwrap());
         let mut expected = Vec::new();
@@ -73,13 +74,20 @@ pub fn check(make: &mut Maker) {
                 expected.extend((0..widths[1]).map(mixed));
             }
         }
-        assert_close(&output.unwrap(), &expected, DType::F32);
+        assert_close(
+            &output.unwrap(),
+            &expected,
+            if gemms() > earlier_gemms { dtype } else { DType::F32 },
+        );
     }
 }
 
 #[test]
 fn sequences_in_any_pages_give_the_results_of_f64() {
-    on_gpu(SANITIZED, |gpu| with_seeds(gpu, 24, check));
+    on_gpu(SANITIZED, |gpu| {
+        with_seeds(gpu, 40, check);
+        assert!(gemms() > 100);
+    });
 }
 
 fn assert_stopped_by_an_assert([position, sequence, page]: [isize; 3]) {

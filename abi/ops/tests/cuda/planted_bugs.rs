@@ -26,5 +26,5 @@ fn removed_barriers() {
 /// The weights that it reads too many change no result.
 #[test]
 fn a_bound_that_is_lost() {
-    assert_caught("matvec_of_one/min.s32/max.s32", quantized::check_int8, "out of bounds");
+    assert_caught("matvec_of_one/min.u32/max.u32", quantized::check_int8, "out of bounds");
 }

@@ -7,7 +7,7 @@ use aotload_ops::cuda::quantized::{int4_matmul, int8_matmul};
 use super::*;
 
 /// Few enough for each of our kernels, and enough for cuBLAS.
-const ROWS: [usize; 7] = [0, 1, 1, 2, 8, 9, 21];
+const ROWS: [usize; 7] = [0, 1, 1, 2, 9, 37, 65];
 
 fn product(x: &Known, outputs: usize, weight: impl Fn([usize; 3]) -> f64) -> Vec<f64> {
     let &[rows, inputs] = x.tensor.sizes() else { panic!() };
@@ -86,7 +86,11 @@ fn check_panels(make: &mut Maker) {
     let output =
         linear(with_any_tiles(make), &x.tensor, weights, choices.as_ref(), outputs).unwrap();
     let weight = |[r, o, i]: [usize; 3]| plain[(chosen[r] * outputs + o) * inputs + i].into();
-    assert_close(&output, &product(&x, outputs, weight), if rows > 8 { dtype } else { DType::F32 });
+    assert_close(
+        &output,
+        &product(&x, outputs, weight),
+        if rows > 64 && experts == 1 { dtype } else { DType::F32 },
+    );
 
     let wanted = Vec::from_iter((0..rows).map(|_| make.up_to(outputs) - 1));
     let found =

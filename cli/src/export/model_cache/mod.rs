@@ -7,6 +7,7 @@ pub mod store;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use aotload::{Device, GpuFacts};
 use clap::Args;
 
 use self::key::Key;
@@ -15,7 +16,6 @@ use crate::export::checkpoint::Checkpoint;
 use crate::export::exporter::{self, ExportJob, Interrupted, Options};
 use crate::export::hub;
 use crate::export::python::Search;
-use crate::terminal::failure::with_help;
 use crate::terminal::logging::log;
 
 // torchchat has the first three too, with other values, which an artifact ignores. So the values
@@ -52,20 +52,19 @@ impl ExportArguments {
             self.note_ignored();
             return Ok(None);
         };
-        if device.starts_with("cuda") {
-            return Err(with_help(
-                "a model that is exported on demand runs on the CPU",
-                format!(
-                    "run `aotload export {} --device {device} -o model.pt2`, and give model.pt2",
-                    source.text()
-                ),
-            ));
-        }
+        let gpu = match device.parse() {
+            Ok(Device::Cuda(index)) => Some(GpuFacts::of(index)?),
+            _ => None,
+        };
         source.check(self.revision.as_deref())?;
-        let (store, options) = (Store::open()?, self.options()?);
+        let (store, options) = (Store::open()?, self.options(gpu.as_ref())?);
+        let exporter = OnDemand {
+            arguments: self,
+            device: gpu.map_or(Device::Cpu, |it| Device::Cuda(it.index)),
+        };
         let entry = match &source {
-            Checkpoint::Hub(name) => self.of_name(&store, name, options),
-            Checkpoint::Folder(path) => self.of_folder(&store, path, options),
+            Checkpoint::Hub(name) => exporter.of_name(&store, name, options),
+            Checkpoint::Folder(path) => exporter.of_folder(&store, path, options),
         };
         Ok(Some(entry?.path))
     }
@@ -83,7 +82,7 @@ impl ExportArguments {
         }
     }
 
-    fn options(&self) -> Result<Options> {
+    fn options(&self, gpu: Option<&GpuFacts>) -> Result<Options> {
         let dtype = exporter::dtype(self.dtype.as_deref().unwrap_or("bf16"));
         let context = self.max_seq_length.as_deref().map(exporter::context).transpose();
         ensure!(
@@ -92,15 +91,23 @@ impl ExportArguments {
         );
         Ok(Options {
             format: 2,
+            gpu: gpu.map(|it| format!("sm_{}", it.architecture)),
             dtype: dtype.map_err(|problem| anyhow!("--dtype: {problem}"))?.into(),
             quantize: self.quantize.clone(),
             context: context.map_err(|problem| anyhow!("--max-seq-length: {problem}"))?,
         })
     }
+}
 
+struct OnDemand<'a> {
+    arguments: &'a ExportArguments,
+    device: Device,
+}
+
+impl OnDemand<'_> {
     /// The hub is asked only if the package is not there.
     fn of_name(&self, store: &Store, name: &str, options: Options) -> Result<Entry> {
-        let revision = self.revision.as_deref().unwrap_or(hub::MAIN);
+        let revision = self.arguments.revision.as_deref().unwrap_or(hub::MAIN);
         let mut known = store.entries()?;
         known.retain(|it| it.key.model.eq_ignore_ascii_case(name) && it.is_of(revision));
         let key = Key::new(name, String::new(), options)?;
@@ -158,7 +165,7 @@ impl ExportArguments {
         }
         let key = Key { exporter: Some(exporter::VERSION), ..old.key.clone() };
         let renew = || {
-            let python = Search::start(self.python.as_deref())?;
+            let python = Search::start(self.arguments.python.as_deref())?;
             ensure!(!python.would_install_torch(), "there is no PyTorch; give --python");
             let mut entry =
                 store.obtain(&key, None, |output| self.export(&key, commit, output, false))?;
@@ -184,14 +191,14 @@ impl ExportArguments {
         output: &Path,
         is_offline: bool,
     ) -> Result<()> {
-        let python = Search::start(self.python.as_deref())?;
+        let python = Search::start(self.arguments.python.as_deref())?;
         log(format_args!("exporting {} into the cache; later runs start at once", key.model));
         let job = ExportJob {
             model: &key.model,
             revision,
             adapter: None,
             output,
-            device: "cpu".into(),
+            device: self.device.to_string(),
             options: &key.options,
             quiet_output: true,
         };

@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 use std::time::Instant;
 
 use aotload::manifest::{self, Operand};
-use aotload::{Device, Tensor};
+use aotload::{Device, HostBuffer, Tensor};
 use scheduler::{Running, Scheduler};
 
 use crate::language_model::LanguageModel;
@@ -16,13 +16,20 @@ use crate::sequence::{Outbox, Sequence};
 use crate::{EngineOptions, Error, Result};
 
 const LEAST_GPU_TABLE_WIDTH: usize = 32;
+/// On a GPU each chunk unpacks every quantized matrix, so it is as large as the memory allows.
+const MOST_GPU_CHUNK: u64 = 2048;
+/// Four times what Llama 8B takes. If it is too little, the chunk is halved.
+const WORKING_BYTES_PER_TOKEN: u64 = 1 << 20;
 
 pub(crate) struct Paged {
     layout: manifest::Paged,
     scheduler: Scheduler,
     /// On the model's device.
     cache: Tensor,
+    pinned_logits: HostBuffer,
     chunk: usize,
+    /// For prompts that are not scored, and so need no logits for each token.
+    large_chunk: usize,
     /// A smaller one that has fitted the memory. It holds until no sequence is running.
     reduced_chunk: Option<usize>,
 }
@@ -56,11 +63,16 @@ impl Paged {
         let pages = pages.min(i32::MAX as u64) as usize;
         let cache =
             model.model.allocate(layout.kv_dtype, &[pages, PAGE_TOKENS, layout.kv_elements])?;
+        let left =
+            spare.filter(|_| options.prefill_chunk.is_none()).map_or(0, |it| it - cache_bytes);
+        let large_chunk = (left / WORKING_BYTES_PER_TOKEN).min(MOST_GPU_CHUNK) as usize;
         Ok(Self {
             layout: layout.clone(),
             scheduler: Scheduler::new(pages, options.parallel),
             cache,
-            chunk: options.prefill_chunk,
+            pinned_logits: HostBuffer::default(),
+            chunk: options.usual_chunk(),
+            large_chunk,
             reduced_chunk: None,
         })
     }
@@ -90,8 +102,12 @@ impl Paged {
     ) {
         let started = Instant::now();
         self.reduced_chunk.take_if(|_| self.scheduler.running.is_empty());
+        let mut sequences = self.scheduler.running.iter().map(|it| &it.sequence).chain(&*waiting);
+        let is_large = self.large_chunk > self.chunk
+            && sequences.all(|it| it.job.request.prompt_logprobs.is_none());
+        let chunk = if is_large { self.large_chunk } else { self.chunk };
         let outcome = loop {
-            self.scheduler.plan(waiting, self.reduced_chunk.unwrap_or(self.chunk));
+            self.scheduler.plan(waiting, self.reduced_chunk.map_or(chunk, |it| it.min(chunk)));
             let Some(longest) = self.scheduler.running.iter().map(|it| it.planned).max() else {
                 return;
             };
@@ -103,8 +119,10 @@ impl Paged {
                 outcome => break outcome,
             }
         };
-        let running = &mut self.scheduler.running;
-        let (mut logits, vocabulary) = match outcome {
+        let (running, mut plain) = (&mut self.scheduler.running, Vec::new());
+        let outcome = outcome
+            .and_then(|it| Ok((it.read_f32(&mut self.pinned_logits, &mut plain)?, it.shape()[1])));
+        let (logits, vocabulary) = match outcome {
             Ok(logits) => logits,
             Err(error) => {
                 let involved = running.iter_mut().filter(|it| it.planned > 0);
@@ -121,8 +139,8 @@ impl Paged {
         self.scheduler.advance();
     }
 
-    /// The logits that the planned tokens' sequences need, and the length of a row.
-    fn call(&self, model: &mut LanguageModel) -> Result<(Vec<f32>, usize)> {
+    /// The logits that the planned tokens' sequences need.
+    fn call(&self, model: &mut LanguageModel) -> Result<Tensor> {
         let running = &self.scheduler.running;
         let mut width = running.iter().map(|it| it.table.len()).max().unwrap_or(1);
         if self.cache.device() != Device::Cpu {
@@ -158,9 +176,7 @@ impl Paged {
         let inputs: Vec<_> = self.layout.inputs.iter().map(input).collect::<Result<_, _>>()?;
         let (outputs, logits) = (model.model.run(&inputs)?, self.layout.logits);
         match outputs.get(logits).map(Tensor::shape) {
-            Some(&[count, vocabulary @ (1..)]) if count == rows.len() => {
-                Ok((outputs[logits].to_f32_vec()?, vocabulary))
-            }
+            Some(&[count, (1..)]) if count == rows.len() => Ok(outputs[logits].clone()),
             _ => Err(model.no_logits(&outputs, format!("{}", rows.len()))),
         }
     }

@@ -44,6 +44,7 @@ export! {
         state.device(device)?;
         value.set(match attribute {
             11 => i32::MAX,                                    // MAX_PITCH
+            36 | 37 => 1000,                                   // MEMORY_CLOCK_RATE and BUS_WIDTH
             41 => 1,                                           // UNIFIED_ADDRESSING
             75 => state.settings.architecture as i32 / 10,     // COMPUTE_CAPABILITY_MAJOR
             76 => state.settings.architecture as i32 % 10,     // COMPUTE_CAPABILITY_MINOR

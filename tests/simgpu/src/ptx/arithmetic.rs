@@ -62,13 +62,17 @@ fn flushed(value: f32) -> f32 {
 }
 
 /// `parts` are those of the opcode.
-pub fn computation(parts: &[&str], sources: usize) -> Option<Compute> {
+pub fn computation(parts: &[&str], sources: &[&str]) -> Option<Compute> {
     Some(match *parts {
-        ["mov", whole] if sources == 2 => {
+        ["mov", whole] if sources.len() == 2 => {
             let half = Type::named(whole)?.bits / 2;
             each(move |low, high, _| low & ((1 << half) - 1) | high << half)
         }
         ["mov" | "cvta", ..] => each(|a, _, _| a),
+        ["bfi", _] => {
+            let ones = (1u64 << sources.get(3)?.parse::<u32>().ok()?) - 1;
+            each(move |field, base, at| base & !(ones << (at & 63)) | (field & ones) << (at & 63))
+        }
         ["selp", _] => each(|a, b, chooses| if chooses & 1 == 1 { a } else { b }),
         ["setp", relation, compared] => comparison(relation, compared)?,
         ["cvt", ref rest @ ..] => conversion(rest)?,

@@ -120,7 +120,7 @@ impl Program {
             ["shfl", "sync", "bfly", "b32"] => Operation::Butterfly,
             ["vote", "sync", "ballot", "b32"] => Operation::Ballot,
             ["ret"] => Operation::End,
-            _ => Operation::Compute(computation(&parts, operands.len() - 1)?),
+            _ => Operation::Compute(computation(&parts, &operands[1..])?),
         };
         let guard = match guard {
             Some(it) => Some((self.register(it.trim_start_matches('!'))?, !it.starts_with('!'))),
