@@ -11,7 +11,9 @@ const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
 fn pages() -> Vec<PathBuf> {
     let docs = fs::read_dir(Path::new(ROOT).join("docs")).unwrap().map(|it| it.unwrap().path());
     let pages = docs.filter(|path| path.extension().is_some_and(|it| it == "md"));
-    pages.chain([Path::new(ROOT).join("README.md")]).collect()
+    pages
+        .chain(["README.md", "CONTRIBUTING.md", "CHANGELOG.md"].map(|it| Path::new(ROOT).join(it)))
+        .collect()
 }
 
 /// What lies outside a page's blocks of code, and what lies inside them.
@@ -55,7 +57,7 @@ fn every_link_and_anchor_exists() {
 #[test]
 fn the_readme_links_to_every_page() {
     let links = links_in(&Path::new(ROOT).join("README.md"));
-    for page in pages().iter().filter(|page| !page.ends_with("README.md")) {
+    for page in pages().iter().filter(|page| page.parent().unwrap().ends_with("docs")) {
         let link = format!("docs/{}", page.file_name().unwrap().display());
         assert!(links.contains(&link), "README.md has no link to {link}");
     }

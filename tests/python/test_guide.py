@@ -41,6 +41,7 @@ def free_port() -> int:
 def run_console(block: str) -> None:
     # No test may depend on timing, or reach a server that it has not started.
     block = re.sub(r"--threshold \d+", "--threshold 1e9", block)
+    block = block.replace("$ cargo run --release --", "$ aotload")
     commands = COMMAND.findall(re.sub(r"\b8000\b", str(free_port()), block))
     assert commands, block
     script = "".join(f"{command}\necho\n" for command, _ in commands)

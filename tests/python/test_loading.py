@@ -91,10 +91,10 @@ def test_a_copy_shares_the_model_and_pickling_says_what_to_do() -> None:
         (DEMO, {"device": "cuda"}, aotload.InputError, "device=None"),
         (DEMO, {"device": "tpu"}, aotload.InputError, "tpu"),
         (DEMO, {"model_name": "other"}, aotload.InputError, "model_name="),
-        (DEMO, {"backend": "onnx"}, aotload.InputError, "native, libtorch or None"),
+        (DEMO, {"backend": "onnx"}, aotload.InputError, "auto, native, libtorch"),
         (DEMO, {"reserve": "plenty"}, aotload.InputError, "512MiB"),
         (DEMO, {"threads": 5000}, aotload.InputError, "5000"),
-        (DEMO, {"threads": -1}, TypeError, "threads"),
+        (DEMO, {"threads": -1}, aotload.InputError, "threads"),
         (DEMO, {"weights": FIXTURES / "absent"}, aotload.Error, "absent"),
     ],
 )

@@ -121,7 +121,9 @@ class Machine:
             options += ["--kernels", str(kernels or "skip"), "--python", sys.executable]
             options += ["--check-kernels", "yes"] * bool(kernels)
             outcome = self.run([*on_simulator(*options), *command])
-            return replace(outcome, device_bytes=json.load(counts)["peak_bytes"][0])
+            # A stand-in for the CPU never opens the simulator.
+            seen = json.loads(counts.read() or '{"peak_bytes": [0]}')
+            return replace(outcome, device_bytes=seen["peak_bytes"][0])
 
     def run(self, command: list[str]) -> Outcome:
         started, environment = time.monotonic(), os.environ | self.environment

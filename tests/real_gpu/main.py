@@ -49,7 +49,7 @@ def parse() -> argparse.Namespace:
     add("--rehearse", action="store_true", help="on the simulator, at a tenth of the size")
     add("--aotload", help="a binary in place of the wheel's")
     add("--wheel", type=Path, default=max(ROOT.glob("target/wheels/aotload-*.whl"), default=None))
-    add("--folder", type=Path, default=scratch / "aotload-real-gpu", help="needs 55 GB; is kept")
+    add("--folder", type=Path, default=scratch / "aotload-real-gpu", help="needs 60 GB; is kept")
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - set(PARTS):
         parser.error(f"there is no part {', '.join(unknown)}")

@@ -67,7 +67,7 @@ def beside_torchs_load(artifact: Path, machine: Machine) -> Findings:
 
 
 def torchs_package_load(exports: Exports, machine: Machine) -> Findings:
-    return beside_torchs_load(exports.for_torchs_runner(exports.large, "products.pt2"), machine)
+    return beside_torchs_load(exports.for_torchs_runner(exports.large, "llama.so"), machine)
 
 
 def torchs_unzipped_load(exports: Exports, machine: Machine) -> Findings:

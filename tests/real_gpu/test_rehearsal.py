@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -10,6 +11,8 @@ from pathlib import Path
 from typing import Any
 
 import pytest
+
+from answers_steps import judge
 
 HERE = Path(__file__).parent
 IN_24_GB, IN_12_GB = "16 GB in 24 GB", "16 GB in 12 GB, offloaded"
@@ -101,21 +104,21 @@ def test_wrong_tokens_fail_and_a_hang_ends_at_the_deadline(folder: Path, tmp_pat
     assert steps_in(tmp_path)["the command's tokens"]["verdict"] == "failed"
 
 
-@pytest.mark.parametrize(("recipe", "attention"), [("llama", "flash"), ("bert", "efficient")])
+@pytest.mark.parametrize(("recipe", "attention"), [("operators", "flash"), ("llama", "efficient")])
 def test_an_export_for_sm_89_runs(tmp_path: Path, recipe: str, attention: str) -> None:
     """Most users' cards are of that kind, and torch picks other attention for them."""
     artifact, kernels = tmp_path / "model.pt2", tmp_path / "model.kernels.json"
     fake = [sys.executable, "-m", "fake_h100", "--architecture", "89", "--kernels", kernels]
     subprocess.run(list(map(str, [*fake, "recipes", f"cuda-{recipe}", artifact])), check=True)
-    assert f"scaled_dot_product_{attention}_attention(".encode() in artifact.read_bytes()
+    called = set(re.findall(r"cuda__scaled_dot_product_([a-z]+)", artifact.read_text("latin-1")))
+    assert attention in called and "cudnn" not in called
     shutil.unpack_archive(os.environ["REHEARSAL_WHEEL"], tmp_path / "wheel", "zip")
     paths = os.pathsep.join(map(str, [tmp_path / "wheel", HERE / "../python"]))
     card = [HERE / "../simgpu/run", "--architecture", "89", "--kernels", kernels]
     replay = [sys.executable, HERE / "wheel_side.py", "replay", json.dumps([str(artifact)])]
     command = [*card, "--python", sys.executable, "--", "env", f"PYTHONPATH={paths}", *replay]
     found = json.loads(subprocess.check_output(list(map(str, command))))
-    assert found["backend"] == "native"
-    assert all(it <= {"float32": 100, "bfloat16": 4}[of] for of, it in found["epsilons"].items())
+    assert judge(found, "eager torch's", "native").verdict() == "passed", found
 
 
 def test_the_holder_leaves_only_what_was_asked_for(tmp_path: Path) -> None:

@@ -83,8 +83,11 @@ def export_stand_ins(name: str) -> None:
     (folder := Path(f"{name}.new")).mkdir(exist_ok=True)
     config = dataclasses.replace(TINY, vocab_size=8 * PREFILL_TOKENS)
     write_streaming(config, folder / "llama.so", "cpu", static=False, context=2 * PREFILL_TOKENS)
-    for file, half in (("only-cublas.so", torch.float16), ("products.pt2", torch.bfloat16)):
-        module, inputs = operators.OnlyCublas(), operators.batches((torch.float32, half))
+    for file, module, dtypes in (
+        ("only-cublas.so", operators.OnlyCublas(), (torch.float32, torch.float16)),
+        ("products.pt2", operators.Products(), (*operators.FLOATS, torch.float64)),
+    ):
+        inputs = operators.batches(dtypes)
         compile_module(module, inputs, folder / file)
         recorder = Recorder(folder / file, module)
         recorder.call(*inputs)

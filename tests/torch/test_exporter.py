@@ -20,7 +20,7 @@ from aotload_export.checkpoint import Checkpoint
 from aotload_export.conversion import convert
 from aotload_export.eager import Eager
 from aotload_export.errors import ExportError
-from aotload_export.format2 import Format2
+from aotload_export.format2 import Format2, topk_by_ranks
 from aotload_export.graph import Graph
 from random_checkpoint import save_random_model
 from tiny import reference_model, save_tiny_model
@@ -269,3 +269,19 @@ def test_a_failed_or_interrupted_export_keeps_the_old_file_and_adds_none(
         assert log.splitlines()[-1].startswith(
             "error: interrupted" if number else "error: cannot read"
         )
+
+
+@pytest.mark.parametrize("largest", [True, False])
+def test_the_gpus_topk_is_torchs(largest):
+    x = torch.randn(3, 40, 5, generator=torch.Generator().manual_seed(0))
+    torch.testing.assert_close(topk_by_ranks(x, 7, 1, largest), tuple(x.topk(7, 1, largest)))
+    assert topk_by_ranks(torch.zeros(4), 3, largest=largest)[1].tolist() == [0, 1, 2]
+    assert topk_by_ranks(torch.full((4,), torch.nan), 3, largest=largest)[1].max() < 4
+
+
+def test_code_that_calls_what_aotload_lacks_is_refused(binary, monkeypatch):
+    monkeypatch.setenv("AOTLOAD_PROGRAM", binary)
+    fixtures = Path(__file__).parents[2] / "fixtures/artifacts"
+    exporter._check_imports(fixtures / "2.16-format-2.pt2")
+    with pytest.raises(ExportError, match=r"the model calls _ZN2at.*which aotload lacks"):
+        exporter._check_imports(fixtures / "2.5-linked.so")

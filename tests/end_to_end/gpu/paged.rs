@@ -54,6 +54,30 @@ fn its_pages_count_against_the_limit_on_device_memory() {
 }
 
 #[test]
+fn the_default_chunk_grows_with_the_free_memory_and_logits_land_in_pinned_memory() {
+    inside("--kernels skip", || {
+        let steps = |options: EngineOptions, prompt_logprobs| {
+            let mut engine = try_engine(options, &fixtures::path(PAGED)).unwrap();
+            let mut request = greedy(vec![1; 400], 1);
+            request.prompt_logprobs = prompt_logprobs;
+            let before = report();
+            engine.generate([request]).unwrap();
+            let calls = |name| report().count(name) - before.count(name);
+            assert_eq!(calls("cuMemHostRegister_v2"), 1);
+            // A step sends its lists in one copy.
+            calls("cuMemcpyHtoDAsync_v2")
+        };
+        let within =
+            |bytes| EngineOptions::new().load_options(LoadOptions::new().device_memory(bytes));
+        assert_eq!(steps(EngineOptions::new(), None), 1);
+        assert_eq!(steps(within(300 << 20), None), 2);
+        assert_eq!(steps(within(100 << 20), None), 4);
+        assert_eq!(steps(EngineOptions::new().prefill_chunk(50), None), 8);
+        assert_eq!(steps(EngineOptions::new(), Some(0)), 4);
+    });
+}
+
+#[test]
 fn a_failure_at_any_call_fails_at_most_the_running_requests_and_leaves_nothing() {
     inside("--kernels skip", || {
         let requests = || [greedy(vec![1; 20], 4), greedy(vec![2; 3], 4)];

@@ -251,7 +251,7 @@ fn each_kind_of_gpu_gets_an_export_of_its_own() {
     succeed(&mut machine.generate("us/tiny"));
     // The stand-in for the exporter gives the same package, which this card refuses.
     let older = &mut machine.on_gpu(&Simulator::new("--architecture 89"), "us/tiny --device cuda");
-    assert_refused(older, &["sm_89"]);
+    assert!(String::from_utf8(older.output().unwrap().stderr).unwrap().contains("built for sm_90"));
     let devices = Vec::from_iter(machine.jobs().iter().map(|it| it["device"].clone()));
     assert_eq!(devices, ["cuda:1", "cpu", "cuda:0"]);
     let listed = succeed(&mut machine.aotload("cache list")).0;

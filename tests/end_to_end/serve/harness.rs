@@ -74,10 +74,9 @@ impl Server {
         let (process, limit) =
             (self.process.id() as i32, libc::rlimit { rlim_cur: most, rlim_max: most });
         // SAFETY: `limit` outlives the call, and the old limit is not asked for.
-        assert_eq!(
-            unsafe { libc::prlimit(process, libc::RLIMIT_DATA, &limit, std::ptr::null_mut()) },
-            0
-        );
+        let status =
+            unsafe { libc::prlimit(process, libc::RLIMIT_DATA, &limit, std::ptr::null_mut()) };
+        assert_eq!(status, 0);
     }
 
     /// The names of the models that are loaded, once for each copy.

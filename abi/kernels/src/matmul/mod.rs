@@ -1,4 +1,8 @@
 //! Matmuls. A few rows stream the right operand once; many rows are blocked and packed.
+//!
+//! Either operand can be the packed one, whichever costs less. Panels are made for one call, a block
+//! at a time, so the weights stay in their mapping. An operand only has to say how it becomes rows
+//! or panels: a convolution's windows, four-bit weights and f64 matrices are such operands.
 
 pub(crate) mod blocked;
 mod epilogue;

@@ -46,9 +46,11 @@ impl Target<'_> {
     fn product(self, left: &Tensor, right: &Tensor) -> Result<Tensor, Error> {
         let output = self.noise(left.dtype(), &[left.sizes()[0], right.sizes()[1]])?;
         // SAFETY: the output is new.
-        match self {
-            Self::Cpu(cx) => unsafe { cpu::matmul::matmul(cx, &output, left, right, 1.0, None) },
-            Self::Gpu(cx) => unsafe { cuda::matmul(cx, &output, [left, right], 1.0, None) },
+        unsafe {
+            match self {
+                Self::Cpu(cx) => cpu::matmul::matmul(cx, &output, left, right, 1.0, None),
+                Self::Gpu(cx) => cuda::matmul(cx, &output, [left, right], 1.0, None),
+            }
         }?;
         Ok(output)
     }
@@ -119,9 +121,11 @@ pub fn paged(on: Target, dtype: DType) -> Results {
             soft_cap,
         };
         // SAFETY: the cache is this function's own.
-        match on {
-            Target::Cpu(cx) => unsafe { cpu::decoder::attention(cx, [&q, &k, &v], &paging) },
-            Target::Gpu(cx) => unsafe { cuda::decoder::attention(cx, [&q, &k, &v], &paging) },
+        unsafe {
+            match on {
+                Target::Cpu(cx) => cpu::decoder::attention(cx, [&q, &k, &v], &paging),
+                Target::Gpu(cx) => cuda::decoder::attention(cx, [&q, &k, &v], &paging),
+            }
         }
     };
     [[0..5, 0..140], [5..6, 140..141], [6..9, 141..142]].into_iter().map(step).collect()

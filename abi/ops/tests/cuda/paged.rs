@@ -131,3 +131,25 @@ bad_indices! {
     a_sequence_past_the_table_fails_an_assert: [0, 1, 0];
     a_page_past_the_cache_fails_an_assert: [0, 0, 2];
 }
+
+#[test]
+fn decoding_writes_the_cache_and_attends_in_one_launch() {
+    on_gpu("", |gpu| {
+        let make = Maker { cx: Context::new(gpu, Account::NONE), rng: SmallRng::seed_from_u64(0) };
+        let x = make.of_integers(DType::F32, &[3, 1, 8], 0..);
+        let paging = Paging {
+            sinks: None,
+            positions: &make.of_integers(DType::I32, &[3], [0; 3]),
+            sequences: &make.of_integers(DType::I32, &[3], 0..),
+            page_table: &make.of_integers(DType::I32, &[3, 1], 0..),
+            cache: &make.cx.allocate(DType::F32, &[3, 16, 16]).unwrap(),
+            offset: 0,
+            scale: 1.0,
+            window: 0,
+            soft_cap: 0.0,
+        };
+        // SAFETY: there is one stream.
+        let output = unsafe { attention(make.cx, [&x; 3], &paging) }.unwrap();
+        assert_eq!((values(&output), report().kernels), (values(&x), 1));
+    });
+}

@@ -1,5 +1,5 @@
-//! The plain byte-pair model of a `tokenizer.json`. The library's own is slower to read, which
-//! delays the first token: see `benches/tokenizer.rs`. It still serves any other model.
+//! The plain byte-pair model of a `tokenizer.json`. For 200,000 tokens, the library's own delays the
+//! first token by 0.4 s more: see `benches/tokenizer.rs`. It still serves any other model.
 
 use std::borrow::Cow;
 use std::cmp::Reverse;

@@ -5,13 +5,15 @@ use memmap2::MmapMut;
 use crate::memory::Memory;
 
 const SECTOR_BYTES: usize = 32;
-/// Less than the L2 of any card that holds a large model. It is direct-mapped, and starts empty.
+/// Less than the L2 of any card that holds a large model. It starts each launch empty.
 const CACHE_BYTES: usize = 4 << 20;
+const WAYS: usize = 8;
 
 pub struct Global {
     /// Each allocation that the arguments point into, by its start.
     mapped: Vec<(usize, MmapMut)>,
-    /// The sector in each line of the cache, doubled, plus 1 once it has been written.
+    /// The sector in each line of the cache, doubled, plus 1 once it has been written. Each set
+    /// starts with the line that was used last.
     tags: Vec<usize>,
     pub read_bytes: u64,
     pub written_bytes: u64,
@@ -29,7 +31,11 @@ impl Global {
 
     pub fn bytes(&mut self, address: usize, len: usize, writes: bool) -> Option<&mut [u8]> {
         let sector = address / SECTOR_BYTES;
-        let tag = &mut self.tags[sector % (CACHE_BYTES / SECTOR_BYTES)];
+        let sets = self.tags.as_chunks_mut::<WAYS>().0;
+        let set = &mut sets[sector % (CACHE_BYTES / SECTOR_BYTES / WAYS)];
+        let way = set.iter().position(|tag| tag / 2 == sector).unwrap_or(WAYS - 1);
+        (0..way).rev().for_each(|at| set.swap(at, at + 1));
+        let tag = &mut set[0];
         if writes && *tag != 2 * sector + 1 {
             (*tag, self.written_bytes) = (2 * sector + 1, self.written_bytes + SECTOR_BYTES as u64);
         } else if *tag / 2 != sector {
