@@ -48,7 +48,7 @@ impl Gpu {
     pub fn open_with_cublas(index: usize, site_packages: &[PathBuf]) -> Result<Self, Error> {
         let facts = GpuFacts::of(index)?;
         let find = || cublas::library(&facts, site_packages);
-        // Opening its libraries takes about as long as making the context.
+        // Its libraries are large, and opening them needs no context.
         let (gpu, api) = thread::scope(|scope| {
             let finder = thread::Builder::new().spawn_scoped(scope, find);
             let gpu = Self::open(index);

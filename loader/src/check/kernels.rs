@@ -1,7 +1,6 @@
 //! Compiles our own GPU kernels for a card, and checks them there once.
 
 use std::panic::resume_unwind;
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::{env, fs, thread};
 
@@ -9,8 +8,9 @@ use aotload_abi::backends::Native;
 use aotload_abi::checks::CHECKS;
 use aotload_abi::{Gpu, GpuFacts, KernelFile, Stream};
 
+use crate::cache_folder::PassNote;
 use crate::open::Artifact;
-use crate::{Backend, ErrorKind, GpuProblem, cache_folder};
+use crate::{Backend, ErrorKind, GpuProblem};
 
 const NO_CHECKS: &str = "AOTLOAD_NO_KERNEL_CHECKS";
 
@@ -63,10 +63,7 @@ impl OwnKernels {
         };
         for file in files.iter().copied().chain([KernelFile::Copy]) {
             let note = note(gpu, file);
-            if note
-                .as_ref()
-                .is_some_and(|(path, text)| fs::read(path).is_ok_and(|it| it == text.as_bytes()))
-            {
+            if note.as_ref().is_some_and(PassNote::exists) {
                 continue;
             }
             match gpu.stream().load_kernels(file) {
@@ -81,23 +78,22 @@ impl OwnKernels {
                 }
             }
             gpu.trim()?;
-            // Where it cannot be written, the next load checks again.
-            _ = note.map(|(path, text)| {
-                fs::create_dir_all(path.with_file_name("")).and(fs::write(path, text))
-            });
+            if let Some(note) = note {
+                note.write();
+            }
         }
         Ok(())
     }
 }
 
 /// Where it is noted that these kernels have passed, and in what words.
-fn note(gpu: &Gpu, file: KernelFile) -> Option<(PathBuf, String)> {
+fn note(gpu: &Gpu, file: KernelFile) -> Option<PassNote> {
     let GpuFacts { name, architecture, cuda_version, .. } = gpu.facts();
     let card = format!("{name} sm_{architecture}");
-    let path = format!("checked/{file:?}-{:08x}.gpu", crc32fast::hash(card.as_bytes()));
+    let file_name = format!("{file:?}-{:08x}.gpu", crc32fast::hash(card.as_bytes()));
     let driver = fs::read_to_string("/proc/driver/nvidia/version").unwrap_or_default();
     let code = crc32fast::hash(file.ptx().as_bytes());
     let text =
         format!("{card}, CUDA {cuda_version}, {} {code:08x}\n{driver}", env!("CARGO_PKG_VERSION"));
-    Some((cache_folder()?.join(path), text))
+    PassNote::new(&file_name, text)
 }

@@ -2,16 +2,16 @@
 
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
-use std::path::PathBuf;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
-use std::{fs, thread};
+use std::thread;
 
 use crc32fast::Hasher;
 
 use super::file::Checksum;
 use super::{MappedFile, while_unchanged};
-use crate::{ErrorKind, cache_folder};
+use crate::ErrorKind;
+use crate::cache_folder::PassNote;
 
 /// Up to this length, a member is checked at each load, which takes a millisecond or two.
 const SMALL: usize = 8 << 20;
@@ -76,9 +76,7 @@ impl MappedFile {
 
     fn verdict(&self, checksum: &Checksum) -> Option<bool> {
         checksum.matches.get().copied().or_else(|| {
-            let (path, text) = self.note(checksum)?;
-            (fs::read(path).ok()? == text.as_bytes())
-                .then(|| *checksum.matches.get_or_init(|| true))
+            self.note(checksum)?.exists().then(|| *checksum.matches.get_or_init(|| true))
         })
     }
 
@@ -88,9 +86,8 @@ impl MappedFile {
             None => {
                 let matches = self.crc(&checksum.range, known)? == checksum.expected;
                 self.check_unchanged()?;
-                if let Some((path, text)) = self.note(checksum).filter(|_| matches) {
-                    // Without the note, the next process checks it again.
-                    let _ = fs::create_dir_all(path.with_file_name("")).and(fs::write(path, text));
+                if let Some(note) = self.note(checksum).filter(|_| matches) {
+                    note.write();
                 }
                 *checksum.matches.get_or_init(|| matches)
             }
@@ -99,10 +96,12 @@ impl MappedFile {
     }
 
     /// Where it is noted that this member of this very file has passed, and in what words.
-    fn note(&self, Checksum { range, expected, .. }: &Checksum) -> Option<(PathBuf, String)> {
-        let folder = cache_folder().filter(|_| range.len() > SMALL)?.join("checked");
+    fn note(&self, Checksum { range, expected, .. }: &Checksum) -> Option<PassNote> {
+        if range.len() <= SMALL {
+            return None;
+        }
         let text = format!("{:?} {range:?} {expected:08x}\n", self.identity());
-        Some((folder.join(format!("{:03x}.crc", crc32fast::hash(text.as_bytes()) % NOTES)), text))
+        PassNote::new(&format!("{:03x}.crc", crc32fast::hash(text.as_bytes()) % NOTES), text)
     }
 
     fn crc(&self, range: &Range<usize>, known: &[Summed]) -> Result<u32, ErrorKind> {

@@ -10,7 +10,11 @@ fn traffic(gpu: &Gpu, matrices: &[[usize; 3]], rows: usize) -> (u64, [f64; 2]) {
     let make = Maker { cx: Context::new(gpu, Account::NONE), rng: SmallRng::seed_from_u64(0) };
     let zeros =
         |dtype, sizes: &[usize]| make.upload(&Tensor::zeros(dtype, sizes, Account::NONE).unwrap());
-    let (before, mut weight_bytes) = (report(), 0);
+    let counts = || {
+        let it = report();
+        [it.kernels + gemms(), it.read_bytes, it.written_bytes]
+    };
+    let (before, mut weight_bytes) = (counts(), 0);
     for &[experts, outputs, inputs] in matrices {
         let sizes = [experts, outputs / 16, inputs / 32, Packing::Int4.block_bytes()];
         let weights = zeros(DType::U8, &sizes[usize::from(experts == 1)..]);
@@ -20,10 +24,7 @@ fn traffic(gpu: &Gpu, matrices: &[[usize; 3]], rows: usize) -> (u64, [f64; 2]) {
         weight_bytes += weights.numel();
     }
     gpu.finish().unwrap();
-    let [before, after] = [before, report()].map(|it| {
-        let gemms = it.count("cublasGemmEx") + it.count("cublasGemmStridedBatchedEx");
-        [it.kernels + gemms, it.read_bytes, it.written_bytes]
-    });
+    let after = counts();
     let [launches, read, written] = [0, 1, 2].map(|at| after[at] - before[at]);
     let moved = [read, written].map(|bytes| bytes as f64 / weight_bytes as f64);
     eprintln!(

@@ -18,7 +18,7 @@ use crate::{EngineOptions, Error, Result};
 const LEAST_GPU_TABLE_WIDTH: usize = 32;
 /// On a GPU each chunk unpacks every quantized matrix, so it is as large as the memory allows.
 const MOST_GPU_CHUNK: u64 = 2048;
-/// Four times what Llama 8B takes. If it is too little, the chunk is halved.
+/// A generous estimate for Llama 8B. If it is too little, the chunk is halved.
 const WORKING_BYTES_PER_TOKEN: u64 = 1 << 20;
 
 pub(crate) struct Paged {
