@@ -10,12 +10,14 @@ from pathlib import Path
 
 import engine
 import loading
+import scarce
 import server
 import stock
 import upload
 from samples import print_table
 
 BENCHMARKS = {"load": loading, "engine": engine, "server": server, "stock": stock, "upload": upload}
+BENCHMARKS |= {"scarce": scarce}
 
 
 def main() -> None:

@@ -19,7 +19,7 @@ pub use aotload_cuda::{
     DEVICE_ALIGNMENT, DeviceMemory, DeviceWatch, Error as GpuError, Gpu, GpuFacts, GpuProblem,
     MemoryPool, PinnedMemory, Stream, Uploader, device_bytes,
 };
-pub use aotload_ops::{Int4Packing, checks};
+pub use aotload_ops::{Arrived, Int4Packing, WeightStore, checks};
 pub use aotload_team::{ForkDelay, fork_count};
 pub use aotload_tensor::{
     Account, DType, Dims, Error as TensorError, HostBuffer, ProcessMemory, Tensor,
@@ -30,7 +30,7 @@ pub use constant::ConstantRecord;
 pub use container::{Argument, Container, CudaGraphs, Effects, Finding};
 pub use error::Error;
 pub use host::openmp::needs_libgomp;
-pub use host::{Host, Settings, WorkingMemory};
+pub use host::{Host, Offloaded, Settings, WorkingMemory};
 pub use library::Library;
 pub use survey::{InputRecord, Survey};
 pub use system::{Page, System};

@@ -18,6 +18,8 @@ use crate::{DType, Device, ErrorKind, Tensor};
 pub struct Constant {
     pub(crate) record: ConstantRecord,
     pub(crate) role: Role,
+    /// Whether it is known that no call changes it.
+    pub(crate) is_read_only: bool,
 }
 
 /// How a call uses a constant, which decides where it is placed.
@@ -91,6 +93,29 @@ impl Constant {
         !matches!(self.role, Role::Table | Role::KvCache)
     }
 
+    /// Its layer, as far as its name tells, by which to guess when a call reads it. An artifact may
+    /// list its layers backwards.
+    pub(crate) fn likely_turn(&self) -> usize {
+        self.name().split('.').find_map(|it| it.parse().ok()).unwrap_or(usize::MAX)
+    }
+
+    pub(crate) fn is_weight(&self) -> bool {
+        !matches!(self.role, Role::KvCache | Role::Other) && self.bytes() > 0
+    }
+
+    /// Whether our operator reads it, and so tells which experts it needs. On a GPU, the artifact's
+    /// own kernels read those that are not quantized.
+    pub(crate) fn has_separate_experts(&self) -> bool {
+        self.role == Role::Expert && (!self.record.on_gpu || self.dtype() == DType::U8)
+    }
+
+    /// Whether a GPU can do with a copy for each use. Copying a table for one row would not do.
+    pub(crate) fn may_be_absent(&self) -> bool {
+        self.is_read_only
+            && matches!(self.role, Role::Dense | Role::Expert)
+            && self.shape().len() > 1
+    }
+
     pub(crate) fn is_row_major(&self) -> bool {
         let mut dimensions = self.shape().iter().zip(&self.record.strides).rev();
         let step = |dense: usize, (&size, &stride): (&usize, &usize)| {
@@ -154,5 +179,10 @@ pub(crate) fn constants_of(records: Vec<ConstantRecord>) -> Vec<Constant> {
         _ => Role::Other,
     };
     let roles = Vec::from_iter(records.iter().map(role));
-    records.into_iter().zip(roles).map(|(record, role)| Constant { record, role }).collect()
+    let constant = |(record, role): (ConstantRecord, _)| Constant {
+        is_read_only: record.is_parameter,
+        record,
+        role,
+    };
+    records.into_iter().zip(roles).map(constant).collect()
 }

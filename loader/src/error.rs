@@ -124,6 +124,16 @@ pub enum ErrorKind {
     /// The weights and the reserve do not fit on the GPU. No weights have been read.
     #[error("{0}")]
     DoesNotFit(Shortfall),
+    /// [`LoadOptions::memory`](crate::LoadOptions::memory) is too little for one call, even with
+    /// every matrix read from storage.
+    #[error("needs at least {} MiB of memory, and --memory allows {}", .least_bytes.div_ceil(1 << 20), ByteSize(*.budget_bytes))]
+    #[non_exhaustive]
+    BudgetTooSmall {
+        /// The least that would do.
+        least_bytes: u64,
+        /// What was given.
+        budget_bytes: u64,
+    },
     /// The host lacks the memory for the offloaded weights and the ring. None have been read.
     #[error("needs {} of pinned host memory, and this process has {} available", ByteSize(*.needed_bytes), ByteSize(*.available_bytes))]
     #[non_exhaustive]
@@ -254,6 +264,12 @@ impl Error {
             }
             ErrorKind::OutOfMemory { free_device_bytes: Some(_), .. } => {
                 "leave more of the GPU to work in: raise --device-memory, or --reserve with --offload"
+            }
+            ErrorKind::OutOfMemory { .. } => {
+                "under --memory, --reserve is what a call can count on"
+            }
+            ErrorKind::BudgetTooSmall { .. } => {
+                "raise --memory; the more it has, the less each call reads"
             }
             ErrorKind::NoDirectReads(_) => "use --load-mode read on this file system",
             ErrorKind::GpuPoisoned(_) => {

@@ -9,10 +9,10 @@ use memchr::memmem;
 use crate::check::{self, Instructions, Runnable};
 use crate::link::Linker;
 use crate::open::{self, Artifact, Choice, Package, while_unchanged};
-use crate::plan::Room;
+use crate::plan::{Budget, Room};
 use crate::{
     Backend, Constant, Device, Error, ErrorKind, Input, LoadOptions, Manifest, MemoryPlan,
-    Packaging, WeightLayout, plan, survey, threads, weights,
+    Packaging, WeightLayout, place, plan, survey, threads, weights,
 };
 
 /// How Inductor's message starts, on the CPU and on a GPU.
@@ -137,6 +137,12 @@ impl LoadOptions {
         })
     }
 
+    /// For the command: the bytes a second at which an artifact's own weights would be streamed.
+    #[doc(hidden)]
+    pub fn storage_rate(&self, path: &Path) -> Result<f64, Error> {
+        self.with_artifact(path, |artifact| place::storage_rate(&artifact.weights, self))
+    }
+
     /// For the command: the files that a load of `path` reads, apart from other libraries.
     #[doc(hidden)]
     pub fn files_of(&self, path: &Path) -> Result<Vec<PathBuf>, Error> {
@@ -170,13 +176,24 @@ impl LoadOptions {
             let own = found.holds_weights.then_some(&artifact.weights);
             weights::for_load(&found.constants, own, self)?;
         }
+        let system = System::get()?;
+        let threads = threads::Threads::choose(self, artifact, system)?.team;
+        let (model, runners) =
+            ((&found.constants[..], &found.manifest), self.runners_for(&found.constants)?);
+        let budget = Budget::measure(artifact, model, (runners, threads), self);
+        let is_native = check::beyond_native(artifact, system).is_empty();
+        let backend =
+            self.backend.unwrap_or(if is_native { Backend::Native } else { Backend::Libtorch });
         let room = match check::device_for(artifact, self.device)? {
-            Device::Cpu => Room::measure(None, self),
+            Device::Cpu => Room::measure(None, budget, self)?,
             device @ Device::Cuda(index) => match Gpu::open(index) {
-                Ok(gpu) => Room::measure(Some(&gpu), self),
-                Err(_) => Room::imagine(device, self),
+                Ok(gpu) => Room::measure(Some(&gpu), budget, self)?
+                    .with_storage(check::can_use_storage(Some(&gpu), backend)),
+                Err(_) => {
+                    Room::imagine(device, budget, self)?.with_storage(backend == Backend::Native)
+                }
             },
-        }?;
+        };
         Ok(plan::plan(&found.constants, &room)?.memory)
     }
 

@@ -81,9 +81,10 @@ pub use open::{Packaging, WeightLayout};
 pub use options::{LoadMode, LoadOptions, Progress};
 #[doc(hidden)]
 pub use place::InitialBuffers;
+pub use place::StorageReads;
 pub use plan::MemoryPlan;
 #[doc(hidden)]
-pub use plan::{default_reserve, padded_bytes};
+pub use plan::{default_reserve, host_reserve, padded_bytes};
 pub use report::{GpuReport, LoadReport, StepTime, UploadReport};
 pub use shortfall::Shortfall;
 pub use signature::Input;

@@ -7,7 +7,7 @@ use crate::clock::Clock;
 use crate::link::Linker;
 use crate::open::{Artifact, Choice, Package, while_unchanged};
 use crate::place::Sharing;
-use crate::plan::Room;
+use crate::plan::{Budget, Room};
 use crate::{
     Constant, Device, Error, ErrorKind, GpuReport, LoadOptions, LoadReport, MemoryMonitor, Model,
     check, place, plan, survey, weights,
@@ -72,13 +72,17 @@ impl LoadOptions {
 
         let find = |gpu| Sharing::find(gpu, constants, &mut sources, own_weights);
         let sharing = gpu.as_ref().map(find).unwrap_or_default();
-        let room = Room::measure(gpu.as_ref(), self)?;
+        let runners = self.runners_for(constants)?;
+        let model = (&constants[..], &description.manifest);
+        let budget = Budget::measure(artifact, model, (runners, threads.team), self);
+        let room = Room::measure(gpu.as_ref(), budget, self)?
+            .with_storage(check::can_use_storage(gpu.as_ref(), chosen.backend()));
         let plan = plan::plan_some(constants, &weights::given(&sources), &room)?;
         let (memory, shared_bytes) = (plan.memory, sharing.found_bytes(constants));
         clock.end_of("plan");
 
         let kernels = OwnKernels::of(artifact, chosen.backend(), gpu.as_ref());
-        let (runners, mut first_gpu) = (self.runners_for(constants)?, gpu);
+        let mut first_gpu = gpu;
         let link_runner = |number: usize| {
             let gpu = match device {
                 Device::Cuda(index) if number > 0 => {
@@ -93,7 +97,13 @@ impl LoadOptions {
         let linked = (0..runners).map(link_runner).collect::<Result<_, _>>()?;
         // SAFETY: the plan and the sources are for this artifact's constants.
         let (mut instance, upload) = kernels.compile_during(|| unsafe {
-            place::place((linked, own_weights), constants, (plan, sharing), sources, self)
+            place::place(
+                (linked, own_weights),
+                constants,
+                (plan, room.host, sharing),
+                sources,
+                self,
+            )
         })?;
         let gpu = instance.runners.first().gpu();
         gpu.map(|gpu| kernels.check(gpu)).transpose()?;
@@ -118,6 +128,7 @@ impl LoadOptions {
             inflated_bytes: package.inflated_bytes(),
             misaligned_weight_bytes,
             paged_bytes: memory.paged_bytes,
+            call_read_bytes: memory.call_read_bytes,
             gpu,
             duration: clock.steps.iter().map(|step| step.duration).sum(),
             steps: clock.steps,
@@ -127,7 +138,7 @@ impl LoadOptions {
         Ok(Model { instance, path, description, deferred, metadata, report })
     }
 
-    fn runners_for(&self, constants: &[Constant]) -> Result<usize, ErrorKind> {
+    pub(crate) fn runners_for(&self, constants: &[Constant]) -> Result<usize, ErrorKind> {
         match self.runners {
             // Two calls at once would write over each other's positions.
             1..=256 if constants.iter().any(Constant::is_kv_cache) => Ok(1),

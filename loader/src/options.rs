@@ -42,6 +42,8 @@ pub struct LoadOptions {
     pub(crate) load_mode: Option<LoadMode>,
     pub(crate) chunk_bytes: usize,
     pub(crate) readers: usize,
+    pub(crate) memory: Option<u64>,
+    pub(crate) set_aside: u64,
     pub(crate) device_memory: Option<u64>,
     pub(crate) reserve: Option<u64>,
     pub(crate) offload: bool,
@@ -95,6 +97,8 @@ impl Default for LoadOptions {
             load_mode: None,
             chunk_bytes: 0,
             readers: 0,
+            memory: None,
+            set_aside: 0,
             device_memory: None,
             reserve: None,
             offload: false,
@@ -253,10 +257,12 @@ impl LoadOptions {
         self
     }
 
-    /// How weights are read on their way to a GPU. On the CPU they always stay in a mapping.
+    /// How weights are read on their way to a GPU, or when they do not fit in memory.
     ///
     /// The default is [`LoadMode::Read`] if at least half of them are in the page cache, and
-    /// otherwise [`LoadMode::Direct`] where the file system has it.
+    /// otherwise [`LoadMode::Direct`] where the file system has it. Weights that do not fit are
+    /// read directly by default, and [`LoadMode::Mmap`] leaves them to Linux unless there is a
+    /// [budget](LoadOptions::memory).
     #[must_use]
     pub fn load_mode(mut self, mode: LoadMode) -> Self {
         self.load_mode = Some(mode);
@@ -271,12 +277,48 @@ impl LoadOptions {
         self
     }
 
-    /// The number of threads that read weights for a GPU: up to 256. The default, 0, means one
+    /// The number of threads that read weights: up to 256. The default, 0, means one
     /// for each CPU up to 12, and at least 4 if they read from storage.
     #[must_use]
     pub fn readers(mut self, readers: usize) -> Self {
         self.readers = readers;
         self
+    }
+
+    /// The most host memory for the model: its weights, its caches and its working memory together.
+    /// Weights that do not fit are read from storage as they are needed, which changes no result.
+    /// libtorch and the CUDA driver come on top.
+    ///
+    /// By default it is what the machine and the process's control groups have available.
+    ///
+    /// ```
+    /// # std::env::set_current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/.."))?;
+    /// use aotload::{ErrorKind, LoadOptions};
+    ///
+    /// // SAFETY: we trust this artifact.
+    /// let load = |bytes| unsafe { LoadOptions::new().memory(bytes).load("fixtures/demo/stories.pt2") };
+    /// let refusal = load(1 << 20).unwrap_err();
+    /// let &ErrorKind::BudgetTooSmall { least_bytes, .. } = refusal.kind() else { panic!() };
+    /// assert!(load(least_bytes)?.report().paged_bytes > 0);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    #[must_use]
+    pub fn memory(mut self, bytes: u64) -> Self {
+        self.memory = Some(bytes);
+        self
+    }
+
+    /// For the engine and the command: so much more of the budget is theirs.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn set_aside(mut self, bytes: u64) -> Self {
+        self.set_aside = self.set_aside.saturating_add(bytes);
+        self
+    }
+
+    #[doc(hidden)]
+    pub fn stated_memory(&self) -> Option<u64> {
+        self.memory
     }
 
     /// The most bytes that the model may allocate on its GPU, for weights and working memory
@@ -289,14 +331,17 @@ impl LoadOptions {
 
     /// The bytes that must be left on the GPU for working memory once the weights are there. It is
     /// no limit. The default is a 32nd of the weights, but at least 64 MiB.
+    ///
+    /// On the CPU it is what the weights must leave of [`LoadOptions::memory`]. That default is an
+    /// eighth of the budget, from 16 MiB to 256 MiB.
     #[must_use]
     pub fn reserve(mut self, bytes: u64) -> Self {
         self.reserve = Some(bytes);
         self
     }
 
-    /// Whether weights that do not fit on the GPU stay in pinned host memory, which it then reads
-    /// over the bus at every run. Off by default, so that such a load is refused.
+    /// Whether weights that do not fit on the GPU stay in host memory, or in storage if that is too
+    /// small, and cross the bus at every run. Off by default, so that such a load is refused.
     #[must_use]
     pub fn offload(mut self, offload: bool) -> Self {
         self.offload = offload;

@@ -47,9 +47,11 @@ pub struct LoadReport {
     /// The weights whose elements do not lie at multiples of their size, as in torch 2.6's `.pt2`.
     /// They are read in place like the rest, so they cost no memory.
     pub misaligned_weight_bytes: u64,
-    /// By how much the mapped weights exceed the memory that the process has available. If they
-    /// do, every run reads that much from storage again, which is slow.
+    /// The mapped weights that do not fit the [budget](crate::LoadOptions::memory), and are read
+    /// from storage when they are needed.
     pub paged_bytes: u64,
+    /// How much of them a call is expected to read, or a token of a language model.
+    pub call_read_bytes: u64,
     /// The GPU's part, for a CUDA artifact.
     pub gpu: Option<GpuReport>,
     /// How long the load took. On the CPU it reads no weights: the first run does.
@@ -90,6 +92,8 @@ pub struct GpuReport {
     pub shared_bytes: u64,
     /// The weights in pinned host memory, which the GPU reads over the bus.
     pub offloaded_bytes: u64,
+    /// The weights that stay in the mapping of their file, in host memory or in storage.
+    pub mapped_bytes: u64,
     /// What the plan left free for working memory, at least.
     pub reserve_bytes: u64,
     /// The driver's calls that pinned host memory, for the ring and for offloaded weights:
@@ -136,6 +140,7 @@ impl LoadReport {
             "inflated_bytes": self.inflated_bytes,
             "misaligned_weight_bytes": self.misaligned_weight_bytes,
             "paged_bytes": self.paged_bytes,
+            "call_read_bytes": self.call_read_bytes,
             "peak_host_bytes": self.memory.host_bytes,
             "peak_host_private_bytes": self.memory.host_private_bytes,
             "peak_device_bytes": self.memory.device_bytes,
@@ -153,6 +158,7 @@ impl GpuReport {
             "resident_bytes": self.resident_bytes,
             "shared_bytes": self.shared_bytes,
             "offloaded_bytes": self.offloaded_bytes,
+            "mapped_bytes": self.mapped_bytes,
             "reserve_bytes": self.reserve_bytes,
             "free_memory_change_bytes": self.free_memory_change_bytes,
             "load_mode": self.upload.mode.to_string(),
@@ -179,6 +185,7 @@ impl GpuReport {
             resident_bytes: plan.resident_bytes,
             shared_bytes,
             offloaded_bytes: plan.offloaded_bytes,
+            mapped_bytes: plan.mapped_bytes,
             reserve_bytes: plan.reserve_bytes,
             pinned_by: gpu.pinned_by(),
             upload,

@@ -1,4 +1,4 @@
-//! The ring of pinned chunks through which weights are streamed to a GPU.
+//! How weights are read: by how many threads, and in what chunks. For a GPU those are pinned.
 
 use aotload_abi::Uploader;
 
@@ -6,6 +6,7 @@ use crate::open::PAGE;
 use crate::threads::cpus;
 use crate::{ErrorKind, LoadOptions};
 
+#[derive(Clone, Copy)]
 pub(crate) struct Ring {
     pub chunk_len: usize,
     pub readers: usize,

@@ -90,7 +90,7 @@ fn constants_need_neither_libtorch_nor_weights() {
 fn a_cuda_artifact_is_described_and_planned_with_or_without_a_gpu() {
     for artifact in ["cuda/2.6-f32-static.so", "cuda/2.11-bf16.pt2", "cuda/2.16-f32-embedded.so"] {
         let [with, without] =
-            ["", "--driver none"].map(|it| on_simulator(it, artifact, "--constants"));
+            ["", "--driver none"].map(|it| on_simulator(it, artifact, "--constants --memory 1GiB"));
         assert_eq!(
             facts(&with, "device gpu_architectures runs_here"),
             json!(["cuda", ["sm_90"], true])

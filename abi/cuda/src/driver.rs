@@ -22,12 +22,16 @@ pub type Code = c_uint;
 
 const OLDEST_VERSION: c_int = 12_000;
 
+/// `cuFuncGetParamInfo`, which came with CUDA 12.4.
+type ParameterInfo = unsafe extern "C" fn(CUfunction, usize, *mut usize, *mut usize) -> Code;
+
 macro_rules! driver_calls {
     ($($name:ident($($arg:ident: $type:ty $(as $enum:ty)?),*);)*) => {
         /// The driver's entry points, each as a method that turns its code into an error.
         #[expect(non_snake_case, reason = "the names are NVIDIA's")]
         pub struct Driver {
             $($name: unsafe extern "C" fn($($type),*) -> Code,)*
+            parameter_info: Option<ParameterInfo>,
         }
 
         #[allow(non_snake_case, clippy::too_many_arguments, reason = "the calls are NVIDIA's")]
@@ -36,7 +40,7 @@ macro_rules! driver_calls {
                 $(const _: unsafe fn($(driver_calls!(@last $type $(, $enum)?)),*) -> CUresult =
                     sys::$name;)*
                 // SAFETY: the lines above prove the types, and the library is never unloaded.
-                unsafe { Ok(Self { $($name: symbol(library, stringify!($name))?,)* }) }
+                unsafe { Ok(Self { $($name: symbol(library, stringify!($name))?,)* parameter_info: None }) }
             }
 
             $(
@@ -172,7 +176,32 @@ impl Driver {
         if version < OLDEST_VERSION {
             return Err(GpuProblem::DriverTooOld(version_text(version)).into());
         }
-        Ok((Self::find(library)?, version))
+        // SAFETY: that is its type in `cuda.h`.
+        let parameter_info = unsafe { symbol(library, "cuFuncGetParamInfo") }.ok();
+        let parameter_info = parameter_info.filter(|_| version >= 12_040);
+        Ok((Self { parameter_info, ..Self::find(library)? }, version))
+    }
+
+    /// Whether [`Driver::parameter_sizes`] works.
+    pub fn lists_parameters(&self) -> bool {
+        self.parameter_info.is_some()
+    }
+
+    /// The bytes of each of a kernel's parameters.
+    ///
+    /// # Safety
+    /// The function must be live, and its context current.
+    pub unsafe fn parameter_sizes(&self, function: CUfunction) -> Result<Vec<usize>, Error> {
+        let info = self.parameter_info.ok_or(Error::Invalid("the driver lists no parameters"))?;
+        let mut sizes = Vec::new();
+        loop {
+            let (mut offset, mut size) = (0, 0);
+            // SAFETY: the caller's promise. An index past the last is an invalid value.
+            match unsafe { info(function, sizes.len(), &mut offset, &mut size) } {
+                code if code == CUresult::CUDA_ERROR_INVALID_VALUE as Code => return Ok(sizes),
+                code => self.check("cuFuncGetParamInfo", code).map(|()| sizes.push(size))?,
+            }
+        }
     }
 
     /// The driver's own words for a code.

@@ -84,6 +84,11 @@ impl PinnedMemory {
     pub fn device_start(&self) -> *mut u8 {
         ptr::without_provenance_mut(self.device_start)
     }
+
+    /// Where they find all of it.
+    pub fn device_addresses(&self) -> std::ops::Range<usize> {
+        self.device_start..self.device_start + self.bytes.len()
+    }
 }
 
 impl Drop for PinnedMemory {

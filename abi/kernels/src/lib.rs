@@ -34,7 +34,7 @@ pub use double::{DoubleMatrix, double_matmul};
 pub use float::Float;
 pub use int4::{Int4Matmul, Int4Packing, int4_matmul};
 pub use matmul::{Matmul, integer_matmul, matmul};
-pub use packed::{PackedMatrix, Packing, expert_linear, linear};
+pub use packed::{Arrived, PackedMatrix, Packing, expert_linear, expert_linear_as_read, linear};
 pub use paged::{PAGE_TOKENS, PagedAttention, PagedCache, paged_attention};
 pub use pool::{Serial, ThreadPool};
 pub use rows::{Heads, Rows};

@@ -12,8 +12,10 @@ pub mod cpu;
 pub mod cuda;
 mod paging;
 mod shapes;
+mod store;
 pub mod views;
 
-pub use aotload_kernels::{Int4Packing, math};
+pub use aotload_kernels::{Arrived, Int4Packing, math};
 pub use convolution::Geometry;
 pub use paging::Paging;
+pub use store::WeightStore;

@@ -8,7 +8,6 @@ use std::cell::RefCell;
 use std::ptr;
 
 use aotload_ops::cpu::random::Generator;
-use aotload_tensor::Storage;
 pub use graphs::CudaGraphs;
 use graphs::Graphs;
 pub use run::Argument;
@@ -17,7 +16,9 @@ pub use trial::{Effects, Finding};
 use crate::backend::Handle;
 use crate::host::Loading;
 use crate::system::with_string_map;
-use crate::{Account, ConstantRecord, Error, Gpu, Library, Tensor, WorkingMemory};
+use crate::{
+    Account, ConstantRecord, Error, Gpu, Library, Offloaded, Tensor, WeightStore, WorkingMemory,
+};
 
 /// A model that is ready to run.
 pub struct Container {
@@ -88,7 +89,10 @@ impl Container {
         };
         prepare().inspect_err(|_| self.retire())?;
         self.constants = loading.tensors;
-        self.buffers = (0..constants.len()).filter(|&at| !constants[at].0.is_parameter).collect();
+        let may_change = |&at: &usize| {
+            !constants[at].0.is_parameter && !self.constants[at].storage().is_absent()
+        };
+        self.buffers = (0..constants.len()).filter(may_change).collect();
         Ok(())
     }
 
@@ -135,6 +139,20 @@ impl Container {
         }
     }
 
+    /// Whom the operators ask for weights from now on.
+    pub fn use_store(&mut self, store: Option<Box<dyn WeightStore>>) {
+        self.library.host().store.replace(store);
+        self.library.host().routers.take();
+    }
+
+    /// Says which constants are not on its GPU, before it is given their addresses.
+    ///
+    /// # Safety
+    /// The absent ones must stay mapped for as long as it has those addresses.
+    pub unsafe fn note_offloaded(&mut self, offloaded: Offloaded) {
+        self.library.host().offloaded.replace(offloaded);
+    }
+
     /// From now on, a call on a GPU that repeats becomes a CUDA graph where it can.
     pub fn use_graphs(&mut self) {
         if self.gpu().is_some() {
@@ -177,7 +195,7 @@ impl Container {
     unsafe fn view(&self, record: &ConstantRecord, first: *mut u8) -> Tensor {
         let pool = self.gpu().filter(|_| record.on_gpu).map(|gpu| gpu.pool.clone());
         // SAFETY: the caller's promise.
-        let storage = unsafe { Storage::borrow(pool, first, record.bytes.len()) };
+        let storage = unsafe { self.library.host().borrow(pool, first, record.bytes.len()) };
         Tensor::over(storage, record.dtype, record.sizes[..].into(), record.strides[..].into(), 0)
     }
 

@@ -151,6 +151,8 @@ impl Container {
         inputs: &[&Tensor],
     ) -> Result<Vec<Tensor>, Error> {
         let host = self.library.host();
+        host.store.borrow_mut().iter_mut().for_each(|store| store.begin_call());
+        host.routers.borrow_mut().begin_call();
         let mut given: Vec<Handle> =
             inputs.iter().map(|it| host.give(it)).collect::<Result<_, _>>()?;
         let watched = given.iter().zip(arguments);

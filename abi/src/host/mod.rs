@@ -6,8 +6,10 @@ mod cuda;
 pub(crate) mod failure;
 mod input_checks;
 mod interposed;
+mod offloaded;
 pub(crate) mod openmp;
 pub(crate) mod sleef;
+mod streamed;
 pub(crate) mod table;
 mod tensors;
 
@@ -23,10 +25,12 @@ pub(crate) use constants::Loading;
 pub(crate) use failure::print;
 use input_checks::InputChecks;
 use memmap2::MmapMut;
+pub use offloaded::Offloaded;
+use streamed::Routers;
 
 use crate::backend::Handle;
 use crate::system::{CapturedStream, KeptAffinity, OpenMp};
-use crate::{Account, Backend, Error, Gpu, Int4Packing, System, Tensor};
+use crate::{Account, Backend, Error, Gpu, Int4Packing, System, Tensor, WeightStore};
 
 /// What the host functions must know about one artifact.
 pub struct Settings {
@@ -89,6 +93,9 @@ pub struct Host {
     pub(crate) random: RefCell<Generator>,
     pub(crate) input_checks: InputChecks,
     pub(crate) settings: Settings,
+    pub(crate) store: RefCell<Option<Box<dyn WeightStore>>>,
+    pub(crate) routers: RefCell<Routers>,
+    pub(crate) offloaded: RefCell<Offloaded>,
     pub(crate) system: &'static System,
     stderr: CapturedStream,
     /// The first failure of a host function in this call. The artifact only learns a status.
@@ -120,6 +127,9 @@ impl Host {
             random: Generator::new(settings.seed).into(),
             input_checks: InputChecks::default(),
             settings,
+            store: RefCell::default(),
+            routers: RefCell::default(),
+            offloaded: RefCell::default(),
             system,
             stderr: CapturedStream::new(&system.cxx),
             failure: Cell::new(None),

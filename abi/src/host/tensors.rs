@@ -8,7 +8,7 @@ use aotload_tensor::{DEVICE_CPU, DEVICE_CUDA, Storage, extent, wrap};
 use aotload_tensor::Dims;
 
 use super::arguments::{NewTensor, Out, non_negative};
-use super::{while_loading, with_gpu};
+use super::{while_loading, with_gpu, with_host};
 use crate::backend::Opaque;
 use crate::{Account, ConstantRecord, DType, Error, Tensor};
 
@@ -67,7 +67,13 @@ pub(super) fn from_blob(
     let storage = match placed.unwrap_or(Some(blob.data.wrapping_add(skip))) {
         // SAFETY: a constant's place outlives the container. Other memory is the artifact's, which
         // keeps it for as long as the handle, and `Host::take` lets no such tensor out.
-        Some(first) => unsafe { Storage::borrow(pool(blob.device)?, first, len) },
+        Some(first) => unsafe {
+            let pool = pool(blob.device)?;
+            with_host(|host| match host {
+                Some(host) => host.borrow(pool, first, len),
+                None => Storage::borrow(pool, first, len),
+            })
+        },
         None => Storage::phantom(blob.device),
     };
     let tensor = Tensor::over(storage, dtype, sizes, strides, 0);

@@ -1,8 +1,7 @@
 //! What Linux knows of this process's pages.
 
 use std::fs::File;
-use std::io;
-use std::ops::Range;
+use std::ops::{ControlFlow, Range};
 use std::os::unix::fs::FileExt;
 
 const PAGE: usize = 4096;
@@ -27,18 +26,32 @@ impl Page {
 
     /// Whether any page at these addresses `is_so`. Yes, if Linux does not tell.
     pub fn any_at(addresses: Range<usize>, is_so: impl Fn(Self) -> bool) -> bool {
+        Self::visit(addresses, is_so, |_| ControlFlow::Break(())).is_break()
+    }
+
+    /// Calls `visit` with the addresses on each page that `is_so`, or with all if Linux does not tell.
+    pub fn visit(
+        addresses: Range<usize>,
+        is_so: impl Fn(Self) -> bool,
+        mut visit: impl FnMut(Range<usize>) -> ControlFlow<()>,
+    ) -> ControlFlow<()> {
+        if addresses.is_empty() {
+            return ControlFlow::Continue(());
+        }
         let (first, end) = (addresses.start / PAGE, addresses.end.div_ceil(PAGE));
-        let find = || {
-            let (map, mut room) = (File::open("/proc/self/pagemap")?, [[0; 8]; ENTRIES_AT_ONCE]);
-            for start in (first..end).step_by(ENTRIES_AT_ONCE) {
-                let entries = &mut room[..ENTRIES_AT_ONCE.min(end - start)];
-                map.read_exact_at(entries.as_flattened_mut(), 8 * start as u64)?;
-                if entries.iter().any(|&entry| is_so(Self(u64::from_ne_bytes(entry)))) {
-                    return Ok(true);
-                }
+        let (map, mut room) = (File::open("/proc/self/pagemap"), [[0; 8]; ENTRIES_AT_ONCE]);
+        for start in (first..end).step_by(ENTRIES_AT_ONCE) {
+            let entries = &mut room[..ENTRIES_AT_ONCE.min(end - start)];
+            let read = |map: &File| map.read_exact_at(entries.as_flattened_mut(), 8 * start as u64);
+            if !matches!(map.as_ref().map(read), Ok(Ok(()))) {
+                return visit(addresses);
             }
-            io::Result::Ok(false)
-        };
-        !addresses.is_empty() && find().unwrap_or(true)
+            for (page, _) in
+                (start..).zip(entries).filter(|it| is_so(Self(u64::from_ne_bytes(*it.1))))
+            {
+                visit(addresses.start.max(page * PAGE)..addresses.end.min((page + 1) * PAGE))?;
+            }
+        }
+        ControlFlow::Continue(())
     }
 }

@@ -28,6 +28,8 @@ pub struct Storage {
 enum Owner {
     /// The model, which does not let such a tensor out.
     Borrowed,
+    /// The same, for a GPU's weight that lies in host memory which the GPU cannot reach.
+    Absent,
     /// Another library, whose bytes stay until this is dropped.
     Foreign {
         _keeper: Box<dyn Send + Sync>,
@@ -90,6 +92,25 @@ impl Storage {
         Self { start, len, owner: Owner::Borrowed, pool, charge: None }
     }
 
+    /// A weight that must be copied to the device of `pool` for each use.
+    ///
+    /// # Safety
+    /// As for [`Storage::borrow`] on the host.
+    pub unsafe fn absent(pool: Arc<MemoryPool>, start: *mut u8, len: usize) -> Self {
+        Self { start, len, owner: Owner::Absent, pool: Some(pool), charge: None }
+    }
+
+    /// The same bytes on the host, if they are absent from their device.
+    pub(crate) fn on_host(&self) -> Option<Self> {
+        // SAFETY: the promise that was made for `self`.
+        self.is_absent().then(|| unsafe { Self::borrow(None, self.start, self.len) })
+    }
+
+    /// Whether it was made by [`Storage::absent`].
+    pub fn is_absent(&self) -> bool {
+        matches!(self.owner, Owner::Absent)
+    }
+
     /// # Safety
     /// As for [`Storage::borrow`], until `keeper` is dropped.
     pub(crate) unsafe fn foreign(
@@ -136,7 +157,7 @@ impl Storage {
 
     /// Whether it is valid only for as long as its model.
     pub fn is_borrowed(&self) -> bool {
-        matches!(self.owner, Owner::Borrowed)
+        matches!(self.owner, Owner::Borrowed | Owner::Absent)
     }
 
     pub(crate) fn is_on_heap(&self) -> bool {

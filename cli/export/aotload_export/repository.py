@@ -58,5 +58,6 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
     try:
         file = safe_open(path, "pt")
         return {name: file.get_tensor(name) for name in file.offset_keys()}
-    except (OSError, SafetensorError) as error:
+    # torch raises a RuntimeError for a file that is larger than the memory.
+    except (OSError, RuntimeError, SafetensorError) as error:
         raise ExportError(f"cannot read {path}: {error}") from error

@@ -29,22 +29,27 @@ pub struct Examination {
     pub tokenizer_bytes: u64,
     /// What a load pins, if it is to a GPU.
     pub ring_bytes: u64,
+    /// What it needs with every matrix read from storage, apart from its tokenizer and its KV cache.
+    pub least_bytes: Option<u64>,
 }
 
 /// What one load may take, in bytes. `None` is the loader's or the engine's own default.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Limits {
     pub kv_memory: Option<u64>,
+    /// Set if its weights are to be read from storage as far as they exceed this.
+    pub memory: Option<u64>,
     /// For a model on the CPU.
     pub working_memory: Option<u64>,
-    /// These three are for one on a GPU.
-    pub device_memory: Option<u64>,
     pub reserve: Option<u64>,
+    /// These two are for one on a GPU.
+    pub device_memory: Option<u64>,
     pub offload: bool,
 }
 
 impl Limits {
     fn apply(&self, options: LoadOptions) -> LoadOptions {
+        let options = self.memory.into_iter().fold(options, LoadOptions::memory);
         let options = self.device_memory.into_iter().fold(options, LoadOptions::device_memory);
         self.reserve.into_iter().fold(options, LoadOptions::reserve).offload(self.offload)
     }
@@ -62,6 +67,11 @@ impl Loader {
             engine_memory: generation.and_then(|it| MemoryEstimate::of(it, &self.engine)),
             tokenizer_bytes: tokenizer.map_or(0, |it| it.bytes() as u64),
             ring_bytes: self.model.ring_bytes(),
+            least_bytes: survey
+                .plan
+                .as_ref()
+                .ok()
+                .map(|it| it.least_budget_bytes + self.engine.first_logits_bytes()),
             inspection,
             survey,
         })

@@ -9,7 +9,7 @@ use aotload::{LoadOptions, Model, Survey};
 use aotload_engine::{Engine, EngineOptions};
 use clap::Args;
 
-use super::loading::{Loading, Mode};
+use super::loading::{Loading, Mode, size};
 use crate::export::model_cache::ExportArguments;
 use crate::process::crash::{self, Suspect};
 
@@ -18,7 +18,11 @@ pub struct LoadArguments {
     #[command(flatten)]
     source: ArtifactPath,
 
-    /// How weights are read on their way to a GPU
+    /// The most host memory to use. Weights that do not fit are read from storage [default: what is available]
+    #[arg(long, value_name = "SIZE", value_parser = size, help_heading = "Loading")]
+    pub memory: Option<u64>,
+
+    /// How weights are read on their way to a GPU, or if they do not fit
     #[arg(long, value_enum, value_name = "MODE", default_value_t, help_heading = "Loading")]
     load_mode: Mode,
 
@@ -74,19 +78,23 @@ impl LoadArguments {
     }
 
     pub fn options_over(&self, others: LoadOptions) -> Result<LoadOptions, aotload::Error> {
-        self.loading.apply(others, self.load_mode)
+        self.loading.apply(self.with_memory(others), self.load_mode)
+    }
+
+    fn with_memory(&self, options: LoadOptions) -> LoadOptions {
+        self.memory.into_iter().fold(options, LoadOptions::memory)
     }
 
     /// Loads the artifact with these arguments on top of `options`.
     pub fn load(&self, options: LoadOptions) -> Result<Model, aotload::Error> {
-        self.loading.load(self.artifact(), self.load_mode, options)
+        self.loading.load(self.artifact(), self.load_mode, self.with_memory(options))
     }
 
     /// For another artifact, which is loaded in the same way but with its own weights.
     pub fn options_for_another(&self) -> Result<LoadOptions, aotload::Error> {
         let mut loading = self.loading.clone();
         (loading.model, loading.weights) = (None, Vec::new());
-        loading.apply(LoadOptions::new(), self.load_mode)
+        loading.apply(self.with_memory(LoadOptions::new()), self.load_mode)
     }
 
     pub fn load_engine(
@@ -97,15 +105,20 @@ impl LoadArguments {
         crash::suspect(Suspect::Artifact);
         // SAFETY: the user asked us to run this file.
         let engine = unsafe { options.load(artifact) }?;
-        self.loading.remark_on(engine.model().report(), self.load_mode);
+        self.loading.remark_on(engine.model().report(), self.load_mode, self.memory.is_some());
         Ok(engine)
     }
 
-    /// Runs the artifact's code, though no kernel.
+    /// Runs the artifact's code, though no kernel. A language model's plan is that of `generate`.
     pub fn survey(&self) -> Result<Survey, aotload::Error> {
-        let options = self.options()?;
+        let (options, path) = (self.options()?, self.artifact());
         crash::suspect(Suspect::Artifact);
         // SAFETY: the user asked for what only the file's own code can tell.
-        unsafe { options.survey(self.artifact()) }
+        let survey = |options: LoadOptions| unsafe { options.survey(path) };
+        let found = survey(options.clone())?;
+        if found.manifest.generation().is_none() || self.memory.is_none() {
+            return Ok(found);
+        }
+        survey(EngineOptions::new().load_options(options).parallel(1).model_options(path))
     }
 }

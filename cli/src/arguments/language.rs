@@ -31,11 +31,11 @@ pub struct LanguageArguments {
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true, value_parser = NonEmptyStringValueParser::new())]
     pub stop: Vec<String>,
 
-    /// The most tokens of the prompt in one call, which bounds the working memory [default: 128, or up to 2048 for format 2 on a GPU]
+    /// The most tokens of the prompt in one call, which bounds the working memory [default: 128, or for format 2 up to 2048 on a GPU and 1024 from storage]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     pub prefill_chunk: Option<u32>,
 
-    /// The most memory for the KV cache of format 2 [default: a full context for each sequence, within a quarter of what is available, or half of what is left on a GPU]
+    /// The most memory for the KV cache of format 2 [default: a full context for each sequence, within a quarter of --memory, or half of what is left on a GPU]
     #[arg(long, value_name = "SIZE", value_parser = size)]
     pub kv_memory: Option<u64>,
 

@@ -52,11 +52,11 @@ pub struct Loading {
     #[arg(long, value_name = "SIZE", value_parser = size)]
     pub device_memory: Option<u64>,
 
-    /// GPU memory to leave for working memory [default: 1/32 of the weights, at least 64MiB]
+    /// What the weights must leave for working memory [default: on a GPU 1/32 of them, at least 64MiB; on the CPU 1/8 of --memory, 16MiB to 256MiB]
     #[arg(long, value_name = "SIZE", value_parser = size)]
     pub reserve: Option<u64>,
 
-    /// Keep weights that do not fit on the GPU in host memory, at a lower speed
+    /// Keep weights that do not fit on the GPU in host memory or in storage, at a lower speed
     #[arg(long)]
     pub offload: bool,
 
@@ -72,7 +72,7 @@ pub struct Loading {
     #[arg(long, value_name = "SIZE", value_parser = chunk_size)]
     chunk_size: Option<usize>,
 
-    /// Threads that read weights for a GPU [default: one for each CPU, up to 12; at least 4 from storage]
+    /// Threads that read weights [default: one for each CPU, up to 12; at least 4 from storage]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=256))]
     readers: Option<u16>,
 }
@@ -154,11 +154,12 @@ impl Loading {
         options: LoadOptions,
     ) -> Result<Model, aotload::Error> {
         let options = self.apply(options, mode)?;
+        let has_budget = options.stated_memory().is_some();
         crash::suspect(Suspect::Artifact);
         // SAFETY: the user asked us to run this file, and vouches for the inputs that they bring.
         // Each command checks those that it makes against the model.
         let model = unsafe { options.load(artifact) }?;
-        self.remark_on(model.report(), mode);
+        self.remark_on(model.report(), mode, has_budget);
         Ok(model)
     }
 
@@ -205,12 +206,13 @@ impl Loading {
         Ok(options)
     }
 
-    pub(super) fn remark_on(&self, report: &LoadReport, mode: Mode) {
+    pub(super) fn remark_on(&self, report: &LoadReport, mode: Mode, has_budget: bool) {
         warn_of_costs(report);
+        let fits = report.paged_bytes == 0;
         let for_gpus = [
-            (matches!(mode, Mode::Read | Mode::Direct), "--load-mode"),
+            (matches!(mode, Mode::Read | Mode::Direct) && fits, "--load-mode"),
             (self.device_memory.is_some(), "--device-memory"),
-            (self.reserve.is_some(), "--reserve"),
+            (self.reserve.is_some() && fits && !has_budget, "--reserve"),
             (self.offload, "--offload"),
         ];
         for (_, flag) in for_gpus.iter().filter(|(is_given, _)| *is_given && report.gpu.is_none()) {
@@ -220,10 +222,11 @@ impl Loading {
 }
 
 pub fn warn_of_costs(report: &LoadReport) {
-    if report.paged_bytes > 0 {
+    if report.call_read_bytes > 0 {
         log(format_args!(
-            "warning: the weights exceed the available memory by {}, so every run reads from storage and will be slow",
-            ByteSize(report.paged_bytes)
+            "note: {} of the weights do not fit in memory, so each call reads about {} from storage",
+            ByteSize(report.paged_bytes),
+            ByteSize(report.call_read_bytes)
         ));
     }
     if report.kernel_threads < report.threads {

@@ -33,8 +33,7 @@ pub fn read(path: &Path) -> Result<Results> {
 fn counterpart<'a>(baseline: &'a Results, case: &Case) -> Option<&'a Row> {
     let file_name = |case: &Case| Path::new(&case.artifact).file_name().map(ToOwned::to_owned);
     let alike = baseline.results.iter().filter(|row| {
-        let Case { loader, mode, cache, sequences, .. } = row.case;
-        (loader, mode, cache, sequences) == (case.loader, case.mode, case.cache, case.sequences)
+        Case { artifact: case.artifact.clone(), ..row.case } == *case
             && file_name(&row.case) == file_name(case)
             && !row.metrics.is_empty()
     });
@@ -51,7 +50,7 @@ pub fn check_covers<'a>(baseline: &Results, cases: impl Iterator<Item = &'a Case
     if covered.is_empty() {
         return Err(with_help(
             "the baseline has none of these cases",
-            "a case is matched by its file name, load mode, cache and sequences",
+            "a case is matched by its file name, load mode, cache, sequences and memory",
         ));
     }
     for case in new {

@@ -47,6 +47,8 @@ metrics! {
     first_token_bytes_per_second: BytesPerSecond, "Weights over load and first token", false;
     prefill_tokens_per_second: TokensPerSecond, "Prefill", true;
     decode_tokens_per_second: TokensPerSecond, "Decode", true;
+    decode_read_bytes: Bytes, "Read from storage for each token", false;
+    decode_wait_seconds: Seconds, "Waiting for that", false;
     run_peak_host_bytes: Bytes, "Run peak, resident", true;
     run_peak_host_private_bytes: Bytes, "Run peak, private", true;
     run_page_cache_bytes: Bytes, "File in the page cache, after the run", false;

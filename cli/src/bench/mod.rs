@@ -1,6 +1,7 @@
 //! The parts of `aotload bench`. Each sample is a fresh process, which is watched from outside.
 
 pub mod baseline;
+pub mod budget_plot;
 mod cache;
 mod metrics;
 pub mod plot;

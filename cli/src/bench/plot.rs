@@ -9,9 +9,9 @@ use plotters::style::text_anchor::{HPos, Pos, VPos};
 use super::{Row, Sample};
 use crate::terminal::logging::printable;
 
-const WIDTH: u32 = 880;
-const PANEL_HEIGHT: u32 = 310;
-const FONT: &str = "sans-serif";
+pub(super) const WIDTH: u32 = 880;
+pub(super) const PANEL_HEIGHT: u32 = 310;
+pub(super) const FONT: &str = "sans-serif";
 const MIB: f64 = (1 << 20) as f64;
 const MARK: RGBColor = RGBColor(110, 110, 110);
 

@@ -23,6 +23,7 @@ pub struct SampleJob {
     pub prompt_tokens: usize,
     pub new_tokens: usize,
     pub sequences: usize,
+    pub memory: Option<u64>,
 }
 
 /// What aotload made of the job. torch gets the same.

@@ -83,10 +83,14 @@ fn markdown(lines: &[Vec<String>]) -> String {
 /// A line for each metric of each case, in seconds and bytes. A case that failed has its error.
 fn csv(results: &Results) -> Result<String> {
     let mut writer = csv::Writer::from_writer(Vec::new());
-    let columns = "artifact,loader,mode,cache,device,metric,median,min,max,samples,error,sequences";
+    let columns =
+        "artifact,loader,mode,cache,device,metric,median,min,max,samples,error,sequences,memory";
     writer.write_record(columns.split(','))?;
     for row in &results.results {
-        let last = [row.case.sequences.to_string()];
+        let last = [
+            row.case.sequences.to_string(),
+            row.case.memory.map(|it| it.to_string()).unwrap_or_default(),
+        ];
         let case = [
             as_path(&row.case.artifact),
             row.case.loader.name().into(),

@@ -52,6 +52,9 @@ pub struct Case {
     /// How many run side by side. The rates are those of all together.
     #[serde(default = "one")]
     pub sequences: usize,
+    /// The budget, if one was given.
+    #[serde(default)]
+    pub memory: Option<u64>,
 }
 
 fn one() -> usize {
@@ -107,8 +110,10 @@ impl Case {
     pub fn how(&self) -> String {
         let mode = self.mode.map(|mode| mode.name() + ", ").unwrap_or_default();
         let several = (self.sequences > 1).then(|| format!(", {} sequences", self.sequences));
+        let memory =
+            self.memory.map(|it| format!(", in {}", aotload::ByteSize(it))).unwrap_or_default();
         format!(
-            "{}, {mode}{}{}",
+            "{}, {mode}{}{}{memory}",
             self.loader.name(),
             self.cache.name(),
             several.unwrap_or_default()

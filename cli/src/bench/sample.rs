@@ -7,13 +7,13 @@ use std::time::Instant;
 use anyhow::{Result, ensure};
 use aotload::manifest::Convention;
 use aotload::{DType, LoadOptions, LoadReport, MemoryMonitor};
-use aotload_engine::{self as engine, Engine, EngineOptions, Request, Reuse};
+use aotload_engine::{self as engine, Engine, EngineOptions, Request, Reuse, TokenizerNeed};
 use clap::Args;
 
 use super::protocol::{Event, Figures, PREFIX, SampleJob, Workload};
 use crate::arguments::loading::mode_used;
 use crate::terminal::logging::log;
-use crate::terminal::writing::write_one;
+use crate::terminal::writing::{Written, write_one};
 
 #[derive(Args)]
 pub struct Arguments {
@@ -24,7 +24,12 @@ pub struct Arguments {
 pub fn run(Arguments { artifact, job }: &Arguments) -> Result<()> {
     let job: SampleJob = serde_json::from_str(job)?;
     send(&Event::Started)?;
-    let model = job.loading.load(artifact, job.mode, LoadOptions::new().check_inputs(false))?;
+    let options = job.loading.model.iter().fold(LoadOptions::new(), LoadOptions::model);
+    let options = EngineOptions::new()
+        .load_options(job.memory.into_iter().fold(options, LoadOptions::memory))
+        .tokenizer_need(TokenizerNeed::Unused)
+        .parallel(job.sequences);
+    let model = job.loading.load(artifact, job.mode, options.model_options(artifact))?;
     let report = model.report().clone();
     let convention = model.manifest().generation().map(|it| &it.convention);
     let takes_int64 =
@@ -37,8 +42,6 @@ pub fn run(Arguments { artifact, job }: &Arguments) -> Result<()> {
         return send_and_wait(&Event::Finished { figures: Figures::new() });
     }
 
-    let options = job.loading.model.iter().fold(LoadOptions::new(), LoadOptions::model);
-    let options = EngineOptions::new().load_options(options).parallel(job.sequences);
     let mut engine = Engine::from_model(model, &options)?;
     ensure!(
         engine.parallel() == job.sequences,
@@ -125,7 +128,7 @@ fn generate(engine: &mut Engine, prompts: &[Vec<u32>], new_tokens: usize) -> Res
     let on_gpu = engine.model().report().gpu.is_some().then(MemoryMonitor::start);
     let (is_alone, mut is_first) = (prompts.len() == 1, true);
     let first = request(&prompts[0], if is_alone { new_tokens } else { 1 }, Reuse::Nothing);
-    let generated = write_one(
+    let Written { completion: generated, reads } = write_one(
         engine,
         first,
         || false,
@@ -140,7 +143,12 @@ fn generate(engine: &mut Engine, prompts: &[Vec<u32>], new_tokens: usize) -> Res
         true => (new_tokens > 1).then(|| (new_tokens - 1) as f64 / generated.decode.as_secs_f64()),
         false => joint_decode_rate(engine, prompts, new_tokens)?,
     };
+    let (reads, steps) =
+        (reads.map(|[_, decode]| decode).filter(|_| is_alone), (new_tokens - 1) as f64);
+    let reads = reads.filter(|_| steps > 0.0);
     let named = [
+        ("decode_read_bytes", reads.map(|it| it.bytes as f64 / steps)),
+        ("decode_wait_seconds", reads.map(|it| it.wait.as_secs_f64() / steps)),
         ("first_token_seconds", Some(generated.prefill.as_secs_f64())),
         ("prefill_tokens_per_second", Some((prompts.len() * prompts[0].len()) as f64 / prefill)),
         ("decode_tokens_per_second", decode_rate),

@@ -8,10 +8,11 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
 
 use super::{check_output, print};
-use crate::arguments::loading::{Loading, Mode};
+use crate::arguments::loading::{Loading, Mode, size};
 use crate::bench::render::{Format, render};
 use crate::bench::{
-    self, Cache, Case, Loader, Results, Row, Sample, SampleJob, Settings, Workload, baseline, plot,
+    self, Cache, Case, Loader, Results, Row, Sample, SampleJob, Settings, Workload, baseline,
+    budget_plot, plot,
 };
 use crate::terminal::logging::log;
 use crate::terminal::logging::printable;
@@ -46,6 +47,10 @@ pub struct Arguments {
     )]
     cache: Vec<Cache>,
 
+    /// The budgets of host memory to compare [default: what is available]
+    #[arg(long, value_name = "SIZE,...", value_delimiter = ',', value_parser = size)]
+    memory: Vec<u64>,
+
     /// Fresh processes for each case
     #[arg(long, value_name = "N", default_value_t = 5, value_parser = clap::value_parser!(u16).range(1..))]
     samples: u16,
@@ -74,7 +79,7 @@ pub struct Arguments {
     #[arg(long, conflicts_with = "format")]
     json: bool,
 
-    /// Draw memory over time
+    /// Draw memory over time, or speed against memory if there are several budgets
     #[arg(long, value_name = "FILE.svg")]
     plot: Option<PathBuf>,
 
@@ -120,7 +125,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     if all.iter().any(|series| !series.samples.is_empty()) {
         print(&render(&results, if arguments.json { Format::Json } else { arguments.format })?)?;
         if let Some(path) = &arguments.plot {
-            write_plot(path, &results, &all)?;
+            write_plot(path, &results, &all, arguments.memory.len() > 1)?;
         }
     }
 
@@ -135,10 +140,13 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     Ok(())
 }
 
-fn write_plot(path: &Path, results: &Results, all: &[Series]) -> Result<()> {
+fn write_plot(path: &Path, results: &Results, all: &[Series], by_budget: bool) -> Result<()> {
     let cases = results.results.iter().zip(all);
     let last_samples = cases.filter_map(|(row, series)| Some((row, series.samples.last()?)));
-    let svg = plot::svg(&Vec::from_iter(last_samples))?;
+    let svg = match by_budget {
+        true => budget_plot::svg(&results.results),
+        false => plot::svg(&Vec::from_iter(last_samples)),
+    }?;
     fs::write(path, svg).with_context(|| format!("cannot write {}", path.display()))
 }
 
@@ -163,20 +171,25 @@ impl Arguments {
 
     /// torch follows aotload on each file, since it needs to be told the device and the tokens.
     fn cases(&self) -> Vec<Series<'_>> {
+        let budgets =
+            self.memory.iter().copied().map(Some).chain(self.memory.is_empty().then_some(None));
         let ours = self.load_mode.iter().flat_map(|&mode| {
             self.sequences.iter().map(move |&it| (Loader::Aotload, Some(mode), it.into()))
         });
-        let loaders = ours.chain(self.against_torch.is_some().then_some((Loader::Torch, None, 1)));
+        let ours = ours.flat_map(|case| budgets.clone().map(move |memory| (case, memory)));
+        let torch = self.against_torch.is_some().then_some(((Loader::Torch, None, 1), None));
+        let loaders = ours.chain(torch);
         let mut all: Vec<Series> = Vec::new();
         for path in &self.artifacts {
             for &cache in &self.cache {
-                for (loader, mode, sequences) in loaders.clone() {
+                for ((loader, mode, sequences), memory) in loaders.clone() {
                     let case = Case {
                         artifact: path.to_string_lossy().into(),
                         loader,
                         mode,
                         cache,
                         sequences,
+                        memory,
                     };
                     if all.iter().all(|series| series.case != case) {
                         all.push(Series { case, path, samples: Vec::new(), error: None });
@@ -224,6 +237,7 @@ impl Arguments {
             prompt_tokens: self.prompt_tokens as usize,
             new_tokens: self.max_new_tokens,
             sequences: case.sequences,
+            memory: case.memory,
         };
         let cached = case.cache.prepare(path).context("the file cannot be read")?;
         let mut sample = match self.against_torch.as_ref().filter(|_| case.loader == Loader::Torch)

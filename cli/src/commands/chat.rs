@@ -131,7 +131,7 @@ fn print_answer(engine: &mut Engine, request: Request) -> Result<Completion> {
         },
     );
     print("\n")?;
-    generated
+    Ok(generated?.completion)
 }
 
 fn comment_on_forgetting(exchanges: usize, context: usize) {

@@ -4,7 +4,7 @@ use std::io::{self, IsTerminal};
 
 use anyhow::Result;
 use aotload::MemoryMonitor;
-use aotload_engine::{Completion, Engine, Prompt, Request, Reuse, TokenizerNeed};
+use aotload_engine::{Engine, Prompt, Request, Reuse, TokenizerNeed};
 use clap::Args;
 
 use super::{chat, print, print_json};
@@ -12,7 +12,7 @@ use crate::arguments::language::LanguageArguments;
 use crate::arguments::prompt::PromptArguments;
 use crate::report::GenerateReport;
 use crate::terminal::logging::log;
-use crate::terminal::writing::write_one;
+use crate::terminal::writing::{Written, write_one};
 
 #[derive(Args)]
 #[command(after_help = "Example:\n  aotload generate model.pt2 --prompt \"Once upon a time\"")]
@@ -88,7 +88,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         } else {
             print_continuation(&mut engine, request.clone(), shown_prompt)?
         };
-        request.sampling.seed = Some(generated.seed.wrapping_add(1));
+        request.sampling.seed = Some(generated.completion.seed.wrapping_add(1));
         let report = GenerateReport::new(&engine, generated, monitor.peaks());
         if arguments.json {
             print_json(&report)?;
@@ -102,7 +102,7 @@ fn print_continuation(
     engine: &mut Engine,
     request: Request,
     shown_prompt: Option<&str>,
-) -> Result<Completion> {
+) -> Result<Written> {
     print(shown_prompt.unwrap_or_default())?;
     let mut has_printed = shown_prompt.is_some();
     let generated = write_one(

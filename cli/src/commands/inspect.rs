@@ -11,7 +11,7 @@ use crate::terminal::logging::log;
 #[derive(Args)]
 #[command(after_help = "Example:\n  aotload inspect model.pt2 --constants")]
 pub struct Arguments {
-    /// Also list the inputs, the constants and the memory plan. This runs the artifact's code, but no kernel
+    /// Also list the inputs, the constants and the memory plan. This runs the artifact's code, but no kernel. So does --memory, which adds the plan
     #[arg(long)]
     constants: bool,
 
@@ -34,8 +34,11 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         log("every member of the package has its checksum");
     }
     let mut report = InspectReport::of(load.options()?.inspect(load.artifact())?);
-    if arguments.constants {
-        report.add(load.survey());
+    if arguments.constants || load.memory.is_some() {
+        // If the weights are in other files, or cannot be read, there is no speed to expect.
+        let storage_rate =
+            || load.options().ok()?.storage_rate(load.artifact()).ok().filter(|&it| it > 0.0);
+        report.add(load.survey(), arguments.constants, storage_rate);
     }
     if arguments.json { print_json(&report) } else { print(&report.to_string()) }
 }

@@ -50,7 +50,9 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments) -> Result<()> {
-    let Arguments { load, against, .. } = arguments;
+    let (mut load, against) = (arguments.load.clone(), &arguments.against);
+    // Both models are loaded at once.
+    load.memory = load.memory.map(|all| if against.is_some() { all / 2 } else { all });
     let text = text_file::read(&arguments.prompt_file)?;
     check_size(&text, MOST_TEXT_BYTES)?;
     let given = arguments.tokenizer_path.as_ref();

@@ -63,6 +63,8 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     )?;
     let file = InputFile::read(&arguments.inputs)?;
     let options = arguments.checks.options().check_inputs(!arguments.no_input_checks);
+    // The file, and the tensors that are copied out of it.
+    let options = options.set_aside(2 * fs::metadata(&arguments.inputs).map_or(0, |it| it.len()));
     let mut model =
         arguments.load.load(arguments.seed.into_iter().fold(options, LoadOptions::seed))?;
     // Only the load finds libtorch, and whatever that and the libraries of operators need.

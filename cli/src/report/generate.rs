@@ -7,7 +7,9 @@ use aotload::{ByteSize, CudaGraphs, MemoryPeaks};
 use aotload_engine::{Completion, Engine, StopReason};
 use serde::Serialize;
 
+use super::storage::Reads;
 use super::{LoadSection, Peaks, counted};
+use crate::terminal::writing::Written;
 
 #[derive(Serialize)]
 pub struct GenerateReport {
@@ -29,6 +31,9 @@ struct Run {
     prefill_tokens_per_second: f64,
     decode_tokens_per_second: f64,
     decode_bytes_per_second: f64,
+    prefill_storage: Option<Reads>,
+    /// For each token.
+    decode_storage: Option<Reads>,
     peak_working_bytes: u64,
     #[serde(flatten)]
     peaks: Peaks,
@@ -55,11 +60,16 @@ impl fmt::Display for Graphs<'_> {
 }
 
 impl GenerateReport {
-    pub fn new(engine: &Engine, generated: Completion, peaks: MemoryPeaks) -> Self {
+    pub fn new(
+        engine: &Engine,
+        Written { completion, reads }: Written,
+        peaks: MemoryPeaks,
+    ) -> Self {
         let Completion { seed, prompt_len, tokens, text, stop_reason, prefill, decode, .. } =
-            generated;
+            completion;
+        let steps = tokens.len().saturating_sub(1);
         let tokenizer = engine.tokenizer_name().map(String::from);
-        let decode_rate = rate(tokens.len().saturating_sub(1), decode);
+        let decode_rate = rate(steps, decode);
         Self {
             tokens,
             text: tokenizer.is_some().then_some(text),
@@ -74,6 +84,8 @@ impl GenerateReport {
                 prefill_tokens_per_second: rate(prompt_len, prefill),
                 decode_tokens_per_second: decode_rate,
                 decode_bytes_per_second: decode_rate * engine.bytes_per_token() as f64,
+                prefill_storage: reads.map(|[prefill, _]| Reads::of(prefill, 1)),
+                decode_storage: reads.map(|[_, decode]| Reads::of(decode, steps)),
                 peak_working_bytes: engine.model().working_memory().peak_bytes,
                 peaks: peaks.into(),
                 cuda_graphs: engine.model().cuda_graphs_json(),
@@ -104,10 +116,12 @@ impl fmt::Display for GenerateReport {
             "\nfirst token   {:.3} s for a prompt of {prompt}, {prefill_rate:.1} tokens/s",
             run.first_token_seconds
         )?;
+        run.prefill_storage.iter().try_for_each(|it| writeln!(out, "              {it}"))?;
         if self.tokens.len() > 1 {
             let (rate, bandwidth) =
                 (run.decode_tokens_per_second, run.decode_bytes_per_second / 1e9);
             writeln!(out, "decode        {rate:.1} tokens/s, {bandwidth:.1} GB/s of weights")?;
+            run.decode_storage.iter().try_for_each(|it| writeln!(out, "  each token  {it}"))?;
         }
         if let Some(graphs) = run.graphs.as_ref().map(Graphs) {
             writeln!(out, "CUDA graphs   {graphs}")?;

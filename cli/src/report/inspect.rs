@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use aotload::{ByteSize, Error, Input, Inspection, MemoryPlan, Survey};
+use aotload::{ByteSize, Error, Input, Inspection, Survey};
 use serde::Serialize;
 
 use super::counted;
+use super::plan::Plan;
 
 #[derive(Serialize)]
 pub struct InspectReport {
@@ -41,6 +42,8 @@ struct Surveyed {
     context_length: Option<usize>,
     plan: Option<Plan>,
     constants: Vec<Constant>,
+    #[serde(skip)]
+    shows_constants: bool,
 }
 
 #[derive(Serialize)]
@@ -59,15 +62,6 @@ struct Constant {
     dtype: String,
     shape: Vec<usize>,
     bytes: u64,
-}
-
-#[derive(Serialize)]
-struct Plan {
-    mapped_bytes: u64,
-    paged_bytes: u64,
-    resident_bytes: u64,
-    offloaded_bytes: u64,
-    reserve_bytes: u64,
 }
 
 impl InspectReport {
@@ -114,7 +108,12 @@ impl InspectReport {
         }
     }
 
-    pub fn add(&mut self, survey: Result<Survey, Error>) {
+    pub fn add(
+        &mut self,
+        survey: Result<Survey, Error>,
+        shows_constants: bool,
+        storage_rate: impl FnOnce() -> Option<f64>,
+    ) {
         let Ok(survey) = survey.inspect_err(|problem| self.note(problem)) else { return };
         let input = |(at, name): (usize, String)| {
             let kind = survey.inputs.get(at);
@@ -133,23 +132,14 @@ impl InspectReport {
             inputs: survey.input_names.into_iter().enumerate().map(input).collect(),
             outputs: survey.output_names,
             context_length: survey.manifest.generation().map(|it| it.context),
-            plan: survey.plan.inspect_err(|problem| self.note(problem)).ok().map(Plan::from),
+            plan: survey
+                .plan
+                .inspect_err(|problem| self.note(problem))
+                .ok()
+                .map(|it| Plan::new(it, storage_rate)),
+            shows_constants,
             constants: survey.constants.iter().map(constant).collect(),
         });
-    }
-}
-
-impl From<MemoryPlan> for Plan {
-    fn from(plan: MemoryPlan) -> Self {
-        let MemoryPlan {
-            mapped_bytes,
-            paged_bytes,
-            resident_bytes,
-            offloaded_bytes,
-            reserve_bytes,
-            ..
-        } = plan;
-        Self { mapped_bytes, paged_bytes, resident_bytes, offloaded_bytes, reserve_bytes }
     }
 }
 
@@ -198,7 +188,12 @@ impl fmt::Display for InspectReport {
             rows(out, "problem", [problem])?;
             rows(out, "  help", help)?;
         }
-        self.surveyed.as_ref().map_or(Ok(()), |surveyed| surveyed.fmt(out))
+        let is_large = aotload::available_host_memory().is_some_and(|it| it < self.weight_bytes);
+        let hint = "the weights exceed what is available; --constants says what a call would read";
+        match &self.surveyed {
+            Some(surveyed) => surveyed.fmt(out),
+            None => rows(out, "memory", (is_large && self.device == "cpu").then_some(hint)),
+        }
     }
 }
 
@@ -210,26 +205,16 @@ impl fmt::Display for Surveyed {
         rows(out, "inputs", self.inputs.iter().enumerate().map(input))?;
         rows(out, "outputs", [self.outputs.len()])?;
         rows(out, "context", self.context_length.map(|len| counted(len, "token")))?;
-        let parts = self.plan.iter().flat_map(|plan| {
-            [
-                (plan.mapped_bytes, "mapped from the file"),
-                (plan.paged_bytes, "of that beyond the available memory"),
-                (plan.resident_bytes, "on the GPU"),
-                (plan.reserve_bytes, "kept free there to work in"),
-                (plan.offloaded_bytes, "in pinned host memory"),
-            ]
-        });
-        rows(
-            out,
-            "plan",
-            parts
-                .filter(|it| it.0 > 0)
-                .map(|(bytes, place)| format!("{} {place}", ByteSize(bytes))),
-        )?;
+        let call = if self.context_length.is_some() { "token" } else { "call" };
+        if let Some(plan) = &self.plan {
+            rows(out, "plan", plan.places())?;
+            rows(out, "memory", [plan.budget()])?;
+            rows(out, "storage", plan.cost(call))?;
+        }
         let width = self.constants.iter().map(|it| it.name.len()).max().unwrap_or(0).min(200);
         let constant = |Constant { name, dtype, shape, bytes }: &Constant| {
             format!("{name:width$}  {:>10}  {dtype} {shape:?}", ByteSize(*bytes).to_string())
         };
-        rows(out, "constants", self.constants.iter().map(constant))
+        rows(out, "constants", self.constants.iter().filter(|_| self.shows_constants).map(constant))
     }
 }

@@ -3,7 +3,9 @@
 mod generate;
 mod inspect;
 mod perplexity;
+mod plan;
 mod run;
+mod storage;
 
 use std::fmt;
 
@@ -108,6 +110,13 @@ fn describe_upload(
     if gpu.offloaded_bytes > 0 {
         let (host, device) = (ByteSize(gpu.offloaded_bytes), ByteSize(gpu.resident_bytes));
         writeln!(out, "offloaded     {host} in pinned host memory, and {device} on the GPU")?;
+    }
+    if gpu.mapped_bytes > 0 {
+        writeln!(
+            out,
+            "in the file   {}, which a call copies to the GPU",
+            ByteSize(gpu.mapped_bytes)
+        )?;
     }
     if gpu.pinned_by.contains(&"cuMemHostAlloc") {
         writeln!(out, "pinned        by cuMemHostAlloc, as the driver refused cuMemHostRegister")?;

@@ -6,6 +6,7 @@ use std::time::Duration;
 use aotload::{MemoryPeaks, Model, Tensor};
 use serde::Serialize;
 
+use super::storage::Reads;
 use super::{LoadSection, Peaks, counted};
 
 #[derive(Serialize)]
@@ -25,6 +26,7 @@ struct Output {
 #[derive(Serialize)]
 struct Run {
     seconds: f64,
+    storage: Option<Reads>,
     peak_working_bytes: u64,
     #[serde(flatten)]
     peaks: Peaks,
@@ -39,6 +41,7 @@ impl RunReport {
             loaded: LoadSection(model.report().clone()),
             run: Run {
                 seconds: duration.as_secs_f64(),
+                storage: model.storage_reads().map(|it| Reads::of(it, 1)),
                 peak_working_bytes: model.working_memory().peak_bytes,
                 peaks: peaks.into(),
             },
@@ -51,6 +54,7 @@ impl fmt::Display for RunReport {
         let Self { outputs, loaded, run } = self;
         writeln!(out, "{loaded}")?;
         writeln!(out, "run           {:.3} s, {}", run.seconds, counted(outputs.len(), "output"))?;
+        run.storage.iter().try_for_each(|it| writeln!(out, "              {it}"))?;
         write!(out, "run peak      {}", run.peaks)
     }
 }

@@ -16,10 +16,11 @@ pub fn printable(text: &str) -> String {
     text.chars().map(spell).collect()
 }
 
-/// Shows what the engine and the server log.
+/// Shows what the engine and the server log. `AOTLOAD_TRACE` adds each choice of experts.
 pub fn install() {
     if log::set_logger(&Logger).is_ok() {
-        log::set_max_level(LevelFilter::Info);
+        let traces = std::env::var_os("AOTLOAD_TRACE").is_some();
+        log::set_max_level(if traces { LevelFilter::Trace } else { LevelFilter::Info });
     }
 }
 

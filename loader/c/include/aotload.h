@@ -185,6 +185,8 @@ typedef struct aotload_model aotload_model;
  *   model           which of a package's models to load
  *   device          auto, cpu, cuda or cuda:N
  *   threads         how many threads compute; by default, one for each core
+ *   memory          the most host memory; weights that do not fit are read from storage
+ *   reserve         the size that the weights must leave for working memory
  *   runners         how many calls of aotload_model_run may run side by side; 1 by default
  *   weights         a safetensors file or folder, to fill or replace the artifact's weights
  *   defer_weights   a switch: load without weights, and refuse to run until they are given
@@ -200,8 +202,7 @@ typedef struct aotload_model aotload_model;
  * For a GPU:
  *
  *   device_memory   the most that the model may allocate there
- *   reserve         the size to leave free for working memory
- *   offload         a switch: keep the weights that do not fit in host memory
+ *   offload         a switch: keep the weights that do not fit in host memory or in storage
  *   cuda_graphs     a switch: replay a call that repeats as one launch; on only for an engine
  *   load_mode       auto, mmap, read or direct
  *   chunk_size      the size of each copy to the GPU

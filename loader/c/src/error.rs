@@ -85,7 +85,9 @@ fn kind_of(error: &aotload::Error) -> Kind {
             Kind::Unsupported
         }
         NoLibtorch { .. } | OperatorRefused { .. } | UnknownFormat(_) => Kind::Unsupported,
-        OutOfMemory { .. } | DoesNotFit(_) | NoRoomToPin { .. } => Kind::OutOfMemory,
+        OutOfMemory { .. } | DoesNotFit(_) | BudgetTooSmall { .. } | NoRoomToPin { .. } => {
+            Kind::OutOfMemory
+        }
         FileChanged => Kind::FileChanged,
         GpuPoisoned(_) => Kind::GpuPoisoned,
         _ => Kind::Failed,

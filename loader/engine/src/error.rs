@@ -83,7 +83,9 @@ impl Error {
                 "shorten the prompt, or export the model with a larger --max-seq-length"
             }
             Self::CacheTooLarge { .. } => "give a smaller --kv-memory, or leave it out",
-            Self::PromptExceedsCache { .. } => "shorten the prompt, or give a larger --kv-memory",
+            Self::PromptExceedsCache { .. } => {
+                "shorten the prompt, or give a larger --kv-memory or --memory"
+            }
             _ => return None,
         };
         Some(help.into())
@@ -95,7 +97,8 @@ impl Error {
     }
 
     pub(crate) fn is_out_of_memory(&self) -> bool {
-        matches!(self.model_failure(), Some(ErrorKind::OutOfMemory { .. }))
+        use ErrorKind::{BudgetTooSmall, OutOfMemory};
+        matches!(self.model_failure(), Some(OutOfMemory { .. } | BudgetTooSmall { .. }))
     }
 
     /// A refusal of a prompt for a reader who knows the model by this name, and not by its path.

@@ -21,7 +21,7 @@ impl EngineOptions {
             let read = || self.read_tokenizer(path);
             let reader = thread::Builder::new().spawn_scoped(scope, read);
             // SAFETY: the caller trusts the file, and the engine checks the inputs that it makes.
-            let model = unsafe { self.load.clone().check_inputs(false).load(path) }?;
+            let model = unsafe { self.model_options(path).load(path) }?;
             let mut engine = Engine::from_model(model, self)?;
             if self.warms_up {
                 engine.warm_up()?;

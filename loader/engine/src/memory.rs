@@ -1,11 +1,49 @@
 //! What an engine takes in memory beyond its model, which can be known before the load.
 
+use std::path::Path;
+
+use aotload::LoadOptions;
 use aotload::manifest::{Convention, Generation, Paged};
 
 use crate::EngineOptions;
 
 /// The tokens in a page of the KV cache.
 pub(crate) const PAGE_TOKENS: usize = 16;
+
+/// As a multiple of its file: a tokenizer while it is parsed, or later with the trie for grammars.
+const TOKENIZER_GROWTH: u64 = 16;
+/// A row of logits, and the sampler's work on it, with the largest vocabularies.
+const SEQUENCE_BYTES: u64 = 4 << 20;
+/// What a KV cache is sure of, however small the budget is.
+const LEAST_KV_BYTES: u64 = 4 << 20;
+
+#[doc(hidden)]
+impl EngineOptions {
+    /// What a tokenizer takes whose files have this size.
+    pub fn tokenizer_memory(file_bytes: u64) -> u64 {
+        file_bytes * TOKENIZER_GROWTH
+    }
+
+    /// What the load sets aside of a stated budget for the KV cache. It takes more as it grows.
+    pub(crate) fn first_kv_bytes(&self) -> u64 {
+        self.load.stated_memory().map_or(0, |_| self.kv_memory.unwrap_or(LEAST_KV_BYTES))
+    }
+
+    /// The same for logits.
+    pub fn first_logits_bytes(&self) -> u64 {
+        SEQUENCE_BYTES.saturating_mul(self.parallel as u64)
+    }
+
+    /// Those with which an engine loads its model.
+    pub fn model_options(&self, artifact: &Path) -> LoadOptions {
+        let options = self.load.clone().check_inputs(false).set_aside(self.first_logits_bytes());
+        // The default budget has a margin for it. If it cannot be read, the load says so.
+        let tokenizer =
+            options.stated_memory().and_then(|_| self.tokenizer_files(artifact).ok()?);
+        let tokenizer = Self::tokenizer_memory(tokenizer.map_or(0, |it| it.bytes() as u64));
+        options.set_aside(tokenizer).set_aside(self.first_kv_bytes())
+    }
+}
 
 /// For a model whose KV cache is the engine's.
 #[doc(hidden)]

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use aotload::LoadOptions;
 use aotload_text::Variables;
 
-/// The most tokens of prompts in one step, by default, except in format 2 on a GPU.
+/// The most tokens of prompts in one step, by default, except in format 2 on a GPU or from storage.
 pub const PREFILL_CHUNK: u32 = 128;
 
 /// The settings of an [`Engine`](crate::Engine).
@@ -72,7 +72,7 @@ impl EngineOptions {
 
     /// The most bytes in the KV cache of a package of format 2, which are taken as tokens fill them.
     /// By default there is room for a full context of each parallel sequence, within a quarter of
-    /// the available memory.
+    /// the load's `memory`.
     ///
     /// On a GPU the cache is allocated at once, and counts against the load's `device_memory`. Its
     /// default is within half of what the weights and the reserve leave there.

@@ -105,6 +105,11 @@ impl<'a> Stream<'a> {
         Some(self.ready.drain(..).collect())
     }
 
+    #[doc(hidden)]
+    pub fn engine(&self) -> &Engine {
+        self.engine
+    }
+
     /// Ends the texts where they are. Their last events still come.
     pub fn cancel(&mut self) {
         self.requests.iter().rev().for_each(|&request| self.engine.cancel(request));

@@ -36,8 +36,8 @@ class Engine:
         chat_template: "llama2", "llama3", "chatml" or a Jinja file. By default the model's own.
         parallel: The most sequences in one step. Only format 2 runs more than one.
         kv_memory: The most memory for the KV cache of format 2, such as "2GiB".
-        prefill_chunk: The most tokens of prompts in one step: 128, or up to 2048 on a GPU.
-        device: As for `load`, like the next three.
+        prefill_chunk: The most tokens of prompts in one step: 128, or more on a GPU or from storage.
+        device: As for `load`, like the next four.
         cuda_graphs: Whether each step on a GPU is replayed as one launch.
     """
 
@@ -52,6 +52,7 @@ class Engine:
         prefill_chunk: int | None = None,
         device: object = None,
         threads: int | None = None,
+        memory: int | str | None = None,
         device_memory: int | str | None = None,
         offload: bool = False,
         cuda_graphs: bool = True,
@@ -66,6 +67,7 @@ class Engine:
             device=device,
             threads=threads,
             libtorch=own_torch(),
+            memory=memory,
             device_memory=device_memory,
             offload=offload,
             cuda_graphs=cuda_graphs,

@@ -35,6 +35,7 @@ def load(
     backend: Literal["native", "libtorch"] | None = None,
     libtorch: Path | None = None,
     op_libraries: Path | Iterable[Path] | None = None,
+    memory: int | str | None = None,
     device_memory: int | str | None = None,
     reserve: int | str | None = None,
     offload: bool = False,
@@ -68,9 +69,11 @@ def load(
         backend: Who supplies the operators. By default aotload, if it has them all.
         libtorch: Where that is, should it be needed. By default, in this Python's torch.
         op_libraries: Libraries that register custom operators with libtorch.
+        memory: The most host memory for the model. Weights that do not fit are read from storage.
+            By default, what is available.
         device_memory: The most that the model may allocate on its GPU.
-        reserve: What must stay free there for working memory.
-        offload: Whether weights that do not fit there stay in pinned host memory.
+        reserve: What the weights must leave for working memory, there or of `memory`.
+        offload: Whether weights that do not fit the GPU stay in host memory or in storage.
         cuda_graphs: Whether a call on a GPU that repeats with the same shapes becomes one launch.
         load_mode: How weights are read on their way to a GPU. By default, it depends on the cache.
         chunk_size: The most that goes to a GPU in one copy.
@@ -106,6 +109,7 @@ def load(
         backend=backend,
         libtorch=libtorch or own_torch(),
         op_library=paths_in(op_libraries),
+        memory=memory,
         device_memory=device_memory,
         reserve=reserve,
         offload=offload,

@@ -17,6 +17,8 @@ class GpuReport:
     """The weights that another model had put there from the same checkpoint. They come on top."""
     offloaded_bytes: int
     """The weights in pinned host memory."""
+    mapped_bytes: int
+    """The weights that stay in the mapping of their file, in host memory or in storage."""
     reserve_bytes: int
     free_memory_change_bytes: int
     """The fall in the driver's free memory, which also counts cuBLAS and other programs."""
@@ -54,7 +56,9 @@ class LoadReport:
     """What a compressed package has put in the temporary folder."""
     misaligned_weight_bytes: int
     paged_bytes: int
-    """By how much mapped weights exceed the available memory. Each call reads that again."""
+    """The mapped weights that do not fit in memory, and are read from storage when needed."""
+    call_read_bytes: int
+    """How much of them a call is expected to read, or a token of a language model."""
     peak_host_bytes: int
     """`VmHWM`, since the process began."""
     peak_host_private_bytes: int

@@ -68,6 +68,7 @@ fn exception_for(error: &aotload::Error) -> PyErr {
         | ErrorKind::ModelNotChosen(_) => InputError::new_err(text),
         ErrorKind::OutOfMemory { .. }
         | ErrorKind::DoesNotFit(_)
+        | ErrorKind::BudgetTooSmall { .. }
         | ErrorKind::NoRoomToPin { .. } => OutOfMemoryError::new_err(text),
         _ => Error::new_err(text),
     }

@@ -47,3 +47,9 @@ pub(crate) fn ready_gpu(
     }
     Ok(gpu)
 }
+
+/// Whether we would see each use of a weight on this GPU: libtorch's operators hide theirs, and
+/// an older driver does not tell which arguments a kernel has.
+pub(crate) fn can_use_storage(gpu: Option<&Gpu>, backend: Backend) -> bool {
+    backend == Backend::Native && gpu.is_some_and(|gpu| gpu.stream().driver().lists_parameters())
+}

@@ -10,7 +10,7 @@ mod system;
 
 use aotload_abi::{Gpu, System};
 pub(crate) use backend::{Chosen, beyond_native, choose_backend};
-pub(crate) use gpu::ready_gpu;
+pub(crate) use gpu::{can_use_storage, ready_gpu};
 pub(crate) use instructions::Instructions;
 pub(crate) use kernels::OwnKernels;
 pub(crate) use python::site_packages;

@@ -80,7 +80,13 @@ impl Stated {
         });
         let stated = serde_json::from_value(fields)
             .map_err(|error| ErrorKind::Damaged(format!("its metadata: {error}")))?;
-        let weights = constants.iter().map(|it| (it.name().into(), it.role)).collect();
+        // Experts have one dimension more than a matrix of their kind.
+        let role = |it: &Constant| match (it.role, it.dtype(), it.record.on_gpu, it.shape().len()) {
+            (Role::Dense, DType::U8, _, 4) | (Role::Dense, _, false, 5) => Role::Expert,
+            (Role::Dense, dtype, true, 3) if dtype != DType::U8 => Role::Expert,
+            (role, ..) => role,
+        };
+        let weights = constants.iter().map(|it| (it.name().into(), role(it))).collect();
         Ok(Self { weights, ..stated })
     }
 
@@ -103,6 +109,8 @@ impl Stated {
         };
         for constant in &mut *constants {
             constant.role = weights.get(constant.name()).copied().unwrap_or(Role::Other);
+            // Its only state is an input.
+            constant.is_read_only = true;
         }
         let paged = Paged {
             inputs,

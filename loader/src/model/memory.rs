@@ -3,13 +3,38 @@
 use aotload_abi::{Account, Container, Gpu, row_major};
 
 use super::Model;
-use crate::{DType, Error, ErrorKind, GpuReport, Tensor, WorkingMemory};
+use crate::{DType, Error, ErrorKind, GpuReport, StorageReads, Tensor, WorkingMemory};
 
 impl Model {
     /// What the model's calls hold now, and the most that they have held. It leaves out
     /// libtorch's tensors, and a runner that is in a call.
     pub fn working_memory(&self) -> WorkingMemory {
         WorkingMemory::total(self.instance.runners.map_idle(Container::working_memory))
+    }
+
+    /// What its calls have read from storage so far. `None` if all its weights are resident.
+    pub fn storage_reads(&self) -> Option<StorageReads> {
+        self.instance.storage_reads()
+    }
+
+    /// For the engine: takes so much of the budget, beyond [`LoadOptions::set_aside`](crate::LoadOptions::set_aside).
+    /// The weights make room.
+    #[doc(hidden)]
+    pub fn set_aside(&mut self, bytes: u64) -> Result<(), Error> {
+        let outcome = self.instance.set_aside(&self.description.constants, bytes);
+        self.with_path(outcome)
+    }
+
+    /// For the engine: how much more it could take of a budget that the user has stated.
+    #[doc(hidden)]
+    pub fn spare_host_bytes(&self) -> Option<u64> {
+        self.instance.spare_bytes(self.constants())
+    }
+
+    /// For the engine: the working memory of a model whose calls read weights from storage.
+    #[doc(hidden)]
+    pub fn streaming_reserve(&self) -> Option<u64> {
+        self.instance.streaming_reserve()
     }
 
     /// For a model on the CPU: a call whose tensors need more is out of memory.

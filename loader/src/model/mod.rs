@@ -84,7 +84,7 @@ impl Model {
             // SAFETY: whoever loaded the model vouched for what could not be checked.
             unsafe { container.run(&arguments) }.map_err(|error| signature.explain(error, inputs))
         };
-        let outputs = while_intact(&self.instance.files, || self.instance.runners.with_one(run));
+        let outputs = while_intact(&self.instance.files, || self.instance.compute(run));
         Ok(self.with_path(outputs)?.into_iter().map(Tensor).collect())
     }
 
@@ -96,9 +96,9 @@ impl Model {
 
     /// Starts reading mapped weights in the background, which speeds up the first run, most of all
     /// from a cold cache. It leaves out [KV caches](Constant::is_kv_cache) and
-    /// [lookup tables](Constant::is_lookup_table), and does nothing if the weights exceed the memory.
+    /// [lookup tables](Constant::is_lookup_table), and the weights that do not fit in memory.
     pub fn read_ahead(&mut self) {
-        if self.report.paged_bytes == 0 {
+        if self.report.paged_bytes == 0 || self.storage_reads().is_some() {
             self.instance.read_ahead(&self.description.constants);
         }
     }

@@ -137,6 +137,10 @@ impl MappedFile {
                     hasher.update(bytes);
                 }
                 sums.push(Summed(piece.clone(), hasher));
+                if self.exceeds_memory.load(Relaxed) {
+                    // With the edges, which lie in the same large pages as the neighbours.
+                    self.uncache(piece.start.saturating_sub(READERS * PIECE)..piece.end);
+                }
             }
             Ok(sums)
         };

@@ -1,15 +1,18 @@
 //! A file of the user's, mapped copy-on-write and watched for changes.
 
 use std::fs::{self, File, Metadata};
+use std::num::NonZeroU64;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, OnceLock};
 use std::{io, ptr, slice};
 
 use aotload_abi::Page;
 use memmap2::{Advice, MmapOptions, MmapRaw, UncheckedAdvice};
+use rustix::fs::fadvise;
 
 use super::truncation::Guard;
 use crate::ErrorKind;
@@ -29,6 +32,8 @@ pub(crate) struct MappedFile {
     /// Its name, links, mode and owners when it was opened.
     standing: Standing,
     pub(super) checksums: boxcar::Vec<Checksum>,
+    /// Whether it is larger than the memory, so that a pass over it must not stay in the page cache.
+    pub exceeds_memory: AtomicBool,
 }
 
 /// What a package's directory says of a member that lies in the file.
@@ -66,10 +71,14 @@ impl Part {
         ptr::slice_from_raw_parts_mut(start, self.range.len())
     }
 
+    pub fn addresses(&self) -> Range<usize> {
+        let start = self.writable().addr();
+        start..start + self.range.len()
+    }
+
     /// Whether a page that it lies on has been written. Yes, if Linux does not tell.
     pub fn is_written(&self) -> bool {
-        let start = self.writable().addr();
-        Page::any_at(start..start + self.range.len(), Page::is_private)
+        Page::any_at(self.addresses(), Page::is_private)
     }
 
     /// Gives the pages that it lies on the file's bytes again.
@@ -81,6 +90,11 @@ impl Part {
         // SAFETY: the caller's promise.
         unsafe { self.file.mapping.unchecked_advise_range(UncheckedAdvice::DontNeed, start, len) }
     }
+}
+
+fn whole_pages(range: Range<usize>) -> Range<usize> {
+    let end = range.end / PAGE * PAGE;
+    range.start.next_multiple_of(PAGE).min(end)..end
 }
 
 /// The outcome of `work`, provided that the files were as they were opened throughout.
@@ -162,7 +176,18 @@ impl MappedFile {
             ((metadata.dev(), metadata.ino()), (metadata.ctime(), metadata.ctime_nsec()));
         let (stamp, identity) = (Stamp::of(&metadata), FileIdentity { inode, changed });
         let (standing, checksums) = (standing(&file, &metadata), boxcar::Vec::new());
-        Ok(Self { guard, mapping, file, stamp, identity, is_scratch, standing, checksums })
+        let exceeds_memory = false.into();
+        Ok(Self {
+            guard,
+            mapping,
+            file,
+            stamp,
+            identity,
+            is_scratch,
+            standing,
+            checksums,
+            exceeds_memory,
+        })
     }
 
     /// For the steps of a load, which end before the model writes anything.
@@ -214,13 +239,39 @@ impl MappedFile {
         let _ = self.mapping.advise_range(Advice::HugePage, range.start, range.len());
     }
 
+    /// Keeps a fault beside `range` from mapping any of it. With `is_sparse`, a fault within it
+    /// reads only its own page.
+    pub fn fence_off(&self, range: Range<usize>, is_sparse: bool) {
+        let Range { start, end } = whole_pages(range);
+        for advice in [Advice::NoHugePage].into_iter().chain(is_sparse.then_some(Advice::Random)) {
+            let _ = self.mapping.advise_range(advice, start, end - start);
+        }
+    }
+
+    /// Like [`MappedFile::release`], but it loses nothing. Linux does that only for a file that this
+    /// user owns or may write.
+    pub fn page_out(&self, range: Range<usize>) {
+        let Range { start, end } = whole_pages(range);
+        let first = self.mapping.as_mut_ptr().wrapping_add(start);
+        // SAFETY: the pages are ours, and keep their values.
+        unsafe { libc::madvise(first.cast(), end - start, libc::MADV_PAGEOUT) };
+    }
+
+    /// Takes the pages in `range` that no process has mapped out of the page cache.
+    pub fn uncache(&self, range: Range<usize>) {
+        if let Some(len) = NonZeroU64::new(range.len() as u64) {
+            let _ =
+                fadvise(&self.file, range.start as u64, Some(len), rustix::fs::Advice::DontNeed);
+        }
+    }
+
     /// Takes the whole pages in `range` out of the resident set. What was written there is lost.
     pub fn release(&self, range: Range<usize>) {
         let first = range.start.next_multiple_of(PAGE);
         let end = if range.end == self.mapping.len() { range.end } else { range.end / PAGE * PAGE };
         if first < end {
-            // SAFETY: slices of the mapping exist only before anything is written to it, and then
-            // a page that is read again has the same bytes.
+            // SAFETY: while slices of these pages exist, nothing has been written to them, so a
+            // page that is read again has the same bytes.
             let _ = unsafe {
                 self.mapping.unchecked_advise_range(UncheckedAdvice::DontNeed, first, end - first)
             };

@@ -1,5 +1,6 @@
 //! The place step: the container that will run, with each constant at its planned address.
 
+mod budget;
 mod buffers;
 mod chunks;
 mod places;
@@ -7,10 +8,12 @@ mod read_ahead;
 mod runners;
 mod shared;
 mod source;
-mod stream;
+mod streaming;
+mod upload;
 
 use std::fs::File;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use aotload_abi::{Container, MemoryPool, Tensor};
 pub use buffers::InitialBuffers;
@@ -18,10 +21,13 @@ use places::Places;
 use read_ahead::ReadAhead;
 use runners::Runners;
 pub(crate) use shared::Sharing;
+pub use streaming::StorageReads;
+pub(crate) use streaming::storage_rate;
+use streaming::{Meter, Streaming};
 
 use crate::link::Linked;
 use crate::open::{MappedFile, Part, while_unchanged};
-use crate::plan::Plan;
+use crate::plan::{Budget, Plan};
 use crate::weights::{self, Sources, files_of};
 use crate::{Constant, ErrorKind, LoadOptions, UploadReport};
 
@@ -32,6 +38,14 @@ pub(crate) struct Instance {
     pub pool: Option<Arc<MemoryPool>>,
     places: Places,
     read_ahead: Option<ReadAhead>,
+    budget: Budget,
+    /// What the engine has taken of the budget since the load.
+    set_aside: u64,
+    /// Set while some mapped weights are not resident.
+    streaming: Option<Streaming>,
+    meter: Arc<Meter>,
+    /// Whether the caller has written to a constant.
+    is_written: bool,
     /// The files that a run reads.
     pub files: Vec<Arc<MappedFile>>,
     options: LoadOptions,
@@ -46,10 +60,13 @@ pub(crate) struct Instance {
 pub(crate) unsafe fn place(
     (linked, own_weights): (Vec<Linked>, &Part),
     constants: &[Constant],
-    (plan, sharing): (Plan, Sharing),
+    (plan, budget, sharing): (Plan, Budget, Sharing),
     sources: Sources,
     options: &LoadOptions,
 ) -> Result<(Instance, Option<UploadReport>), ErrorKind> {
+    if plan.memory.paged_bytes > 0 {
+        files_of(&sources).iter().for_each(|file| file.exceeds_memory.store(true, Relaxed));
+    }
     let (gpu, mut places) = (linked[0].library.gpu(), Places::new(constants.len()));
     gpu.map(|gpu| places.allocate_sharing(gpu, constants, plan, &sharing)).transpose()?;
     let upload = places.fill(gpu, constants, sources, options)?;
@@ -63,6 +80,11 @@ pub(crate) unsafe fn place(
         files: files_of(&places.mapped),
         places,
         read_ahead: None,
+        budget,
+        set_aside: 0,
+        streaming: None,
+        meter: Arc::default(),
+        is_written: false,
         options: options.without_observer(),
         _own_weights: own_weights.clone(),
         _images: images,
@@ -79,6 +101,7 @@ impl Instance {
         let new = self.make_room(constants, weights::given(&sources))?;
         self.retire();
         self.read_ahead = None;
+        self.stop_streaming();
         let outcome =
             self.places.fill(self.runners.first().gpu(), constants, sources, &self.options);
         self.files = files_of(&self.places.mapped);
@@ -93,12 +116,14 @@ impl Instance {
         }
     }
 
-    /// Starts reading the mapped constants that every run reads whole, unless that has been done.
+    /// Starts reading the resident constants that every run reads whole, unless that has been done.
     pub fn read_ahead(&mut self, constants: &[Constant]) {
-        let mapped = constants.iter().zip(&self.places.mapped);
-        let wanted = mapped.filter(|(constant, _)| constant.is_read_whole());
-        self.read_ahead
-            .get_or_insert_with(|| ReadAhead::start(wanted.filter_map(|it| it.1.as_ref())));
+        let is_resident =
+            |at| self.streaming.as_ref().is_none_or(|it| !it.plan.policies.contains_key(at));
+        let all = self.places.mapped_indices();
+        let wanted = all.iter().filter(|&at| constants[*at].is_read_whole() && is_resident(at));
+        let parts = wanted.filter_map(|&at| self.places.mapped[at].as_ref());
+        self.read_ahead.get_or_insert_with(|| ReadAhead::start(parts));
     }
 
     /// A copy on the host of the constant with this index.
@@ -126,6 +151,8 @@ impl Instance {
         if self.runners.first().folds() || !new.is_empty() || values.iter().any(moves) {
             self.retire();
         }
+        self.stop_streaming();
+        self.is_written = true;
         let mut write = |(at, tensor): &(usize, Tensor)| {
             let first = self.places.own_address(*at).unwrap_or_default();
             // SAFETY: the constant has its room there, which is never lent out.
@@ -139,7 +166,10 @@ impl Instance {
             return Err(error);
         }
         values.iter().for_each(|(at, _)| self.places.user_managed[*at] = None);
-        if self.runners.first().check_live().is_ok() { Ok(()) } else { self.rebuild(constants) }
+        match self.runners.first().check_live() {
+            Ok(()) => self.follow_budget(constants),
+            Err(_) => self.rebuild(constants),
+        }
     }
 
     /// Has the constants with these indices use the caller's tensors.
@@ -161,7 +191,12 @@ impl Instance {
         constants: &[Constant],
         indices: Vec<usize>,
     ) -> Result<Vec<usize>, ErrorKind> {
-        self.places.make_room(self.runners.first().gpu(), constants, indices, &self.options)
+        self.places.make_room(
+            self.runners.first().gpu(),
+            constants,
+            indices,
+            (&self.budget, &self.options),
+        )
     }
 
     /// Of every constant, once all have a place.
@@ -171,7 +206,11 @@ impl Instance {
 
     /// Creates the container, once every constant has a place.
     fn rebuild(&mut self, constants: &[Constant]) -> Result<(), ErrorKind> {
+        self.follow_budget(constants)?;
         let (addresses, containers) = (self.addresses(constants), self.runners.all());
+        let offloaded = self.places.offloaded();
+        // SAFETY: a mapping is only replaced while the containers are retired.
+        containers.iter_mut().for_each(|it| unsafe { it.note_offloaded(offloaded.clone()) });
         let left =
             self.options.device_memory.map(|it| it.saturating_sub(self.places.resident_bytes()));
         for (gpu, left) in containers.iter().filter_map(|it| it.gpu().zip(left)) {
@@ -181,8 +220,10 @@ impl Instance {
         let placed = Vec::from_iter(constants.iter().map(|it| &it.record).zip(addresses));
         // SAFETY: each constant's bytes are there, in writable memory that the instance keeps.
         let rebuild = |container: &mut Container| unsafe { container.rebuild(&placed) };
-        let outcome =
-            while_unchanged(&self.files, || Ok(containers.iter_mut().try_for_each(rebuild)?));
+        let rebuild_all = || Ok(containers.iter_mut().try_for_each(rebuild)?);
+        let outcome = while_unchanged(&self.files, || {
+            Streaming::during(self.streaming.as_ref(), rebuild_all)
+        });
         outcome.inspect_err(|_| self.retire())
     }
 

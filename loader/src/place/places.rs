@@ -1,21 +1,23 @@
 //! Where each constant lies: in a mapping, in a slab, or in a tensor of the caller's.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
 use std::sync::Arc;
 
-use aotload_abi::{DeviceMemory, Gpu, PinnedMemory, Tensor};
+use aotload_abi::{DeviceMemory, Gpu, Offloaded, PinnedMemory, Tensor};
 
 use super::shared::{self, Key, Sharing};
-use super::stream::{Target, stream};
-use crate::open::while_unchanged;
-use crate::plan::{self, Home, Plan, Room};
+use super::upload::{Target, upload};
+use crate::open::{Part, while_unchanged};
+use crate::plan::{self, Budget, Home, Plan, Room};
 use crate::weights::{Sources, files_of};
 use crate::{Constant, ErrorKind, LoadOptions, UploadReport};
 
 pub(super) struct Places {
-    /// The bytes of each constant on the CPU.
+    /// The bytes of each constant on the CPU, and of the absent ones.
     pub mapped: Sources,
+    /// The constants of a GPU that stay in their file.
+    absent: BTreeSet<usize>,
     /// The caller's tensors, which are used in place of memory of our own.
     pub user_managed: Vec<Option<Tensor>>,
     /// Those of the load, and then those of each later call that brought weights with no home.
@@ -33,7 +35,8 @@ struct Slabs {
 
 impl Places {
     pub fn new(count: usize) -> Self {
-        Self { mapped: vec![None; count], user_managed: vec![None; count], slabs: Vec::new() }
+        let (absent, slabs) = Default::default();
+        Self { mapped: vec![None; count], absent, user_managed: vec![None; count], slabs }
     }
 
     /// For a load. What other models may come to share gets a slab of its own, so that nothing else
@@ -45,6 +48,8 @@ impl Places {
         mut plan: Plan,
         sharing: &Sharing,
     ) -> Result<(), ErrorKind> {
+        let mapped = plan.homes.iter().filter(|it| *it.1 == Home::Mapped).map(|it| *it.0);
+        self.absent = mapped.filter(|&at| constants[at].record.on_gpu).collect();
         for (&at, (slab, offset)) in &sharing.found {
             let home = (at, Home::Device(*offset));
             match self.slabs.iter_mut().find(|it| Arc::ptr_eq(&it.device, slab)) {
@@ -89,19 +94,21 @@ impl Places {
         gpu: Option<&Gpu>,
         constants: &[Constant],
         mut indices: Vec<usize>,
-        options: &LoadOptions,
+        (budget, options): (&Budget, &LoadOptions),
     ) -> Result<Vec<usize>, ErrorKind> {
         let written =
             self.slabs.iter().filter(|it| indices.iter().any(|at| it.homes.contains_key(at)));
         let own = Vec::from_iter(written.filter(|slabs| shared::withdraw(&slabs.device)));
         indices.retain(|&at| {
-            constants[at].record.on_gpu && !own.iter().any(|it| it.homes.contains_key(&at))
+            let has_home = own.iter().any(|it| it.homes.contains_key(&at));
+            constants[at].record.on_gpu && !has_home && !self.absent.contains(&at)
         });
         indices.sort_unstable();
         indices.dedup();
         if let Some(gpu) = gpu.filter(|_| !indices.is_empty()) {
             gpu.trim()?;
-            let room = Room::measure(Some(gpu), options)?.beyond(self.resident_bytes());
+            let budget = budget.beside(self.pinned_bytes());
+            let room = Room::measure(Some(gpu), budget, options)?.beyond(self.resident_bytes());
             self.allocate(gpu, plan::plan_some(constants, &indices, &room)?)?;
             let new = self.slabs.pop();
             self.vacate(&indices);
@@ -129,6 +136,25 @@ impl Places {
         self.slabs.iter().map(|slabs| slabs.resident_bytes).sum()
     }
 
+    pub fn pinned_bytes(&self) -> u64 {
+        self.offloaded().pinned.iter().map(|it| it.len() as u64).sum()
+    }
+
+    pub fn offloaded(&self) -> Offloaded {
+        let slabs = self.slabs.iter().filter_map(|it| it.offloaded.as_ref());
+        let absent = self.absent.iter().filter_map(|&at| self.mapped[at].as_ref());
+        Offloaded {
+            pinned: slabs.map(PinnedMemory::device_addresses).collect(),
+            absent: absent.map(Part::addresses).collect(),
+        }
+    }
+
+    /// The indices of the constants that a run reads in their mapping.
+    pub fn mapped_indices(&self) -> Vec<usize> {
+        let is_used = |&at: &usize| self.mapped[at].is_some() && self.user_managed[at].is_none();
+        (0..self.mapped.len()).filter(is_used).collect()
+    }
+
     /// Each constant with a source must have its room, and no container may be using it.
     pub fn fill(
         &mut self,
@@ -142,12 +168,12 @@ impl Places {
             Target { homes, device, offloaded }
         });
         let upload =
-            || gpu.map(|gpu| stream(gpu, &sources, targets.collect(), options)).transpose();
+            || gpu.map(|gpu| upload(gpu, &sources, targets.collect(), options)).transpose();
         let report = while_unchanged(&files_of(&sources), upload)?;
         gpu.map_or(Ok(()), Gpu::finish)?;
         for (at, source) in sources.into_iter().enumerate().filter(|(_, it)| it.is_some()) {
             self.user_managed[at] = None;
-            if !constants[at].record.on_gpu
+            if (!constants[at].record.on_gpu || self.absent.contains(&at))
                 && let Some(old) = mem::replace(&mut self.mapped[at], source)
             {
                 old.file.release(old.range);

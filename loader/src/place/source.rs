@@ -15,7 +15,7 @@ const WINDOW_LEN: usize = 1 << 20;
 
 pub(super) enum WeightReader<'a> {
     Mmap(&'a MappedFile),
-    Read(&'a File),
+    Read(&'a MappedFile),
     Direct(File),
 }
 
@@ -26,7 +26,7 @@ impl<'a> WeightReader<'a> {
         mode: Option<LoadMode>,
         is_cached: bool,
     ) -> Result<Self, ErrorKind> {
-        let read = Self::Read(file.descriptor());
+        let read = Self::Read(file);
         match mode {
             // The temporary folder need not have `O_DIRECT`.
             _ if file.is_scratch() => Ok(read),
@@ -53,6 +53,16 @@ impl<'a> WeightReader<'a> {
         }
     }
 
+    /// Fills `buffer` from the page in which `wanted` starts, and adds nothing to the page cache.
+    pub fn read_pages(&self, wanted: Range<usize>, buffer: &mut [u8]) -> io::Result<()> {
+        match self {
+            Self::Direct(file) => read_blocks(file, wanted, buffer).map(drop),
+            Self::Mmap(file) | Self::Read(file) => {
+                read_blocks(file.descriptor(), wanted.clone(), buffer).map(|_| file.uncache(wanted))
+            }
+        }
+    }
+
     /// Lays the chunk out as it will be on the GPU, and gives where in `slot` it then is.
     pub fn fill(&self, chunk: &Chunk, slot: &mut [u8]) -> io::Result<Range<usize>> {
         if let (Self::Direct(file), [span]) = (self, chunk.spans()) {
@@ -63,7 +73,9 @@ impl<'a> WeightReader<'a> {
             let part = &mut slot[span.target - chunk.target()..][..span.source.len()];
             match self {
                 Self::Mmap(file) => file.copy_and_release(span.source.start, part),
-                Self::Read(file) => file.read_exact_at(part, span.source.start as u64)?,
+                Self::Read(file) => {
+                    file.descriptor().read_exact_at(part, span.source.start as u64)?
+                }
                 Self::Direct(file) => {
                     let window = match &mut window {
                         Some(window) => window,

@@ -1,14 +1,18 @@
 //! The plan step: where each constant will live, against the memory that is free. Once that is
 //! measured, it is a pure function.
 
+mod host;
 mod offload;
 mod room;
+mod spread;
 #[cfg(test)]
 mod tests;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use aotload_abi::DEVICE_ALIGNMENT;
+pub use host::host_reserve;
+pub(crate) use host::{Budget, HostPlan, Policy, buffered_bytes, expert_layers};
 use room::GpuRoom;
 pub(crate) use room::Room;
 
@@ -16,7 +20,7 @@ use crate::{Constant, ErrorKind, Shortfall};
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Home {
-    /// In the mapping of its file.
+    /// In the mapping of its file. For a GPU, it is copied from there for each use.
     Mapped,
     /// At this offset of the slab in device memory.
     Device(usize),
@@ -30,8 +34,17 @@ pub(crate) enum Home {
 pub struct MemoryPlan {
     /// What stays in the mapping of its file.
     pub mapped_bytes: u64,
-    /// How much of that cannot be in memory at the same time as the rest.
+    /// How much of that is not kept in memory, and is read from storage when it is needed.
     pub paged_bytes: u64,
+    /// The buffers for those reads, which also cache experts.
+    pub buffer_bytes: u64,
+    /// What one call would read from storage, or one token of a language model. For experts, it is
+    /// as if they were chosen at random, and real text reads less.
+    pub call_read_bytes: u64,
+    /// [`LoadOptions::memory`](crate::LoadOptions::memory), or else its default.
+    pub budget_bytes: u64,
+    /// The least budget that it would load in.
+    pub least_budget_bytes: u64,
     /// What goes to the GPU's own memory.
     pub resident_bytes: u64,
     /// What goes to pinned host memory.
@@ -59,34 +72,58 @@ pub(crate) fn plan_some(
     let constants = &Vec::from_iter(indices.iter().map(|&at| all[at].clone()))[..];
     let (mut memory, mut offloaded) = (MemoryPlan::default(), vec![false; constants.len()]);
     if let Some(gpu) = &room.gpu {
-        let on_gpu =
-            |some: &[Constant]| some.iter().filter(|it| it.record.on_gpu).map(padded_bytes).sum();
-        let weights = on_gpu(constants);
-        memory.reserve_bytes = gpu.reserve.unwrap_or(default_reserve(on_gpu(all)));
-        offloaded = gpu.fit(constants, weights, memory.reserve_bytes)?;
+        memory.reserve_bytes = gpu.reserve.unwrap_or(default_reserve(on_gpu_bytes(all)));
+        offloaded = gpu.fit(constants, on_gpu_bytes(constants), memory.reserve_bytes)?;
     }
-    let home = |(constant, is_offloaded): (&Constant, bool)| match constant.record.on_gpu {
-        true if is_offloaded => Home::Offloaded(pack(&mut memory.offloaded_bytes, constant)),
-        true => Home::Device(pack(&mut memory.resident_bytes, constant)),
+    let moved = (0..constants.len()).filter(|&at| offloaded[at]);
+    let moved_bytes: u64 = moved.clone().map(|at| padded_bytes(&constants[at])).sum();
+    let may_be_absent = |&at: &usize| {
+        room.gpu.as_ref().is_some_and(|gpu| gpu.may_use_storage) && constants[at].may_be_absent()
+    };
+    let on_host = Vec::from_iter((0..constants.len()).filter(|&at| !constants[at].record.on_gpu));
+    let fewest_pinned = Vec::from_iter(on_host.iter().copied().chain(moved.filter(may_be_absent)));
+    // However small the weights, the ring has a few slots of that size.
+    let ring = room.gpu.as_ref().map_or(0, |gpu| gpu.ring.min(2 * on_gpu_bytes(constants)));
+    let absent = fewest_pinned[on_host.len()..].iter().map(|&at| padded_bytes(&constants[at]));
+    // The ring is gone before any mapped weight is read.
+    let least_for = |budget: &Budget, mapped: &[usize]| {
+        budget.least_bytes(constants, mapped).max(budget.overhead.saturating_add(ring))
+    };
+    let [all, fewest] = [0, absent.sum()].map(|absent| room.host.beside(moved_bytes - absent));
+    let (least_bytes, budget_bytes) = (least_for(&fewest, &fewest_pinned), room.host.bytes);
+    if room.host.is_stated && least_bytes > budget_bytes {
+        return Err(ErrorKind::BudgetTooSmall { least_bytes, budget_bytes });
+    }
+    let (mapped, budget) = match least_for(&all, &on_host) <= budget_bytes {
+        true => (on_host, all),
+        false => (fewest_pinned, fewest),
+    };
+    let host = budget.plan(constants, &mapped)?;
+
+    let is_mapped = BTreeSet::from_iter(mapped);
+    let home = |(at, constant): (usize, &Constant)| match offloaded[at] {
         // Even if it is misaligned. Our kernels take any address, Inductor's use only unaligned
         // loads, and a copy would be as large as the model.
-        false => {
+        _ if is_mapped.contains(&at) => {
             memory.mapped_bytes += constant.bytes();
             Home::Mapped
         }
+        true => Home::Offloaded(pack(&mut memory.offloaded_bytes, constant)),
+        false => Home::Device(pack(&mut memory.resident_bytes, constant)),
     };
-    let homes = indices.iter().copied().zip(constants.iter().zip(offloaded).map(home)).collect();
-    if let Some(available_bytes) = room.host {
-        let streamed = memory.resident_bytes + memory.offloaded_bytes;
-        // However small the weights, the ring has a few slots of that size.
-        let ring = room.gpu.as_ref().map_or(0, |gpu| gpu.ring.min(2 * streamed));
-        let needed_bytes = memory.offloaded_bytes + ring;
-        if needed_bytes > available_bytes {
-            return Err(ErrorKind::NoRoomToPin { needed_bytes, available_bytes });
-        }
-        memory.paged_bytes = memory.mapped_bytes.saturating_sub(available_bytes);
+    let homes = indices.iter().copied().zip(constants.iter().enumerate().map(home)).collect();
+    let (needed_bytes, available_bytes) = (memory.offloaded_bytes + ring, room.host.bytes);
+    if needed_bytes > available_bytes {
+        return Err(ErrorKind::NoRoomToPin { needed_bytes, available_bytes });
     }
+    (memory.budget_bytes, memory.least_budget_bytes) = (budget_bytes, least_bytes);
+    memory.buffer_bytes = host.buffer_bytes * room.host.runners;
+    (memory.paged_bytes, memory.call_read_bytes) = (host.paged_bytes, host.call_read_bytes);
     Ok(Plan { homes, memory })
+}
+
+fn on_gpu_bytes(constants: &[Constant]) -> u64 {
+    constants.iter().filter(|it| it.record.on_gpu).map(padded_bytes).sum()
 }
 
 impl Plan {

@@ -2,13 +2,20 @@
 
 use aotload_abi::{Gpu, available_host_memory};
 
+use super::Budget;
+use crate::manifest::Convention;
+use crate::open::Artifact;
 use crate::ring::Ring;
-use crate::{Device, ErrorKind, LoadOptions};
+use crate::{Constant, Device, ErrorKind, LoadMode, LoadOptions, Manifest};
+
+/// Our own code and the system's libraries, as far as a run brings them into memory.
+const RUNTIME_BYTES: u64 = 24 << 20;
+/// A stack, and the kernels' scratch space.
+const THREAD_BYTES: u64 = 2 << 20;
 
 /// The memory that a load may use, in bytes.
 pub(crate) struct Room {
-    /// `None` if Linux does not say.
-    pub host: Option<u64>,
+    pub host: Budget,
     pub gpu: Option<GpuRoom>,
 }
 
@@ -20,17 +27,63 @@ pub(crate) struct GpuRoom {
     /// `None` leaves the choice to the plan.
     pub reserve: Option<u64>,
     pub may_offload: bool,
+    /// Whether we see each use of a weight, and so can fetch it just then.
+    pub may_use_storage: bool,
     /// The most host memory that the ring pins during the load.
     pub ring: u64,
 }
 
+impl Budget {
+    /// For `runners` that have `threads` each.
+    pub fn measure(
+        artifact: &Artifact,
+        (constants, manifest): (&[Constant], &Manifest),
+        (runners, threads): (usize, usize),
+        options: &LoadOptions,
+    ) -> Self {
+        // The rest of the machine needs some too.
+        let available = || available_host_memory().map_or(u64::MAX, |it| it - it / 64);
+        // Each runner has a copy of it, beside the file's own.
+        let code: usize = artifact.elf.code().iter().map(|part| part.len()).sum();
+        // Nothing tells the size of a weight that freezing has packed.
+        let unknown = match constants.iter().any(|it| it.record.is_opaque) {
+            true => (artifact.weights.range.len() as u64)
+                .saturating_sub(constants.iter().map(Constant::bytes).sum()),
+            false => 0,
+        };
+        let own = (runners + 1) as u64 * code as u64 + (runners * threads) as u64 * THREAD_BYTES;
+        Self {
+            bytes: options.memory.unwrap_or_else(available),
+            is_stated: options.memory.is_some(),
+            overhead: (RUNTIME_BYTES + own + unknown).saturating_add(options.set_aside),
+            reserve: options.reserve.filter(|_| !artifact.is_cuda()),
+            runners: runners as u64,
+            token_bytes: manifest.generation().map(|it| it.bytes_per_token),
+            is_paged: manifest
+                .generation()
+                .is_some_and(|it| matches!(it.convention, Convention::Paged(_))),
+            streams: options.memory.is_some() || options.load_mode != Some(LoadMode::Mmap),
+        }
+    }
+}
+
 impl Room {
-    pub fn measure(gpu: Option<&Gpu>, options: &LoadOptions) -> Result<Self, ErrorKind> {
+    pub fn measure(
+        gpu: Option<&Gpu>,
+        host: Budget,
+        options: &LoadOptions,
+    ) -> Result<Self, ErrorKind> {
         let measure = |gpu: &Gpu| {
             let (free, total) = gpu.memory()?;
             GpuRoom::new(Device::Cuda(gpu.facts().index), free as u64, total as u64, options)
         };
-        Ok(Self { host: available_host_memory(), gpu: gpu.map(measure).transpose()? })
+        Ok(Self { host, gpu: gpu.map(measure).transpose()? })
+    }
+
+    /// Lets a GPU's weights stay in their file, if they cannot all be pinned.
+    pub fn with_storage(mut self, is_possible: bool) -> Self {
+        self.gpu.iter_mut().for_each(|gpu| gpu.may_use_storage = is_possible);
+        self
     }
 
     /// For a model that has `resident` bytes of its budget on the GPU already.
@@ -42,9 +95,9 @@ impl Room {
     }
 
     /// For a GPU that is not there, and is taken to be large enough.
-    pub fn imagine(device: Device, options: &LoadOptions) -> Result<Self, ErrorKind> {
+    pub fn imagine(device: Device, host: Budget, options: &LoadOptions) -> Result<Self, ErrorKind> {
         let gpu = GpuRoom::new(device, u64::MAX, u64::MAX, options)?;
-        Ok(Self { host: available_host_memory(), gpu: Some(gpu) })
+        Ok(Self { host, gpu: Some(gpu) })
     }
 }
 
@@ -57,6 +110,6 @@ impl GpuRoom {
     ) -> Result<Self, ErrorKind> {
         let &LoadOptions { device_memory: budget, reserve, offload: may_offload, .. } = options;
         let ring = Ring::of(options)?.pinned_bytes();
-        Ok(Self { device, free, total, budget, reserve, may_offload, ring })
+        Ok(Self { device, free, total, budget, reserve, may_offload, may_use_storage: false, ring })
     }
 }

@@ -187,6 +187,20 @@ fn offloading_changes_no_logit() {
     });
 }
 
+/// In the static export, the artifact's own kernels multiply.
+#[test]
+#[ignore = "needs PyTorch: tests/torch/run"]
+fn weights_from_storage_change_no_logit() {
+    let artifact = &fixtures::path(STATIC);
+    inside(&kernels_of(artifact), || {
+        let stored = offload::from_storage(offloading_beyond(57), artifact, 60 << 10);
+        let [resident, stored] =
+            [load(artifact), stored].map(|mut it| logits(&mut it, &[3], 0).unwrap());
+        assert!(resident == stored && report().count("cuFuncGetParamInfo") > 0);
+        report().assert_clean();
+    });
+}
+
 #[test]
 #[ignore = "needs PyTorch: tests/torch/run"]
 fn halving_the_chunk_changes_no_token() {

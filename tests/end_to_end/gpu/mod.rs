@@ -12,6 +12,7 @@ mod libraries;
 mod libtorch;
 mod loading;
 mod neighbours;
+mod offload;
 mod paged;
 mod refusals;
 mod sharing;

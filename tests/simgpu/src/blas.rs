@@ -175,6 +175,8 @@ impl State {
             let bytes = |it: Matrix| (count * it.rows * it.cols * it.kind.size()) as u64;
             state.report.read_bytes += bytes(a) + bytes(b) + u64::from(beta != 0.0) * bytes(c);
             state.report.written_bytes += bytes(c);
+            let on_host = [a, b].into_iter().filter(|it| state.memory.is_on_host(it.start));
+            state.report.multiplied_on_host_bytes += on_host.map(bytes).sum::<u64>();
             for index in 0..count {
                 multiply(&state.memory, [a, b, c].map(|it| it.of_batch(index)), k, alpha, beta);
             }

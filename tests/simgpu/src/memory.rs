@@ -115,6 +115,11 @@ impl Memory {
         [&self.allocations, &self.windows].iter().any(|it| containing(it, range) == Some(device))
     }
 
+    /// Whether a device reaches this address over the bus.
+    pub fn is_on_host(&self, address: usize) -> bool {
+        containing(&self.windows, &(address..address + 1)).is_some()
+    }
+
     /// The allocation or the window that has this address.
     pub fn allocation_around(&self, address: usize) -> Option<Range<usize>> {
         [&self.allocations, &self.windows].into_iter().find_map(|entries| {

@@ -23,6 +23,10 @@ pub struct Report {
     pub peak_allocated_bytes: usize,
     /// The bytes that were queued from the host to a device.
     pub uploaded_bytes: usize,
+    /// What copies between a device's addresses have read from mapped host memory.
+    pub fetched_bytes: usize,
+    /// cuBLAS's operands that lay there, which it reads over the bus for each tile.
+    pub multiplied_on_host_bytes: u64,
     /// The bytes that were queued from a device to the host.
     pub downloaded_bytes: usize,
     /// The operations that wait in streams now.

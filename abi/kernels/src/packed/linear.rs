@@ -27,7 +27,11 @@ pub fn linear(
     bias: Option<&[f32]>,
     output: &mut [f32],
 ) -> Result<(), Error> {
-    let rows = Vec::from_iter(0..input.count);
+    if input.count == 0 {
+        return Ok(());
+    }
+    let (rows, mut scratch) = (Vec::from_iter(0..input.count), Scratch::default());
+    let input = checked(cpu, input, matrix, (bias, output), &mut scratch)?;
     multiply(cpu, input, &[Matmul { matrix, rows: &rows }], bias, output)
 }
 
@@ -39,15 +43,51 @@ pub fn expert_linear(
     chosen: &[usize],
     output: &mut [f32],
 ) -> Result<(), Error> {
+    expert_linear_as_read(cpu, input, experts, chosen, output, |wanted, multiply| {
+        multiply(&Vec::from_iter(wanted.iter().copied().enumerate()))
+    })?
+}
+
+/// Some of the wanted bytes, each with its position among them.
+pub type Arrived<'a> = [(usize, &'a [u8])];
+
+/// The same for experts that come from storage. `read` is told the bytes of the chosen ones, and
+/// passes on a copy of each, in any order and some at a time.
+pub fn expert_linear_as_read<T>(
+    cpu: Cpu,
+    input: Rows,
+    experts: &[PackedMatrix],
+    chosen: &[usize],
+    output: &mut [f32],
+    read: impl FnOnce(&[&[u8]], &mut dyn FnMut(&Arrived) -> Result<(), Error>) -> T,
+) -> Result<T, Error> {
     if chosen.len() != input.count {
         return Err(Error::Shapes(vec![[input.count, input.width, chosen.len(), 1]]));
     }
     chosen.iter().try_for_each(|&expert| Error::check_index("expert", expert, experts.len()))?;
-    let mut rows = Vec::from_iter(0..input.count);
+    let Some(&PackedMatrix { packing, outputs, inputs, .. }) =
+        chosen.first().map(|&it| &experts[it])
+    else {
+        return Ok(read(&[], &mut |_| Ok(())));
+    };
+    if experts.iter().any(|it| (it.packing, it.outputs, it.inputs) != (packing, outputs, inputs)) {
+        return Err(Error::Shapes(vec![[input.count, input.width, outputs, inputs]]));
+    }
+    let (mut rows, mut scratch) = (Vec::from_iter(0..input.count), Scratch::default());
+    let input = checked(cpu, input, experts[0], (None, output), &mut scratch)?;
     rows.sort_by_key(|&row| chosen[row]);
-    let by_expert = rows.chunk_by(|&a, &b| chosen[a] == chosen[b]);
-    let products = by_expert.map(|rows| Matmul { matrix: experts[chosen[rows[0]]], rows });
-    multiply(cpu, input, &Vec::from_iter(products), None, output)
+    let mut users = Vec::from_iter(rows.chunk_by(|&a, &b| chosen[a] == chosen[b]));
+    let wanted = Vec::from_iter(users.iter().map(|rows| experts[chosen[rows[0]]].bytes));
+    Ok(read(&wanted, &mut |arrived| {
+        let mut products = Vec::with_capacity(arrived.len());
+        for &(at, bytes) in arrived {
+            let matrix = PackedMatrix::new(bytes, packing, [outputs, inputs])?;
+            // Taking them keeps any row out of two products.
+            let rows = users.get_mut(at).map(std::mem::take).filter(|rows| !rows.is_empty());
+            products.extend(rows.map(|rows| Matmul { matrix, rows }));
+        }
+        multiply(cpu, input, &products, None, output)
+    }))
 }
 
 /// A matrix, and the rows that use it. No row is in two products.
@@ -57,6 +97,24 @@ struct Matmul<'a> {
     rows: &'a [usize],
 }
 
+/// The input in the form that matrices like this one take, if all shapes agree.
+fn checked<'a>(
+    cpu: Cpu,
+    input: Rows<'a>,
+    PackedMatrix { packing, outputs, inputs, .. }: PackedMatrix,
+    (bias, output): (Option<&[f32]>, &[f32]),
+    scratch: &'a mut Scratch,
+) -> Result<Rows<'a>, Error> {
+    if input.width != inputs
+        || Some(output.len()) != input.count.checked_mul(outputs)
+        || bias.is_some_and(|bias| bias.len() != outputs)
+    {
+        return Err(Error::Shapes(vec![[input.count, input.width, outputs, inputs]]));
+    }
+    prepare(cpu, input, Form::of(packing, cpu.isa.has_vnni()), scratch)
+}
+
+/// `input` has been [`checked`] for these matrices.
 fn multiply(
     cpu: Cpu,
     input: Rows,
@@ -64,19 +122,8 @@ fn multiply(
     bias: Option<&[f32]>,
     output: &mut [f32],
 ) -> Result<(), Error> {
-    let Some(first) = products.first().filter(|_| input.count > 0) else { return Ok(()) };
+    let Some(first) = products.first() else { return Ok(()) };
     let PackedMatrix { packing, outputs, inputs, .. } = first.matrix;
-    let is_alike =
-        |it: PackedMatrix| (it.packing, it.outputs, it.inputs) == (packing, outputs, inputs);
-    if input.width != inputs
-        || Some(output.len()) != input.count.checked_mul(outputs)
-        || bias.is_some_and(|bias| bias.len() != outputs)
-        || !products.iter().all(|product| is_alike(product.matrix))
-    {
-        return Err(Error::Shapes(vec![[input.count, input.width, outputs, inputs]]));
-    }
-    let mut scratch = Scratch::default();
-    let input = prepare(cpu, input, Form::of(packing, cpu.isa.has_vnni()), &mut scratch)?;
     let pool = sized_for(cpu.pool, output.len().saturating_mul(inputs));
     let output = SharedOutput::new(output);
     let tasks = products.iter().flat_map(|&Matmul { matrix, rows }| {

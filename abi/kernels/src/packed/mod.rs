@@ -8,7 +8,7 @@ mod group;
 mod linear;
 mod tile;
 
-pub use linear::{expert_linear, linear};
+pub use linear::{Arrived, expert_linear, expert_linear_as_read, linear};
 
 use crate::{Error, Float};
 

@@ -203,7 +203,7 @@ pub fn panels(on: Target, dtype: DType) -> Results {
                     let x = on.noise(DType::F32, &[rows, inputs])?;
                     [
                         cpu::decoder::linear(cx, &x, &first, None, outputs)?,
-                        cpu::decoder::expert_linear(cx, &x, &experts, &chosen, outputs)?,
+                        cpu::decoder::expert_linear(cx, &x, &experts, &chosen, outputs, None)?,
                         cpu::decoder::embedding(cx, &first, &chosen, shape)?,
                     ]
                 }

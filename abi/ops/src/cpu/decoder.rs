@@ -9,7 +9,7 @@ use aotload_tensor::{DType, Dims, Error, Tensor, row_major};
 use bytemuck::{Pod, cast_slice_mut, pod_collect_to_vec, try_cast_slice};
 
 use super::{Context, float_of, kernel_error, mismatch};
-use crate::Paging;
+use crate::{Paging, WeightStore};
 
 /// `input × weightsᵀ + bias`
 pub fn linear(
@@ -35,13 +35,31 @@ pub fn expert_linear(
     weights: &Tensor,
     chosen: &Tensor,
     outputs: usize,
+    store: Option<&mut dyn WeightStore>,
 ) -> Result<Tensor, Error> {
     let input = Floats::of(cx, input, 2)?;
     let count = weights.sizes().first().copied().unwrap_or(0);
     let experts = matrices(weights, Some(count), [outputs, input.sizes[1]])?;
     let (rows, chosen) = (input.rows()?, indices(chosen)?);
     new_result(cx, &[input.sizes[0], outputs], |output| {
-        cx.run(|cpu| kernels::expert_linear(cpu, rows, &experts, &chosen, output))
+        let Some(store) = store else {
+            return cx.run(|cpu| kernels::expert_linear(cpu, rows, &experts, &chosen, output));
+        };
+        let mut outcome = Ok(());
+        cx.run(|cpu| {
+            kernels::expert_linear_as_read(
+                cpu,
+                rows,
+                &experts,
+                &chosen,
+                output,
+                |wanted, multiply| {
+                    outcome =
+                        store.read(wanted, &mut |arrived| multiply(arrived).map_err(kernel_error));
+                },
+            )
+        })?;
+        outcome
     })
 }
 

@@ -8,6 +8,7 @@ use aotload_ops::cuda::{Context, convolution, decoder, matmul, quantized};
 use crate::host::arguments::{
     DimsPointer, NewTensor, OptionalTensor, Out, geometry, non_negative, set_all,
 };
+use crate::host::offloaded::{experts_on_gpu, on_gpu};
 use crate::host::{failure, on_callers_thread, with_gpu};
 use crate::{DType, Error, Tensor, TensorError};
 
@@ -49,12 +50,14 @@ cuda_operators! {
     with None; {
         aoti_torch_cuda_mm_out | aoti_torch_cuda_bmm_out(out: &Tensor, left: &Tensor, right: &Tensor) =
             // SAFETY: see above.
-            queue(|cx| unsafe { matmul(cx, out, [left, right], 1.0, None) });
+            queue(|cx| unsafe { matmul(cx, out, [&on_gpu(cx, left)?, &on_gpu(cx, right)?], 1.0, None) });
         aoti_torch_cuda_addmm_out | aoti_torch_cuda_baddbmm_out(
             out: &Tensor, addend: &Tensor, left: &Tensor, right: &Tensor, beta: f64, alpha: f64
         ) =
             // SAFETY: see above.
-            queue(|cx| unsafe { matmul(cx, out, [left, right], alpha, Some((beta, addend))) });
+            queue(|cx| unsafe {
+                matmul(cx, out, [&on_gpu(cx, left)?, &on_gpu(cx, right)?], alpha, Some((beta, addend)))
+            });
     }
 
     with Some(KernelFile::Attention); {
@@ -101,19 +104,21 @@ cuda_operators! {
 
     with Some(KernelFile::Quantized); {
         aoti_torch_cuda__weight_int8pack_mm(x: &Tensor, weights: &Tensor, scales: &Tensor, out: NewTensor) =
-            out.set(queue(|cx| quantized::int8_matmul(cx, x, weights, scales))?);
+            out.set(queue(|cx| quantized::int8_matmul(cx, x, &on_gpu(cx, weights)?, scales))?);
         aoti_torch_cuda__weight_int4pack_mm(
             x: &Tensor, weights: &Tensor, group_len: usize, scales: &Tensor, out: NewTensor
-        ) = out.set(queue(|cx| quantized::int4_matmul(cx, x, weights, group_len, scales))?);
+        ) = out.set(queue(|cx| quantized::int4_matmul(cx, x, &on_gpu(cx, weights)?, group_len, scales))?);
         aoti_torch_cuda_aotload_linear(
             x: &Tensor, weights: &Tensor, bias: OptionalTensor, outputs: usize, out: NewTensor
         ) = match bias.copied().flatten() {
-            None => out.set(queue(|cx| decoder::linear(cx, x, weights, None, outputs))?),
+            None => out.set(queue(|cx| decoder::linear(cx, x, &on_gpu(cx, weights)?, None, outputs))?),
             Some(_) => Err(Error::Invalid("on a GPU, a package adds its biases itself".into())),
         };
         aoti_torch_cuda_aotload_expert_linear(
             x: &Tensor, weights: &Tensor, experts: &Tensor, outputs: usize, out: NewTensor
-        ) = out.set(queue(|cx| decoder::linear(cx, x, weights, Some(experts), outputs))?);
+        ) = out.set(queue(|cx| {
+            decoder::linear(cx, x, &experts_on_gpu(cx, weights, experts)?, Some(experts), outputs)
+        })?);
         aoti_torch_cuda_aotload_embedding(
             weights: &Tensor, indices: &Tensor, count: usize, width: usize, out: NewTensor
         ) = out.set(queue(|cx| decoder::embedding(cx, weights, indices, [count, width]))?);
@@ -127,7 +132,7 @@ cuda_operators! {
             output_padding: DimsPointer [output_padding_len], output_padding_len: i64, groups: i64, out: NewTensor
         ) = {
             let geometry = geometry([stride, padding, dilation], (transposed, output_padding), groups)?;
-            out.set(queue(|cx| convolution(cx, image, weights, bias.copied().flatten(), &geometry))?)
+            out.set(queue(|cx| convolution(cx, image, &on_gpu(cx, weights)?, bias.copied().flatten(), &geometry))?)
         };
     }
 }
@@ -159,11 +164,14 @@ fn options<'a>(
 
 fn attend(
     entry: Entry,
-    operands: [&Tensor; 3],
+    [q, k, v]: [&Tensor; 3],
     options: &Options,
     results: [NewTensor; 2],
 ) -> Result<(), Error> {
-    set_all(results, queue(|cx| attention::fused(cx, entry, operands, options))?)
+    let fused = |cx: Context| {
+        attention::fused(cx, entry, [&on_gpu(cx, q)?, &on_gpu(cx, k)?, &on_gpu(cx, v)?], options)
+    };
+    set_all(results, queue(fused)?)
 }
 
 fn set_lengths(lengths: [(Out<usize>, &Tensor); 2]) -> Result<(), Error> {

@@ -17,7 +17,7 @@ use num_complex::{Complex32, c32};
 
 use super::arguments::{DimsPointer, List, NewTensor, Out, Text, non_negative};
 use super::tensors::{self, Blob};
-use super::{cuda, failure, interposed, with_current};
+use super::{cuda, failure, interposed, offloaded, with_current};
 use crate::backend::{Handle, LAYOUT_STRIDED, Opaque};
 use crate::{DType, Tensor};
 
@@ -190,6 +190,36 @@ host_functions! {
         cuModuleLoadData(out: Out<CUmodule>, image: *const c_void) =
             // SAFETY: the artifact's own call.
             unsafe { cuda::module_of_image(out, image) };
+        cuLaunchKernel(
+            function: CUfunction, grid_x: c_uint, grid_y: c_uint, grid_z: c_uint,
+            block_x: c_uint, block_y: c_uint, block_z: c_uint, shared_bytes: c_uint,
+            stream: CUstream, arguments: *mut *mut c_void, extra: *mut *mut c_void
+        ) =
+            // SAFETY: the artifact's own call.
+            unsafe { offloaded::launch(function, arguments, |driver, arguments| driver.cuLaunchKernel(
+                function, grid_x, grid_y, grid_z, block_x, block_y, block_z, shared_bytes, stream,
+                arguments, extra
+            )) };
+        cuLaunchKernelEx(
+            config: *const CUlaunchConfig, function: CUfunction,
+            arguments: *mut *mut c_void, extra: *mut *mut c_void
+        ) =
+            // SAFETY: the artifact's own call.
+            unsafe { offloaded::launch(function, arguments, |driver, arguments| {
+                driver.cuLaunchKernelEx(config, function, arguments, extra)
+            }) };
+        cuTensorMapEncodeTiled(
+            map: *mut CUtensorMap, kind: c_uint, rank: u32, start: *mut c_void, sizes: *const u64,
+            strides: *const u64, box_sizes: *const u32, steps: *const u32, interleave: c_uint,
+            swizzle: c_uint, promotion: c_uint, fill: c_uint
+        ) = {
+            offloaded::check_not_absent(start)?;
+            // SAFETY: the artifact's own call.
+            cuda::with_driver(|driver| unsafe { driver.cuTensorMapEncodeTiled(
+                map, kind, rank, start, sizes, strides, box_sizes, steps, interleave, swizzle,
+                promotion, fill
+            ) })
+        };
     }
 
     passed to the driver {
@@ -203,20 +233,6 @@ host_functions! {
         cuFuncGetAttribute(value: *mut c_int, which: c_uint, of: CUfunction) = cuFuncGetAttribute;
         cuFuncSetAttribute(of: CUfunction, which: c_uint, value: c_int) = cuFuncSetAttribute;
         cuFuncSetCacheConfig(of: CUfunction, choice: c_uint) = cuFuncSetCacheConfig;
-        cuLaunchKernel(
-            function: CUfunction, grid_x: c_uint, grid_y: c_uint, grid_z: c_uint,
-            block_x: c_uint, block_y: c_uint, block_z: c_uint, shared_bytes: c_uint,
-            stream: CUstream, arguments: *mut *mut c_void, extra: *mut *mut c_void
-        ) = cuLaunchKernel;
-        cuLaunchKernelEx(
-            config: *const CUlaunchConfig, function: CUfunction,
-            arguments: *mut *mut c_void, extra: *mut *mut c_void
-        ) = cuLaunchKernelEx;
-        cuTensorMapEncodeTiled(
-            map: *mut CUtensorMap, kind: c_uint, rank: u32, start: *mut c_void, sizes: *const u64,
-            strides: *const u64, box_sizes: *const u32, steps: *const u32, interleave: c_uint,
-            swizzle: c_uint, promotion: c_uint, fill: c_uint
-        ) = cuTensorMapEncodeTiled;
     }
 
     returning a code {

@@ -22,6 +22,7 @@ use num_complex::{Complex32, Complex64, c64};
 use crate::host::arguments::{
     DimsPointer, List, NewTensor, OptionalTensor, Text, geometry, non_negative, set_all,
 };
+use crate::host::streamed::{self, with_weight};
 use crate::host::{failure, noting_size, on_callers_thread, tensors, with_context};
 use crate::{DType, Error, Tensor, TensorError};
 
@@ -74,22 +75,22 @@ operators! {
     computing with cx {
         aoti_torch_cpu_aotload_linear(
             input: &Tensor, weights: &Tensor, bias: OptionalTensor, outputs: i64, out: NewTensor
-        ) = out.set(noting_size(decoder::linear(cx, input, weights, bias.copied().flatten(), non_negative(outputs)?)?));
+        ) = out.set(noting_size(streamed::linear(cx, input, weights, bias.copied().flatten(), non_negative(outputs)?)?));
         aoti_torch_cpu_aotload_expert_linear(
             input: &Tensor, weights: &Tensor, experts: &Tensor, outputs: i64, out: NewTensor
-        ) = out.set(noting_size(decoder::expert_linear(cx, input, weights, experts, non_negative(outputs)?)?));
+        ) = out.set(noting_size(streamed::expert_linear(cx, [input, weights, experts], non_negative(outputs)?)?));
         aoti_torch_cpu_aotload_embedding(
             weights: &Tensor, indices: &Tensor, count: i64, width: i64, out: NewTensor
         ) = out.set(noting_size(decoder::embedding(cx, weights, indices, [non_negative(count)?, non_negative(width)?])?));
 
         aoti_torch_cpu__weight_int8pack_mm(
             left: &Tensor, weights: &Tensor, scales: &Tensor, out: NewTensor
-        ) = out.set(matmul::int8_matmul(cx, left, weights, scales)?);
+        ) = out.set(with_weight([weights], |[it]| matmul::int8_matmul(cx, left, it, scales))?);
         aoti_torch_cpu__weight_int4pack_mm_cpu_tensor(
             left: &Tensor, weights: &Tensor, _group_len: &Tensor, scales: &Tensor, out: NewTensor
         ) = {
             let packing = on_callers_thread("a matmul", |host| Ok(host.settings.int4_packing))?;
-            out.set(matmul::int4_matmul(cx, left, weights, scales, packing)?)
+            out.set(with_weight([weights], |[it]| matmul::int4_matmul(cx, left, it, scales, packing))?)
         };
         aoti_torch_cpu__scaled_dot_product_flash_attention_for_cpu(
             q: &Tensor, k: &Tensor, v: &Tensor, dropout: f64, causal: i32, mask: OptionalTensor,
@@ -103,9 +104,10 @@ operators! {
             stride: DimsPointer [stride_len], stride_len: i64, padding: DimsPointer [padding_len], padding_len: i64,
             dilation: DimsPointer [dilation_len], dilation_len: i64, transposed: i32,
             output_padding: DimsPointer [output_padding_len], output_padding_len: i64, groups: i64, out: NewTensor
-        ) = out.set(convolution(cx, image, weights, bias.copied().flatten(), &geometry(
-            [stride, padding, dilation], (transposed, output_padding), groups
-        )?)?);
+        ) = {
+            let geometry = &geometry([stride, padding, dilation], (transposed, output_padding), groups)?;
+            out.set(with_weight([weights], |[it]| convolution(cx, image, it, bias.copied().flatten(), geometry))?)
+        };
         aoti_torch_cpu__adaptive_avg_pool2d(
             image: &Tensor, sizes: DimsPointer [len], len: i64, out: NewTensor
         ) = out.set(pooling::adaptive_average(cx, image, &sizes)?);
@@ -342,12 +344,14 @@ operators! {
 
         aoti_torch_cpu_mm_out | aoti_torch_cpu_bmm_out(
             out: &Tensor, left: &Tensor, right: &Tensor
-        ) = matmul::matmul(cx, out, left, right, 1.0, None);
+        ) = with_weight([left, right], |[left, right]| matmul::matmul(cx, out, left, right, 1.0, None));
         aoti_torch_cpu__int_mm_out(out: &Tensor, left: &Tensor, right: &Tensor) =
-            matmul::integer_matmul(cx, out, left, right);
+            with_weight([left, right], |[left, right]| matmul::integer_matmul(cx, out, left, right));
         aoti_torch_cpu_addmm_out | aoti_torch_cpu_baddbmm_out(
             out: &Tensor, addend: &Tensor, left: &Tensor, right: &Tensor, beta: f64, alpha: f64
-        ) = matmul::matmul(cx, out, left, right, alpha, Some((beta, addend)));
+        ) = with_weight([left, right], |[left, right]| {
+            matmul::matmul(cx, out, left, right, alpha, Some((beta, addend)))
+        });
         aoti_torch_index_put_out(
             out: &Tensor, x: &Tensor, indices: List<Option<&Tensor>> [len.into()], len: u32, values: &Tensor,
             accumulate: bool

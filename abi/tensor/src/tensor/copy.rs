@@ -75,7 +75,10 @@ impl Tensor {
             let [own, other] = [self, source].map(|it| format!("{} {:?}", it.dtype, it.sizes()));
             return Err(Error::Invalid(format!("{own} cannot take the values of {other}")));
         }
-        if self.is_on_gpu() {
+        if let Some(view) = self.absent_view() {
+            // SAFETY: the caller's promise.
+            return unsafe { view.copy_from(source, account) };
+        } else if self.is_on_gpu() {
             // SAFETY: the caller's promise.
             return unsafe { self.copy_on_device(source, account) };
         }

@@ -25,7 +25,18 @@ impl Tensor {
     pub fn device_address(&self) -> Result<u64, Error> {
         self.device_pool()?;
         self.span()?;
+        if self.storage.is_absent() {
+            return Err(Error::Invalid(
+                "this operator cannot take a weight from storage; give the model more memory"
+                    .into(),
+            ));
+        }
         Ok(self.data().addr() as u64)
+    }
+
+    /// The same view on the host, of a weight that is absent from its GPU.
+    pub fn absent_view(&self) -> Option<Self> {
+        Some(Self { storage: self.storage.on_host()?.into(), ..self.clone() })
     }
 
     fn device_pool(&self) -> Result<&Arc<MemoryPool>, Error> {
@@ -34,9 +45,8 @@ impl Tensor {
     }
 
     fn is_on_device_of(&self, pool: &MemoryPool) -> bool {
-        self.storage
-            .pool()
-            .is_some_and(|own| Arc::ptr_eq(own.stream.device(), pool.stream.device()))
+        let own = self.storage.pool().filter(|_| !self.storage.is_absent());
+        own.is_some_and(|own| Arc::ptr_eq(own.stream.device(), pool.stream.device()))
     }
 
     /// The same values, for the stream of `pool` to work on: a view if they are on its device
@@ -152,6 +162,9 @@ impl Tensor {
     /// A row-major copy on the host. Only the view's own elements cross the bus.
     pub(super) fn download(&self, account: &Account) -> Result<Self, Error> {
         let (stream, strides) = (&self.device_pool()?.stream, row_major(&self.sizes)?);
+        if let Some(view) = self.absent_view() {
+            return view.copy_as(strides, account);
+        }
         let packed = self.with_strides(&strides, account)?;
         let mut copy = Self::allocate(self.dtype, self.sizes.clone(), strides, account)?;
         let from = packed.device_address()?;

@@ -159,11 +159,46 @@ impl Budget {
             limits.reserve = Some(profile.working_bytes.max(least_working));
             limits.offload = settings.offload;
         }
+        let mut allotment = Allotment { size, working_bytes, limits };
         if settings.memory.is_none() {
-            // Mapped weights can exceed the memory, and are then slow. Such a model runs alone.
-            size.host = size.host.min(self.capacity.host);
+            // A model that exceeds the memory runs alone, and its load decides what is resident.
+            allotment.size.host = size.host.min(self.capacity.host);
+        } else if size.host > self.capacity.host {
+            let streamed = self.streamed(profile, allotment, least_working);
+            allotment = streamed.filter(|it| it.size.host < size.host).unwrap_or(allotment);
         }
-        self.check(name, size).map(|()| Allotment { size, working_bytes, limits })
+        self.check(name, allotment.size).map(|()| allotment)
+    }
+
+    /// For a model whose weights do not fit even alone. It gets all that there is, since each byte
+    /// that it lacks is read for each token.
+    fn streamed(
+        &self,
+        profile: &Profile,
+        whole: Allotment,
+        least_working: u64,
+    ) -> Option<Allotment> {
+        let (least, capacity, mut limits) =
+            (profile.least_bytes?, self.capacity.host, whole.limits);
+        let mut working_bytes = whole.working_bytes;
+        let mut needed = least;
+        if !profile.is_on_gpu {
+            let room = capacity.saturating_sub(least);
+            working_bytes =
+                self.settings.reserve.unwrap_or(aotload::host_reserve(room)).max(least_working);
+            let kv_memory = self.kv_bytes(profile, 0, room / 4);
+            let reserve = Some(working_bytes);
+            limits = Limits { kv_memory, reserve, working_memory: reserve, ..limits };
+            needed = least
+                .saturating_add(working_bytes.saturating_mul(2))
+                .saturating_add(kv_memory.unwrap_or(0));
+        }
+        limits.memory = Some(capacity);
+        Some(Allotment {
+            size: Size { host: needed.max(capacity), ..whole.size },
+            working_bytes,
+            limits,
+        })
     }
 
     fn room_beside_weights(&self, profile: &Profile) -> u64 {
@@ -205,7 +240,10 @@ impl Budget {
             true => !self.is_for_one_model,
             false => self.settings.memory.is_some(),
         };
-        let room = self.room_beside_weights(profile);
+        let room = match self.allot("", profile, 0).ok()?.limits.memory.zip(profile.least_bytes) {
+            Some((memory, least)) if !profile.is_on_gpu => memory.saturating_sub(least) / 3,
+            _ => self.room_beside_weights(profile),
+        };
         let more = had.max(needed).saturating_mul(2).min(room);
         (is_ours_to_give && more > had && more >= needed).then_some(more)
     }

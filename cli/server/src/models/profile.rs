@@ -3,15 +3,13 @@
 use std::path::PathBuf;
 
 use aotload::{Constant, DType, Device, Inspection, Survey};
-use aotload_engine::MemoryEstimate;
+use aotload_engine::{EngineOptions, MemoryEstimate};
 
 use super::ModelSettings;
 use super::source::Snapshot;
 use crate::failure::Failure;
 use crate::loader::Examination;
 
-/// As a multiple of its file: a tokenizer while it is parsed, or later with the trie for grammars.
-const TOKENIZER_GROWTH: u64 = 16;
 /// A stack, and the kernels' scratch space.
 const THREAD_BYTES: u64 = 1 << 20;
 
@@ -25,6 +23,8 @@ pub struct Profile {
     pub largest_weight_bytes: u64,
     /// On the host: its code, its tokenizer, its threads and the buffers of its load.
     pub overhead_bytes: u64,
+    /// On the host, with every matrix read from storage and the least reserve, but no KV cache.
+    pub least_bytes: Option<u64>,
     /// What it starts with for the tensors of its calls.
     pub working_bytes: u64,
     /// Set for a language model.
@@ -53,7 +53,7 @@ impl Profile {
         let is_on_gpu = inspection.device != Device::Cpu;
         // It is mapped, and copied for the survey and again to run.
         let code = (snapshot.file_bytes() + inspection.inflated_bytes).saturating_sub(weight_bytes);
-        let tokenizer = found.tokenizer_bytes * TOKENIZER_GROWTH;
+        let tokenizer = EngineOptions::tokenizer_memory(found.tokenizer_bytes);
         let ring = if is_on_gpu { found.ring_bytes.min(2 * weight_bytes) } else { 0 };
         let logits = found.engine_memory.map_or(0, |it| it.logits_bytes);
         // A GPU's buffers are put back from the host before each call.
@@ -68,6 +68,7 @@ impl Profile {
             weight_bytes,
             largest_weight_bytes: sizes().max().unwrap_or(0),
             overhead_bytes: 3 * code + tokenizer + ring + logits + buffers + threads,
+            least_bytes: found.least_bytes.map(|it| it + tokenizer),
             working_bytes: settings.reserve.unwrap_or(aotload::default_reserve(weight_bytes)),
             context,
             engine_memory: found.engine_memory,

@@ -30,8 +30,12 @@ Examples:
 const DEVICE_MEMORY_HELP: &str =
     "The most that all models together may allocate on the GPU [default: all that is free]";
 
+const MEMORY_HELP: &str =
+    "The most host memory for the whole server [default: what is available, with no hard limit]";
+
 #[derive(Args)]
 #[command(after_help = EXAMPLES)]
+#[command(mut_arg("memory", |it| it.help(MEMORY_HELP)))]
 #[command(mut_arg("device_memory", |it| it.help(DEVICE_MEMORY_HELP)))]
 pub struct Arguments {
     /// The address to listen on
@@ -53,10 +57,6 @@ pub struct Arguments {
     /// Answer requests for this name too, such as a proxy's, or for any with *; repeatable
     #[arg(long, value_name = "NAME", value_parser = host_name)]
     allowed_host: Vec<String>,
-
-    /// The most host memory for the whole server [default: what is available, with no hard limit]
-    #[arg(long, value_name = "SIZE", value_parser = size)]
-    memory: Option<u64>,
 
     /// Unload a model that has had no request for this long [default: never]
     #[arg(long, value_name = "SECONDS", value_parser = clap::value_parser!(u32).range(1..))]
@@ -153,9 +153,12 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     language.other_flags.answer()?;
     let sources = arguments.sources()?;
     arguments.check_flags(sources.len())?;
-    if arguments.memory.is_some() {
+    if language.load.memory.is_some() {
         allocator::keep_little();
     }
+    // Each load gets its own part of the budget.
+    let mut language = language.clone();
+    language.load.memory = None;
     let checked =
         language.sampling().seed.into_iter().fold(arguments.checks.options(), LoadOptions::seed);
     let loader = Loader {
@@ -210,7 +213,9 @@ impl Arguments {
             );
         }
         ensure!(
-            !loading.offload || self.memory.is_none() || loading.device_memory.is_some(),
+            !loading.offload
+                || self.language.load.memory.is_none()
+                || loading.device_memory.is_some(),
             "--offload with --memory needs --device-memory, to know how much is offloaded"
         );
         Ok(())
@@ -245,7 +250,7 @@ impl Arguments {
         let cpus = thread::available_parallelism().map_or(1, usize::from);
         let threads = loading.threads.map_or(cpus, usize::from);
         ModelSettings {
-            memory: self.memory,
+            memory: language.load.memory,
             device_memory: loading.device_memory,
             kv_memory: language.kv_memory,
             reserve: loading.reserve,

@@ -31,6 +31,7 @@ fn loading(given: &mut Reader) -> Result<LoadOptions> {
         .with(given.choice("backend", &[Backend::Native, Backend::Libtorch])?, LoadOptions::backend)
         .with(given.paths("libtorch"), LoadOptions::libtorch)
         .with(given.paths("op_library"), LoadOptions::operator_library)
+        .with(given.size("memory")?, LoadOptions::memory)
         .with(given.size("device_memory")?, LoadOptions::device_memory)
         .with(given.size("reserve")?, LoadOptions::reserve)
         .with(given.switch("offload")?, LoadOptions::offload)

@@ -1,5 +1,6 @@
 //! Runs a package of format 2: many sequences in each call, over a KV cache in pages.
 
+mod host_share;
 mod pages;
 mod scheduler;
 
@@ -8,6 +9,7 @@ use std::time::Instant;
 
 use aotload::manifest::{self, Operand};
 use aotload::{Device, HostBuffer, Tensor};
+use host_share::HostShare;
 use scheduler::{Running, Scheduler};
 
 use crate::language_model::LanguageModel;
@@ -18,6 +20,8 @@ use crate::{EngineOptions, Error, Result};
 const LEAST_GPU_TABLE_WIDTH: usize = 32;
 /// On a GPU each chunk unpacks every quantized matrix, so it is as large as the memory allows.
 const MOST_GPU_CHUNK: u64 = 2048;
+/// Where weights are read from storage, each chunk reads them again.
+const MOST_STREAMED_CHUNK: usize = 1024;
 /// A generous estimate for Llama 8B. If it is too little, the chunk is halved.
 const WORKING_BYTES_PER_TOKEN: u64 = 1 << 20;
 
@@ -27,9 +31,12 @@ pub(crate) struct Paged {
     /// On the model's device.
     cache: Tensor,
     pinned_logits: HostBuffer,
+    host_share: HostShare,
     chunk: usize,
     /// For prompts that are not scored, and so need no logits for each token.
     large_chunk: usize,
+    /// The same while weights are read from storage. It is halved until it fits.
+    streamed_chunk: usize,
     /// A smaller one that has fitted the memory. It holds until no sequence is running.
     reduced_chunk: Option<usize>,
 }
@@ -43,9 +50,10 @@ impl Paged {
         let estimate = MemoryEstimate::of_paged(&model.generation, layout, options);
         // A GPU gives the memory at once, where Linux supplies it as it is written.
         let spare = model.model.spare_device_bytes()?;
+        let host_share = HostShare::new(options);
         let affordable = match spare {
             Some(spare) => spare / 2,
-            None => aotload::available_host_memory().map_or(u64::MAX, |it| it / 4),
+            None => host_share.affordable_kv_bytes(&model.model, options),
         };
         let page_bytes = estimate.page_bytes;
         let pages = options.kv_memory.unwrap_or(estimate.kv_bytes_within(affordable)) / page_bytes;
@@ -73,6 +81,8 @@ impl Paged {
             pinned_logits: HostBuffer::default(),
             chunk: options.usual_chunk(),
             large_chunk,
+            streamed_chunk: options.prefill_chunk.unwrap_or(MOST_STREAMED_CHUNK),
+            host_share,
             reduced_chunk: None,
         })
     }
@@ -103,15 +113,25 @@ impl Paged {
         let started = Instant::now();
         self.reduced_chunk.take_if(|_| self.scheduler.running.is_empty());
         let mut sequences = self.scheduler.running.iter().map(|it| &it.sequence).chain(&*waiting);
-        let is_large = self.large_chunk > self.chunk
+        let reserve = model.model.streaming_reserve();
+        let large_chunk = reserve.map_or(0, |_| self.streamed_chunk).max(self.large_chunk);
+        let is_large = large_chunk > self.chunk
             && sequences.all(|it| it.job.request.prompt_logprobs.is_none());
-        let chunk = if is_large { self.large_chunk } else { self.chunk };
+        let mut chunk = if is_large { large_chunk } else { self.chunk };
+        // The weights have the rest of the memory, even if the budget is only our estimate.
+        reserve.inspect(|&bytes| model.model.limit_working_memory(bytes));
         let outcome = loop {
             self.scheduler.plan(waiting, self.reduced_chunk.map_or(chunk, |it| it.min(chunk)));
             let Some(longest) = self.scheduler.running.iter().map(|it| it.planned).max() else {
                 return;
             };
-            match self.call(model) {
+            match self.make_room(model).and_then(|()| self.call(model)) {
+                Err(error)
+                    if chunk > self.chunk.max(self.large_chunk) && error.is_out_of_memory() =>
+                {
+                    chunk = (chunk / 2).max(self.chunk);
+                    self.streamed_chunk = chunk;
+                }
                 Err(error) if longest > 1 && error.is_out_of_memory() => {
                     let chunk = *self.reduced_chunk.insert(longest / 2);
                     log::warn!("{error}; trying a prefill chunk of {chunk}");
@@ -137,6 +157,17 @@ impl Paged {
             rows.by_ref().take(count).for_each(|row| each.sequence.take_logits(row, outbox));
         }
         self.scheduler.advance();
+    }
+
+    /// On the host, for the planned tokens.
+    fn make_room(&mut self, LanguageModel { model, generation }: &mut LanguageModel) -> Result<()> {
+        let running = self.scheduler.running.iter();
+        let rows: usize = running.map(|it| it.sequence.rows_among(it.positions()).len()).sum();
+        let logits_bytes = rows * generation.vocabulary.unwrap_or(0) * size_of::<f32>();
+        let page_bytes = self.cache_bytes() / self.cache.shape()[0] as u64;
+        let pages =
+            if self.cache.device() == Device::Cpu { self.scheduler.touched_pages() } else { 0 };
+        self.host_share.cover(model, [pages as u64 * page_bytes, logits_bytes as u64])
     }
 
     /// The logits that the planned tokens' sequences need.

@@ -36,6 +36,11 @@ impl Pages {
         Self { capacity, all: Vec::new(), empty: Vec::new(), by_key, idle, clock: 0 }
     }
 
+    /// How many have ever been taken.
+    pub fn touched(&self) -> usize {
+        self.all.len()
+    }
+
     /// How many can be taken.
     pub fn available(&self) -> usize {
         self.capacity - self.all.len() + self.empty.len() + self.idle.len()

@@ -58,6 +58,10 @@ impl Scheduler {
         Self { pages: Pages::new(page_count), parallel, running: Vec::new() }
     }
 
+    pub fn touched_pages(&self) -> usize {
+        self.pages.touched()
+    }
+
     /// Each sequence that is decoding gets its token, and prompts share `chunk` more.
     pub fn plan(&mut self, waiting: &mut VecDeque<Sequence>, chunk: usize) {
         if self.extend_tables(waiting) {

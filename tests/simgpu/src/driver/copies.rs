@@ -147,6 +147,7 @@ impl State {
         let copy = move |state: &mut State| {
             let mut bytes = vec![0; len];
             for &(to, from) in &rows {
+                state.report.fetched_bytes += usize::from(state.memory.is_on_host(from)) * len;
                 state.memory.read(from, &mut bytes);
                 state.memory.write(to, &bytes);
             }

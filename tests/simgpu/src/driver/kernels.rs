@@ -69,6 +69,17 @@ export! {
         value.set(0)
     };
 
+    /// An index past the last is how a caller learns the count, and so no misuse.
+    cuFuncGetParamInfo(function: Handle, index: usize, offset: Out<usize>, size: Out<usize>) = call |state| {
+        let Function { module, name, .. } = state.own(|state| &mut state.functions, function)?;
+        let (module, name) = (*module, name.clone());
+        let sizes = &state.modules[&module].value.kernels[&name].parameters;
+        let own = *sizes.get(index).ok_or(INVALID_VALUE)?;
+        let aligned = |end: usize, size: usize| end.next_multiple_of(size.clamp(1, 8));
+        offset.set(aligned(sizes[..index].iter().fold(0, |end, &it| aligned(end, it) + it), own))?;
+        size.set(own)
+    };
+
     cuFuncSetAttribute(function: Handle, attribute: u32, value: u32) = call |state| {
         let is_known = attribute == MAX_DYNAMIC_SHARED_SIZE_BYTES && value <= MOST_SHARED_BYTES;
         state.require(is_known, INVALID_VALUE, "the attribute or its value is out of range")?;

@@ -58,7 +58,7 @@ struct Queue<'a> {
 
 /// Fills the slabs. When it returns, with or without an error, no copy is in flight and the ring
 /// is gone.
-pub(super) fn stream(
+pub(super) fn upload(
     gpu: &Gpu,
     parts: &Sources,
     targets: Vec<Target>,
