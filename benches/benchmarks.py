@@ -9,6 +9,7 @@ import re
 from pathlib import Path
 
 import engine
+import hybrid
 import loading
 import scarce
 import server
@@ -17,7 +18,7 @@ import upload
 from samples import print_table
 
 BENCHMARKS = {"load": loading, "engine": engine, "server": server, "stock": stock, "upload": upload}
-BENCHMARKS |= {"scarce": scarce}
+BENCHMARKS |= {"scarce": scarce, "hybrid": hybrid}
 
 
 def main() -> None:
@@ -28,9 +29,11 @@ def main() -> None:
         command.set_defaults(samples=module.samples)
         command.add_argument("folder", type=Path, help="for the exports, which are reused and kept")
         command.add_argument("--rounds", type=int, default=5, help="how often each is measured")
-        if module in (engine, server):
+        if module in (engine, server, hybrid):
             meaning = "its source, with its programs in build/bin"
             command.add_argument("--llama-cpp", type=Path, required=True, help=meaning)
+        if module is hybrid:
+            command.add_argument("--fork", type=Path, action="append", default=[], help="the same")
     arguments = vars(parser.parse_args())
     arguments["folder"].mkdir(parents=True, exist_ok=True)
     cpu = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]

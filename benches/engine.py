@@ -14,8 +14,15 @@ WORK = {(1, "prefill"): "prefill", (1, "decode"): "decode", (8, "decode"): "deco
 Rates = dict[tuple[int, str], float]
 
 
-def our_rates(file: Path, *settings: str) -> Rates:
-    sizes = ["--prompt-tokens", PROMPT, "--max-new-tokens", NEW_TOKENS + 1, "--sequences", "1,8"]
+def our_rates(file: Path, *settings: str, sequences: str = "1,8") -> Rates:
+    sizes = [
+        "--prompt-tokens",
+        PROMPT,
+        "--max-new-tokens",
+        NEW_TOKENS + 1,
+        "--sequences",
+        sequences,
+    ]
     flags = ["--threads", THREADS, "--samples", 1, "--json"]
     return {
         (row["sequences"], phase): row["metrics"][f"{phase}_tokens_per_second"]["median"]

@@ -92,7 +92,9 @@ def continued(file: Path, *flags: str) -> tuple[Any, str]:
 
 def real_experts(folder: Path, rounds: int) -> Iterator[Sample]:
     file = folder / "granite.pt2"
-    made(file, AOTLOAD, "export", GRANITE, "-o", file, "--quantize=int8", "--python", sys.executable)
+    made(
+        file, AOTLOAD, "export", GRANITE, "-o", file, "--quantize=int8", "--python", sys.executable
+    )
     for name, share in [("half", 2), ("a quarter", 4)] * rounds:
         read_rate(file)
         whole, _ = continued(file)

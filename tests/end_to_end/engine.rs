@@ -1,6 +1,7 @@
 //! The engine as a library, above all on a package of format 2, which every later release must run.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 use std::sync::{Arc, Mutex};
 
 use aotload::LoadOptions;
@@ -16,21 +17,25 @@ use crate::fixtures::{self, DEMO, EXPORTED, PAGED};
 const PAGE_BYTES: u64 = 16 * 64 * 4;
 
 fn load(name: &str, options: EngineOptions) -> Engine {
-    // SAFETY: it is our own fixture.
-    unsafe { options.load(fixtures::path(name)) }.unwrap()
+    try_load(&fixtures::path(name), options).unwrap()
+}
+
+pub fn try_load(artifact: &Path, options: EngineOptions) -> Result<Engine, Error> {
+    // SAFETY: it is our own export.
+    unsafe { options.load(artifact) }
 }
 
 fn paged(pages: u64) -> Engine {
     load(PAGED, EngineOptions::new().kv_memory(pages * PAGE_BYTES))
 }
 
-fn request(prompt: impl IntoIterator<Item = u32>, new_tokens: usize) -> Request {
+pub fn request(prompt: impl IntoIterator<Item = u32>, new_tokens: usize) -> Request {
     let mut request = Request::new(Vec::from_iter(prompt));
     (request.max_new_tokens, request.sampling.temperature) = (new_tokens, Some(0.0));
     request
 }
 
-fn one(engine: &mut Engine, request: Request) -> Completion {
+pub fn one(engine: &mut Engine, request: Request) -> Completion {
     engine.generate([request]).unwrap().remove(0)
 }
 
@@ -39,9 +44,9 @@ fn recorded(name: &str, key: &str) -> Vec<u32> {
 }
 
 /// The bits of the logits of each step.
-type Seen = Arc<Mutex<Vec<Vec<u32>>>>;
+pub type Seen = Arc<Mutex<Vec<Vec<u32>>>>;
 
-fn watch(request: &mut Request) -> Seen {
+pub fn watch(request: &mut Request) -> Seen {
     let seen = Seen::default();
     let own = Arc::clone(&seen);
     request.mask = Some(Arc::new(move |_, _, logits| {
@@ -77,7 +82,7 @@ fn format_2_gives_transformers_tokens_and_logits() {
 
 /// One of a few texts, so that starts are shared; the prompt's length; the new tokens; the steps
 /// before the next request comes; and whether this one is cancelled then.
-type Arrival = (u32, usize, usize, usize, bool);
+pub type Arrival = (u32, usize, usize, usize, bool);
 
 fn sampled(&(text, len, new_tokens, ..): &Arrival, seed: usize) -> (Request, Seen) {
     let token = |at: u32| if at < 20 * text { at + 1 } else { (at * (7 + text) + text) % 768 };
@@ -89,9 +94,49 @@ fn sampled(&(text, len, new_tokens, ..): &Arrival, seed: usize) -> (Request, See
     (request, seen)
 }
 
-fn arrivals() -> impl Strategy<Value = Vec<Arrival>> {
+pub fn arrivals() -> impl Strategy<Value = Vec<Arrival>> {
     let len = prop_oneof![6 => 1..70usize, 1 => 245..290usize];
     prop::collection::vec((0..3u32, len, 1..40usize, 0..6usize, prop::bool::weighted(0.1)), 2..9)
+}
+
+/// Each text gets the bits in an engine with these options that it gets alone.
+pub fn check_same_bits(
+    arrivals: &[Arrival],
+    artifact: &Path,
+    options: EngineOptions,
+) -> Result<(), TestCaseError> {
+    let mut crowded = try_load(artifact, options).unwrap();
+    let (mut watched, mut events) = (Vec::new(), Vec::new());
+    for (seed, arrival) in arrivals.iter().enumerate() {
+        let (request, seen) = sampled(arrival, seed);
+        let id = crowded.add(request).unwrap();
+        watched.push((id, seen));
+        (0..arrival.3).for_each(|_| events.extend(crowded.step()));
+        if arrival.4 {
+            crowded.cancel(id);
+        }
+    }
+    while !crowded.is_idle() {
+        events.extend(crowded.step());
+    }
+    let mut quiet = try_load(artifact, EngineOptions::new().prefill_chunk(1024)).unwrap();
+    for (seed, (arrival, (id, seen))) in arrivals.iter().zip(watched).enumerate() {
+        let (mut request, seen_alone) = sampled(arrival, seed);
+        request.reuse = Reuse::Nothing;
+        let alone = one(&mut quiet, request);
+        let Some(Event::Ended { outcome: Ok(found), .. }) =
+            events.iter().rfind(|it| it.request() == id)
+        else {
+            panic!("request {seed} has not ended well");
+        };
+        let (seen, seen_alone) = (seen.lock().unwrap(), seen_alone.lock().unwrap());
+        prop_assert!(
+            seen_alone.starts_with(&seen)
+                && alone.prompt_logprobs.starts_with(&found.prompt_logprobs)
+        );
+        prop_assert!(arrival.4 || (seen.len(), &found.text) == (arrival.2, &alone.text));
+    }
+    Ok(())
 }
 
 proptest! {
@@ -105,32 +150,7 @@ proptest! {
         let longest = arrivals.iter().map(|it| it.1 + it.2).max().unwrap();
         let options = EngineOptions::new().load_options(LoadOptions::new().threads(threads));
         let options = options.kv_memory((longest.div_ceil(16) as u64 + spare_pages) * PAGE_BYTES);
-        let mut crowded = load(PAGED, options.prefill_chunk(chunk).parallel(parallel));
-        let (mut watched, mut events) = (Vec::new(), Vec::new());
-        for (seed, arrival) in arrivals.iter().enumerate() {
-            let (request, seen) = sampled(arrival, seed);
-            let id = crowded.add(request).unwrap();
-            watched.push((id, seen));
-            (0..arrival.3).for_each(|_| events.extend(crowded.step()));
-            if arrival.4 {
-                crowded.cancel(id);
-            }
-        }
-        while !crowded.is_idle() {
-            events.extend(crowded.step());
-        }
-        let mut quiet = load(PAGED, EngineOptions::new().prefill_chunk(1024));
-        for (seed, (arrival, (id, seen))) in arrivals.iter().zip(watched).enumerate() {
-            let (mut request, seen_alone) = sampled(arrival, seed);
-            request.reuse = Reuse::Nothing;
-            let alone = one(&mut quiet, request);
-            let Some(Event::Ended { outcome: Ok(found), .. }) = events.iter().rfind(|it| it.request() == id) else {
-                panic!("request {seed} has not ended well");
-            };
-            let (seen, seen_alone) = (seen.lock().unwrap(), seen_alone.lock().unwrap());
-            prop_assert!(seen_alone.starts_with(&seen) && alone.prompt_logprobs.starts_with(&found.prompt_logprobs));
-            prop_assert!(arrival.4 || (seen.len(), &found.text) == (arrival.2, &alone.text));
-        }
+        check_same_bits(&arrivals, &fixtures::path(PAGED), options.prefill_chunk(chunk).parallel(parallel))?;
     }
 }
 

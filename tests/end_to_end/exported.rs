@@ -68,7 +68,7 @@ fn a_manifest_that_is_later_or_wrong_is_refused() {
     for (name, value, phrase) in [
         ("version", json!(2), "install a later aotload"),
         ("task", json!("embed"), "install a later aotload"),
-        ("inputs", json!(["tokens", "slots"]), "install a later aotload"),
+        ("inputs", json!(["tokens", "images"]), "install a later aotload"),
         ("inputs", json!(["tokens"]), "names 1 of 6 inputs"),
         ("context", json!(0), "context is 0"),
         ("states", json!([]), "one KV cache"),

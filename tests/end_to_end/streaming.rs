@@ -45,7 +45,7 @@ fn engine_bits(
     seed: u32,
 ) -> (Vec<Vec<u32>>, Option<StorageReads>) {
     let load = |options| {
-        let options = EngineOptions::new().load_options(options).parallel(3).kv_memory(1 << 20);
+        let options = EngineOptions::new().load_options(options).parallel(3).kv_memory(2 << 20);
         // SAFETY: it is our own export.
         unsafe { options.load(artifact) }
     };

@@ -11,20 +11,22 @@ import sys
 import tempfile
 import traceback
 from pathlib import Path
+from unittest import mock
 
 import torch
-import torch._inductor.config
 from torch import Tensor
 
 from aotload_export.checkpoint import Checkpoint
 from aotload_export.conversion import convert
 from aotload_export.eager import Eager
 from aotload_export.errors import ExportError, summary
-from aotload_export.export import export
+from aotload_export.export import SAVINGS, export
 from tiny import VOCABULARY, families, library, reference_model, save_tiny_model
 
 #: They cross pages and windows.
 LENGTHS = (23, 17, 6)
+#: transformers cuts a recurrence into chunks of up to 64.
+LENGTHS_WITH_STATE = (70, 17, 6)
 #: Of a row's length.
 TOLERANCE = 2e-4
 
@@ -42,7 +44,11 @@ def compiled_logits(folder: Path, sequences: list[Tensor]) -> Tensor:
     from batches import logits_in_chunks  # only this needs the module aotload
 
     package = folder / "model.pt2"
-    with torch._inductor.config.patch({"aot_inductor.compile_wrapper_opt_level": "O0"}):
+    quicker = {
+        "aot_inductor.compile_wrapper_opt_level": "O0",
+        "aot_inductor.precompile_headers": True,
+    }
+    with mock.patch.dict(SAVINGS, quicker):
         export(str(folder), package, "cpu", "fp32", None, None)
     first, *others = (logits_in_chunks(package, sequences, it, seed=it) for it in (1, 4, 23))
     if not all(torch.equal(first, it) for it in others):
@@ -64,7 +70,10 @@ def outcome(family: str, folder: Path, *, is_eager: bool = False) -> tuple[str, 
         model = reference_model(folder)
     except Exception as error:  # its sizes need more than `tiny` knows
         return _by_usual_config(family, folder) or ("unbuilt", summary(error))
-    sequences = [torch.randint(3, VOCABULARY, (it,)) for it in LENGTHS]
+    has_state = any(isinstance(it, torch.nn.Conv1d) for it in model.get_decoder().modules())
+    lengths = LENGTHS_WITH_STATE if has_state else LENGTHS
+    sequences = [torch.randint(3, VOCABULARY, (it,)) for it in lengths]
+    sequences[0][[9, 11]] = 2  # some n-grams stop at the end of a text
     try:
         found = (eager_logits if is_eager else compiled_logits)(folder, sequences)
     except ExportError as error:

@@ -11,12 +11,15 @@ library: Any = transformers
 
 LAYERS, WINDOW, CONTEXT, VOCABULARY = 3, 5, 64, 123
 MOST_PARAMETERS = 50_000_000
+#: The keys that an indexer chooses.
+DENSE_TOKENS = 72
 
 #: Each value, with the names that configurations have for it. Few widths fill a vector register
 #: or a panel exactly, and the window and the chunks are shorter than the sequences.
 _SIZES: list[tuple[Any, str]] = [
     (VOCABULARY, "vocab_size vocab_size_per_layer_input unpadded_vocab_size"),
     (48, "hidden_size d_model n_embd embed_dim emb_dim dim embedding_size word_embed_proj_dim"),
+    (48, "adapter_in_dim adapter_out_dim adapter_input_size"),
     (56, "intermediate_size ffn_dim n_inner d_ff dff decoder_ffn_dim encoder_ffn_dim"),
     (56, "ffn_hidden_size intermediate_size_mlp dense_intermediate_size mlp_intermediate_size"),
     (20, "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size"),
@@ -33,7 +36,18 @@ _SIZES: list[tuple[Any, str]] = [
     (2, "num_experts_per_tok moe_k moe_topk top_k_experts n_group zero_expert_num"),
     (1, "topk_group first_k_dense_replace num_dense_layers max_window_layers pad_token_id"),
     (2, "bos_token_id eos_token_id decoder_start_token_id"),
-    (4, "mamba_n_heads"),
+    (4, "mamba_n_heads index_n_heads indexer_n_heads"),
+    (8, "mamba_chunk_size chunk_size linear_key_head_dim"),
+    (20, "linear_value_head_dim linear_head_dim mamba_d_state"),
+    (2, "linear_num_key_heads"),
+    (4, "linear_num_value_heads linear_num_heads"),
+    (16, "index_head_dim indexer_head_dim"),
+    (DENSE_TOKENS, "index_topk indexer_budget"),
+    (1, "indexer_kv_heads attn_layer_offset"),
+    (2, "attn_layer_period heads_per_ngram"),
+    (4, "indexer_compress_ratio split_ngram_parts"),
+    (101, "ngram_vocab_size_base"),
+    ([1], "attn_layer_indices ple_layer_ids"),
     (0, "num_kv_shared_layers"),
     (WINDOW, "sliding_window window_size"),
     (24, "attention_chunk_size"),
@@ -64,13 +78,18 @@ SPECIAL: dict[str, dict[str, Any]] = {
     | {"layer_types": _BOTH * 2, "activation_sparsity_pattern": [0.9, 0.0, 0.0, 0.0]},
     "gemma4_text": {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "layer_types": _BOTH * 2},
     "gpt_neo": {"attention_types": [[["global", "local", "global"], 1]]},
+    "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention", "linear_attention"]},
+    "kolibri1_1": {"head_dim": 16, "index_num_heads": 1},
     "lfm2": {"layer_types": ["conv", "full_attention", "conv"]},
     "lfm2_moe": {"layer_types": ["conv", "full_attention", "conv"]},
     "longcat_flash": {"head_dim": 8, "num_layers": 1},
+    "mamba2": {"head_dim": 24, "n_groups": 2},
     "reformer": {"axial_pos_embds": False},
     "stablelm": {"partial_rotary_factor": 0.5, "rope_parameters": None},
     "xmod": {"default_language": "en_XX"},
     "youtu": {"pad_token_id": None},
+    "zamba": {"layers_block_type": ["hybrid", "linear_attention", "hybrid"]},
+    "zaya": {"num_experts_per_tok": 1},
 }
 
 
@@ -123,5 +142,9 @@ def save_tiny_model(folder: Path, family: str, **fields: Any) -> None:
 def reference_model(folder: Path | str) -> Any:
     """As a user of transformers loads it, with the plainest code that it has."""
     plain = {"attn_implementation": "eager", "experts_implementation": "eager"}
-    model = library.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **plain)
+    is_causal = (
+        type(library.AutoConfig.from_pretrained(folder)) in library.MODEL_FOR_CAUSAL_LM_MAPPING
+    )
+    kind = library.AutoModelForCausalLM if is_causal else library.AutoModelForImageTextToText
+    model = kind.from_pretrained(folder, dtype=torch.float32, **plain)
     return model.eval().requires_grad_(False)

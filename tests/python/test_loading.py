@@ -133,3 +133,10 @@ def test_overwriting_the_file_is_an_exception(tmp_path: Path) -> None:
     artifact.write_bytes(b"")
     with pytest.raises(aotload.Error, match="changed"):
         model(*next(calls(DEMO))[0])
+
+
+def test_a_budget_that_is_too_small_is_refused_with_one_that_does() -> None:
+    with pytest.raises(aotload.Error, match=r"needs at least (\d+) MiB") as refusal:
+        aotload.load(DEMO, memory="1MiB")
+    least = str(refusal.value).split("at least ")[1].split()[0]
+    assert_replays(aotload.load(DEMO, memory=(int(least) + 1) << 20), DEMO)

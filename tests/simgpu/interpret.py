@@ -62,6 +62,7 @@ def mend_interpreter() -> None:
     libdevice.exp, libdevice.tanh = elementwise(np.exp), elementwise(np.tanh)
     libdevice.erf = elementwise(lambda x: np.vectorize(math.erf)(x).astype(x.dtype))
     libdevice.rsqrt = elementwise(lambda x: 1 / np.sqrt(x))
+    libdevice.log1p = elementwise(np.log1p)
     libdevice.isnan = lambda x: x != x
     # Left alone, these make one Python call for each element.
     triton_helpers.max2, triton_helpers.any = reduction(np.max), reduction(np.any)

@@ -6,6 +6,7 @@ from typing import Any
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
@@ -16,7 +17,7 @@ from aotload_export.export import export
 from aotload_export.packing import padded
 from aotload_export.traffic import bytes_per_token
 from batches import logits_in_chunks
-from sweep import difference, outcome
+from sweep import difference, eager_logits, outcome
 from tiny import VOCABULARY, reference_model, save_tiny_model
 
 
@@ -54,10 +55,49 @@ def test_an_int4_package_with_experts_is_near(tmp_path: Path) -> None:
     assert torch.equal(logits_in_chunks(tmp_path / "model.pt2", [tokens], longest_chunk=20), logits)
 
 
-@pytest.mark.parametrize("family", ["gemma3", "phi3", "smollm3", "qwen3_moe", "opt", "bart"])
+@pytest.mark.parametrize(
+    "family",
+    [
+        "gemma3",
+        "phi3",
+        "smollm3",
+        "qwen3_moe",
+        "opt",
+        "bart",
+        "lfm2",
+        "llama4_text",
+        "mistral3",
+        "qwen4_moe_text",
+    ],
+)
 def test_a_graph_gives_transformers_logits(tmp_path: Path, family: str) -> None:
     verdict, details = outcome(family, tmp_path, is_eager=True)
     assert verdict == "matches", details
+
+
+def test_the_context_ends_where_sparse_attention_may_differ_from_dense(tmp_path: Path) -> None:
+    save_tiny_model(tmp_path, "qwen4_text", indexer_budget=12)
+    assert convert(Checkpoint(str(tmp_path)).load()).limits == {
+        "beyond that, its attention is sparse": 12
+    }
+    tokens = torch.randint(VOCABULARY, (30,))
+    found, expected = (
+        eager_logits(tmp_path, [tokens]),
+        reference_model(tmp_path)(tokens[None]).logits[0],
+    )
+    assert difference(found[:12], expected[:12]) < 1e-4 < difference(found, expected)
+
+
+@pytest.mark.parametrize(
+    ("family", "cause"),
+    [("bert", "has an encoder"), ("whisper", "has an encoder"), ("bloom", "AttentionInterface")],
+)
+def test_another_kind_of_model_is_refused_before_its_weights_are_wanted(
+    tmp_path: Path, family: str, cause: str
+) -> None:
+    transformers.AutoConfig.for_model(family).save_pretrained(tmp_path)
+    with pytest.raises(ExportError, match=cause):
+        export(str(tmp_path), tmp_path / "model.pt2", "cpu", "bf16", None, None)
 
 
 def test_projections_are_joined_and_a_router_is_not_quantized(tmp_path: Path) -> None:
@@ -77,13 +117,13 @@ def test_projections_are_joined_and_a_router_is_not_quantized(tmp_path: Path) ->
 @pytest.mark.parametrize(
     ("family", "fields", "cause"),
     [
-        ("lfm2", {}, "layers of the type conv"),
+        ("deepseek_v4", {}, "layers of the type compressed_sparse_attention"),
+        ("minimax", {}, "MiniMaxLightningAttention mixes tokens"),
         ("bloom", {}, "does not use transformers' AttentionInterface"),
         ("falcon", {"alibi": True}, "Falcon"),
         ("doge", {}, "DogeAttention has a mask or a position bias of its own"),
-        ("bert", {"is_decoder": False}, "mask is not causal"),
         ("roberta", {}, "differ from transformers' own"),
-        ("llama4_text", {}, "Llama4TextExperts has a matmul"),
+        ("zamba", {}, "ZambaMambaMixer has a matmul"),
     ],
 )
 def test_a_family_is_refused_by_name(

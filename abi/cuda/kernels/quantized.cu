@@ -9,7 +9,7 @@
 
 constexpr int THREADS = 128, WARPS = THREADS / 32, OUTPUTS = 16, PIECES = THREADS / 4, ROWS = 16;
 
-enum Layout { INT8_ROWS, INT4_TILES, INT8_PANELS, INT4_PANELS };
+enum Layout { INT8_ROWS, INT4_TILES, INT8_PANELS, INT4_PANELS, FP4_PANELS };
 
 struct Matrix {
   i64 layout;
@@ -123,6 +123,23 @@ struct Panels {
   }
 };
 
+// The same with four-bit floats. The scales of a block's second half follow its weights.
+struct Fp4Panels : Panels<1> {
+  static constexpr int SPAN = 2, OFFSET = 0, LATER_SCALES = BLOCK_BYTES;
+
+  INLINE Fp4Panels(const Matrix& m, unsigned output) : Panels<1>(m, output) {}
+  INLINE Bits fetch(unsigned piece, int later = 0) const {
+    const char* block = panel + piece / 4 * (BLOCK_BYTES + SCALE_BYTES);
+    return {{((const Words<4>*)(block + SCALE_BYTES))[(piece % 4 + later) * 4 + quad]},
+            ((const Words<2>*)(block + piece % 4 / 2 * LATER_SCALES))[quad]};
+  }
+  // The code's bits are those of a tiny float, whose value is then scaled up.
+  INLINE float level(const Bits& bits, int o, int i) const {
+    const int code = bits.words[0].at[o] << 28 - 4 * (i % 4 * 2 + i / 4);
+    return __uint_as_float(code >> 6 & 0x81c00000) * 0x1p127f;
+  }
+};
+
 template <class L>
 INLINE float weight(const L& layout, const typename L::Bits& bits, int o, int i) {
   const float level = layout.level(bits, o, i), scale = layout.scale(bits, o);
@@ -134,6 +151,7 @@ INLINE float weight(const L& layout, const typename L::Bits& bits, int o, int i)
   if (layout == INT8_ROWS) { using L = Int8Rows; call; }         \
   else if (layout == INT4_TILES) { using L = Int4Tiles; call; }  \
   else if (layout == INT8_PANELS) { using L = Panels<2>; call; } \
+  else if (layout == FP4_PANELS) { using L = Fp4Panels; call; }  \
   else { using L = Panels<1>; call; }
 
 // A loop that tested the type could not have several loads under way.

@@ -17,6 +17,7 @@ pub enum KernelFile {
     Convolution,
     Copy,
     Quantized,
+    Recurrent,
 }
 
 impl KernelFile {
@@ -27,6 +28,7 @@ impl KernelFile {
             Self::Convolution => concat!(include_str!("../kernels/convolution.ptx"), "\0"),
             Self::Copy => concat!(include_str!("../kernels/copy.ptx"), "\0"),
             Self::Quantized => concat!(include_str!("../kernels/quantized.ptx"), "\0"),
+            Self::Recurrent => concat!(include_str!("../kernels/recurrent.ptx"), "\0"),
         }
     }
 }

@@ -84,4 +84,12 @@ impl<'a> SharedOutput<'a> {
         // SAFETY: the range lies in the borrowed slice, and the caller vouches that it is ours.
         unsafe { slice::from_raw_parts_mut(self.start.add(range.start), range.len()) }
     }
+
+    /// # Safety
+    /// No part that is alive may overlap it.
+    pub unsafe fn read(&self, range: Range<usize>) -> &[f32] {
+        assert!(range.start <= range.end && range.end <= self.len);
+        // SAFETY: the range lies in the borrowed slice, and the caller vouches that nobody writes it.
+        unsafe { slice::from_raw_parts(self.start.add(range.start), range.len()) }
+    }
 }

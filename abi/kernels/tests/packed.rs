@@ -8,8 +8,8 @@ use aotload_kernels::{expert_linear, linear};
 use common::Threads;
 use rand::prelude::*;
 
-const PACKINGS: [Packing; 5] =
-    [Packing::F32, Packing::F16, Packing::Bf16, Packing::Int8, Packing::Int4];
+const PACKINGS: [Packing; 6] =
+    [Packing::F32, Packing::F16, Packing::Bf16, Packing::Int8, Packing::Int4, Packing::Fp4];
 
 /// Random weights, packed by the words of docs/export.md, and their values.
 fn random_matrix(
@@ -30,9 +30,11 @@ fn random_matrix(
         let (block, lane) = (&mut bytes[block..], output % 16);
         let mut scale = [0; 2];
         let factor = put(Float::F16, rng.random_range(-0.1..0.1), &mut scale);
-        if matches!(packing, Packing::Int8 | Packing::Int4) {
+        if Packing::QUANTIZED.contains(&packing) {
             block[2 * lane..][..2].copy_from_slice(&scale);
         }
+        let later_factor = (packing == Packing::Fp4)
+            .then(|| put(Float::F16, rng.random_range(-0.1..0.1), &mut block[288 + 2 * lane..]));
         for k in 0..(inputs - 32 * group).min(32) {
             let value = rng.random_range(-1.0..1.0);
             values[output].push(match packing {
@@ -49,10 +51,15 @@ fn random_matrix(
                             &mut block[32 + 64 * (k / 4) + 4 * lane + k % 4..],
                         )
                 }
-                Packing::Int4 => {
+                Packing::Int4 | Packing::Fp4 => {
                     let nibble = rng.random_range(0..16u8);
                     block[32 + 64 * (k / 8) + 4 * lane + k % 4] |= nibble << (k % 8 / 4 * 4);
-                    factor * (f32::from(nibble) - 8.0)
+                    let size = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0][usize::from(nibble % 8)];
+                    let level = if nibble < 8 { 2.0 * size } else { -2.0 * size };
+                    match later_factor {
+                        None => factor * (f32::from(nibble) - 8.0),
+                        Some(later) => [factor, later][k / 16] * level,
+                    }
                 }
             });
         }
@@ -97,7 +104,7 @@ fn layers_match(isa: Isa) {
             linear(Cpu { isa, pool: &Serial }, one, matrix, Some(&bias), &mut alone).unwrap();
             assert_eq!(bits(found), bits(&alone), "{packing:?} {count} {outputs} {inputs}");
             let row = match packing {
-                Packing::Int8 | Packing::Int4 => rounded(&row[..inputs]),
+                Packing::Int8 | Packing::Int4 | Packing::Fp4 => rounded(&row[..inputs]),
                 _ => row.iter().map(|&it| it.into()).collect(),
             };
             for ((&found, weights), &bias) in found.iter().zip(&weights).zip(&bias) {

@@ -12,10 +12,12 @@ pub mod cpu;
 pub mod cuda;
 mod paging;
 mod shapes;
+mod slots;
 mod store;
 pub mod views;
 
 pub use aotload_kernels::{Arrived, Int4Packing, math};
 pub use convolution::Geometry;
 pub use paging::Paging;
+pub use slots::Slots;
 pub use store::WeightStore;

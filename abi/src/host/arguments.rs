@@ -8,7 +8,7 @@ use std::marker::PhantomData;
 use std::mem::MaybeUninit;
 use std::slice;
 
-use aotload_ops::Geometry;
+use aotload_ops::{Geometry, Slots};
 use aotload_tensor::Dims;
 
 use super::on_callers_thread;
@@ -101,6 +101,14 @@ pub(super) fn geometry(
 ) -> Result<Geometry, Error> {
     let (transposed, groups) = (transposed != 0, non_negative(groups)?);
     Ok(Geometry { stride, padding, dilation, transposed, output_padding, groups })
+}
+
+/// Of a layer with a state.
+pub(super) fn slots_of(
+    [sequences, slots, state]: [&Tensor; 3],
+    offset: i64,
+) -> Result<Slots<'_>, Error> {
+    Ok(Slots { sequences, slots, state, offset: non_negative(offset)? })
 }
 
 pub(super) fn non_negative(value: i64) -> Result<usize, Error> {

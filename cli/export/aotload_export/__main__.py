@@ -1,6 +1,8 @@
 """python -m aotload_export JOB: `aotload export` gives its checked arguments as JSON."""
 
+import gc
 import json
+import os
 import signal
 import sys
 import warnings
@@ -21,6 +23,8 @@ def main() -> int:
     if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
         signal.signal(signal.SIGINT, _interrupt)
     warnings.simplefilter("ignore")  # torch's are for its own developers
+    gc.set_threshold(200_000)  # torch makes millions of objects that live to the end
+    os.environ.setdefault("GOMP_SPINCOUNT", "10000")  # most of an export has one thread
     job = json.loads(sys.argv[1])
     try:
         from .export import export  # importing torch takes seconds, and can be interrupted too

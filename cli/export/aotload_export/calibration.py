@@ -144,7 +144,9 @@ class _Rounding(_Twice):
         self.chosen = {
             name: it
             for name, it in graph.matrices.items()
-            if name in self.paired and it.quantization("int4") == "int4" and not it.is_looked_up
+            if name in self.paired
+            and it.quantization("int4") == "int4"
+            and not (it.is_looked_up or it.kept_coding("int4"))
         }
         #: Where each rounded matrix lies in the spool.
         self.spans: dict[str, range] = {}

@@ -1,5 +1,8 @@
 """Loads transformers' own model from a Hugging Face name or folder, leaving its matrices there."""
 
+import contextlib
+import copy
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,18 +12,26 @@ from torch import Tensor
 from .adapter import CONFIG as ADAPTER_CONFIG
 from .adapter import Adapter
 from .errors import ExportError, summary, unsupported, warn
-from .repository import Repository, read_json, read_tensors
-from .stored import stored
+from .quantized import unpacked
+from .repository import MODELOPT_CONFIG, Repository, read_json, read_tensors
+from .schemes import scheme_of
+from .stored import Stored, stored
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
-#: The types of layer that have no memory of earlier tokens but a KV cache.
+#: The types of layer whose memory of earlier tokens is a KV cache, or a state that we may know.
 LAYER_TYPES = {
     "full_attention",
     "sliding_attention",
     "chunked_attention",
     "attention",
+    "indexed_attention",
+    "hybrid_sliding",
     "mlp",
     "moe",
+    "linear_attention",
+    "conv",
+    "mamba",
+    "hybrid",
 }
 
 
@@ -34,6 +45,13 @@ def _transformers() -> Any:
     library.logging.set_verbosity(library.logging.CRITICAL)
     library.logging.disable_progress_bar()
     return library
+
+
+def _class_for(config: Any) -> Any:
+    """Given only text, a multimodal model is a causal one."""
+    library = _transformers()
+    mappings = (library.MODEL_FOR_CAUSAL_LM_MAPPING, library.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING)
+    return next((it[type(config)] for it in mappings if type(config) in it), None)
 
 
 class Checkpoint(Repository):
@@ -50,14 +68,37 @@ class Checkpoint(Repository):
                 super().__init__(*self.adapter.base())
         self.fields = read_json(self.folder / "config.json")
         self.config = self._config()
+        stated = [
+            vars(it).pop("quantization_config", None)
+            for it in (self.config, self.config.get_text_config())
+        ]
+        if not any(stated) and self.has(MODELOPT_CONFIG):
+            stated = [read_json(self.folder / MODELOPT_CONFIG).get("quantization")]
+        self.scheme = next((scheme_of(it) for it in stated if it), None)
+
+    def skeleton(self) -> Any:
+        """The model with no weights, so nothing is downloaded for it."""
+        kind, config = self._model_class()
+        with self._loading(), torch.device("meta"):
+            return kind._from_config(copy.deepcopy(config), attn_implementation="eager")
+
+    def _model_class(self) -> tuple[Any, Any]:
+        """With its configuration."""
+        kind, config = _class_for(self.config), self.config
+        is_text_part = kind.config_class is config.sub_configs.get("text_config")
+        return kind, config.get_text_config() if is_text_part else config
+
+    @contextlib.contextmanager
+    def _loading(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # a wrong field can fail anywhere in a model's constructor
+            raise ExportError(f"transformers cannot load {self.name}: {summary(error)}") from error
 
     def load(self) -> Any:
         """The model in f32, with eager attention. Its matrices are `Stored`."""
-        kind, config = _transformers().MODEL_FOR_CAUSAL_LM_MAPPING[type(self.config)], self.config
-        if kind.config_class is config.sub_configs.get("text_config"):
-            config = config.get_text_config()
-        tensors = self.tensors()
-        try:
+        (kind, config), tensors = self._model_class(), self.tensors()
+        with self._loading():
             model, report = kind.from_pretrained(
                 None,
                 config=config,
@@ -68,9 +109,6 @@ class Checkpoint(Repository):
                 ignore_mismatched_sizes=True,
                 output_loading_info=True,
             )
-        except Exception as error:  # a wrong field can fail anywhere in a model's constructor
-            problem = f"transformers cannot load {self.name}: {summary(error)}"
-            raise ExportError(problem) from error
         self._check_fit(report)
         if self.adapter:
             self.adapter.merge_into(model)
@@ -83,9 +121,16 @@ class Checkpoint(Repository):
             for name, it in read_tensors(path).items():
                 if name in tensors:
                     raise ExportError(f"{name} is in {path} and in another shard; remove one")
-                if it.is_floating_point() and it.element_size() == 1:
-                    raise ExportError(f"{name} is {it.dtype}; export the unquantized checkpoint")
-                tensors[name] = stored(it) if it.dim() > 1 and it.is_floating_point() else it
+                tensors[name] = it
+        if self.scheme:
+            tensors = unpacked(tensors, self.scheme)
+        for name, it in tensors.items():
+            if it.is_floating_point() and it.element_size() == 1:
+                raise ExportError(
+                    f"{name} is {it.dtype}, and config.json does not say how to read it"
+                )
+            if it.dim() > 1 and it.is_floating_point() and not isinstance(it, Stored):
+                tensors[name] = stored(it)
         return tensors
 
     def _config(self) -> Any:
@@ -100,11 +145,13 @@ class Checkpoint(Repository):
             config = library.AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
         except Exception as error:  # its validators have no common base for their errors
             raise ExportError(f"{path} has a wrong value: {summary(error)}") from error
-        if type(config) not in library.MODEL_FOR_CAUSAL_LM_MAPPING:
-            raise ExportError(f"the architecture {family!r} is not a causal language model")
+        is_encoder = type(config) in library.MODEL_FOR_MASKED_LM_MAPPING and not getattr(
+            config, "is_decoder", False
+        )
+        if is_encoder or config.is_encoder_decoder or not _class_for(config):
+            kind = "has an encoder, and " * (is_encoder or config.is_encoder_decoder)
+            raise ExportError(f"the architecture {family!r} {kind}is not a causal language model")
         text = config.get_text_config()
-        if any(getattr(it, "quantization_config", None) for it in (config, text)):
-            raise ExportError("the checkpoint is quantized; export the original one")
         # Most of what `convert` would refuse is known here, before the weights are downloaded.
         if others := set(getattr(text, "layer_types", None) or ()) - LAYER_TYPES:
             raise unsupported(family, f"it has layers of the type {', '.join(sorted(others))}")
@@ -140,5 +187,11 @@ class Checkpoint(Repository):
         if problems:
             where = f"the weights in {self.folder}"
             raise ExportError(f"{where} do not fit its config.json: {problems[0]}")
-        if unused := report["unexpected_keys"]:
+        unused = report["unexpected_keys"]
+        # AWQ divides some activations by such a tensor, and the weights make up for that.
+        if self.scheme and (scales := [it for it in unused if "scale" in it]):
+            raise ExportError(
+                f"{min(scales)} is a part of {self.scheme.method} that cannot be read"
+            )
+        if unused:
             warn(f"the model uses {len(unused)} of the weights nowhere, such as {min(unused)}")

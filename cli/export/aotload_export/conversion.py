@@ -9,13 +9,20 @@ from .eager import Eager
 from .errors import ExportError, UnsupportedError, summary, unsupported
 from .graph import Graph
 from .rewriting import rewrite
-from .tracing import trace, trained_context
+from .tracing import check_interface, trace, trained_context
 
 #: Sums in another order differ by about a thousandth of this.
 TOLERANCE = 1e-3
 #: Rounding can tip a router's choice between two experts, but not time after time.
 ATTEMPTS = 3
 LENGTH = 8
+
+
+def check_kind(skeleton: Any) -> None:
+    try:
+        check_interface(skeleton)
+    except UnsupportedError as cause:
+        raise unsupported(skeleton.config.model_type, cause) from cause
 
 
 def convert(model: Any) -> Graph:

@@ -25,7 +25,10 @@ GENERATION = "generation_config.json"
 def manifest(
     model: str, module: Format2, context: int, dtype: str, bytes_per_token: int
 ) -> dict[str, Any]:
-    graph = module.graph
+    graph, inputs = module.graph, list(inspect.signature(module.forward).parameters)
+    states = [{"input": "cache", "per": "token", "dtype": dtype, "elements": graph.kv_elements}]
+    if elements := sum(graph.states):
+        states.append({"input": "state", "per": "sequence", "dtype": "fp32", "elements": elements})
     return {
         "version": 1,
         "name": Path(model).resolve().name if Path(model).is_dir() else model,
@@ -33,12 +36,10 @@ def manifest(
         "context": context,
         "vocabulary": graph.vocabulary,
         "bytes_per_token": bytes_per_token,
-        "inputs": list(inspect.signature(module.forward).parameters),
+        "inputs": inputs if elements else inputs[: inputs.index("slots")],
         "outputs": ["logits"],
-        "states": [
-            {"input": "cache", "per": "token", "dtype": dtype, "elements": graph.kv_elements}
-        ],
-        "weights": {f"{name}.weight": _role(it) for name, it in graph.matrices.items()},
+        "states": states,
+        "weights": {f"{name}.weight": _role(it) for name, it in module.matrices.items()},
     }
 
 
@@ -50,7 +51,7 @@ def _role(matrix: Matrix) -> str:
 
 def metadata(manifest: dict[str, Any], quantize: str | None) -> dict[str, str]:
     """The part of it that users find with torch's own `get_metadata`."""
-    (cache,) = manifest["states"]
+    cache, *_ = manifest["states"]
     fields = {
         "format_version": 2,
         "model": manifest["name"],

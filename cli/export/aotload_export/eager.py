@@ -46,6 +46,34 @@ class Eager:
             mixed[own] = torch.einsum("hqk,khd->qhd", weights, v[own])
         return mixed
 
+    def causal_convolution(self, layer: int, x: Tensor, weight: Tensor) -> Tensor:
+        y = torch.empty_like(x)
+        for own in self._in_order():
+            earlier = torch.cat([x.new_zeros(len(weight) - 1, x.shape[1]), x[own]])
+            y[own] = (earlier.unfold(0, len(weight), 1) * weight.T).sum(2)
+        return y
+
+    def scan(
+        self, layer: int, q: Tensor, k: Tensor, v: Tensor, decay: Tensor, rate: Tensor | None
+    ) -> Tensor:
+        """A head's decay is one, or one for each row of its state, or for each element."""
+        (_, heads, width), y = v.shape, torch.empty_like(v)
+        q, k = (it.repeat_interleave(heads // it.shape[1], 1)[..., None] for it in (q, k))
+        decay = decay.unflatten(2, (min(decay.shape[2], k.shape[2]), -1))
+        for own in self._in_order():
+            state = v.new_zeros(heads, k.shape[2], width)
+            for at in own.tolist():
+                state *= decay[at]
+                update = v[at] if rate is None else rate[at] * (v[at] - (state * k[at]).sum(1))
+                state += k[at] * update[:, None]
+                y[at] = (state * q[at]).sum(1)
+        return y
+
+    def _in_order(self) -> list[Tensor]:
+        """The indices of each sequence's tokens."""
+        order = self.positions.argsort()
+        return [order[self.sequences[order] == it] for it in set(self.sequences.tolist())]
+
 
 def _matmul(x: Tensor, matrix: Matrix) -> Tensor:
     return torch.cat([x @ rows.T for rows in matrix.rows()], dim=1)

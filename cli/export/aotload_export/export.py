@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import IO, Any
 from unittest import mock
@@ -15,6 +15,7 @@ from zipfile import ZipFile
 
 import torch
 import torch._inductor.config
+import torch.fx.config
 from torch import Tensor
 
 from . import cuda_home, description
@@ -31,6 +32,19 @@ from .traffic import bytes_per_token
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 #: For a model that names none.
 USUAL_CONTEXT = 4096
+PORTABLE_CPU = "x86-64-v3"
+#: Inductor's options that save time or space, where this torch has them.
+SAVINGS: dict[str, Any] = {
+    # Its patterns are for matmuls and attention, which the graph leaves to aotload.
+    "pattern_matcher": False,
+    # It would check the results of aotload itself.
+    "alignment_asserts": False,
+    # Each header is used once.
+    "aot_inductor.precompile_headers": False,
+    # Symbols and line tables take megabytes.
+    "cpp.extra_ldflags": ["-s"],
+    "aot_inductor.enable_line_tables": False,
+}
 
 
 def export(
@@ -44,10 +58,13 @@ def export(
     adapter: str | None = None,
     quiet_output: bool = False,
     version: int | None = None,
+    cpu: str = PORTABLE_CPU,
 ) -> None:
     _check_machine(torch.device(device))
     with (
         replacing(output) as target,
+        # Noting the source line of each node takes a fifth of the tracing.
+        mock.patch.object(torch.fx.config, "do_not_emit_stack_traces", True, create=True),
         tempfile.TemporaryDirectory(prefix="aotload-") as scratch,
         # It can take gigabytes, and the temporary folder may be in memory.
         tempfile.TemporaryFile(dir=output.resolve().parent) as spool,
@@ -66,9 +83,13 @@ def export(
         read = bytes_per_token(graph, DTYPES[dtype], quantize)
         manifest = description.manifest(model, module, context, dtype, read) | {"exporter": version}
         files["manifest.json"] = json.dumps(manifest, indent=1).encode()
-        metadata = description.metadata(manifest, quantize)
+        kinds = {it.quantization(None) for it in graph.matrices.values() if not quantize}
+        metadata = description.metadata(manifest, quantize or "+".join(sorted(filter(None, kinds))))
         code = Path(scratch) / "model.pt2"
-        with step(f"2/3 compiling with torch {torch.__version__}, which takes minutes"):
+        with (
+            step(f"2/3 compiling with torch {torch.__version__}, which takes minutes"),
+            _compiling_for(cpu),
+        ):
             constants = _compile(module, code, metadata)
         _check_imports(code)
         _write(module, code, constants, files, target)
@@ -86,9 +107,10 @@ def _check_machine(device: torch.device) -> None:
 def _read(checkpoint: Checkpoint, asked: int | None) -> tuple[Graph, int]:
     """The model's graph, and the package's context."""
     # These need transformers 5, which the checkpoint has looked for.
-    from .conversion import convert
+    from .conversion import check_kind, convert
     from .tracing import trained_context
 
+    check_kind(checkpoint.skeleton())
     model = checkpoint.load()
     with step("1/3 tracing the model, and checking it against transformers"):
         graph, trained = convert(model), trained_context(model) or USUAL_CONTEXT
@@ -112,9 +134,8 @@ def _compile(module: Format2, code: Path, metadata: dict[str, str]) -> Constants
         # The package then runs on any number of threads.
         "cpp.dynamic_threads": True,
     }
-    if hasattr(torch._inductor.config.cpp, "extra_ldflags"):
-        # Symbols and line tables take megabytes.
-        choices |= {"cpp.extra_ldflags": ["-s"], "aot_inductor.enable_line_tables": False}
+    known = torch._inductor.config.get_config_copy()
+    choices |= {name: it for name, it in SAVINGS.items() if name in known}
     cache = mock.patch.dict(os.environ, TORCHINDUCTOR_CACHE_DIR=str(code.parent))
     toolkit = _toolkit(module.device, code.parent / "cuda")
     with torch.no_grad(), cache, toolkit, weights_left_out() as (options, constants):
@@ -132,6 +153,25 @@ def _compile(module: Format2, code: Path, metadata: dict[str, str]) -> Constants
     if any(b"aoti_torch_proxy_executor_call_function(" in it for it in sources):
         raise ExportError("the model has an operator that AOTInductor leaves to libtorch")
     return constants
+
+
+@contextmanager
+def _compiling_for(cpu: str) -> Iterator[None]:
+    """A machine that lacks those instructions gets code for itself."""
+    from torch._inductor.cpp_builder import CppBuilder
+
+    if cpu == "native" or torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
+        yield
+        return
+    usual: Any = CppBuilder.get_command_line
+
+    def command_line(builder: CppBuilder) -> Any:
+        return usual(builder).replace("-march=native", f"-march={cpu}")
+
+    # Every compiler has AVX2, so it need not be tried on each instruction set.
+    vectors = torch._inductor.config.patch({"cpp.simdlen": 256, "cpp.vec_isa_ok": True})
+    with vectors, mock.patch.object(CppBuilder, "get_command_line", command_line):
+        yield
 
 
 def _toolkit(device: torch.device, home: Path) -> AbstractContextManager[Any]:

@@ -11,29 +11,36 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from .coding import Coding, zero_terms
 from .errors import ExportError
 from .graph import Graph, Matrix
-from .packing import pack_floats, pack_integers, packed_shape, padded, round_to_nearest
+from .packing import pack_codes, pack_floats, pack_integers, packed_shape, padded, round_to_nearest
+from .stored import Block, Stored, as_stored, pieces
 
 PAGE_TOKENS = 16
 
 #: Gives a tensor's elements in row-major order, some at a time.
 Pieces = Callable[[], Iterator[Tensor]]
 
-#: Each becomes an import of the artifact, `aoti_torch_DEVICE_aotload_NAME`. Attention does write
-#: to the cache. If its schema said so, Inductor would copy the cache.
+_SLOTS = "Tensor sequences, Tensor slots, Tensor state, int offset"
+#: Each becomes an import of the artifact, `aoti_torch_DEVICE_aotload_NAME`. The last three do write
+#: to the cache or the state. If their schemas said so, Inductor would copy those.
 _SIGNATURES = {
     "linear": "Tensor x, Tensor weight, Tensor? bias, int outputs",
     "expert_linear": "Tensor x, Tensor weight, Tensor experts, int outputs",
     "embedding": "Tensor weight, Tensor indices, int count, int width",
     "attention": "Tensor q, Tensor k, Tensor v, Tensor? sinks, Tensor positions, Tensor sequences, "
     "Tensor page_table, Tensor cache, int offset, float scale, int window, float soft_cap",
+    "causal_convolution": f"Tensor x, Tensor weight, {_SLOTS}",
+    "scan": f"Tensor q, Tensor k, Tensor v, Tensor decay, Tensor? rate, {_SLOTS}",
 }
 _RESULT_SHAPES: dict[str, Any] = {
     "linear": lambda x, weight, bias, outputs: (x.shape[0], outputs),
     "expert_linear": lambda x, weight, experts, outputs: (x.shape[0], outputs),
     "embedding": lambda weight, indices, count, width: (indices.shape[0], width),
     "attention": lambda q, k, v, *_: (*q.shape[:2], v.shape[2]),
+    "causal_convolution": lambda x, *_: x.shape,
+    "scan": lambda q, k, v, *_: v.shape,
 }
 _C_TYPES = {
     "Tensor": "AtenTensorHandle",
@@ -72,18 +79,30 @@ class Format2(nn.Module):
         self.deferred: dict[str, Pieces] = {}
         for name, value in graph.constants.items():
             self._hold(name, value.to(device))
-        for name, matrix in graph.matrices.items():
+        #: The graph's, and those that hold zero points.
+        self.matrices = dict(graph.matrices)
+        self.codings = {name: it.kept_coding(quantize) for name, it in graph.matrices.items()}
+        for name, coding in self.codings.items():
+            if coding and coding.order:
+                self._hold(f"{name}.order", torch.tensor(coding.order, device=device))
+            if coding and coding.zero_run:
+                parts = [_zero_points(it, coding) for it in graph.matrices[name].parts]
+                self.matrices[f"{name}.zeros"] = Matrix(list(parts), "exact", is_multiplied=True)
+        for name, matrix in self.matrices.items():
             kind = matrix.quantization(quantize)
             shape: tuple[int, ...] = (matrix.outputs, matrix.inputs)
             if is_packed := kind is not None or device.type == "cpu":
                 shape = packed_shape(matrix.outputs, matrix.inputs, kind or dtype)
             shape = shape if matrix.experts is None else (matrix.experts, *shape)
-            if kind:
-                self._defer(f"{name}.weight", shape, torch.uint8, partial(_integers, matrix, kind))
+            if coding := self.codings.get(name):
+                content = partial(_codes, matrix, coding)
             else:
-                self._defer(
-                    f"{name}.weight", shape, dtype, partial(_floats, matrix, dtype, is_packed)
+                content = (
+                    partial(_integers, matrix, kind)
+                    if kind
+                    else partial(_floats, matrix, dtype, is_packed)
                 )
+            self._defer(f"{name}.weight", shape, torch.uint8 if kind else dtype, content)
 
     def forward(
         self,
@@ -93,9 +112,11 @@ class Format2(nn.Module):
         sequences: Tensor,
         page_table: Tensor,
         cache: Tensor,
+        slots: Tensor | None = None,
+        state: Tensor | None = None,
     ) -> Tensor:
         kind = _GpuCall if tokens.is_cuda else _Call
-        call = kind(self, (positions, sequences, page_table, cache))
+        call = kind(self, (positions, sequences, page_table, cache), (sequences, slots, state))
         with _TopkByRanks() if tokens.is_cuda else nullcontext():
             return self.graph.run(call, tokens.long(), positions.long(), rows.long()).contiguous()
 
@@ -111,7 +132,12 @@ class Format2(nn.Module):
             torch.export.Dim(it, min=1) for it in ("tokens", "rows", "sequences", "width", "pages")
         )
         sizes = [[tokens], [tokens], [rows], [tokens], [sequences, width], [pages]]
-        return (*indices, cache), [dict(enumerate(it)) for it in sizes]
+        inputs = (*indices, cache)
+        if elements := sum(self.graph.states):
+            slots = torch.zeros(5, 2, dtype=torch.int32).to(self.device)
+            inputs += (slots, torch.empty(3, elements, device=self.device))
+            sizes += [[sequences], [torch.export.Dim("slots", min=1)]]
+        return inputs, [dict(enumerate(it)) for it in sizes]
 
     def options(self) -> dict[str, Any]:
         """For Inductor."""
@@ -154,11 +180,32 @@ def _integers(matrix: Matrix, kind: str) -> Iterator[Tensor]:
     return (pack_integers(*round_to_nearest(padded(rows), kind), kind) for rows in matrix.rows())
 
 
+def _in_order(codes: Tensor, coding: Coding) -> Tensor:
+    return codes[..., torch.tensor(coding.order)] if coding.order else codes
+
+
+def _codes(matrix: Matrix, coding: Coding) -> Iterator[Tensor]:
+    return (pack_codes(padded(_in_order(it, coding)), coding.kind) for it in matrix.rows(as_stored))
+
+
+def _zero_points(part: Tensor, coding: Coding) -> Tensor:
+    """A small matrix that meets the sums of the inputs that share a zero point."""
+
+    def read(block: Block) -> Tensor:
+        rows = pieces(part[tuple(block[:-1])], as_stored)
+        firsts = [_in_order(it, coding)[..., :: coding.zero_run].clone() for it in rows]
+        return zero_terms(torch.cat(firsts))[..., block[-1]]
+
+    return Stored([*part.shape[:-1], part.shape[-1] // coding.zero_run], read)
+
+
 @dataclass
 class _Call:
     model: Format2
     #: The positions, the sequences, the page table and the cache.
     paging: tuple[Tensor, ...]
+    #: The sequences, their slots and the state.
+    slots: tuple[Tensor | None, ...]
 
     def constant(self, name: str) -> Tensor:
         return self.model.get_buffer(name)
@@ -168,10 +215,26 @@ class _Call:
         return _runtime.aotload_embedding(weight, indices, matrix.outputs, matrix.inputs)
 
     def linear(self, name: str, x: Tensor, bias: Tensor | None) -> Any:
+        x, sums = self._inputs(name, x)
+        y = self._linear(name, x, bias)
+        return y if sums is None else y + self._linear(f"{name}.zeros", sums, None)
+
+    def expert_linear(self, name: str, x: Tensor, experts: Tensor) -> Any:
+        x, sums = self._inputs(name, x)
+        y = self._expert_linear(name, x, experts)
+        return y if sums is None else y + self._expert_linear(f"{name}.zeros", sums, experts)
+
+    def _inputs(self, name: str, x: Tensor) -> tuple[Tensor, Tensor | None]:
+        """For the matrix, and for its zero points."""
+        coding = self.model.codings[name] or Coding("int4")
+        x = x.index_select(1, self.constant(f"{name}.order")) if coding.order else x
+        return x, x.unflatten(1, (-1, coding.zero_run)).sum(2) if coding.zero_run else None
+
+    def _linear(self, name: str, x: Tensor, bias: Tensor | None) -> Any:
         matrix, weight = self._matrix(name)
         return _runtime.aotload_linear(x, weight, bias, matrix.outputs)
 
-    def expert_linear(self, name: str, x: Tensor, experts: Tensor) -> Any:
+    def _expert_linear(self, name: str, x: Tensor, experts: Tensor) -> Any:
         matrix, weight = self._matrix(name)
         return _runtime.aotload_expert_linear(x, weight, experts, matrix.outputs)
 
@@ -182,8 +245,18 @@ class _Call:
             q, k, v, sinks, *self.paging, offset, own.scale, own.window, own.soft_cap
         )
 
+    def causal_convolution(self, layer: int, x: Tensor, weight: Tensor) -> Any:
+        offset = sum(self.model.graph.states[:layer])
+        return _runtime.aotload_causal_convolution(x, weight, *self.slots, offset)
+
+    def scan(
+        self, layer: int, q: Tensor, k: Tensor, v: Tensor, decay: Tensor, rate: Tensor | None
+    ) -> Any:
+        offset = sum(self.model.graph.states[:layer])
+        return _runtime.aotload_scan(q, k, v, decay, rate, *self.slots, offset)
+
     def _matrix(self, name: str) -> tuple[Matrix, Tensor]:
-        return self.model.graph.matrices[name], self.constant(f"{name}.weight")
+        return self.model.matrices[name], self.constant(f"{name}.weight")
 
 
 class _GpuCall(_Call):
@@ -197,14 +270,14 @@ class _GpuCall(_Call):
             return super().embedding(name, indices)
         return functional.embedding(indices, weight).float()
 
-    def linear(self, name: str, x: Tensor, bias: Tensor | None) -> Any:
+    def _linear(self, name: str, x: Tensor, bias: Tensor | None) -> Any:
         x, weight = x.to(self.model.dtype), self._plain(name)
-        y = super().linear(name, x, None) if weight is None else functional.linear(x, weight)
+        y = super()._linear(name, x, None) if weight is None else functional.linear(x, weight)
         return y.float() if bias is None else y.float() + bias
 
-    def expert_linear(self, name: str, x: Tensor, experts: Tensor) -> Any:
+    def _expert_linear(self, name: str, x: Tensor, experts: Tensor) -> Any:
         if (weight := self._plain(name)) is None:
-            return super().expert_linear(name, x, experts)
+            return super()._expert_linear(name, x, experts)
         # Inductor makes this one kernel, which reads the chosen matrices where they lie.
         return torch.sum(weight[experts].float() * x[:, None], 2)
 

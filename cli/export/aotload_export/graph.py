@@ -1,4 +1,4 @@
-"""A model as a function that leaves four operators to its caller."""
+"""A model as a function that leaves six operators to its caller."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -7,7 +7,9 @@ from typing import Literal, Protocol
 import torch
 from torch import Tensor
 
-from .stored import pieces
+from .coding import Coding
+from .errors import ExportError
+from .stored import coding_of, loaded, pieces
 
 #: Rows are packed in blocks that divide this.
 BLOCK_ROWS = 64
@@ -36,8 +38,29 @@ class Matrix:
     def inputs(self) -> int:
         return self.parts[0].shape[-1]
 
+    @property
+    def coding(self) -> Coding | None:
+        """All its parts have the same."""
+        return coding_of(self.parts[0])
+
+    def kept_coding(self, asked: str | None) -> Coding | None:
+        """Set if the package gets the checkpoint's own four bits. Others become floats."""
+        may_keep = asked != "int8" and self.role != "exact" and not self.is_looked_up
+        return (
+            self.coding
+            if may_keep and self.coding and self.coding.kind in ("int4", "fp4")
+            else None
+        )
+
     def quantization(self, asked: str | None) -> str | None:
         """The logits lose most to four bits, and are a small share of a large model."""
+        if kept := self.kept_coding(asked):
+            return kept.kind
+        if not asked and self.coding == Coding("mixed"):
+            raise ExportError(
+                "the parts of a matrix are quantized in different ways; give --quantize"
+            )
+        asked = asked or ("int8" if self.coding == Coding("int8") else None)
         return {"hidden": asked, "vocabulary": asked and "int8", "exact": None}[self.role]
 
     def each_expert(self) -> list["Matrix"]:
@@ -46,11 +69,11 @@ class Matrix:
             return [self]
         return [Matrix([it[at] for it in self.parts], self.role) for at in range(self.experts)]
 
-    def rows(self) -> Iterator[Tensor]:
-        """In f32, in whole blocks but for each expert's last rows."""
+    def rows(self, read: Callable[[Tensor], Tensor] = loaded) -> Iterator[Tensor]:
+        """In whole blocks but for each expert's last rows."""
         for matrix in self.each_expert():
             held = torch.empty(0, self.inputs)
-            for piece in (piece for part in matrix.parts for piece in pieces(part)):
+            for piece in (piece for part in matrix.parts for piece in pieces(part, read)):
                 held = torch.cat([held, piece]) if len(held) else piece
                 if whole := len(held) // BLOCK_ROWS * BLOCK_ROWS:
                     yield held[:whole]
@@ -111,16 +134,26 @@ class Operators(Protocol):
     ) -> Tensor:
         """q, k, v and the result are [T, heads, width]. `layer` counts the graph's `attentions`."""
 
+    def causal_convolution(self, layer: int, x: Tensor, weight: Tensor) -> Tensor:
+        """[T, channels] meets [taps, channels]. `layer` counts the graph's `states`."""
+
+    def scan(
+        self, layer: int, q: Tensor, k: Tensor, v: Tensor, decay: Tensor, rate: Tensor | None
+    ) -> Tensor:
+        """A linear recurrence, as `Eager.scan` defines it. All are [T, heads, width]."""
+
 
 @dataclass
 class Graph:
     #: Tokens [T], their positions [T] and rows [R], all int64, give those rows' logits [R, V].
-    #: Tokens meet only in `attention`, so they may belong to any sequences.
+    #: Tokens meet only in the last three operators, so they may belong to any sequences.
     run: Callable[[Operators, Tensor, Tensor, Tensor], Tensor]
     constants: dict[str, Tensor]
     #: In the order of their first use.
     matrices: dict[str, Matrix]
     attentions: list[Attention]
+    #: The elements that each layer with a state keeps for a sequence.
+    states: list[int]
     #: How many logits a row has.
     vocabulary: int
     #: Numbers of positions beyond which it would be wrong, each by its cause.
@@ -128,5 +161,5 @@ class Graph:
 
     @property
     def kv_elements(self) -> int:
-        """Of one token, in all layers."""
-        return sum(it.kv_elements for it in self.attentions)
+        """Of one token, in all layers. With no attention, pages only tell texts apart."""
+        return sum(it.kv_elements for it in self.attentions) or 1

@@ -1,4 +1,4 @@
-"""Refuses a trace in which tokens meet outside attention, since a batch mixes many sequences."""
+"""Refuses a trace in which tokens meet outside our operators, since a batch mixes many sequences."""
 
 from typing import Any
 
@@ -8,6 +8,7 @@ from torch.utils._pytree import tree_leaves
 
 from .errors import UnsupportedError
 from .interfaces import ATTENTION
+from .recurrences import CAUSAL_CONVOLUTION, SCAN
 from .tracing import Trace
 
 aten = torch.ops.aten
@@ -34,7 +35,7 @@ def kind_of(node: Any) -> Any:
 def check_independence(trace: Trace) -> None:
     counts = {it.meta["val"].shape[0].node.expr for it in (trace.tokens, trace.rows)}
     for node in trace.graph.nodes:
-        if node.op != "call_function" or node.target is ATTENTION:
+        if node.op != "call_function" or node.target in (ATTENTION, CAUSAL_CONVOLUTION, SCAN):
             continue
         if kind_of(node) is aten.index_select and node.args[2] is trace.rows:
             continue

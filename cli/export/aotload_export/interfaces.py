@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 from unittest import mock
 
@@ -58,6 +59,10 @@ class Recorder:
             for config in configs.values():
                 for field in ("_attn_implementation_internal", "_experts_implementation_internal"):
                     stack.enter_context(mock.patch.object(config, field, NAME, create=True))
+            for module in (it for it in model.modules() if type(it).__name__ == "Llama4TextMoe"):
+                stack.enter_context(
+                    mock.patch.object(module, "forward", partial(_llama4_experts, module))
+                )
             # Only the tokens of one image see ahead, and the input is text.
             no_images = mock.patch.object(
                 masking_utils, "blockwise_overlay", _no_blocks, create=True
@@ -82,6 +87,9 @@ class Recorder:
                 raise UnsupportedError(problem) from error
             if not is_causal:
                 raise UnsupportedError("its attention mask is not causal, with or without a window")
+
+    def causal_mask(self) -> Tensor:
+        return self._mask(masking_utils.causal_mask_function, None)
 
     def _mask(self, mask_function: Any, config: Any, local_size: int = 0, **_: Any) -> Tensor:
         is_chunked = bool(local_size) and local_size == getattr(
@@ -159,3 +167,14 @@ def _experts(module: Any, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
     if getattr(module, "has_post_expert_norm", False):
         y = module._apply_post_expert_norm(y, experts)
     return torch.sum(y.unflatten(0, (-1, chosen.shape[1])) * shares[..., None], 1)
+
+
+def _llama4_experts(module: Any, hidden: Tensor) -> tuple[Tensor, Tensor]:
+    """Its own code runs every expert, most of them on zeros. A share scales an expert's input."""
+    x, experts = hidden.flatten(0, -2), module.experts
+    logits = torch.nn.functional.linear(x, module.router.weight)
+    scores, chosen = logits.topk(module.top_k)
+    rows = (x[:, None] * scores.sigmoid()[..., None]).flatten(0, 1)
+    gate, up = EXPERT_LINEAR(rows, experts.gate_up_proj.mT, chosen.flatten()).chunk(2, -1)
+    y = EXPERT_LINEAR(up * experts.act_fn(gate), experts.down_proj.mT, chosen.flatten())
+    return module.shared_expert(x) + y.unflatten(0, (-1, module.top_k)).sum(1), logits

@@ -9,8 +9,11 @@ int8        uint8 [N/16, K/32, 544]: group g has 16 f16 scales, then int8 [8, 16
             [j, o, i] is Q[16p + o, 32g + 4j + i].
 int4        uint8 [N/16, K/32, 288]: group g has 16 f16 scales, then bytes [4, 16, 4]. The low half
             of [j, o, i] is Q[16p + o, 32g + 8j + i] + 8, and the high half is four inputs on.
+fp4         uint8 [N/16, K/32, 320]: as int4, but a nibble is a float of one sign, two exponent and
+            one fraction bit, and Q is twice that. The scales hold for the group's first 16 inputs.
+            Those for its other 16 follow the bytes.
 
-A package for CUDA has the same panels for int8 and int4. Its other matrices are plain rows, for
+A package for CUDA has the same quantized panels. Its other matrices are plain rows, for
 torch's own operators, and the input of each matrix is rounded to the package's type.
 """
 
@@ -18,11 +21,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from .coding import nibbles_of, scales_of
+from .errors import ExportError
+
 PANEL = 16
 #: The weights of a row that share a scale.
 GROUP = 32
 #: A panel's scales in f16, and then its integers, for one group.
 BLOCK_BYTES = {"int8": 2 * PANEL + PANEL * GROUP, "int4": 2 * PANEL + PANEL * GROUP // 2}
+BLOCK_BYTES["fp4"] = BLOCK_BYTES["int4"] + 2 * PANEL
 
 
 def packed_shape(outputs: int, inputs: int, kind: str | torch.dtype) -> tuple[int, ...]:
@@ -55,8 +62,26 @@ def pack_integers(integers: Tensor, scales: Tensor, kind: str) -> Tensor:
         low, high = (integers + 8).to(torch.uint8).reshape(len(scales), -1, 2, 4).unbind(2)
         integers = low | high << 4
     runs = integers.view(torch.uint8).reshape(panels, PANEL, groups, -1, 4).permute(0, 2, 3, 1, 4)
-    by_group = scales.reshape(panels, PANEL, groups).transpose(1, 2).contiguous()
-    return torch.cat([by_group.view(torch.uint8), runs.flatten(2)], dim=2)
+    return torch.cat([_pack_scales(scales), runs.flatten(2)], dim=2)
+
+
+def _pack_scales(scales: Tensor) -> Tensor:
+    return scales.unflatten(0, (-1, PANEL)).transpose(1, 2).contiguous().view(torch.uint8)
+
+
+def pack_codes(codes: Tensor, kind: str) -> Tensor:
+    """Of padded rows. The zero points of int4 are left out."""
+    runs = codes.unflatten(1, (-1, GROUP // 2 if kind == "fp4" else GROUP))
+    if not ((runs >> 16 == runs[..., :1] >> 16) | (runs == 0)).all():
+        raise ExportError(
+            "a matrix does not share its scales along its inputs; give --quantize int8"
+        )
+    scales, integers = scales_of(runs[..., 0]), nibbles_of(codes) - 8
+    if kind == "int4":
+        return pack_integers(integers, scales, kind)
+    return torch.cat(
+        [pack_integers(integers, scales[:, ::2], "int4"), _pack_scales(scales[:, 1::2])], dim=2
+    )
 
 
 def round_to_nearest(rows: Tensor, kind: str) -> tuple[Tensor, Tensor]:

@@ -1,21 +1,29 @@
 """The files of a folder, or of a name on Hugging Face."""
 
 import json
+from functools import partial
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import snapshot_download
+from huggingface_hub.errors import HfHubHTTPError
 from huggingface_hub.utils.tqdm import disable_progress_bars, enable_progress_bars
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from .errors import ExportError
 
+#: Where older releases of NVIDIA's ModelOpt describe the quantization.
+MODELOPT_CONFIG = "hf_quant_config.json"
+
 
 class Repository:
     def __init__(self, name: str, revision: str | None = None) -> None:
         self.name, self.revision = name, revision
-        self.folder = locate(name, ["config.json", "adapter_config.json"], revision)
+        self.folder = locate(
+            name, ["config.json", "adapter_config.json", MODELOPT_CONFIG], revision
+        )
         if not Path(name).is_dir():
             self.revision = self.folder.name  # the commit, since a branch can move meanwhile
         elif revision:
@@ -38,7 +46,14 @@ def locate(
         return Path(model)
     (enable_progress_bars if is_large else disable_progress_bars)()
     try:
-        return Path(snapshot_download(model, allow_patterns=patterns, revision=revision))
+        download = partial(snapshot_download, model, allow_patterns=patterns, revision=revision)
+        try:
+            return Path(download())
+        except HfHubHTTPError as error:
+            if error.response.status_code != HTTPStatus.UNAUTHORIZED:
+                raise
+            # A saved token may have expired for good, and a public model needs none.
+            return Path(download(token=False))
     except Exception as error:  # the hub's client has no common base for its errors
         raise ExportError(f"{model} is no folder, and downloading it failed: {error}") from error
 

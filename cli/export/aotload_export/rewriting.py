@@ -1,4 +1,4 @@
-"""Turns a trace into a `Graph`: each use of a matrix becomes one of the four operators."""
+"""Turns a trace into a `Graph`: each use of a matrix becomes one of our operators."""
 
 from typing import Any
 
@@ -9,6 +9,7 @@ from .errors import UnsupportedError
 from .graph import Graph, Matrix, Operators
 from .independence import check_independence, kind_of, owner_of
 from .interfaces import ATTENTION, EXPERT_LINEAR
+from .recurrences import CAUSAL_CONVOLUTION, SCAN
 from .simplification import (
     avoid_complex_numbers,
     compute_once,
@@ -16,7 +17,7 @@ from .simplification import (
     drop_no_ops,
     streamline_rotations,
 )
-from .stored import Stored, loaded
+from .stored import Stored, coding_of, loaded
 from .tracing import Trace
 
 aten = torch.ops.aten
@@ -52,6 +53,7 @@ def rewrite(trace: Trace, trained_context: int | None) -> Graph:
         rewriter.constants,
         rewriter.matrices,
         trace.attentions,
+        trace.states,
         vocabulary,
         limits,
     )
@@ -82,6 +84,7 @@ class _Rewriter:
 
     def run(self) -> None:
         self._fold_views()
+        self._put_matrices_last()
         routers = self._routers()
         for node in list(self.graph.nodes):
             if node._erased:  # it has joined an earlier projection
@@ -109,6 +112,27 @@ class _Rewriter:
                 view = node.target(value, *node.args[1:], **node.kwargs)
                 is_transpose = kind in _TRANSPOSES and value.dim() == 2
                 self.known[node] = (_flipped(name) if is_transpose else f"{name}_{node.name}", view)
+
+    def _put_matrices_last(self) -> None:
+        """`W @ x` becomes `linear(x.mT, W).mT`."""
+        call = self.graph.call_function
+        for node in self.graph.find_nodes(op="call_function", target=aten.matmul.default):
+            weight, x = node.args
+            if weight in self.known and isinstance(self.known[weight][1], Stored):
+                with self.graph.inserting_before(node):
+                    y = call(aten.linear.default, (call(aten.mT.default, (x,)), weight))
+                    self._replace(node, call(aten.mT.default, (y,)))
+
+    def _evaluated(self, node: fx.Node) -> tuple[str, Tensor]:
+        """The value of a node that depends on one constant alone, and that constant's name."""
+        if node in self.known:
+            return self.known[node][0], loaded(self.known[node][1])
+        if not node.all_input_nodes:
+            return node.name, node.target(*node.args, **node.kwargs)  # type: ignore[operator]
+        if len(node.all_input_nodes) > 1:
+            raise UnsupportedError(f"{owner_of(node)} computes the weights of its convolution")
+        name, value = self._evaluated(node.all_input_nodes[0])
+        return name, node.target(value, *node.args[1:], **node.kwargs)  # type: ignore[operator]
 
     def _as_linear(self, node: Any) -> tuple[fx.Node, str, Tensor, Any] | None:
         """Its input, its matrix's name and [outputs, inputs], and its bias."""
@@ -140,11 +164,15 @@ class _Rewriter:
 
     def _siblings(self, node: fx.Node, routers: set[fx.Node]) -> list[fx.Node]:
         """The projections of its input, which one call computes faster."""
-        x, *_ = self._as_linear(node)  # type: ignore[misc]
+        x, _, own, _ = self._as_linear(node)  # type: ignore[misc]
         if any(kind_of(it) and it.target._schema.is_mutable for it in x.users):  # type: ignore[union-attr]
             return [node]
         linears = ((it, self._as_linear(it)) for it in sorted(x.users) if it not in routers)
-        return [it for it, linear in linears if linear and linear[0] is x]
+        return [
+            it
+            for it, linear in linears
+            if linear and linear[0] is x and coding_of(linear[2]) == coding_of(own)
+        ]
 
     def _linear(self, group: list[fx.Node], is_exact: bool) -> None:
         inputs, names, parts, biases = zip(*filter(None, map(self._as_linear, group)), strict=True)
@@ -170,6 +198,14 @@ class _Rewriter:
         kind, args, call = kind_of(node), node.args, self.graph.call_method
         if node.target is ATTENTION:
             self._replace(node, call("attention", (self.operators, args[4], *args[:4])))
+        elif node.target is SCAN:
+            self._replace(node, call("scan", (self.operators, args[5], *args[:5])))
+        elif node.target is CAUSAL_CONVOLUTION:
+            source, taps = self._evaluated(args[1])
+            weight = self._constant(self._name(("taps", source), f"{source}_taps"), taps)
+            self._replace(
+                node, call("causal_convolution", (self.operators, args[2], args[0], weight))
+            )
         elif node.target is EXPERT_LINEAR and args[1] in self.known:
             source, value = self.known[args[1]]
             name = self._matrix((source,), [value], is_exact=False)

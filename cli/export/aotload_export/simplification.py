@@ -22,9 +22,21 @@ def drop_no_ops(trace: Trace) -> None:
         elif kind is aten.dropout or (kind in _CASTS and _keeps_type(node)):
             node.replace_all_uses_with(node.args[0])
             trace.graph.erase_node(node)
+        elif kind is aten.slice and _is_whole_by_count(node):
+            node.replace_all_uses_with(node.args[0])
+            trace.graph.erase_node(node)
+        elif kind is aten.cat and len(node.args[0]) == 1:
+            node.replace_all_uses_with(node.args[0][0])
+            trace.graph.erase_node(node)
         elif kind is aten.view and not isinstance(node.args[1], torch.dtype):
             node.target = aten.reshape.default  # joining projections changes strides
     trace.graph.eliminate_dead_code()
+
+
+def _is_whole_by_count(node: Any) -> bool:
+    """As in `x[-len(x):]`."""
+    shapes = {str(it.meta["val"].shape) for it in (node, node.args[0])}
+    return len(node.all_input_nodes) > 1 and len(shapes) == 1
 
 
 def _keeps_type(node: Any) -> bool:
@@ -86,9 +98,17 @@ def _complex_product(left: Tensor, right: Tensor) -> Tensor:
 
 def streamline_rotations(graph: fx.Graph) -> None:
     """Inductor would copy both halves of every head."""
+    tables: dict[Any, fx.Node] = {}  # layers share them, which leaves less to compile
     for node in list(graph.nodes):
         if operands := _rotation_operands(node):
-            node.target, node.args = _rotate, operands
+            x, *angles = operands
+            key = tuple(
+                (it.target, it.args) if kind_of(it) is aten.unsqueeze else it for it in angles
+            )
+            if key not in tables:
+                with graph.inserting_before(node):
+                    tables[key] = graph.call_function(_by_halves, tuple(angles))
+            node.target, node.args = _rotate, (x, tables[key])
     graph.eliminate_dead_code()
 
 
@@ -131,10 +151,14 @@ def _last_slice(node: Any, x: fx.Node) -> range | None:
     return None
 
 
-def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    x, cos, sin = (it.unflatten(-1, (2, -1)) for it in (x, cos, sin))
-    signs = torch.arange(-1, 2, 2, device=x.device)[:, None]
-    return (x * cos + x.flip(-2) * signs * sin).flatten(-2)
+def _by_halves(cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    signs = torch.arange(-1, 2, 2, device=sin.device)[:, None]
+    return cos.unflatten(-1, (2, -1)), sin.unflatten(-1, (2, -1)) * signs
+
+
+def _rotate(x: Tensor, table: tuple[Tensor, Tensor]) -> Tensor:
+    x = x.unflatten(-1, (2, -1))
+    return (x * table[0] + x.flip(-2) * table[1]).flatten(-2)
 
 
 def _in_memory(x: Tensor) -> Tensor:

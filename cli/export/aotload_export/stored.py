@@ -9,7 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from .coding import Coding, decoded
 
 aten = torch.ops.aten
 
@@ -23,13 +25,20 @@ Block = list[slice]
 class Stored(Tensor):
     """Rearranging one reads nothing. Arithmetic reads it, and gives an ordinary tensor."""
 
-    #: Gives a block in the file's own type.
+    #: Gives a block in the file's own type, or as codes.
     read: Callable[[Block], Tensor]
+    #: Set if the checkpoint has quantized it.
+    coding: Coding | None
 
     @staticmethod
-    def __new__(cls: Any, shape: Sequence[int], read: Callable[[Block], Tensor]) -> "Stored":
+    def __new__(
+        cls: Any,
+        shape: Sequence[int],
+        read: Callable[[Block], Tensor],
+        coding: Coding | None = None,
+    ) -> "Stored":
         tensor: Stored = Tensor._make_wrapper_subclass(cls, shape, dtype=torch.float32)
-        tensor.read = read
+        tensor.read, tensor.coding = read, coding
         return tensor
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -47,6 +56,9 @@ class Stored(Tensor):
         if handler := _HANDLERS.get(operator):
             result = handler(*args, **kwargs)
             if result is not NotImplemented:
+                codings = {coding_of(it) for it in tree_leaves(args) if isinstance(it, Tensor)}
+                for each in (it for it in tree_leaves(result) if isinstance(it, Stored)):
+                    each.coding = next(iter(codings)) if len(codings) == 1 else Coding("mixed")
                 return result
         args, kwargs = tree_map_only(Stored, loaded, (args, kwargs))
         return operator(*args, **kwargs)
@@ -56,17 +68,26 @@ def stored(mapped: Tensor) -> Stored:
     return Stored(mapped.shape, lambda block: mapped[tuple(block)])
 
 
+def coding_of(tensor: Tensor) -> Coding | None:
+    return tensor.coding if isinstance(tensor, Stored) else None
+
+
+def as_stored(tensor: Tensor) -> Tensor:
+    """Its floats or its codes."""
+    return _read(tensor, _whole(tensor))
+
+
 def loaded(tensor: Tensor) -> Tensor:
     """An ordinary tensor with its values."""
     if not isinstance(tensor, Stored):
         return tensor
-    return tensor.read(_whole(tensor)).float().contiguous()
+    return decoded(as_stored(tensor)).contiguous()
 
 
-def pieces(matrix: Tensor) -> Iterator[Tensor]:
+def pieces(matrix: Tensor, read: Callable[[Tensor], Tensor] = loaded) -> Iterator[Tensor]:
     """Its rows, some at a time."""
     step = max(PIECE_ELEMENTS // max(math.prod(matrix.shape[1:]), 1), 1)
-    return (loaded(matrix[start : start + step]) for start in range(0, len(matrix), step))
+    return (read(matrix[start : start + step]) for start in range(0, len(matrix), step))
 
 
 def _whole(tensor: Tensor) -> Block:
@@ -150,6 +171,8 @@ def _cat(parts: Sequence[Tensor], dim: int = 0) -> Stored:
                     _read(part, _replaced(block, dim, slice(max(start, 0), min(stop, size))))
                 )
             start, stop = start - size, stop - size
+        if len({it.dtype for it in found}) > 1:
+            found = list(map(decoded, found))
         return found[0] if len(found) == 1 else torch.cat(found, dim)
 
     return Stored(shape, read)
@@ -186,6 +209,7 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
     aten.split.Tensor: _split,
     aten.split_with_sizes.default: _split,
     aten.select.int: _select,
+    aten.unbind.int: lambda it, dim=0: [_select(it, dim, at) for at in range(it.shape[dim])],
     aten.unsqueeze.default: _unsqueeze,
     aten.cat.default: _cat,
     aten.stack.default: lambda parts, dim=0: _cat([_unsqueeze(it, dim) for it in parts], dim),
@@ -193,6 +217,7 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
     aten._unsafe_view.default: _view,
     # These would read a whole table of the vocabulary, which is gigabytes in f32.
     aten.mm.default: _matmul,
+    aten.bmm.default: lambda x, matrices: torch.stack(list(map(_matmul, x, matrices))),
     aten.addmm.default: lambda bias, x, matrix: loaded(bias) + _matmul(x, matrix),
     aten.embedding.default: _embedding,
     aten.equal.default: _equal,

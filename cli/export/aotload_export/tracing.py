@@ -15,7 +15,9 @@ from torch import Tensor, fx, nn
 
 from .errors import UnsupportedError, summary
 from .graph import Attention
+from .indexers import dense_attention
 from .interfaces import Recorder
+from .recurrences import Recurrences
 from .stored import Stored
 
 #: How far masks are checked in a model that names no context.
@@ -31,6 +33,7 @@ class Trace:
     positions: fx.Node
     rows: fx.Node
     attentions: list[Attention]
+    states: list[int]
     limits: dict[str, int]
 
 
@@ -41,10 +44,11 @@ def trained_context(model: Any) -> int | None:
     return next((it for it in found if isinstance(it, int) and it > 0), None)
 
 
-def _check_interface(model: Any) -> None:
+def check_interface(model: Any) -> None:
     """A clearer reason than the one for which its trace would fail."""
     sources = {inspect.getmodule(type(it)) for it in model.modules()}
-    if not any(hasattr(it, "ALL_ATTENTION_FUNCTIONS") for it in sources if _is_family(it)):
+    names = {name for it in sources if _is_family(it) for name in vars(it)}
+    if not names & {"ALL_ATTENTION_FUNCTIONS", "causal_conv1d_fn"}:
         raise UnsupportedError("its attention does not use transformers' AttentionInterface")
 
 
@@ -77,11 +81,13 @@ class _FlatCall(nn.Module):
 
 
 def trace(model: Any) -> Trace:
-    _check_interface(model)
-    recorder, dynamic = Recorder(), torch.export.Dim.DYNAMIC
+    check_interface(model)
+    recorder, recurrences, dynamic = Recorder(), Recurrences(), torch.export.Dim.DYNAMIC
     inputs = (torch.zeros(3, dtype=torch.int64), torch.arange(3), torch.arange(2))
     with (
+        dense_attention(model, recorder),
         recorder.installed(model),
+        recurrences.installed(model),
         _fixed_frequencies(model, recorder.limits),
         _blank_matrices(model) as originals,
         _quiet(),
@@ -95,7 +101,7 @@ def trace(model: Any) -> Trace:
             raise
         except Exception as error:  # the model's own code can raise anything
             raise UnsupportedError(_tracing_problem(error)) from error
-    if not recorder.attentions:
+    if not recorder.attentions and not recurrences.states:
         raise UnsupportedError("its attention does not use transformers' AttentionInterface")
     recorder.check_masks(min(trained_context(model) or _LONG_CONTEXT, 1 << 20))
 
@@ -111,9 +117,8 @@ def trace(model: Any) -> Trace:
     lengths = program.range_constraints[tokens.meta["val"].shape[0].node.expr]
     if lengths.upper < 1 << 31:
         recorder.limits["its code changes course at that length"] = int(lengths.upper)
-    return Trace(
-        program.graph, constants, tokens, positions, rows, recorder.attentions, recorder.limits
-    )
+    layers = (recorder.attentions, recurrences.states)
+    return Trace(program.graph, constants, tokens, positions, rows, *layers, recorder.limits)
 
 
 def _tracing_problem(error: BaseException) -> str:

@@ -1,8 +1,8 @@
 //! `aotload chat`
 
 use anyhow::Result;
-use aotload_engine::{Completion, Engine, Request, Reuse, StopReason};
-use aotload_text::{Conversation, Message, Variables};
+use aotload_engine::{Completion, Engine, Piece, Request, Reuse, StopReason};
+use aotload_text::{AnswerFormat, AnswerReader, Conversation, Message, Part, Variables};
 use clap::Args;
 
 use super::print;
@@ -105,33 +105,50 @@ pub fn converse(language: &LanguageArguments, options: &Options) -> Result<()> {
             outcome => outcome?,
         };
         comment_on_forgetting(dropped, context);
+        let reasoning = template.reasoning(tokenizer, &prompt, "").filter(|it| it.has_channels());
+        let channels = reasoning.map(|_| {
+            AnswerReader::new(&AnswerFormat { reasoning, ..AnswerFormat::default() }, tokenizer)
+        });
         let mut request = language.request(prompt);
         (request.sampling, request.reuse) = (sampling.clone(), Reuse::Everything);
         request.max_new_tokens = options.max_new_tokens.unwrap_or(usize::MAX);
-        let generated = print_answer(&mut engine, request)?;
+        let (generated, answer) = print_answer(&mut engine, request, channels)?;
         sampling.seed = Some(generated.seed.wrapping_add(1));
         comment_on(&generated, options.stats);
-        conversation.record(question, generated.text.trim_start().into());
+        conversation.record(question, answer);
     }
     Ok(())
 }
 
-fn print_answer(engine: &mut Engine, request: Request) -> Result<Completion> {
+/// Also gives what the conversation keeps of it. `channels` is for an answer in several messages.
+fn print_answer(
+    engine: &mut Engine,
+    request: Request,
+    mut channels: Option<AnswerReader>,
+) -> Result<(Completion, String)> {
     let interruption = Interruption::await_one();
-    // SentencePiece starts an answer with a space.
-    let mut has_begun = false;
-    let generated = write_one(
-        engine,
-        request,
-        || interruption.has_come(),
-        |piece| {
-            let piece = if has_begun { piece } else { piece.trim_start() };
-            has_begun |= !piece.is_empty();
-            print(piece)
-        },
-    );
+    let (mut answer, mut separator) = (String::new(), "");
+    let mut show = |part| match part {
+        Part::Reasoning(text) => {
+            separator = "\n\n";
+            print(&text)
+        }
+        Part::Content(text) => {
+            // SentencePiece starts an answer with a space.
+            let text = if answer.is_empty() { text.trim_start() } else { &text };
+            answer += text;
+            print(std::mem::take(&mut separator)).and_then(|()| print(text))
+        }
+        _ => Ok(()),
+    };
+    let on_piece = |piece: &Piece| match &mut channels {
+        Some(reader) => reader.push(piece.token, &piece.text).into_iter().try_for_each(&mut show),
+        None => show(Part::Content(piece.text.clone())),
+    };
+    let generated = write_one(engine, request, || interruption.has_come(), on_piece);
+    channels.iter_mut().flat_map(AnswerReader::finish).try_for_each(show)?;
     print("\n")?;
-    Ok(generated?.completion)
+    Ok((generated?.completion, answer))
 }
 
 fn comment_on_forgetting(exchanges: usize, context: usize) {

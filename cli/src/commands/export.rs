@@ -43,6 +43,10 @@ pub struct Arguments {
     #[arg(long, default_value = "cpu")]
     device: Device,
 
+    /// The CPUs that it will run on: any with AVX2, or only those like this one [default: x86-64-v3]
+    #[arg(long, value_parser = ["x86-64-v3", "native"])]
+    cpu: Option<String>,
+
     /// The type of the weights and the KV cache
     #[arg(long, default_value = "bf16", value_parser = exporter::dtype, value_name = "bf16|fp16|fp32")]
     dtype: &'static str,
@@ -69,6 +73,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         revision,
         adapter,
         device,
+        cpu,
         dtype,
         max_seq_length,
         quantize,
@@ -89,7 +94,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     let source = Checkpoint::to_export(model)?;
     source.check(revision.as_deref())?;
     let adapter = adapter.as_deref().map(Checkpoint::to_export).transpose()?;
-    let python = Search::start(python.as_deref())?;
+    let python = Search::start(python.as_deref(), *device)?;
     if let Checkpoint::Hub(name) = &source {
         let revision = revision.as_deref().unwrap_or(hub::MAIN);
         match hub::commit_of(name, revision) {
@@ -112,6 +117,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         adapter: adapter.as_ref().map(Checkpoint::text),
         output,
         device: device.to_string(),
+        cpu: cpu.as_deref(),
         options: &options,
         quiet_output: false,
     };

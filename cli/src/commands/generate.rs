@@ -110,8 +110,8 @@ fn print_continuation(
         request,
         || false,
         |piece| {
-            has_printed = true;
-            print(piece)
+            has_printed |= !piece.text.is_empty();
+            print(&piece.text)
         },
     );
     // Also after an error, so that its message starts on a new line.

@@ -67,6 +67,8 @@ pub struct ExportJob<'a> {
     pub adapter: Option<&'a str>,
     pub output: &'a Path,
     pub device: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cpu: Option<&'a str>,
     #[serde(skip)]
     pub options: &'a Options,
     /// The output is the cache's, so the last line need not name it.

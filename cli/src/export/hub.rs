@@ -2,6 +2,7 @@
 //! downloading.
 
 use std::path::PathBuf;
+use std::process::Command;
 use std::sync::Arc;
 use std::time::Duration;
 use std::{env, fs, io};
@@ -18,6 +19,9 @@ pub const ADAPTER_CONFIG: &str = "adapter_config.json";
 /// What can be exported has one of these.
 pub const CONFIGS: [&str; 2] = ["config.json", ADAPTER_CONFIG];
 const MOST_REDIRECTS: usize = 5;
+/// The token may go to these too, if a mirror sends a request on.
+const HUB_HOSTS: [&str; 3] = ["huggingface.co", "hf.co", "hub-ci.huggingface.co"];
+const TOKEN_VARIABLES: [&str; 2] = ["HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"];
 
 pub enum Failure {
     /// The hub has not answered the question.
@@ -63,13 +67,19 @@ fn token() -> Result<Option<String>> {
     if is_on(&["HF_HUB_DISABLE_IMPLICIT_TOKEN"]) {
         return Ok(None);
     }
-    let given = setting(&["HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"]);
+    let given = setting(&TOKEN_VARIABLES);
     let (None, Some(path)) = (&given, place(&["HF_TOKEN_PATH"], "token")) else { return Ok(given) };
     match fs::read_to_string(&path) {
         Ok(saved) => Ok(Some(saved.trim().to_owned()).filter(|it| !it.is_empty())),
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
         Err(error) => Err(error).with_context(|| format!("{} cannot be read", path.display())),
     }
+}
+
+/// The token that `hf auth login` saves expires. Each use of `hf` renews it, if that can be done.
+fn renewed_token() -> Option<String> {
+    Command::new("hf").args(["auth", "whoami"]).output().ok()?;
+    token().ok()?
 }
 
 fn is_commit(text: &str) -> bool {
@@ -102,13 +112,26 @@ pub fn commit_of(name: &str, revision: &str) -> Result<String, Failure> {
             "check the network, HTTPS_PROXY and HF_ENDPOINT, or give a folder",
         ))
     };
-    let ask = |file| {
-        let url = format!("{endpoint}/{name}/resolve/{}/{file}", escaped(revision));
-        head(&url, token.as_deref()).map_err(|error| unreachable(error.to_string()))
+    let ask = |token: Option<&str>| {
+        let about = |file| {
+            let url = format!("{endpoint}/{name}/resolve/{}/{file}", escaped(revision));
+            head(&url, token).map_err(|error| unreachable(error.to_string()))
+        };
+        let response = about("config.json")?;
+        if response.status() == StatusCode::NOT_FOUND {
+            about(ADAPTER_CONFIG)
+        } else {
+            Ok(response)
+        }
     };
-    let mut response = ask("config.json")?;
-    if response.status() == StatusCode::NOT_FOUND {
-        response = ask(ADAPTER_CONFIG)?;
+    let mut response = ask(token.as_deref())?;
+    let is_saved = token.is_some() && setting(&TOKEN_VARIABLES).is_none();
+    if is_saved && response.status() == StatusCode::UNAUTHORIZED {
+        // A public model needs none.
+        let again = ask(renewed_token().filter(|it| Some(it) != token.as_ref()).as_deref())?;
+        if again.status() != StatusCode::UNAUTHORIZED {
+            response = again;
+        }
     }
     let status = response.status();
     let log_in = if token.is_some() {
@@ -159,7 +182,8 @@ fn header<'a, T>(response: &'a Response<T>, name: &str) -> Option<&'a str> {
 }
 
 fn is_about_token<T>(response: &Response<T>) -> bool {
-    header(response, "x-error-message").is_some_and(|it| it.contains("credentials"))
+    header(response, "x-error-message")
+        .is_some_and(|it| it.contains("credentials") || it.contains("expired"))
 }
 
 fn escaped(text: &str) -> String {
@@ -171,15 +195,13 @@ fn escaped(text: &str) -> String {
 }
 
 /// Follows a model that was renamed, but not the redirect to a file's content: the answer before
-/// that one has the commit. The token goes only to the first server.
+/// that one has the commit.
 fn head(url: &str, token: Option<&str>) -> Result<Response<ureq::Body>> {
     let (agent, first) = (agent(), url.parse::<Uri>()?);
     let mut uri = first.clone();
     for _ in 0..=MOST_REDIRECTS {
         let mut request = agent.head(&uri);
-        if let Some(token) = token
-            && (uri.scheme(), uri.authority()) == (first.scheme(), first.authority())
-        {
+        if let Some(token) = token.filter(|_| may_see_token(&uri, &first)) {
             request = request.header("authorization", format!("Bearer {token}"));
         }
         let response = request.call()?;
@@ -199,6 +221,13 @@ fn head(url: &str, token: Option<&str>) -> Result<Response<ureq::Body>> {
     Err(anyhow!("it redirects too often"))
 }
 
+fn may_see_token(uri: &Uri, first: &Uri) -> bool {
+    let is_hub =
+        HUB_HOSTS.iter().any(|it| uri.host().is_some_and(|host| host.eq_ignore_ascii_case(it)));
+    let is_secure = uri.scheme_str() == Some("https") && uri.port_u16().is_none_or(|it| it == 443);
+    is_hub && is_secure || (uri.scheme(), uri.authority()) == (first.scheme(), first.authority())
+}
+
 /// It takes its proxy from the environment, and trusts the system's certificates.
 fn agent() -> Agent {
     let roots = rustls_native_certs::load_native_certs().certs;
@@ -216,4 +245,23 @@ fn agent() -> Agent {
         .user_agent(concat!("aotload/", env!("CARGO_PKG_VERSION")))
         .build()
         .new_agent()
+}
+
+#[test]
+fn the_token_follows_a_redirect_only_within_the_mirror_and_to_the_hub() {
+    let first = "https://mirror.test/a".parse().unwrap();
+    let sees = |url: &str| may_see_token(&url.parse().unwrap(), &first);
+    assert!(
+        ["https://mirror.test/b", "https://huggingface.co/a", "https://HF.co:443/a"]
+            .into_iter()
+            .all(sees)
+    );
+    let others = [
+        "http://mirror.test/",
+        "http://huggingface.co/",
+        "https://hf.co:8443/",
+        "https://cdn.hf.co/",
+        "https://hf.co@other.test/",
+    ];
+    assert!(!others.into_iter().any(sees));
 }

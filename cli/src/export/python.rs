@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
+use aotload::Device;
 use serde::Deserialize;
 
 use crate::export::cache_folder;
@@ -22,6 +23,8 @@ const OLDEST_TRANSFORMERS: (u32, u32) = (5, 27);
 /// Those that are set up, which are the newest that the exporter has been tested with.
 const TORCH: &str = "torch==2.16.*";
 const TRANSFORMERS: &str = "transformers==5.27.*";
+/// PyPI's torch brings gigabytes of CUDA libraries.
+const CPU_BUILDS: &str = "https://download.pytorch.org/whl/cpu";
 
 /// Prints a `Probed`, and imports none of the modules.
 const PROBE: &str = "\
@@ -65,6 +68,10 @@ impl Probed {
         self.version("transformers").is_some_and(|it| it >= oldest && it.0 == oldest.0)
     }
 
+    fn suits(&self, device: Device) -> bool {
+        device == Device::Cpu || !self.versions["torch"].ends_with("+cpu")
+    }
+
     /// As pip takes them.
     fn missing(&self) -> Vec<&'static str> {
         let requirement = |name| match name {
@@ -76,7 +83,7 @@ impl Probed {
 }
 
 /// A look at what is installed. Nothing is installed until it is finished.
-pub struct Search(Found);
+pub struct Search(Found, Device);
 
 enum Found {
     Users(PathBuf, Probed),
@@ -85,13 +92,13 @@ enum Found {
 }
 
 impl Search {
-    pub fn start(given: Option<&Path>) -> Result<Self> {
+    pub fn start(given: Option<&Path>, device: Device) -> Result<Self> {
         let active = env::var_os("VIRTUAL_ENV").map(|it| Path::new(&it).join("bin/python"));
         let program = given.map(PathBuf::from).or(active).unwrap_or("python3".into());
         let (major, minor) = OLDEST_TORCH;
         let problem = match probe(&program) {
             Some(found) if found.version("torch") >= Some(OLDEST_TORCH) => {
-                return Ok(Self(Found::Users(program, found)));
+                return Ok(Self(Found::Users(program, found), device));
             }
             Some(found) => format!(
                 "{} has torch {}, and an export needs {major}.{minor} or later",
@@ -103,24 +110,31 @@ impl Search {
         if given.is_some() {
             return Err(with_help(problem, "give another --python, or none to have one set up"));
         }
-        Ok(Self(Found::Nothing(problem)))
+        Ok(Self(Found::Nothing(problem), device))
     }
 
     pub fn would_install_torch(&self) -> bool {
-        let is_set_up = own_environment().is_ok_and(|it| it.join("ready").exists());
-        matches!(self.0, Found::Nothing(_)) && !is_set_up
+        let is_set_up = || own_environment().is_ok_and(|it| probe_own(&it, self.1).is_some());
+        matches!(self.0, Found::Nothing(_)) && !is_set_up()
     }
 
     pub fn finish(self) -> Result<Python> {
         match self.0 {
             Found::Users(program, found) => supplemented(program, &found),
-            Found::Nothing(problem) => set_up(&problem),
+            Found::Nothing(problem) => set_up(&problem, self.1),
         }
     }
 }
 
 fn own_environment() -> Result<PathBuf> {
     Ok(cache_folder::path()?.join("export-environment"))
+}
+
+/// `None` if it must be set up anew.
+fn probe_own(environment: &Path, device: Device) -> Option<Probed> {
+    let found =
+        environment.join("ready").exists().then(|| probe(&environment.join("bin/python")))?;
+    found.filter(|it| it.suits(device))
 }
 
 /// Two installations into one folder would spoil each other.
@@ -134,10 +148,10 @@ fn lock_installations() -> Result<File> {
     locked.with_context(|| format!("{} cannot be written", folder.display()))
 }
 
-fn set_up(problem: &str) -> Result<Python> {
+fn set_up(problem: &str, device: Device) -> Result<Python> {
     let environment = own_environment()?;
     let (program, ready) = (environment.join("bin/python"), environment.join("ready"));
-    let found = || ready.exists().then(|| probe(&program)).flatten();
+    let found = || probe_own(&environment, device);
     if found().is_some_and(|it| it.missing().is_empty()) {
         log(format_args!("note: {problem}, so the one in {} is used", environment.display()));
         return Ok(Python { program, supplement: None });
@@ -154,13 +168,21 @@ fn set_up(problem: &str) -> Result<Python> {
             run(install(&program)?.args(missing))?;
         }
         None => {
+            let size = if device == Device::Cpu { 1 } else { 6 };
             log(format_args!(
-                "note: {problem}, so uv will now install one in {}. That is about 6 GB, once; Ctrl-C cancels",
+                "note: {problem}, so uv will now install one in {}. That is about {size} GB, once; Ctrl-C cancels",
                 environment.display()
             ));
             run(uv()?
                 .args(["venv", "--clear", "--no-project", "--python", ">=3.10"])
                 .arg(&environment))?;
+            if device == Device::Cpu
+                && run(install(&program)?.args(["--index-url", CPU_BUILDS, TORCH])).is_err()
+            {
+                log(
+                    "note: PyTorch's CPU build cannot be had, so PyPI's is installed, which is about 6 GB",
+                );
+            }
             run(install(&program)?.args([TORCH, TRANSFORMERS]).args(MODULES))?;
             fs::write(ready, "")?;
         }

@@ -23,7 +23,7 @@ pub enum Error {
         "the model's generation_config.json sets {setting}, which is not supported; give a temperature to generate without it"
     )]
     UnsupportedGenerationConfig { setting: &'static str },
-    #[error("the KV cache of {model} needs at least {}, for one page", ByteSize(*page_bytes))]
+    #[error("the KV cache of {model} needs at least {}", ByteSize(*page_bytes))]
     CacheTooSmall { model: String, page_bytes: u64 },
     #[error(
         "a KV cache of {} does not fit the GPU, where the weights and the reserve of {model} leave {}",

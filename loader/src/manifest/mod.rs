@@ -51,6 +51,17 @@ pub struct Paged {
     pub kv_dtype: DType,
     /// For each token.
     pub kv_elements: usize,
+    /// The `f32` in a sequence's slot of state, or 0 if its layers have none.
+    pub state_elements: usize,
+}
+
+impl Paged {
+    /// A text needs one slot of state, and one more for the snapshot that it goes on from.
+    pub const LEAST_SLOTS: u64 = 2;
+
+    pub fn slot_bytes(&self) -> u64 {
+        (self.state_elements * size_of::<f32>()) as u64
+    }
 }
 
 /// An input of a paged model. `docs/export.md` describes each.
@@ -63,6 +74,8 @@ pub enum Operand {
     Sequences,
     PageTable,
     Cache,
+    Slots,
+    State,
 }
 
 impl Manifest {

@@ -34,6 +34,7 @@ enum StatedTask {
 #[serde(rename_all = "lowercase", tag = "per")]
 enum State {
     Token { input: Operand, dtype: Float, elements: i32 },
+    Sequence { input: Operand, dtype: Float, elements: i32 },
 }
 
 #[derive(Clone, Copy, Deserialize)]
@@ -99,8 +100,24 @@ impl Stated {
         if inputs.len() != input_count {
             return Err(damaged(format!("it names {} of {input_count} inputs", inputs.len())));
         }
-        let [State::Token { input: Operand::Cache, dtype, elements }] = self.states[..] else {
+        let [State::Token { input: Operand::Cache, dtype, elements }, ref others @ ..] =
+            self.states[..]
+        else {
             return Err(damaged("it must have one KV cache"));
+        };
+        let state_elements = match (others, inputs.contains(&Operand::State)) {
+            ([], false) => 0,
+            (
+                &[
+                    State::Sequence {
+                        input: Operand::State,
+                        dtype: Float::Fp32,
+                        elements: len @ 1..,
+                    },
+                ],
+                true,
+            ) => len as usize,
+            _ => return Err(damaged("its states are not those of its inputs")),
         };
         let logits = self.outputs.iter().position(|it| it == "logits");
         let count = |name: &str, value: i32| match value {
@@ -121,6 +138,7 @@ impl Stated {
                 Float::Fp32 => DType::F32,
             },
             kv_elements: count("elements", elements)?,
+            state_elements,
         };
         let generation = Generation {
             context: count("context", self.context)?,

@@ -72,6 +72,7 @@ pub(crate) fn cubins<'a>(artifact: &Artifact<'a>) -> Result<Vec<Cubin<'a>>, Erro
             None => _ = missing.insert(name.to_string_lossy().into_owned()),
         }
     }
+    missing.retain(|name| !files.keys().any(|found| is_garbled(name, found)));
     let mut cubins = embedded(&artifact.elf);
     cubins.extend(files.into_iter().map(|(name, bytes)| Cubin { name, embedded: false, bytes }));
     if !missing.is_empty() {
@@ -83,6 +84,13 @@ pub(crate) fn cubins<'a>(artifact: &Artifact<'a>) -> Result<Vec<Cubin<'a>>, Erro
         }
         None => Ok(cubins),
     }
+}
+
+/// A compiler may copy a path as vectors, the last of which overlaps the one before. Side by side in
+/// the file, they spell a name that nothing has, though its end is right.
+fn is_garbled(name: &str, real: &OsStr) -> bool {
+    const LAST_VECTOR_BYTES: usize = 15;
+    name.as_bytes().last_chunk::<LAST_VECTOR_BYTES>().is_some_and(|end| real.as_bytes().ends_with(end))
 }
 
 fn read(path: &Path) -> Option<Vec<u8>> {
@@ -163,4 +171,11 @@ mod tests {
         assert!(is_whole(&fatbin));
         assert!((0..fatbin.len()).all(|len| !is_whole(&fatbin[..len])));
     }
+}
+
+#[test]
+fn a_name_that_overlapping_vectors_spell_is_not_missing() {
+    let real = "cs4gl2xmcpblooz4ha77wpg6bc4d2gmdg7l4ecctgnj5tirpbmdh.cubin".as_ref();
+    assert!(is_garbled("cs4gl2xmcpblooz4ha77wpg6bc4d2g4d2gmdg7l4ecctgnj5tirpbmdh.cubin", real));
+    assert!(!is_garbled("ctdq5hfal5clgkljxz7vufganakpxndkx4p7jcysgjqhljo2fhyo.cubin", real));
 }

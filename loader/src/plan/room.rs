@@ -3,7 +3,7 @@
 use aotload_abi::{Gpu, available_host_memory};
 
 use super::Budget;
-use crate::manifest::Convention;
+use crate::manifest::{Convention, Paged};
 use crate::open::Artifact;
 use crate::ring::Ring;
 use crate::{Constant, Device, ErrorKind, LoadMode, LoadOptions, Manifest};
@@ -52,16 +52,21 @@ impl Budget {
             false => 0,
         };
         let own = (runners + 1) as u64 * code as u64 + (runners * threads) as u64 * THREAD_BYTES;
+        let paged = manifest.generation().and_then(|it| match &it.convention {
+            Convention::Paged(paged) => Some(paged),
+            Convention::Single { .. } => None,
+        });
+        let slots = paged
+            .filter(|_| !artifact.is_cuda())
+            .map_or(0, |it| Paged::LEAST_SLOTS * it.slot_bytes());
         Self {
             bytes: options.memory.unwrap_or_else(available),
             is_stated: options.memory.is_some(),
-            overhead: (RUNTIME_BYTES + own + unknown).saturating_add(options.set_aside),
+            overhead: (RUNTIME_BYTES + own + unknown + slots).saturating_add(options.set_aside),
             reserve: options.reserve.filter(|_| !artifact.is_cuda()),
             runners: runners as u64,
             token_bytes: manifest.generation().map(|it| it.bytes_per_token),
-            is_paged: manifest
-                .generation()
-                .is_some_and(|it| matches!(it.convention, Convention::Paged(_))),
+            is_paged: paged.is_some(),
             streams: options.memory.is_some() || options.load_mode != Some(LoadMode::Mmap),
         }
     }

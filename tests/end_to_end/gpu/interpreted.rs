@@ -136,6 +136,30 @@ fn so_does_a_fresh_one_with_quantized_experts() {
     inside(&kernels_of(&artifact), || paged::assert_transformers_tokens(&artifact));
 }
 
+#[test]
+#[ignore = "needs PyTorch: tests/torch/run"]
+fn so_does_one_whose_layers_have_a_state() {
+    let artifact = exports().join("cuda/qwen3_5_text.pt2");
+    inside(&kernels_of(&artifact), || paged::assert_transformers_tokens(&artifact));
+}
+
+#[test]
+#[ignore = "needs PyTorch: tests/torch/run"]
+fn quantized_experts_give_the_same_logits_from_the_host_and_from_storage() {
+    let artifact = &exports().join("cuda/experts.pt2");
+    inside(&kernels_of(artifact), || {
+        let models = [
+            load(artifact),
+            try_load(offloading_beyond(60), artifact).unwrap(),
+            offload::from_storage(offloading_beyond(60), artifact, 0),
+        ];
+        assert!(models[1].report().gpu.as_ref().unwrap().offloaded_bytes > 0);
+        let [resident, pinned, stored] =
+            models.map(|mut it| crate::streaming::replayed(&mut it, artifact));
+        assert!(resident == pinned && resident == stored);
+    });
+}
+
 /// The interpreter has no tensor maps, so this checks the calls and not the result.
 #[test]
 #[ignore = "needs PyTorch: tests/torch/run"]

@@ -7,7 +7,7 @@ use aotload::{ErrorKind, LoadOptions};
 use simgpu::harness::{inside, report};
 
 use super::*;
-use crate::fixtures::{load, try_load};
+use crate::fixtures::{load, logits, try_load};
 
 fn artifact() -> PathBuf {
     env::var_os("AOTLOAD_16GB").expect("tests/large/run sets AOTLOAD_16GB").into()
@@ -57,9 +57,37 @@ fn on_a_12_gib_card_it_is_refused_and_loads_with_offload() {
             "{} bytes are on the device, and {} offloaded",
             gpu.resident_bytes, gpu.offloaded_bytes
         );
-        assert!(gpu.offloaded_bytes - shortfall.missing_bytes < 64 << 20);
+        // The room in which the largest of them are multiplied is taken from the card too.
+        assert!(gpu.offloaded_bytes - shortfall.missing_bytes < 512 << 20);
         assert_every_byte_arrived(&model, &artifact());
         drop(model);
         report().assert_clean();
+    });
+}
+
+#[test]
+#[ignore = "needs a 16 GB artifact: tests/large/run"]
+fn on_a_12_gib_card_with_2_gib_of_host_memory_each_absent_byte_crosses_the_bus_once_a_call() {
+    inside("--memory 12GiB --kernels skip --bus free", || {
+        let mut model =
+            try_load(LoadOptions::new().offload(true).memory(2 << 30), &artifact()).unwrap();
+        let gpu = model.report().gpu.clone().unwrap();
+        eprintln!("{gpu:?}");
+        for position in 0..3 {
+            let (before, read) = (report(), model.storage_reads().unwrap().bytes);
+            logits(&mut model, &[1], position).unwrap();
+            let (after, read) = (report(), model.storage_reads().unwrap().bytes - read);
+            let crossed = (after.uploaded_bytes - before.uploaded_bytes) as u64;
+            eprintln!("a call sends {crossed} bytes over the bus, and reads {read} from storage");
+            assert_eq!(after.multiplied_on_host_bytes, 0);
+            assert!(
+                read > 0
+                    && (gpu.mapped_bytes..=gpu.offloaded_bytes + gpu.mapped_bytes)
+                        .contains(&crossed)
+            );
+        }
+        let peak = aotload::MemoryUse::now().peak_host_bytes;
+        eprintln!("the host's peak is {peak} bytes");
+        assert!(peak <= 2 << 30);
     });
 }

@@ -78,7 +78,7 @@ impl Machine {
         let machine = Self { folder: tempfile::tempdir().unwrap(), hub: Hub::start() };
         let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
         fs::create_dir(machine.path("bin")).unwrap();
-        for name in ["bin/python3", "bin/uv", "bin/g++"] {
+        for name in ["bin/python3", "bin/uv", "bin/hf", "bin/g++"] {
             symlink(root.join("tests/end_to_end/model_cache/stand-in"), machine.path(name))
                 .unwrap();
         }

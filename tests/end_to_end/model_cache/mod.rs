@@ -401,8 +401,32 @@ fn what_python_lacks_is_installed_once_and_beside_the_users_environment() {
     export("TORCH", "");
     export("TORCH", "2.7.1");
     let calls = machine.lines("uv");
-    assert!(
-        calls.len() == 3 && calls[2].contains("torch==2.16.* transformers==5.27.*"),
-        "{calls:?}"
-    );
+    assert!(calls.len() == 4 && calls[2].ends_with("/whl/cpu torch==2.16.*"), "{calls:?}");
+    assert!(calls[3].contains("torch==2.16.* transformers==5.27.*"), "{calls:?}");
+}
+
+#[test]
+fn pypis_torch_is_installed_only_for_a_gpu_or_if_the_cpu_build_cannot_be_had() {
+    let export = |machine: &Machine, flags: &str| {
+        let before = machine.lines("uv").len();
+        let (_, notes) =
+            succeed(machine.aotload(&format!("export us/tiny -o m.pt2 {flags}")).env("TORCH", ""));
+        (machine.lines("uv").len() - before, notes.contains("6 GB"))
+    };
+    let machine = &Machine::new();
+    let outcomes = ["", "--device cuda", "", "--device cuda"].map(|flags| export(machine, flags));
+    assert_eq!(outcomes, [(3, false), (2, true), (0, false), (0, false)]);
+    let machine = &Machine::new();
+    machine.write("unreachable", "");
+    assert_eq!(export(machine, ""), (3, true));
+}
+
+#[test]
+fn a_saved_token_that_has_expired_is_renewed_or_left_out() {
+    let machine = Machine::new();
+    machine.write(".cache/huggingface/token", "stale");
+    succeed(&mut machine.generate("us/tiny"));
+    assert_refused(&mut machine.generate("us/gated"), &["does not accept your token"]);
+    machine.write("renewed", "good");
+    succeed(&mut machine.generate("us/gated"));
 }

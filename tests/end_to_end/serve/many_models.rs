@@ -175,3 +175,21 @@ fn kv_pages_and_graphs_count_against_the_gpus_budget() {
     assert!(report.count("cuGraphLaunch") > 0, "{report:?}");
     report.assert_clean();
 }
+
+#[test]
+#[ignore = "needs PyTorch: tests/torch/run"]
+fn a_model_that_the_budget_cannot_hold_is_streamed_after_the_idle_ones_have_left() {
+    let folder = folder_of(&[("small.pt2", PAGED)]);
+    put_tokenizer(folder.path(), 2048);
+    std::os::unix::fs::symlink(
+        crate::against_torch::exports().join("experts.pt2"),
+        folder.path().join("large.pt2"),
+    )
+    .unwrap();
+    let expected = Server::of(folder.path(), SMALL).complete("large");
+    let memory = memory_for(150 << 20, folder.path(), SMALL);
+    let server = Server::of(folder.path(), &format!("{SMALL} --memory {memory}"));
+    assert_eq!((server.complete("small").0, expected.0), (200, 200));
+    assert_eq!((server.complete("large"), server.loaded()), (expected, vec!["large".into()]));
+    assert!(server.kernel_count("VmHWM") <= memory);
+}

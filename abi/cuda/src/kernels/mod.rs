@@ -6,6 +6,7 @@ pub mod attention;
 pub mod convolution;
 pub(crate) mod copy;
 pub mod quantized;
+pub mod recurrent;
 
 use std::ffi::CStr;
 use std::marker::PhantomData;
@@ -110,5 +111,7 @@ mod tests {
         assert_declared(quantized::MATVEC_OF_ONE);
         assert_declared(quantized::MATVEC_OF_MANY);
         assert_declared(quantized::UNPACK);
+        assert_declared(recurrent::CAUSAL_CONVOLUTION);
+        assert_declared(recurrent::SCAN);
     }
 }

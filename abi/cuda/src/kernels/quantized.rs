@@ -24,6 +24,7 @@ pub enum Layout {
     Int4Tiles,
     Int8Panels,
     Int4Panels,
+    Fp4Panels,
 }
 
 #[derive(Clone, Copy, Default)]

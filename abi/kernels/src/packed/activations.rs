@@ -17,6 +17,9 @@ pub(super) enum Form {
     Bytes {
         weight_offset: i32,
     },
+    /// The same for four-bit floats, with the sum of the first half before the scale, and only that
+    /// of the second after it.
+    SplitBytes,
     /// Each four values are two words: the even ones, and then the odd ones.
     Halves,
 }
@@ -27,6 +30,7 @@ impl Form {
         match packing {
             Packing::F32 | Packing::F16 | Packing::Bf16 => Self::Floats,
             Packing::Int4 => Self::Bytes { weight_offset: 8 },
+            Packing::Fp4 => Self::SplitBytes,
             Packing::Int8 if has_vnni => Self::Bytes { weight_offset: 128 },
             // Without VNNI, the sum of two products of bytes could overflow.
             Packing::Int8 => Self::Halves,
@@ -39,11 +43,14 @@ impl Form {
         match self {
             Self::Floats => GROUP,
             Self::Bytes { .. } => GROUP / 4 + 2,
+            Self::SplitBytes => GROUP / 4 + 3,
             Self::Halves => GROUP / 2 + 2,
         }
     }
 }
 
+/// Four-bit floats are read as this much more than their levels.
+pub(super) const FP4_OFFSET: i8 = 12;
 const ROWS_PER_TASK: usize = 16;
 
 /// The same rows in whole groups of `form`.
@@ -91,6 +98,17 @@ fn convert_group(values: &[f32; GROUP], form: Form, words: &mut [f32]) {
                 (*byte, sum) = (value as i8, sum.wrapping_add(value));
             }
             words[GROUP / 4..].copy_from_slice(&[scale, cast(sum.wrapping_mul(-weight_offset))]);
+        }
+        Form::SplitBytes => {
+            let (rounded, scale) = round(values);
+            let bytes: &mut [i8] = cast_slice_mut(&mut words[..GROUP / 4]);
+            bytes.iter_mut().zip(rounded).for_each(|(byte, value)| *byte = value as i8);
+            let correction = |half: &[i32]| {
+                let sum = half.iter().fold(0i32, |sum, &it| sum.wrapping_add(it));
+                cast(sum.wrapping_mul(-i32::from(FP4_OFFSET)))
+            };
+            let (first, second) = rounded.split_at(GROUP / 2);
+            words[GROUP / 4..].copy_from_slice(&[correction(first), scale, correction(second)]);
         }
         Form::Halves => {
             let (rounded, scale) = round(values);

@@ -2,10 +2,12 @@
 
 #![expect(clippy::needless_range_loop, reason = "the indices name registers")]
 
+use std::ops::Range;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::compiler_fence;
 
-use super::{GROUP, PANEL, SCALE_BYTES};
+use super::activations::FP4_OFFSET;
+use super::{FP4_LEVELS, GROUP, LATER_SCALES, PANEL, SCALE_BYTES};
 use crate::Float;
 use crate::simd::{CACHE_LINE, Integers, Simd, prefetch};
 
@@ -15,6 +17,18 @@ pub(super) trait Vnni<S: Simd>:
 {
 }
 impl<S: Simd, F: Fn(S::Vector, S::Vector, S::Vector) -> S::Vector + Copy> Vnni<S> for F {}
+
+/// For each 16 bytes of the widest vector.
+const UNSIGNED_FP4: [u8; 64] = {
+    let (mut table, mut at) = ([0; 64], 0);
+    while at < table.len() {
+        table[at] = (FP4_LEVELS[at % 16] + FP4_OFFSET) as u8;
+        at += 1;
+    }
+    table
+};
+/// The word of a row's group that makes up for unsigned weights.
+const CORRECTION: usize = GROUP / 4 + 1;
 
 type Sums<S, const R: usize, const V: usize> = [[<S as Simd>::Vector; V]; R];
 
@@ -149,13 +163,12 @@ impl<S: Integers, const R: usize, const V: usize> Group<S, R, V> {
         }
     }
 
-    /// Each row's last word, which makes up for unsigned weights.
     #[inline(always)]
-    unsafe fn corrections(&self) -> Sums<S, R, V> {
+    unsafe fn corrections(&self, word: usize) -> Sums<S, R, V> {
         let mut dots = [[self.simd.splat(0.0); V]; R];
         for row in 0..R {
             // SAFETY: the caller's rows are bytes.
-            dots[row] = [unsafe { self.broadcast(row, GROUP / 4 + 1) }; V];
+            dots[row] = [unsafe { self.broadcast(row, word) }; V];
         }
         dots
     }
@@ -167,7 +180,7 @@ impl<S: Integers, const R: usize, const V: usize> Group<S, R, V> {
         // SAFETY: see the type.
         unsafe {
             if let Some(vnni) = vnni {
-                let mut dots = self.corrections();
+                let mut dots = self.corrections(CORRECTION);
                 for step in 0..GROUP / 4 {
                     for vector in 0..V {
                         let signed = self.quantized(vector, step);
@@ -202,17 +215,54 @@ impl<S: Integers, const R: usize, const V: usize> Group<S, R, V> {
 
     #[inline(always)]
     pub unsafe fn int4_dots(&self, vnni: Option<impl Vnni<S>>) -> Sums<S, R, V> {
+        // SAFETY: see the type.
+        unsafe { self.nibble_dots(vnni, 0..GROUP / 8, CORRECTION, None) }
+    }
+
+    /// Each half of the group has scales of its own.
+    #[inline(always)]
+    pub unsafe fn add_fp4(
+        &self,
+        vnni: Option<impl Vnni<S>>,
+        words: usize,
+        sums: &mut Sums<S, R, V>,
+    ) {
+        // SAFETY: see the type, and the table is as long as any vector.
+        unsafe {
+            let table = Some(self.simd.load_unchecked(Float::F32, UNSIGNED_FP4.as_ptr()));
+            self.add_scaled(self.nibble_dots(vnni, 0..2, words - 3, table), 0, words, sums);
+            self.add_scaled(
+                self.nibble_dots(vnni, 2..4, words - 1, table),
+                LATER_SCALES,
+                words,
+                sums,
+            );
+        }
+    }
+
+    /// A step is eight inputs. A nibble stands for its entry in the `table`, or else for itself.
+    #[inline(always)]
+    unsafe fn nibble_dots(
+        &self,
+        vnni: Option<impl Vnni<S>>,
+        steps: Range<usize>,
+        correction: usize,
+        table: Option<S::Vector>,
+    ) -> Sums<S, R, V> {
         let simd = self.simd;
         let mut weights = [simd.splat(0.0); V];
         // SAFETY: see the type.
         unsafe {
-            let mut dots = if vnni.is_some() { self.corrections() } else { [weights; R] };
-            for step in 0..GROUP / 8 {
+            let mut dots = if vnni.is_some() { self.corrections(correction) } else { [weights; R] };
+            for step in steps {
                 for nibble in 0..2 {
                     for vector in 0..V {
                         let both = self.quantized(vector, step);
                         let moved = if nibble == 0 { both } else { simd.halves_right_4(both) };
                         weights[vector] = simd.and(moved, simd.splat_word(0x0f0f_0f0f));
+                        if let Some(table) = table {
+                            weights[vector] = simd.look_up_bytes(table, weights[vector]);
+                        }
                     }
                     let word = 2 * step + nibble;
                     match vnni {
@@ -231,7 +281,7 @@ impl<S: Integers, const R: usize, const V: usize> Group<S, R, V> {
             if vnni.is_none() {
                 let ones = [simd.splat_word(0x0001_0001); V];
                 self.outer(
-                    GROUP / 4 + 1,
+                    correction,
                     ones,
                     &mut dots,
                     #[inline(always)]
@@ -244,13 +294,19 @@ impl<S: Integers, const R: usize, const V: usize> Group<S, R, V> {
         }
     }
 
-    /// Adds a group's integer `dots`, times their weights' and their rows' scales.
+    /// Adds a group's integer `dots`, times their rows' scales and those at `offset` in the blocks.
     #[inline(always)]
-    pub unsafe fn add_scaled(&self, dots: Sums<S, R, V>, words: usize, sums: &mut Sums<S, R, V>) {
+    pub unsafe fn add_scaled(
+        &self,
+        dots: Sums<S, R, V>,
+        offset: usize,
+        words: usize,
+        sums: &mut Sums<S, R, V>,
+    ) {
         let simd = self.simd;
         for vector in 0..V {
             // SAFETY: see the type.
-            let scales = unsafe { self.weights(vector, Float::F16, 0) };
+            let scales = unsafe { self.weights(vector, Float::F16, offset) };
             for row in 0..R {
                 // SAFETY: as above.
                 let scale = simd.mul(scales, unsafe { self.broadcast(row, words - 2) });

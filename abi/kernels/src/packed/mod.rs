@@ -18,6 +18,10 @@ const PANEL: usize = 16;
 const GROUP: usize = 32;
 /// A quantized block starts with an `f16` scale for each output.
 const SCALE_BYTES: usize = 2 * PANEL;
+/// Twice the value of each four-bit float.
+const FP4_LEVELS: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
+/// Where a block of them has the scales of its second half.
+const LATER_SCALES: usize = Packing::Int4.block_bytes();
 
 /// How the weights of one panel and one group are stored. `docs/export.md` has each layout.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,9 +32,13 @@ pub enum Packing {
     Bf16,
     Int8,
     Int4,
+    Fp4,
 }
 
 impl Packing {
+    /// Those with scales. The size of a block tells them apart.
+    pub const QUANTIZED: [Self; 3] = [Self::Int8, Self::Int4, Self::Fp4];
+
     /// The bytes of one panel and one group.
     #[inline(always)]
     pub const fn block_bytes(self) -> usize {
@@ -39,6 +47,7 @@ impl Packing {
             Self::F16 | Self::Bf16 => 2 * PANEL * GROUP,
             Self::Int8 => SCALE_BYTES + PANEL * GROUP,
             Self::Int4 => SCALE_BYTES + PANEL * GROUP / 2,
+            Self::Fp4 => 2 * SCALE_BYTES + PANEL * GROUP / 2,
         }
     }
 
@@ -50,13 +59,14 @@ impl Packing {
 
     #[inline(always)]
     fn is_quantized(self) -> bool {
-        matches!(self, Self::Int8 | Self::Int4)
+        matches!(self, Self::Int8 | Self::Int4 | Self::Fp4)
     }
 
     /// One weight of a block.
     fn read(self, block: &[u8], output: usize, input: usize) -> f32 {
         let scale = || Float::F16.read(&block[2 * output..]);
         let word = |step: usize| 4 * (step * PANEL + output);
+        let nibble = || block[SCALE_BYTES + word(input / 8) + input % 4] >> (input & 4) & 15;
         match self {
             Self::F32 => Float::F32.read(&block[word(input)..]),
             Self::F16 => Float::F16.read(&block[word(input) / 2..]),
@@ -64,9 +74,11 @@ impl Packing {
             Self::Int8 => {
                 scale() * Float::I8.read(&block[SCALE_BYTES + word(input / 4) + input % 4..])
             }
-            Self::Int4 => {
-                let byte = block[SCALE_BYTES + word(input / 8) + input % 4];
-                scale() * (f32::from(byte >> (input & 4) & 15) - 8.0)
+            Self::Int4 => scale() * (f32::from(nibble()) - 8.0),
+            Self::Fp4 => {
+                let scales = &block[2 * input / GROUP * LATER_SCALES..];
+                Float::F16.read(&scales[2 * output..])
+                    * f32::from(FP4_LEVELS[usize::from(nibble())])
             }
         }
     }

@@ -201,6 +201,7 @@ unsafe fn quantized<S: Integers, const R: usize, const V: usize>(
         match strip.matrix.packing {
             Packing::Int8 => run::<S, R, V>(simd, Packing::Int8, strip, vnni),
             Packing::Int4 => run::<S, R, V>(simd, Packing::Int4, strip, vnni),
+            Packing::Fp4 => run::<S, R, V>(simd, Packing::Fp4, strip, vnni),
             _ => unreachable!("floats take another kernel"),
         }
     }
@@ -280,8 +281,9 @@ unsafe fn run<S: Integers, const R: usize, const V: usize>(
                     Packing::F32 => group.add_floats(Float::F32, &mut sums),
                     Packing::F16 => group.add_floats(Float::F16, &mut sums),
                     Packing::Bf16 => group.add_pairs(&mut sums),
-                    Packing::Int8 => group.add_scaled(group.int8_dots(vnni), words, &mut sums),
-                    Packing::Int4 => group.add_scaled(group.int4_dots(vnni), words, &mut sums),
+                    Packing::Int8 => group.add_scaled(group.int8_dots(vnni), 0, words, &mut sums),
+                    Packing::Int4 => group.add_scaled(group.int4_dots(vnni), 0, words, &mut sums),
+                    Packing::Fp4 => group.add_fp4(vnni, words, &mut sums),
                 }
             }
             group.advance(words, packing.block_bytes());

@@ -16,6 +16,8 @@ pub(crate) trait Integers: Simd {
     fn dot_halves(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     /// The sum of the products of each half's two bytes, which must fit in the half.
     fn dot_bytes(self, unsigned: Self::Vector, signed: Self::Vector) -> Self::Vector;
+    /// Each index is below 16, and `table` repeats every 16 bytes.
+    fn look_up_bytes(self, table: Self::Vector, indices: Self::Vector) -> Self::Vector;
     fn words_left_16(self, vector: Self::Vector) -> Self::Vector;
     fn halves_left_8(self, vector: Self::Vector) -> Self::Vector;
     fn halves_right_4(self, vector: Self::Vector) -> Self::Vector;
@@ -84,14 +86,16 @@ macro_rules! intrinsics {
 intrinsics!(Avx2, __m256i, _mm256_cvtepi32_ps, "avx2" ymm_reg,
     and = _mm256_and_si256, xor = _mm256_xor_si256,
     add_words = _mm256_add_epi32, add_halves = _mm256_add_epi16,
-    dot_halves = _mm256_madd_epi16, dot_bytes = _mm256_maddubs_epi16;
+    dot_halves = _mm256_madd_epi16, dot_bytes = _mm256_maddubs_epi16,
+    look_up_bytes = _mm256_shuffle_epi8;
     words_left_16 = _mm256_slli_epi32::<16>, halves_left_8 = _mm256_slli_epi16::<8>,
     halves_right_4 = _mm256_srli_epi16::<4>);
 
 intrinsics!(Avx512, __m512i, _mm512_cvtepi32_ps, "avx512f" zmm_reg,
     and = _mm512_and_si512, xor = _mm512_xor_si512,
     add_words = _mm512_add_epi32, add_halves = _mm512_add_epi16,
-    dot_halves = _mm512_madd_epi16, dot_bytes = _mm512_maddubs_epi16;
+    dot_halves = _mm512_madd_epi16, dot_bytes = _mm512_maddubs_epi16,
+    look_up_bytes = _mm512_shuffle_epi8;
     words_left_16 = _mm512_slli_epi32::<16>, halves_left_8 = _mm512_slli_epi16::<8>,
     halves_right_4 = _mm512_srli_epi16::<4>);
 
@@ -137,6 +141,12 @@ impl Integers for Portable {
     fn dot_bytes(self, unsigned: [f32; 4], signed: [f32; 4]) -> [f32; 4] {
         let product = |a: u16, b: u16| (i16::from(a as u8) * i16::from(b as i8)).cast_unsigned();
         halfwise(unsigned, signed, |a, b| product(a, b).wrapping_add(product(a >> 8, b >> 8)))
+    }
+
+    #[inline(always)]
+    fn look_up_bytes(self, table: [f32; 4], indices: [f32; 4]) -> [f32; 4] {
+        let [table, indices]: [[u8; 16]; 2] = bytemuck::cast([table, indices]);
+        bytemuck::cast(indices.map(|it| table[usize::from(it & 15)]))
     }
 
     #[inline(always)]

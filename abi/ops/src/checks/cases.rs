@@ -4,7 +4,7 @@ use aotload_kernels::{Int4Packing, Packing};
 use aotload_tensor::{Account, DType, Error, Number, Tensor};
 
 use crate::cuda::attention::{Entry, Options};
-use crate::{Geometry, Paging, cpu, cuda};
+use crate::{Geometry, Paging, Slots, cpu, cuda};
 
 type Results = Result<Vec<Tensor>, Error>;
 
@@ -131,6 +131,37 @@ pub fn paged(on: Target, dtype: DType) -> Results {
     [[0..5, 0..140], [5..6, 140..141], [6..9, 141..142]].into_iter().map(step).collect()
 }
 
+/// Two sequences start, and then one goes on in its slot and the other in a new one.
+pub fn recurrent(on: Target, _: DType) -> Results {
+    let (state, mut results) = (&on.noise(DType::F32, &[3, 3000])?, Vec::new());
+    let new = |sizes: &[usize]| on.noise(DType::F32, sizes);
+    for pairs in [[-1, 2, -1, 0], [2, 2, 0, 1]] {
+        let sequences = &on.tensor(DType::I32, &[5], |at| (at % 3 % 2) as f64)?;
+        let slots = &on.tensor(DType::I32, &[2, 2], |at| pairs[at % 4].into())?;
+        let at = |offset| Slots { sequences, slots, state, offset };
+        let (x, taps) = (new(&[5, 40])?, new(&[4, 40])?);
+        let (q, k) = (new(&[5, 1, 3])?, new(&[5, 1, 4])?.narrow(2, 0, 3)?);
+        let (v, rates) = (new(&[5, 2, 70])?, new(&[5, 2, 1])?);
+        // SAFETY: the state is this function's own.
+        unsafe {
+            results.push(match on {
+                Target::Cpu(cx) => cpu::recurrent::causal_convolution(cx, [&x, &taps], &at(7)),
+                Target::Gpu(cx) => cuda::recurrent::causal_convolution(cx, [&x, &taps], &at(7)),
+            }?);
+            for (offset, len, rates) in
+                [(200, 1, Some(&rates)), (800, 3, Some(&rates)), (1400, 210, None)]
+            {
+                let operands = [&q, &k, &v, &new(&[5, 2, len])?];
+                results.push(match on {
+                    Target::Cpu(cx) => cpu::recurrent::scan(cx, operands, rates, &at(offset)),
+                    Target::Gpu(cx) => cuda::recurrent::scan(cx, operands, rates, &at(offset)),
+                }?);
+            }
+        }
+    }
+    Ok(results)
+}
+
 pub fn convolutions(on: Target, dtype: DType) -> Results {
     let convolve = |groups: usize| {
         let (image, weights) =
@@ -191,9 +222,11 @@ pub fn torchs(on: Target, dtype: DType) -> Results {
 
 pub fn panels(on: Target, dtype: DType) -> Results {
     let (shape @ [outputs, inputs], mut results) = ([30, 160], Vec::new());
-    for block in [Packing::Int8, Packing::Int4].map(Packing::block_bytes) {
+    for block in Packing::QUANTIZED.map(Packing::block_bytes) {
         // The high byte of each scale keeps it between 1/4 and 1/2.
-        let byte = |at| if at % block < 32 && at % 2 == 1 { 0x34 } else { scrambled(at) }.into();
+        let period = if block == Packing::Fp4.block_bytes() { block - 32 } else { block };
+        let byte =
+            |at| if at % block % period < 32 && at % 2 == 1 { 0x34 } else { scrambled(at) }.into();
         let experts = on.tensor(DType::U8, &[3, 2, inputs / 32, block], byte)?;
         let first = experts.select(0, 0)?;
         for rows in ROWS {

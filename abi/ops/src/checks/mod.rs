@@ -18,7 +18,7 @@ pub struct Check {
     case: fn(Target, DType) -> Result<Vec<Tensor>, Error>,
 }
 
-pub const CHECKS: [Check; 7] = [
+pub const CHECKS: [Check; 8] = [
     Check { name: "matmuls", kernels: None, case: cases::matmuls },
     Check { name: "copies", kernels: Some(KernelFile::Copy), case: cases::copies },
     Check { name: "attention", kernels: Some(KernelFile::Attention), case: cases::attention },
@@ -37,6 +37,11 @@ pub const CHECKS: [Check; 7] = [
         name: "format 2's int8 and int4",
         kernels: Some(KernelFile::Quantized),
         case: cases::panels,
+    },
+    Check {
+        name: "layers with a state",
+        kernels: Some(KernelFile::Recurrent),
+        case: cases::recurrent,
     },
 ];
 

@@ -113,7 +113,7 @@ pub unsafe fn attention(
     })
 }
 
-fn new_result(
+pub(super) fn new_result(
     cx: Context,
     sizes: &[usize],
     fill: impl FnOnce(&mut [f32]) -> Result<(), Error>,
@@ -137,7 +137,7 @@ fn matrices(
         (DType::F16, [_, _, 16, 1]) => Some(Packing::F16),
         (DType::Bf16, [_, _, 16, 2]) => Some(Packing::Bf16),
         (DType::U8, &[_, _, block]) => {
-            [Packing::Int8, Packing::Int4].into_iter().find(|it| it.block_bytes() == block)
+            Packing::QUANTIZED.into_iter().find(|it| it.block_bytes() == block)
         }
         _ => None,
     };
@@ -157,7 +157,7 @@ fn aligned<T: Pod>(bytes: &[u8]) -> Cow<'_, [T]> {
 }
 
 /// In row-major order. A negative index becomes one that is out of range.
-fn elements<'a, T: Pod>(
+pub(super) fn elements<'a, T: Pod>(
     cx: Context,
     tensor: &'a Tensor,
     dtype: DType,
@@ -181,14 +181,14 @@ fn indices(tensor: &Tensor) -> Result<Vec<usize>, Error> {
 }
 
 /// Floats whose last dimension is dense.
-struct Floats<'a> {
+pub(super) struct Floats<'a> {
     values: Cow<'a, [f32]>,
     sizes: &'a [usize],
     strides: Dims,
 }
 
 impl<'a> Floats<'a> {
-    fn of(cx: Context, tensor: &'a Tensor, rank: usize) -> Result<Self, Error> {
+    pub(super) fn of(cx: Context, tensor: &'a Tensor, rank: usize) -> Result<Self, Error> {
         let (dtype, sizes) = (tensor.dtype(), tensor.sizes());
         if dtype != DType::F32 || sizes.len() != rank {
             return Err(Error::Invalid(format!("{dtype} {sizes:?} is not float32 of rank {rank}")));
@@ -199,12 +199,12 @@ impl<'a> Floats<'a> {
         })
     }
 
-    fn rows(&self) -> Result<Rows<'_>, Error> {
+    pub(super) fn rows(&self) -> Result<Rows<'_>, Error> {
         Rows::new(&self.values, [self.sizes[0], self.sizes[1]], self.strides[0])
             .map_err(kernel_error)
     }
 
-    fn heads(&self) -> Result<Heads<'_>, Error> {
+    pub(super) fn heads(&self) -> Result<Heads<'_>, Error> {
         let (shape, pitches) =
             ([0, 1, 2].map(|at| self.sizes[at]), [self.strides[0], self.strides[1]]);
         Heads::new(&self.values, shape, pitches).map_err(kernel_error)

@@ -13,6 +13,7 @@ pub mod matmul;
 pub mod ordering;
 pub mod pooling;
 pub mod random;
+pub mod recurrent;
 pub mod scans;
 pub mod scatter;
 mod wide;

@@ -56,8 +56,9 @@ fn panels(weights: &Tensor, outer: usize, shape: [usize; 2]) -> Result<Quantized
             && is_dense
             && weights.is_aligned()
     };
-    let layouts = [(Packing::Int8, Layout::Int8Panels), (Packing::Int4, Layout::Int4Panels)];
-    let Some((packing, layout)) = layouts.into_iter().find(|it| fits(it.0)) else {
+    let layouts = [Layout::Int8Panels, Layout::Int4Panels, Layout::Fp4Panels];
+    let Some((packing, layout)) = Packing::QUANTIZED.into_iter().zip(layouts).find(|it| fits(it.0))
+    else {
         return Err(Error::Invalid(format!(
             "{dtype} {sizes:?} is no quantized matrix of {shape:?}"
         )));

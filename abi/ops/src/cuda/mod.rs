@@ -8,6 +8,7 @@ pub mod decoder;
 mod matmul;
 mod paged_attention;
 pub mod quantized;
+pub mod recurrent;
 
 use aotload_cuda::Gpu;
 use aotload_cuda::kernels::{Float, Kernel};

@@ -41,4 +41,6 @@ kernels_that_store_nothing! {
     matvec_of_one in Quantized,
     matvec_of_many in Quantized,
     unpack in Quantized,
+    causal_convolution in Recurrent,
+    scan in Recurrent,
 }

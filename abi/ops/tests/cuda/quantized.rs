@@ -63,14 +63,13 @@ fn check_int4(make: &mut Maker) {
 /// The CPU's reading of format 2 says what the bytes mean.
 fn check_panels(make: &mut Maker) {
     let (dtype, rows) = (make.one_of(&FLOATS), make.one_of(&ROWS));
-    let (packing, experts) =
-        (make.one_of(&[Packing::Int8, Packing::Int4]), make.one_of(&[1, 1, 3]));
+    let (packing, experts) = (make.one_of(&Packing::QUANTIZED), make.one_of(&[1, 1, 3]));
     let shape @ [outputs, inputs] =
         [make.one_of(&[5, 16usize, 41]), make.one_of(&[7, 32usize, 100, 2112])];
     let sizes = [experts, outputs.div_ceil(16), inputs.div_ceil(32), packing.block_bytes()];
     // The high byte of each scale keeps it between -2 and 2.
     let byte = |[.., at]: [usize; 4]| {
-        make.rng.random::<u8>() & if at < 32 && at % 2 == 1 { 0xbf } else { 0xff }
+        make.rng.random::<u8>() & if at % 288 < 32 && at % 2 == 1 { 0xbf } else { 0xff }
     };
     let bytes = Vec::from_iter(indices(sizes).map(byte));
     let mut plain = vec![0.0; experts * outputs * inputs];

@@ -3,10 +3,10 @@
 use aotload_cuda::kernels::KernelFile;
 use aotload_ops::Paging;
 use aotload_ops::cuda::attention::{self, Entry, Options};
-use aotload_ops::cuda::{Context, convolution, decoder, matmul, quantized};
+use aotload_ops::cuda::{Context, convolution, decoder, matmul, quantized, recurrent};
 
 use crate::host::arguments::{
-    DimsPointer, NewTensor, OptionalTensor, Out, geometry, non_negative, set_all,
+    DimsPointer, NewTensor, OptionalTensor, Out, geometry, non_negative, set_all, slots_of,
 };
 use crate::host::offloaded::{experts_on_gpu, on_gpu};
 use crate::host::{failure, on_callers_thread, with_gpu};
@@ -122,6 +122,25 @@ cuda_operators! {
         aoti_torch_cuda_aotload_embedding(
             weights: &Tensor, indices: &Tensor, count: usize, width: usize, out: NewTensor
         ) = out.set(queue(|cx| decoder::embedding(cx, weights, indices, [count, width]))?);
+    }
+
+    with Some(KernelFile::Recurrent); {
+        aoti_torch_cuda_aotload_causal_convolution(
+            x: &Tensor, weights: &Tensor, sequences: &Tensor, slots: &Tensor, state: &Tensor,
+            offset: i64, out: NewTensor
+        ) = {
+            let slots = &slots_of([sequences, slots, state], offset)?;
+            // SAFETY: see above.
+            out.set(queue(|cx| unsafe { recurrent::causal_convolution(cx, [x, weights], slots) })?)
+        };
+        aoti_torch_cuda_aotload_scan(
+            q: &Tensor, k: &Tensor, v: &Tensor, decays: &Tensor, rates: OptionalTensor,
+            sequences: &Tensor, slots: &Tensor, state: &Tensor, offset: i64, out: NewTensor
+        ) = {
+            let (rates, slots) = (rates.copied().flatten(), &slots_of([sequences, slots, state], offset)?);
+            // SAFETY: see above.
+            out.set(queue(|cx| unsafe { recurrent::scan(cx, [q, k, v, decays], rates, slots) })?)
+        };
     }
 
     with Some(KernelFile::Convolution); {

@@ -13,14 +13,15 @@ use aotload_ops::cpu::random::Distribution::{
 };
 use aotload_ops::cpu::random::Generator;
 use aotload_ops::cpu::{
-    Context, attention, distances, elementwise, indexing, matmul, ordering, scans, scatter,
+    Context, attention, distances, elementwise, indexing, matmul, ordering, recurrent, scans,
+    scatter,
 };
 use aotload_tensor::DEVICE_CPU;
 use aotload_tensor::Number::{self, Complex, Float, Int};
 use num_complex::{Complex32, Complex64, c64};
 
 use crate::host::arguments::{
-    DimsPointer, List, NewTensor, OptionalTensor, Text, geometry, non_negative, set_all,
+    DimsPointer, List, NewTensor, OptionalTensor, Text, geometry, non_negative, set_all, slots_of,
 };
 use crate::host::streamed::{self, with_weight};
 use crate::host::{failure, noting_size, on_callers_thread, tensors, with_context};
@@ -341,6 +342,17 @@ operators! {
             window: non_negative(window)?,
             soft_cap,
         })?);
+
+        aoti_torch_cpu_aotload_causal_convolution(
+            x: &Tensor, weights: &Tensor, sequences: &Tensor, slots: &Tensor, state: &Tensor,
+            offset: i64, out: NewTensor
+        ) = out.set(recurrent::causal_convolution(cx, [x, weights], &slots_of([sequences, slots, state], offset)?)?);
+        aoti_torch_cpu_aotload_scan(
+            q: &Tensor, k: &Tensor, v: &Tensor, decays: &Tensor, rates: OptionalTensor,
+            sequences: &Tensor, slots: &Tensor, state: &Tensor, offset: i64, out: NewTensor
+        ) = out.set(recurrent::scan(
+            cx, [q, k, v, decays], rates.copied().flatten(), &slots_of([sequences, slots, state], offset)?
+        )?);
 
         aoti_torch_cpu_mm_out | aoti_torch_cpu_bmm_out(
             out: &Tensor, left: &Tensor, right: &Tensor

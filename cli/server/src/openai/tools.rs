@@ -81,7 +81,7 @@ impl OfferedTools {
     pub fn for_template(mut self, template: &ChatTemplate) -> Result<(Tools, Value), ApiError> {
         let syntax = template.tool_syntax().ok_or_else(|| {
             let problem = match template.takes_tools() {
-                true => "writes tool calls in none of the Hermes, Llama 3 and Mistral syntaxes",
+                true => "writes tool calls in none of the Hermes, Llama 3, Mistral, Qwen XML and gpt-oss syntaxes",
                 false => "has no place for tools",
             };
             let help = "the server's --chat-template can give another, such as chatml";

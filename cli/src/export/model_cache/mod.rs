@@ -165,7 +165,7 @@ impl OnDemand<'_> {
         }
         let key = Key { exporter: Some(exporter::VERSION), ..old.key.clone() };
         let renew = || {
-            let python = Search::start(self.arguments.python.as_deref())?;
+            let python = Search::start(self.arguments.python.as_deref(), self.device)?;
             ensure!(!python.would_install_torch(), "there is no PyTorch; give --python");
             let mut entry =
                 store.obtain(&key, None, |output| self.export(&key, commit, output, false))?;
@@ -191,7 +191,7 @@ impl OnDemand<'_> {
         output: &Path,
         is_offline: bool,
     ) -> Result<()> {
-        let python = Search::start(self.arguments.python.as_deref())?;
+        let python = Search::start(self.arguments.python.as_deref(), self.device)?;
         log(format_args!("exporting {} into the cache; later runs start at once", key.model));
         let job = ExportJob {
             model: &key.model,
@@ -199,6 +199,7 @@ impl OnDemand<'_> {
             adapter: None,
             output,
             device: self.device.to_string(),
+            cpu: None,
             options: &key.options,
             quiet_output: true,
         };

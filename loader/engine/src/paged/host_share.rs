@@ -15,14 +15,18 @@ pub(super) struct HostShare {
 }
 
 impl HostShare {
-    pub fn new(options: &EngineOptions) -> Self {
-        Self { first: [options.first_kv_bytes(), options.first_logits_bytes() / 2], taken: 0 }
+    /// The load itself has counted the least `slot_bytes` that a text needs.
+    pub fn new(options: &EngineOptions, slot_bytes: u64) -> Self {
+        Self {
+            first: [options.first_kv_bytes() + slot_bytes, options.first_logits_bytes() / 2],
+            taken: 0,
+        }
     }
 
     /// The most for a KV cache that is on the host, unless the user has chosen that.
     pub fn affordable_kv_bytes(&self, model: &Model, options: &EngineOptions) -> u64 {
         match options.load.stated_memory().zip(model.spare_host_bytes()) {
-            Some((budget, spare)) => (budget / 4).min(self.first[0] + spare / 2),
+            Some((budget, spare)) => (budget / 4).clamp(self.first[0], self.first[0] + spare / 2),
             None => aotload::available_host_memory().map_or(u64::MAX, |it| it / 4),
         }
     }

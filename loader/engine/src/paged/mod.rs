@@ -3,12 +3,14 @@
 mod host_share;
 mod pages;
 mod scheduler;
+mod slots;
+mod state;
 
 use std::collections::VecDeque;
 use std::time::Instant;
 
 use aotload::manifest::{self, Operand};
-use aotload::{Device, HostBuffer, Tensor};
+use aotload::{DType, Device, HostBuffer, Tensor};
 use host_share::HostShare;
 use scheduler::{Running, Scheduler};
 
@@ -30,6 +32,9 @@ pub(crate) struct Paged {
     scheduler: Scheduler,
     /// On the model's device.
     cache: Tensor,
+    /// It has no slot unless the model's layers have a state.
+    state: Tensor,
+    estimate: MemoryEstimate,
     pinned_logits: HostBuffer,
     host_share: HostShare,
     chunk: usize,
@@ -50,17 +55,19 @@ impl Paged {
         let estimate = MemoryEstimate::of_paged(&model.generation, layout, options);
         // A GPU gives the memory at once, where Linux supplies it as it is written.
         let spare = model.model.spare_device_bytes()?;
-        let host_share = HostShare::new(options);
+        let host_share =
+            HostShare::new(options, manifest::Paged::LEAST_SLOTS * estimate.slot_bytes);
         let affordable = match spare {
             Some(spare) => spare / 2,
             None => host_share.affordable_kv_bytes(&model.model, options),
         };
-        let page_bytes = estimate.page_bytes;
-        let pages = options.kv_memory.unwrap_or(estimate.kv_bytes_within(affordable)) / page_bytes;
+        let (pages, slots) =
+            estimate.divide(options.kv_memory.unwrap_or(estimate.kv_bytes_within(affordable)));
         if pages == 0 {
+            let page_bytes = estimate.least_kv_bytes();
             return Err(Error::CacheTooSmall { model: model.shown_path(), page_bytes });
         }
-        let cache_bytes = pages * page_bytes;
+        let cache_bytes = pages * estimate.page_bytes + slots * estimate.slot_bytes;
         if let Some(spare_bytes) = spare.filter(|&spare| spare < cache_bytes) {
             return Err(Error::CacheTooLarge {
                 model: model.shown_path(),
@@ -76,8 +83,10 @@ impl Paged {
         let large_chunk = (left / WORKING_BYTES_PER_TOKEN).min(MOST_GPU_CHUNK) as usize;
         Ok(Self {
             layout: layout.clone(),
-            scheduler: Scheduler::new(pages, options.parallel),
+            scheduler: Scheduler::new(pages, slots as usize, options.parallel),
             cache,
+            state: model.model.allocate(DType::F32, &[slots as usize, layout.state_elements])?,
+            estimate,
             pinned_logits: HostBuffer::default(),
             chunk: options.usual_chunk(),
             large_chunk,
@@ -93,7 +102,11 @@ impl Paged {
     }
 
     pub fn cache_bytes(&self) -> u64 {
-        (self.cache.shape().iter().product::<usize>() * self.cache.dtype().size()) as u64
+        self.bytes_of([self.cache.shape()[0], self.state.shape()[0]])
+    }
+
+    fn bytes_of(&self, [pages, slots]: [usize; 2]) -> u64 {
+        pages as u64 * self.estimate.page_bytes + slots as u64 * self.estimate.slot_bytes
     }
 
     pub fn is_idle(&self) -> bool {
@@ -138,6 +151,7 @@ impl Paged {
                 }
                 outcome => break outcome,
             }
+            self.scheduler.undo_states(waiting);
         };
         let (running, mut plain) = (&mut self.scheduler.running, Vec::new());
         let outcome = outcome
@@ -164,10 +178,9 @@ impl Paged {
         let running = self.scheduler.running.iter();
         let rows: usize = running.map(|it| it.sequence.rows_among(it.positions()).len()).sum();
         let logits_bytes = rows * generation.vocabulary.unwrap_or(0) * size_of::<f32>();
-        let page_bytes = self.cache_bytes() / self.cache.shape()[0] as u64;
-        let pages =
-            if self.cache.device() == Device::Cpu { self.scheduler.touched_pages() } else { 0 };
-        self.host_share.cover(model, [pages as u64 * page_bytes, logits_bytes as u64])
+        let touched =
+            if self.cache.device() == Device::Cpu { self.scheduler.touched() } else { [0; 2] };
+        self.host_share.cover(model, [self.bytes_of(touched), logits_bytes as u64])
     }
 
     /// The logits that the planned tokens' sequences need.
@@ -203,6 +216,12 @@ impl Paged {
             Operand::Sequences => list(&sequences),
             Operand::PageTable => Tensor::from_slice(&[running.len(), width], &table),
             Operand::Cache => Ok(self.cache.clone()),
+            Operand::Slots => {
+                let slots =
+                    running.iter().filter_map(|it| it.state.as_ref()).flat_map(|it| it.slots());
+                Tensor::from_slice(&[running.len(), 2], &Vec::from_iter(slots))
+            }
+            Operand::State => Ok(self.state.clone()),
         };
         let inputs: Vec<_> = self.layout.inputs.iter().map(input).collect::<Result<_, _>>()?;
         let (outputs, logits) = (model.model.run(&inputs)?, self.layout.logits);

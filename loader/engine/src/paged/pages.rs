@@ -13,6 +13,8 @@ struct Page {
     users: usize,
     /// Set while it can be found.
     key: Option<Key>,
+    /// Tells it from all that it has held before.
+    serial: u64,
     /// When its last user left.
     released: u64,
 }
@@ -46,8 +48,8 @@ impl Pages {
         self.capacity - self.all.len() + self.empty.len() + self.idle.len()
     }
 
-    /// The pages that hold a start of `tokens`, and how many of them have no user.
-    pub fn find(&self, salt: u64, tokens: &[u32]) -> (Vec<u32>, usize) {
+    /// The pages that hold a start of `tokens`.
+    pub fn find(&self, salt: u64, tokens: &[u32]) -> Vec<u32> {
         let mut found = Vec::new();
         for &page_tokens in tokens.as_chunks().0 {
             let Some(&page) = self.by_key.get(&(salt, found.last().copied(), page_tokens)) else {
@@ -55,8 +57,17 @@ impl Pages {
             };
             found.push(page);
         }
-        let idle = found.iter().filter(|&&page| self.all[page as usize].users == 0).count();
-        (found, idle)
+        found
+    }
+
+    /// A number for the tokens up to the end of a page that can be found, which no others get.
+    pub fn serial(&self, page: u32) -> u64 {
+        self.all[page as usize].serial
+    }
+
+    /// How many of these have no user.
+    pub fn idle_among(&self, pages: &[u32]) -> usize {
+        pages.iter().filter(|&&page| self.all[page as usize].users == 0).count()
     }
 
     /// Adds a user to a page that was found.
@@ -91,7 +102,9 @@ impl Pages {
         let key = (salt, earlier.last().copied(), tokens);
         let cached = *self.by_key.entry(key).or_insert(*own);
         if cached == *own {
-            self.all[cached as usize].key = Some(key);
+            self.clock += 1;
+            let page = &mut self.all[cached as usize];
+            (page.key, page.serial) = (Some(key), self.clock);
         } else {
             self.share(cached);
             self.release(&[std::mem::replace(own, cached)]);
@@ -123,7 +136,7 @@ mod tests {
     /// Caches a text with a page for each of `words`, and says how many were there already.
     fn read(pages: &mut Pages, words: &[u32]) -> usize {
         let tokens = Vec::from_iter(words.iter().flat_map(|&word| [word; PAGE_TOKENS]));
-        let (mut table, _) = pages.find(0, &tokens);
+        let mut table = pages.find(0, &tokens);
         let found = table.len();
         table.iter().for_each(|&page| pages.share(page));
         for &word in &words[found..] {

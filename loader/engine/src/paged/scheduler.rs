@@ -1,9 +1,11 @@
-//! Chooses the tokens of each step. It knows pages and counts, and nothing of models or text.
+//! Chooses the tokens of each step. It knows pages, slots and counts, and nothing of models or text.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::ops::Range;
 
 use super::pages::Pages;
+use super::slots::Slots;
+use super::state::State;
 use crate::memory::PAGE_TOKENS;
 use crate::sequence::Sequence;
 
@@ -19,6 +21,8 @@ pub(super) struct Running {
     pub cached: usize,
     /// How many more this step computes.
     pub planned: usize,
+    /// Set if the model's layers have one.
+    pub state: Option<State>,
     pauses_left: usize,
 }
 
@@ -30,6 +34,12 @@ impl Running {
     /// How many of its tokens no step has planned yet.
     fn left(&self) -> usize {
         self.sequence.tokens.len() - self.cached - self.planned
+    }
+
+    /// How many of those it may take in this step.
+    fn reach(&self) -> usize {
+        let stop = self.state.as_ref().map_or(usize::MAX, State::next_stop);
+        self.left().min(stop - self.cached - self.planned)
     }
 
     fn client(&self) -> u64 {
@@ -48,18 +58,21 @@ impl Running {
 /// The cache has room for any one sequence, so the oldest always goes on.
 pub(super) struct Scheduler {
     pages: Pages,
+    slots: Option<Slots>,
     parallel: usize,
     /// The oldest first.
     pub running: Vec<Running>,
 }
 
 impl Scheduler {
-    pub fn new(page_count: usize, parallel: usize) -> Self {
-        Self { pages: Pages::new(page_count), parallel, running: Vec::new() }
+    pub fn new(page_count: usize, slot_count: usize, parallel: usize) -> Self {
+        let slots = (slot_count > 0).then(|| Slots::new(slot_count));
+        Self { pages: Pages::new(page_count), slots, parallel, running: Vec::new() }
     }
 
-    pub fn touched_pages(&self) -> usize {
-        self.pages.touched()
+    /// How many pages and how many slots have ever been taken.
+    pub fn touched(&self) -> [usize; 2] {
+        [self.pages.touched(), self.slots.as_ref().map_or(0, Slots::touched)]
     }
 
     /// Each sequence that is decoding gets its token, and prompts share `chunk` more.
@@ -81,11 +94,11 @@ impl Scheduler {
         }
         // The oldest is sure of half, and the rest goes to those that are nearest their end.
         let Some(oldest) = prompts.first_mut() else { return };
-        oldest.planned = oldest.left().min(chunk.div_ceil(2));
+        oldest.planned = oldest.reach().min(chunk.div_ceil(2));
         let mut rest = chunk - oldest.planned;
         prompts.sort_by_key(|it| it.left());
         for each in prompts {
-            let share = each.left().min(rest);
+            let share = each.reach().min(rest);
             (each.planned, rest) = (each.planned + share, rest - share);
         }
     }
@@ -107,12 +120,39 @@ impl Scheduler {
 
     /// It is computed again later, as far as its pages have been evicted by then.
     fn preempt(&mut self, at: usize, waiting: &mut VecDeque<Sequence>) {
-        let Running { sequence, table, .. } = self.running.remove(at);
-        self.pages.release(&table);
+        let running = self.running.remove(at);
+        let sequence = self.release(running);
         waiting.insert(waiting.partition_point(|it| it.rank() < sequence.rank()), sequence);
     }
 
-    fn slots_of(&self, client: u64) -> usize {
+    fn release(&mut self, Running { sequence, table, state, .. }: Running) -> Sequence {
+        self.pages.release(&table);
+        state.into_iter().zip(&mut self.slots).for_each(|(state, slots)| state.release(slots));
+        sequence
+    }
+
+    /// After a call that has failed and is to be repeated. It may have changed some layers' states,
+    /// so those texts go back to their snapshots.
+    pub fn undo_states(&mut self, waiting: &mut VecDeque<Sequence>) {
+        while let Some(at) = self.running.iter().position(|it| it.planned > 0 && it.state.is_some())
+        {
+            self.preempt(at, waiting);
+        }
+    }
+
+    /// Cuts the pages that were found back to the last that has a snapshot, and gives that.
+    fn resumable(&self, table: &mut Vec<u32>) -> Option<u32> {
+        let slots = self.slots.as_ref()?;
+        while let Some(&last) = table.last() {
+            if let Some(snapshot) = slots.find(self.pages.serial(last)) {
+                return Some(snapshot);
+            }
+            table.pop();
+        }
+        None
+    }
+
+    fn share_of(&self, client: u64) -> usize {
         self.running.iter().filter(|it| it.client() == client).count()
     }
 
@@ -120,35 +160,44 @@ impl Scheduler {
     /// all of its tokens. A client with two more gives up a slot for it.
     fn admit(&mut self, waiting: &mut VecDeque<Sequence>) -> bool {
         let richest =
-            (0..self.running.len()).max_by_key(|&at| self.slots_of(self.running[at].client()));
+            (0..self.running.len()).max_by_key(|&at| self.share_of(self.running[at].client()));
         let donor = richest.filter(|_| self.running.len() >= self.parallel);
         let most_slots =
-            donor.map_or(usize::MAX, |at| self.slots_of(self.running[at].client()) - 1);
+            donor.map_or(usize::MAX, |at| self.share_of(self.running[at].client()) - 1);
         let mut clients = BTreeSet::new();
         let firsts =
             (0..waiting.len()).filter(|&at| clients.insert(waiting[at].job.request.client));
         let mut firsts =
-            Vec::from_iter(firsts.map(|at| (self.slots_of(waiting[at].job.request.client), at)));
+            Vec::from_iter(firsts.map(|at| (self.share_of(waiting[at].job.request.client), at)));
         firsts.sort_unstable();
         for (_, at) in firsts.into_iter().filter(|&(slots, _)| slots < most_slots) {
             let (next, salt) = (&waiting[at], waiting[at].job.cache_salt);
-            let (mut table, idle) = self.pages.find(salt, next.reusable());
+            let mut table = self.pages.find(salt, next.reusable());
+            let (shared, snapshot) = (table.len() * PAGE_TOKENS, self.resumable(&mut table));
             let (cached, pages) =
                 (table.len() * PAGE_TOKENS, next.tokens.len().div_ceil(PAGE_TOKENS));
             // It can soon share that page.
             let is_early = |start| self.running.iter().any(|it| it.will_fill(salt, start));
-            if next.reusable().get(..cached + PAGE_TOKENS).is_some_and(is_early) {
+            if next.reusable().get(..shared + PAGE_TOKENS).is_some_and(is_early) {
                 continue;
-            } else if pages - table.len() + idle > self.pages.available() {
+            } else if pages - table.len() + self.pages.idle_among(&table) > self.pages.available() {
                 return false;
             }
+            let state = match self
+                .slots
+                .as_mut()
+                .map(|it| State::begin(it, next, snapshot, [cached, shared]))
+            {
+                Some(None) => return false,
+                state => state.flatten(),
+            };
             let Some(mut sequence) = waiting.remove(at) else { return false };
             table.iter().for_each(|&page| self.pages.share(page));
             table.extend((table.len()..pages).filter_map(|_| self.pages.take()));
             donor.into_iter().for_each(|donor| self.preempt(donor, waiting));
             sequence.begin(cached);
             let pauses_left = (sequence.tokens.len() - cached) / TOKENS_PER_PAUSE;
-            self.running.push(Running { sequence, table, cached, planned: 0, pauses_left });
+            self.running.push(Running { sequence, table, cached, planned: 0, state, pauses_left });
             return true;
         }
         false
@@ -156,19 +205,26 @@ impl Scheduler {
 
     /// Notes that the planned tokens have been computed.
     pub fn advance(&mut self) {
-        for Running { sequence, table, cached, planned, .. } in &mut self.running {
+        for Running { sequence, table, cached, planned, state, .. } in
+            self.running.iter_mut().filter(|it| it.planned > 0)
+        {
             let filled = *cached / PAGE_TOKENS..(*cached + *planned) / PAGE_TOKENS;
             for page in filled {
                 let (salt, tokens) = (sequence.job.cache_salt, sequence.tokens.as_chunks().0[page]);
                 self.pages.publish(salt, &mut table[..=page], tokens);
             }
             *cached += std::mem::take(planned);
+            if let Some((state, slots)) = state.as_mut().zip(self.slots.as_mut()) {
+                let last =
+                    cached.is_multiple_of(PAGE_TOKENS).then(|| table[*cached / PAGE_TOKENS - 1]);
+                state.advance(slots, sequence, *cached, last.map(|it| self.pages.serial(it)));
+            }
         }
     }
 
     /// Takes these sequences out. Their full pages stay cached.
     pub fn remove(&mut self, is_chosen: impl Fn(&Sequence) -> bool) -> Vec<Sequence> {
-        let removed = self.running.extract_if(.., |it| is_chosen(&it.sequence));
-        removed.inspect(|it| self.pages.release(&it.table)).map(|it| it.sequence).collect()
+        let removed = Vec::from_iter(self.running.extract_if(.., |it| is_chosen(&it.sequence)));
+        removed.into_iter().map(|it| self.release(it)).collect()
     }
 }

@@ -4,12 +4,13 @@ use std::mem::take;
 
 use serde_json::{Map, Value};
 
+use super::Function;
 use super::marker::{ARGUMENTS, CALL_ID, Symbol};
 use crate::ToolSyntax;
 
 const ARGUMENT_KEYS: [&str; 2] = ["arguments", "parameters"];
 /// With a call's id and the markers.
-const MOST_NAME_BYTES: usize = 256;
+pub(super) const MOST_NAME_BYTES: usize = 256;
 
 /// What one symbol has done. The last two have not used it.
 pub(super) enum Step {
@@ -19,8 +20,8 @@ pub(super) enum Step {
         arguments: String,
         is_whole: bool,
     },
-    Argument {
-        letter: char,
+    Arguments {
+        text: String,
         is_whole: bool,
     },
     Ended,
@@ -45,15 +46,19 @@ enum Phase {
 
 /// Follows JSON's brackets and strings, and checks nothing.
 #[derive(Clone, Default)]
-struct Nesting {
+pub(super) struct Nesting {
     depth: usize,
-    is_in_string: bool,
+    pub is_in_string: bool,
     is_escaped: bool,
     strings: usize,
 }
 
 impl Nesting {
-    fn push(&mut self, letter: char) {
+    pub fn is_closed(&self) -> bool {
+        self.depth == 0 && !self.is_in_string
+    }
+
+    pub fn push(&mut self, letter: char) {
         match letter {
             _ if take(&mut self.is_escaped) => {}
             '"' => {
@@ -95,8 +100,7 @@ impl CallReader {
         take(&mut self.unread)
     }
 
-    /// `names` are those of the functions.
-    pub fn read(&mut self, symbol: Symbol, names: &[String]) -> Step {
+    pub fn read(&mut self, symbol: Symbol, functions: &[Function]) -> Step {
         let is_in_call = matches!(self.phase, Phase::Arguments(_) | Phase::Tail);
         let letter = match symbol {
             Symbol::Special(text @ (ARGUMENTS | CALL_ID)) if self.phase == Phase::Name => {
@@ -111,13 +115,13 @@ impl CallReader {
         let step = match self.phase {
             Phase::Lead => self.read_lead(letter),
             Phase::Name => self.read_name(letter),
-            Phase::Head => self.read_head(letter, names),
+            Phase::Head => self.read_head(letter, functions),
             Phase::Arguments(depth) => {
                 self.nesting.push(letter);
                 if self.nesting.depth == depth {
                     self.phase = Phase::Tail;
                 }
-                return Step::Argument { letter, is_whole: self.nesting.depth == 0 };
+                return Step::Arguments { text: letter.into(), is_whole: self.nesting.depth == 0 };
             }
             Phase::Tail => {
                 self.nesting.push(letter);
@@ -157,7 +161,7 @@ impl CallReader {
         (!name.is_empty() && !name.contains(char::is_whitespace)).then(|| self.begin(name))
     }
 
-    fn read_head(&mut self, letter: char, names: &[String]) -> Option<Step> {
+    fn read_head(&mut self, letter: char, functions: &[Function]) -> Option<Step> {
         // Nothing announces Llama's call, so any other JSON must be told from it.
         let is_bare = self.syntax == Some(ToolSyntax::Llama3);
         let parse = |json: &str| {
@@ -165,7 +169,8 @@ impl CallReader {
             let ends_in_arguments = ARGUMENT_KEYS.contains(&&**fields.keys().next_back()?);
             let arguments = ARGUMENT_KEYS.iter().find_map(|&key| fields.remove(key));
             let name = fields.get("name")?.as_str().filter(|it| !it.is_empty())?.to_owned();
-            let is_call = !is_bare || arguments.is_some() && names.contains(&name);
+            let is_call =
+                !is_bare || arguments.is_some() && functions.iter().any(|it| it.name == name);
             is_call.then_some((name, arguments, ends_in_arguments))
         };
         // The arguments can be passed on as they come if the name came first, as it usually does.

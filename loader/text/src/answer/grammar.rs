@@ -5,8 +5,10 @@ use std::thread;
 use llguidance::api::{GrammarWithLexer, TopLevelGrammar};
 use serde_json::{Value, json};
 
-use super::marker::{ARGUMENTS, CALL_ID, Marker};
-use super::{AnswerFormat, Content, Function, Tools, cost, schema};
+use super::channels::{CHANNEL, CONSTRAIN, END, MESSAGE, START};
+use super::marker::{ARGUMENTS, CALL_ID, Marker, literal};
+use super::xml_call::FUNCTION;
+use super::{AnswerFormat, Content, Function, Tools, cost, schema, xml_grammar};
 use crate::{Constraint, Error, Result, Tokenizer, ToolSyntax};
 
 /// Of one request's schemas together, as compact JSON.
@@ -33,7 +35,9 @@ impl AnswerFormat {
             let names: f64 =
                 tools.functions.iter().map(|it| 4.0 * cost::of_literal(&it.name)).sum();
             let size = schemas().map(|it| it.to_string().len()).sum();
-            within_limits(size, || names + schemas().map(cost::of_schema).sum::<f64>())
+            within_limits(size, || {
+                names + schemas().map(|it| tools.copies_of(it) * cost::of_schema(it)).sum::<f64>()
+            })
         });
         let content = content.map_or(Ok(0), |content| match content {
             Content::Json(it) => within_limits(it.to_string().len(), || cost::of_schema(it)),
@@ -73,13 +77,18 @@ impl AnswerFormat {
 }
 
 impl Tools {
-    fn binds(&self, function: &Function) -> bool {
-        function.is_strict || self.is_required
-    }
-
     /// Those whose arguments must fit their schema.
     fn bound(&self) -> impl Iterator<Item = &Function> {
         self.functions.iter().filter(|function| self.binds(function))
+    }
+
+    /// In XML, each property has a grammar of its own, with a copy of the definitions that it needs.
+    fn copies_of(&self, schema: &Value) -> f64 {
+        if self.syntax != ToolSyntax::Xml {
+            return 1.0;
+        }
+        let properties = schema["properties"].as_object().into_iter().flatten();
+        (2 + properties.filter(|it| xml_grammar::has_reference(it.1)).count()) as f64
     }
 
     fn needs_grammar(&self) -> bool {
@@ -104,36 +113,80 @@ impl Writer<'_> {
                 }
                 Content::Regex(pattern) => GrammarWithLexer::from_regex(pattern),
             };
-            self.compile("answer: @part0", vec![part])
+            let header = if self.has_channels() { self.header("final") } else { String::new() };
+            self.compile(&format!("answer: {header} @part0"), vec![part])
         };
         compile().map_err(Error::BadFormat)
     }
 
     fn compile_calls(&self, tools: &Tools) -> Result<Constraint> {
+        if tools.syntax == ToolSyntax::Harmony && !self.has_channels() {
+            return Err(Error::BadTools(
+                "this model cannot call them in a message that it continues".into(),
+            ));
+        }
         // The first part takes any arguments.
         let mut parts = vec![json_grammar(json!({"type": "object"})).map_err(Error::BadTools)?];
+        let mut part = |schema| {
+            parts.push(json_grammar(schema)?);
+            Ok(format!("@part{}", parts.len() - 1))
+        };
         let mut calls = Vec::new();
         for function in &tools.functions {
-            let mut part = 0;
-            if tools.binds(function) {
-                part = parts.len();
-                parts.push(arguments_grammar(function).map_err(|it| blame(function, &it))?);
-            }
-            calls.push(format!("{} @part{part}", self.call_head(tools.syntax, &function.name)));
+            let arguments = match (tools.syntax, tools.binds(function)) {
+                (ToolSyntax::Xml, true) => xml_grammar::parameters(function, &mut part),
+                (ToolSyntax::Xml, false) => Ok("any_parameters".into()),
+                (_, true) => arguments_schema(function).and_then(&mut part),
+                (_, false) => Ok("@part0".into()),
+            };
+            let arguments = arguments.map_err(|it| blame(function, &it))?;
+            calls.push(format!("{} {arguments}", self.call_head(tools.syntax, &function.name)));
         }
         let rules = format!("{}\nfunction: {}", self.call_rules(tools), calls.join(" | "));
         self.compile(&rules, parts).map_err(|problem| {
             // llguidance does not say which part it refuses.
-            let alone = |it| self.compile("answer: @part0", vec![arguments_grammar(it)?]);
+            let alone =
+                |it| self.compile("answer: @part0", vec![json_grammar(arguments_schema(it)?)?]);
             let culprit = tools.bound().find_map(|it| Some(blame(it, &alone(it).err()?)));
             culprit.unwrap_or(Error::BadTools(problem))
         })
+    }
+
+    fn has_channels(&self) -> bool {
+        self.format.reasoning.is_some_and(|it| it.has_channels())
+    }
+
+    fn marker(&self, text: &'static str) -> String {
+        rule_for(Marker::new(text, self.tokenizer))
+    }
+
+    fn header(&self, channel: &str) -> String {
+        format!("{} \"{channel}\" {}", self.marker(CHANNEL), self.marker(MESSAGE))
+    }
+
+    /// A whole message, and the start of the next.
+    fn message(&self, channel: &str) -> String {
+        format!(
+            "{} TEXT? {} {} \"assistant\"",
+            self.header(channel),
+            self.marker(END),
+            self.marker(START)
+        )
     }
 
     /// From the name to the arguments.
     fn call_head(&self, syntax: ToolSyntax, name: &str) -> String {
         let key = match syntax {
             ToolSyntax::Mistral => return format!("{} before_arguments", literal(name)),
+            ToolSyntax::Xml => return literal(&format!("{name}>\n")),
+            ToolSyntax::Harmony => {
+                let [to, after_channel] =
+                    ["", "commentary"].map(|it| literal(&format!("{it} to=functions.{name}")));
+                let channel = self.marker(CHANNEL);
+                return format!(
+                    "({to} {channel} \"commentary\" | {channel} {after_channel}) before_arguments"
+                );
+            }
             ToolSyntax::Llama3 => "parameters",
             ToolSyntax::Hermes | ToolSyntax::MistralList => "arguments",
         };
@@ -144,8 +197,8 @@ impl Writer<'_> {
         let opening = Marker::opening(tools.syntax, self.tokenizer);
         let open = opening.map(rule_for).unwrap_or_default();
         let close = Marker::closing(tools.syntax, self.tokenizer).map(rule_for).unwrap_or_default();
-        let [id, arguments] =
-            [CALL_ID, ARGUMENTS].map(|it| rule_for(Marker::new(it, self.tokenizer)));
+        let [id, arguments, constrain, message] =
+            [CALL_ID, ARGUMENTS, CONSTRAIN, MESSAGE].map(|it| self.marker(it));
         let (object, id_field) = (literal(r#"{"name": ""#), literal(r#", "id": ""#));
         let more =
             |rule: &str| if tools.is_parallel { format!("({rule})*") } else { String::new() };
@@ -154,6 +207,16 @@ impl Writer<'_> {
             ToolSyntax::Hermes => format!(
                 "calls: call {}\ncall: \"\\n\"? {object} function \"}}\" \"\\n\"? {close}",
                 more(&format!("SPACE? {open} call"))
+            ),
+            ToolSyntax::Xml => format!(
+                "calls: call {}\ncall: \"\\n\"? \"{}\" function \"{}\" \"\\n\"? {close}{}",
+                more(&format!("SPACE? {open} call")),
+                FUNCTION[0],
+                FUNCTION[1],
+                xml_grammar::RULES
+            ),
+            ToolSyntax::Harmony => format!(
+                "calls: function\nbefore_arguments: ((\" \" | \" \"? {constrain}) \"json\")? {message}"
             ),
             ToolSyntax::Llama3 => format!("calls: {object} function \"}}\""),
             ToolSyntax::MistralList => format!(
@@ -168,6 +231,13 @@ impl Writer<'_> {
         };
         let may_write = !tools.is_required && self.format.content.is_none();
         let answer = match opening {
+            None if self.has_channels() && may_write => {
+                format!(
+                    "answer: ({})? calls | {} TEXT?",
+                    self.message("commentary"),
+                    self.header("final")
+                )
+            }
             Some(opening) if tools.syntax != ToolSyntax::Llama3 && may_write => {
                 format!("answer: TEXT? | lead calls\n{}", text_up_to("lead", opening))
             }
@@ -184,6 +254,9 @@ impl Writer<'_> {
     fn compile(&self, rules: &str, parts: Vec<GrammarWithLexer>) -> Result<Constraint, String> {
         let start = match self.format.reasoning {
             None => "start: answer".into(),
+            Some(_) if self.has_channels() => {
+                format!("start: ({})* answer", self.message("analysis"))
+            }
             Some(reasoning) => {
                 let [opening, closing] = reasoning.tags.map(|it| Marker::new(it, self.tokenizer));
                 let start = match opening.token {
@@ -204,11 +277,6 @@ impl Writer<'_> {
         let grammars = [main].into_iter().chain(parts.into_iter().enumerate().map(named)).collect();
         Constraint::new(TopLevelGrammar { grammars, max_tokens: None }, has_json, self.tokenizer)
     }
-}
-
-/// Lark's strings are JSON's, except that DEL must be escaped too.
-fn literal(text: &str) -> String {
-    json!(text).to_string().replace('\x7f', "\\u007f")
 }
 
 fn rule_for(marker: Marker) -> String {
@@ -251,7 +319,7 @@ fn json_grammar(mut schema: Value) -> Result<GrammarWithLexer, String> {
 }
 
 /// JSON Schema allows properties that it does not list, but a function cannot take those.
-fn arguments_grammar(function: &Function) -> Result<GrammarWithLexer, String> {
+fn arguments_schema(function: &Function) -> Result<Value, String> {
     const OPEN_ENDED: [&str; 6] =
         ["$ref", "allOf", "anyOf", "oneOf", "patternProperties", "minProperties"];
     let mut schema = function.parameters.clone();
@@ -267,5 +335,5 @@ fn arguments_grammar(function: &Function) -> Result<GrammarWithLexer, String> {
             fields.entry("additionalProperties").or_insert(false.into());
         }
     }
-    json_grammar(schema)
+    Ok(schema)
 }

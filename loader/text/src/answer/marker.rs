@@ -30,7 +30,8 @@ impl Marker {
     pub fn opening(syntax: ToolSyntax, tokenizer: &Tokenizer) -> Option<Self> {
         let marker = |text| Some(Self::new(text, tokenizer));
         match syntax {
-            ToolSyntax::Hermes => marker("<tool_call>"),
+            ToolSyntax::Hermes | ToolSyntax::Xml => marker("<tool_call>"),
+            ToolSyntax::Harmony => None,
             // It is optional, so a tokenizer without it has no use for its spelling.
             ToolSyntax::Llama3 => marker("<|python_tag|>").filter(|it| it.token.is_some()),
             ToolSyntax::MistralList | ToolSyntax::Mistral => marker("[TOOL_CALLS]"),
@@ -38,7 +39,8 @@ impl Marker {
     }
 
     pub fn closing(syntax: ToolSyntax, tokenizer: &Tokenizer) -> Option<Self> {
-        (syntax == ToolSyntax::Hermes).then(|| Self::new("</tool_call>", tokenizer))
+        matches!(syntax, ToolSyntax::Hermes | ToolSyntax::Xml)
+            .then(|| Self::new("</tool_call>", tokenizer))
     }
 
     /// The text that it adds to an answer.
@@ -59,4 +61,10 @@ impl Marker {
     pub fn is(self, symbols: &[Symbol]) -> bool {
         self.starts_with(symbols) && symbols.len() == self.shown().len().max(1)
     }
+}
+
+/// Lark's strings are JSON's, except that DEL must be escaped too.
+#[cfg(feature = "constraints")]
+pub(super) fn literal(text: &str) -> String {
+    serde_json::json!(text).to_string().replace('\x7f', "\\u007f")
 }

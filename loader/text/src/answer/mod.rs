@@ -2,16 +2,21 @@
 //! they come, and a grammar keeps them to what was asked for.
 
 mod call;
+mod channels;
 #[cfg(feature = "constraints")]
 mod cost;
 #[cfg(feature = "constraints")]
 mod grammar;
 mod marker;
+mod parameter;
 mod reader;
 #[cfg(feature = "constraints")]
 mod schema;
 #[cfg(test)]
 mod tests;
+mod xml_call;
+#[cfg(feature = "constraints")]
+mod xml_grammar;
 
 pub use reader::{AnswerReader, Part, ReasoningSplitter};
 use serde_json::Value;
@@ -45,6 +50,13 @@ pub struct Tools {
     pub is_parallel: bool,
     /// Whether the prompt describes other functions too, which must not be called.
     pub is_subset: bool,
+}
+
+impl Tools {
+    /// Whether a grammar keeps its arguments to their schema.
+    fn binds(&self, function: &Function) -> bool {
+        function.is_strict || self.is_required
+    }
 }
 
 /// One tool.

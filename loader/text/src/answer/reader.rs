@@ -4,9 +4,11 @@
 use std::mem::take;
 use std::sync::Arc;
 
-use super::AnswerFormat;
-use super::call::{CallReader, Step};
+use super::call::{CallReader, Nesting, Step};
+use super::channels::{self, Route};
 use super::marker::{ARGUMENTS, CALL_ID, Marker, Symbol};
+use super::xml_call::XmlReader;
+use super::{AnswerFormat, Tools};
 use crate::{Reasoning, Tokenizer, ToolSyntax};
 
 /// A piece of an answer that has become certain.
@@ -29,14 +31,20 @@ enum State {
     Reasoning,
     Content,
     Call(CallReader),
+    XmlCall(XmlReader),
     AfterCall,
+    /// Of one of gpt-oss's messages, as far as it has come.
+    Header(String),
+    /// Such a message to a function.
+    Arguments,
 }
 
 /// Reads one answer. What looks like a call and is none becomes content, so no text is lost.
 #[derive(Clone)]
 pub struct AnswerReader {
     syntax: Option<ToolSyntax>,
-    names: Arc<[String]>,
+    tools: Option<Arc<Tools>>,
+    has_channels: bool,
     /// The markers before and after reasoning, and those before and after a call.
     reasoning: Option<[Marker; 2]>,
     opening: Option<Marker>,
@@ -52,6 +60,11 @@ pub struct AnswerReader {
     keeps_indent: bool,
     /// Whether the reasoning, or after it the content, has begun.
     has_text: bool,
+    has_header: bool,
+    /// Whether there has been one with content, and one with reasoning.
+    has_messages: [bool; 2],
+    /// Of the arguments in a message to a function.
+    nesting: Nesting,
     has_calls: bool,
     has_unclosed_call: bool,
     parts: Vec<Part>,
@@ -61,22 +74,26 @@ impl AnswerReader {
     /// For an answer in `format`.
     pub fn new(format: &AnswerFormat, tokenizer: &Tokenizer) -> Self {
         let syntax = format.tools.as_ref().map(|tools| tools.syntax);
-        let functions = format.tools.iter().flat_map(|tools| &tools.functions);
+        let has_channels = format.reasoning.is_some_and(|it| it.has_channels());
         let marker = |text| Marker::new(text, tokenizer);
         let reasoning = format.reasoning.map(|it| it.tags.map(marker));
         let opening = syntax.and_then(|it| Marker::opening(it, tokenizer));
         let closing = syntax.and_then(|it| Marker::closing(it, tokenizer));
         let markers = reasoning.into_iter().flatten().chain(opening).chain(closing);
         let markers = markers.chain([CALL_ID, ARGUMENTS].map(marker));
+        let markers =
+            markers.chain(channels::MARKERS.map(marker).into_iter().filter(|_| has_channels));
         Self {
             syntax,
-            names: functions.map(|function| function.name.clone()).collect(),
+            tools: format.tools.clone().map(Arc::new),
+            has_channels,
             reasoning,
             opening,
             closing,
             specials: markers.filter(|it| it.token.is_some()).collect(),
             calls_follow_content: format.content.is_none(),
             state: match format.reasoning {
+                _ if has_channels => State::Header(String::new()),
                 Some(reasoning) if reasoning.has_begun => State::Reasoning,
                 Some(_) => State::Start,
                 None => State::Content,
@@ -85,6 +102,9 @@ impl AnswerReader {
             spaces: String::new(),
             keeps_indent: format.keeps_indent,
             has_text: false,
+            has_header: false,
+            has_messages: [false; 2],
+            nesting: Nesting::default(),
             has_calls: false,
             has_unclosed_call: false,
             parts: Vec::new(),
@@ -105,11 +125,18 @@ impl AnswerReader {
 
     /// What was held back in case more came.
     pub fn finish(&mut self) -> Vec<Part> {
-        if let State::Call(call) = &mut self.state {
-            self.has_unclosed_call |= call.is_in_arguments();
-            let unread = call.take_unread();
-            self.write_all(&unread);
-        }
+        let (is_unclosed, unread) = match &mut self.state {
+            State::Call(call) => (call.is_in_arguments(), call.take_unread()),
+            State::XmlCall(call) => {
+                call.take_unread().map_or((true, String::new()), |it| (false, it))
+            }
+            // One that has a marker is only a header.
+            State::Header(text) if !self.has_header => (false, take(text)),
+            State::Arguments => (!self.nesting.is_closed(), String::new()),
+            _ => (false, String::new()),
+        };
+        self.has_unclosed_call |= is_unclosed;
+        self.write_all(&unread);
         take(&mut self.held).into_iter().for_each(|symbol| self.write(symbol));
         if !self.has_calls && !matches!(self.state, State::Reasoning) {
             self.release_spaces();
@@ -124,6 +151,7 @@ impl AnswerReader {
 
     fn read(&mut self, symbol: Symbol) {
         match (&mut self.state, self.reasoning) {
+            _ if self.has_channels => self.read_channels(symbol),
             (State::Start, Some([opening, _])) => {
                 if self.held.is_empty() && matches!(symbol, Symbol::Char(it) if it.is_whitespace())
                 {
@@ -138,13 +166,59 @@ impl AnswerReader {
                 }
             }
             (State::Call(call), _) => {
-                let step = call.read(symbol, &self.names);
+                let step = call.read(symbol, self.tools.as_ref().map_or(&[], |it| &it.functions));
                 self.has_unclosed_call |=
                     matches!(step, Step::Interrupted) && call.is_in_arguments();
                 self.follow(step, symbol);
             }
+            (State::XmlCall(call), _) => {
+                let step = self.tools.as_ref().map_or(Step::Nothing, |it| call.read(symbol, it));
+                self.follow(step, symbol);
+            }
             (State::AfterCall, _) => self.read_after_call(symbol),
             _ => self.read_content(symbol),
+        }
+    }
+
+    fn read_channels(&mut self, symbol: Symbol) {
+        self.has_header |= matches!(symbol, Symbol::Special(_));
+        match (&mut self.state, symbol) {
+            (State::Header(header), Symbol::Special(channels::MESSAGE)) => {
+                let header = take(header);
+                self.state = match channels::route(&header, self.tools.is_some()) {
+                    Route::Reasoning => State::Reasoning,
+                    Route::Content => State::Content,
+                    Route::Call(name) => {
+                        self.parts.push(Part::Call(name.into()));
+                        (self.has_calls, self.nesting) = (true, Nesting::default());
+                        State::Arguments
+                    }
+                };
+                // Messages of one kind are paragraphs of one text.
+                let is_reasoning = usize::from(matches!(self.state, State::Reasoning));
+                let has_text = std::mem::replace(&mut self.has_messages[is_reasoning], true);
+                self.spaces = if has_text { "\n\n".into() } else { String::new() };
+                self.has_text = has_text;
+            }
+            (State::Header(header), Symbol::Special(_)) => header.push(' '),
+            (State::Header(header), Symbol::Char(letter)) => {
+                header.push(letter);
+                if header.len() > channels::MOST_HEADER_BYTES {
+                    let text = take(header);
+                    self.state = State::Content;
+                    self.write_all(&text);
+                }
+            }
+            (_, Symbol::Special(channels::END | channels::START | channels::CHANNEL)) => {
+                self.has_unclosed_call |= !self.nesting.is_closed();
+                self.spaces.clear();
+                self.state = State::Header(String::new());
+            }
+            (State::Arguments, Symbol::Char(letter)) => {
+                self.nesting.push(letter);
+                self.add(Part::Arguments, letter);
+            }
+            _ => self.write(symbol),
         }
     }
 
@@ -167,7 +241,7 @@ impl AnswerReader {
         match symbol {
             Symbol::Char(it)
                 if self.held.is_empty() && (it.is_whitespace() || ",;]".contains(it)) => {}
-            Symbol::Char('{') if self.held.is_empty() => {
+            Symbol::Char('{') if self.held.is_empty() && self.syntax != Some(ToolSyntax::Xml) => {
                 self.begin_call("");
                 self.read(symbol);
             }
@@ -177,7 +251,10 @@ impl AnswerReader {
     }
 
     fn begin_call(&mut self, marker: &str) {
-        self.state = State::Call(CallReader::new(self.syntax, marker));
+        self.state = match self.syntax {
+            Some(ToolSyntax::Xml) => State::XmlCall(XmlReader::new(marker)),
+            syntax => State::Call(CallReader::new(syntax, marker)),
+        };
     }
 
     fn follow(&mut self, step: Step, symbol: Symbol) {
@@ -190,8 +267,8 @@ impl AnswerReader {
                     self.state = State::AfterCall;
                 }
             }
-            Step::Argument { letter, is_whole } => {
-                self.add(Part::Arguments, letter);
+            Step::Arguments { text, is_whole } => {
+                text.chars().for_each(|letter| self.add(Part::Arguments, letter));
                 if is_whole {
                     self.state = State::AfterCall;
                 }
@@ -300,7 +377,8 @@ impl ReasoningSplitter {
 
     /// Gives the reasoning with its tags, and then the text after it, once that has begun.
     pub fn push(&mut self, token: u32, text: &str, is_special: bool) -> (String, Option<String>) {
-        let is_reasoning = |it: &AnswerReader| matches!(it.state, State::Reasoning);
+        let is_reasoning =
+            |it: &AnswerReader| matches!(it.state, State::Reasoning | State::Header(_));
         let (was_reasoning, mut parts) =
             (is_reasoning(&self.reader), self.reader.push(token, text));
         self.held += text;

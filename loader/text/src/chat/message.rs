@@ -3,6 +3,8 @@
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
+const REASONING_KEYS: [&str; 3] = ["reasoning_content", "thinking", "reasoning"];
+
 /// A JSON object with a `role`. Its other fields, such as `content`, `name` and `tool_calls`, are
 /// the template's business, and keep their order.
 #[derive(Clone, Debug, Deserialize, Serialize)]
@@ -50,13 +52,28 @@ impl Message {
         self.0.get("tool_calls").and_then(Value::as_array).map_or(&[], Vec::as_slice)
     }
 
+    fn reasoning(&self) -> Option<&Value> {
+        REASONING_KEYS
+            .into_iter()
+            .find_map(|name| self.0.get(name).filter(|value| !value.is_null()))
+    }
+
+    /// For a template that takes only one of the two beside a call.
+    pub(super) fn move_content_into_reasoning(&mut self) {
+        if let Some((reasoning, content)) =
+            self.reasoning().and_then(Value::as_str).zip(self.content())
+        {
+            let both = format!("{reasoning}\n\n{content}");
+            self.0.retain(|key, _| key != "content" && !REASONING_KEYS.contains(&&**key));
+            self.0.insert(REASONING_KEYS[0].into(), both.trim().into());
+        }
+    }
+
     /// What transformers hands to a template: no field that is null, and the reasoning under the
     /// names that templates read.
     pub(super) fn fields(&self) -> Map<String, Value> {
         let given = self.0.iter().filter(|(_, value)| !value.is_null());
-        let reasoning = ["reasoning_content", "thinking", "reasoning"]
-            .into_iter()
-            .find_map(|name| self.0.get(name).filter(|value| !value.is_null()));
+        let reasoning = self.reasoning();
         let named = |name: &str| reasoning.map(|value| (name.to_owned(), value.clone()));
         let given = given.map(|(name, value)| (name.clone(), value.clone()));
         named("thinking").into_iter().chain(given).chain(named("reasoning_content")).collect()

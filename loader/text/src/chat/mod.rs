@@ -11,6 +11,7 @@ mod tool_syntax;
 
 pub use conversation::Conversation;
 pub use message::{Message, Role};
+pub(crate) use reasoning::CHANNELS;
 pub use reasoning::Reasoning;
 pub use template::ChatTemplate;
 pub use tool_syntax::ToolSyntax;

@@ -5,6 +5,8 @@ use crate::Tokenizer;
 pub(super) type Tags = [&'static str; 2];
 
 const TAGS: [Tags; 2] = [["<think>", "</think>"], ["[THINK]", "[/THINK]"]];
+/// gpt-oss writes several messages, and the header of each names its channel.
+pub(crate) const CHANNELS: Tags = ["<|channel|>", "<|message|>"];
 /// Enough for a tag that is spelled a byte at a time, and the white space after it.
 const TAIL_TOKENS: usize = 16;
 
@@ -17,7 +19,11 @@ pub struct Reasoning {
 }
 
 /// Those that a template spells. A vocabulary may have tags that its model was never trained with.
-pub(super) fn tags_of(template: &str) -> Option<Tags> {
+pub(super) fn tags_of(template: &str, tokenizer: &Tokenizer) -> Option<Tags> {
+    let is_token = |tag: &&str| template.contains(tag) && tokenizer.specials().contains_key(*tag);
+    if CHANNELS.iter().all(is_token) {
+        return Some(CHANNELS);
+    }
     TAGS.into_iter().find(|tags| tags.iter().any(|tag| template.contains(tag)))
 }
 
@@ -27,6 +33,11 @@ impl Reasoning {
         self.tags[1]
     }
 
+    /// Whether the answer is messages with headers, which only an [`crate::AnswerReader`] can tell apart.
+    pub fn has_channels(&self) -> bool {
+        self.tags == CHANNELS
+    }
+
     /// `begun` is the start of the answer, which `prompt` ends with.
     pub(super) fn after(
         tags @ [opening, closing]: Tags,
@@ -34,7 +45,9 @@ impl Reasoning {
         prompt: &[u32],
         begun: &str,
     ) -> Option<Self> {
-        if !begun.trim().is_empty() {
+        if tags == CHANNELS {
+            return begun.is_empty().then_some(Self { tags, has_begun: true });
+        } else if !begun.trim().is_empty() {
             return (begun.rfind(opening) > begun.rfind(closing))
                 .then_some(Self { tags, has_begun: true });
         }

@@ -84,7 +84,10 @@ impl ChatTemplate {
             tokens: tokens.collect(),
             defaults: defaults.into_iter().map(|(name, value)| (name.into(), value)).collect(),
             guard: Guard::new(tokenizer.specials().keys())?,
-            reasoning_tags: [source].into_iter().chain(for_tools).find_map(reasoning::tags_of),
+            reasoning_tags: [source]
+                .into_iter()
+                .chain(for_tools)
+                .find_map(|it| reasoning::tags_of(it, tokenizer)),
             tool_syntax: Arc::default(),
         })
     }
@@ -107,7 +110,9 @@ impl ChatTemplate {
             let messages: Vec<Message> = serde_json::from_value(messages).ok()?;
             let (prompt, stand_ins) =
                 self.render(&messages, &[("tools".into(), tools)].into()).ok()?;
+            let has_channels = self.reasoning_tags == Some(reasoning::CHANNELS);
             ToolSyntax::shown_by(&stand_ins.reveal(&prompt))
+                .filter(|&it| (it == ToolSyntax::Harmony) == has_channels)
         })
     }
 

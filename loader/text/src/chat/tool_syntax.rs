@@ -19,6 +19,10 @@ pub enum ToolSyntax {
     MistralList,
     /// `[TOOL_CALLS]f[ARGS]{…}`.
     Mistral,
+    /// `<tool_call><function=f><parameter=a>…</parameter></function></tool_call>`, from Qwen3-Coder on.
+    Xml,
+    /// gpt-oss's message `to=functions.f`.
+    Harmony,
 }
 
 impl fmt::Display for ToolSyntax {
@@ -28,6 +32,8 @@ impl fmt::Display for ToolSyntax {
             Self::Llama3 => "llama3",
             Self::MistralList => "mistral-list",
             Self::Mistral => "mistral",
+            Self::Xml => "xml",
+            Self::Harmony => "harmony",
         })
     }
 }
@@ -62,6 +68,12 @@ impl ToolSyntax {
             (Self::MistralList, format!("[TOOL_CALLS][{object}")),
             (Self::Mistral, format!("[TOOL_CALLS]probe{bare}")),
             (Self::Mistral, format!("[TOOL_CALLS]probe[CALL_ID]{PROBE_ID}{bare}")),
+            (
+                Self::Xml,
+                "<tool_call><function=probe><parameter=key>1</parameter></function>".into(),
+            ),
+            (Self::Harmony, "to=functions.probe<|channel|>commentary".into()),
+            (Self::Harmony, "<|channel|>commentaryto=functions.probe".into()),
         ];
         let found = signs.into_iter().find(|(_, sign)| prompt.contains(sign));
         found.filter(|_| prompt.contains(PROBE_DESCRIPTION)).map(|(syntax, _)| syntax)
@@ -70,7 +82,12 @@ impl ToolSyntax {
     /// Rewrites what OpenAI's API allows in a history and this syntax's templates refuse.
     pub(super) fn adapt(self, mut messages: Vec<Message>) -> Vec<Message> {
         match self {
-            Self::Hermes => {}
+            Self::Hermes | Self::Xml => {}
+            Self::Harmony => {
+                let callers = messages.iter_mut().filter(|it| !it.calls().is_empty());
+                callers.for_each(Message::move_content_into_reasoning);
+                return with_single_calls(messages);
+            }
             Self::Llama3 => return with_single_calls(messages),
             Self::MistralList | Self::Mistral => {
                 name_results(&mut messages);

@@ -19,7 +19,7 @@ use settings::Settings;
 use crate::{Error, Result, text_file};
 
 /// What model families call the tokens that end a text, for a tokenizer that comes with no list.
-const END_TOKENS: [&str; 9] = [
+const END_TOKENS: [&str; 11] = [
     "</s>",
     "<eos>",
     "<|end|>",
@@ -29,6 +29,8 @@ const END_TOKENS: [&str; 9] = [
     "<|eom_id|>",
     "<|im_end|>",
     "<end_of_turn>",
+    "<|return|>",
+    "<|call|>",
 ];
 const BEGIN_TOKENS: [&str; 3] = ["<|begin_of_text|>", "<s>", "<bos>"];
 
@@ -234,7 +236,10 @@ impl Tokenizer {
     fn find_end_tokens(&self) -> Vec<u32> {
         let mut tokens = Vec::from_iter(self.settings.end_ids());
         if tokens.is_empty() {
-            tokens.extend(END_TOKENS.iter().filter_map(|&it| self.specials.get(it)));
+            // gpt-oss's `<|end|>` ends one message of an answer.
+            let has_channels = self.specials.contains_key("<|channel|>");
+            let names = END_TOKENS.into_iter().filter(|&it| it != "<|end|>" || !has_channels);
+            tokens.extend(names.filter_map(|it| self.specials.get(it)));
         }
         tokens.extend(self.settings.token("eos_token").and_then(|text| self.id_of(text)));
         tokens

@@ -13,7 +13,7 @@ fn allowed(constraint: &mut crate::Constraint, tokenizer: &Tokenizer, tokens: &[
     (0..).zip(logits).filter(|it| it.1 == 0.0).map(|it| it.0).collect()
 }
 
-fn accepts(format: &AnswerFormat, tokenizer: &Tokenizer, text: &str) -> bool {
+pub(super) fn accepts(format: &AnswerFormat, tokenizer: &Tokenizer, text: &str) -> bool {
     let mut constraint = format.constraint(tokenizer).unwrap().unwrap();
     let tokens = [encode(tokenizer, text), vec![END]].concat();
     (0..tokens.len())
@@ -21,7 +21,12 @@ fn accepts(format: &AnswerFormat, tokenizer: &Tokenizer, text: &str) -> bool {
 }
 
 /// A model that has written `start`, and picks any token that it may.
-fn babble(format: &AnswerFormat, tokenizer: &Tokenizer, start: &str, seed: u64) -> Whole {
+pub(super) fn babble(
+    format: &AnswerFormat,
+    tokenizer: &Tokenizer,
+    start: &str,
+    seed: u64,
+) -> Whole {
     let random = &mut Xoshiro256PlusPlus::seed_from_u64(seed);
     let mut constraint = format.constraint(tokenizer).unwrap().unwrap();
     let mut tokens = encode(tokenizer, start);
@@ -31,7 +36,7 @@ fn babble(format: &AnswerFormat, tokenizer: &Tokenizer, start: &str, seed: u64) 
     sum(format, tokenizer, &pieces_of(tokenizer, &tokens))
 }
 
-fn with_tools(syntax: ToolSyntax, change: impl FnOnce(&mut Tools)) -> AnswerFormat {
+pub(super) fn with_tools(syntax: ToolSyntax, change: impl FnOnce(&mut Tools)) -> AnswerFormat {
     let mut format = format_of(syntax);
     change(format.tools.as_mut().unwrap());
     format
@@ -46,6 +51,7 @@ fn call(syntax: ToolSyntax, name: &str, arguments: &str) -> String {
         Llama3 => format!(r#"{{"name": "{name}", "parameters": {arguments}}}"#),
         MistralList => format!(r#"[TOOL_CALLS][{{"name": "{name}", "arguments": {arguments}}}]"#),
         Mistral => format!("[TOOL_CALLS]{name}[ARGS]{arguments}"),
+        Xml | Harmony => unreachable!("they have tests of their own"),
     }
 }
 

@@ -23,14 +23,16 @@ const SYNTAXES: [ToolSyntax; 4] = [Hermes, Llama3, MistralList, Mistral];
 
 /// The demo's: one where the markers are text, and one where they are special tokens.
 fn tokenizers() -> [Tokenizer; 2] {
+    [&[][..], &MARKERS].map(tokenizer_with)
+}
+
+fn tokenizer_with(specials: &[&str]) -> Tokenizer {
     let demo = concat!(env!("CARGO_MANIFEST_DIR"), "/../../fixtures/demo/tokenizer.json");
-    [&[][..], &MARKERS].map(|specials| {
-        let folder = tempfile::tempdir().unwrap();
-        std::fs::copy(demo, folder.path().join("tokenizer.json")).unwrap();
-        let config = json!({"additional_special_tokens": specials}).to_string();
-        std::fs::write(folder.path().join("tokenizer_config.json"), config).unwrap();
-        Tokenizer::new(TokenizerFiles::read(folder.path()).unwrap()).unwrap()
-    })
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::copy(demo, folder.path().join("tokenizer.json")).unwrap();
+    let config = json!({"additional_special_tokens": specials}).to_string();
+    std::fs::write(folder.path().join("tokenizer_config.json"), config).unwrap();
+    Tokenizer::new(TokenizerFiles::read(folder.path()).unwrap()).unwrap()
 }
 
 fn format_of(syntax: ToolSyntax) -> AnswerFormat {
@@ -191,3 +193,7 @@ fn the_parts_add_up_to_the_same_however_the_text_is_cut() {
 
 #[cfg(feature = "constraints")]
 mod constrained;
+#[cfg(feature = "constraints")]
+mod harmony;
+#[cfg(feature = "constraints")]
+mod xml;
