@@ -33,7 +33,7 @@ def main() -> None:
             meaning = "its source, with its programs in build/bin"
             command.add_argument("--llama-cpp", type=Path, required=True, help=meaning)
         if module is hybrid:
-            command.add_argument("--fork", type=Path, action="append", default=[], help="the same")
+            command.add_argument("--ik-llama-cpp", type=Path, required=True, help="the same")
     arguments = vars(parser.parse_args())
     arguments["folder"].mkdir(parents=True, exist_ok=True)
     cpu = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]

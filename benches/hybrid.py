@@ -1,6 +1,6 @@
-"""The shape of Qwen3.5-0.8B, most of whose layers have a state, beside llama.cpp and its forks."""
+"""The shape of Qwen3.5-0.8B, whose layers have a state, beside llama.cpp and ik_llama.cpp."""
 
-import json
+import importlib
 import shutil
 import sys
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from typing import Any
 
 from huggingface_hub import snapshot_download
 
-from commands import AOTLOAD, THREADS, output_of
+from commands import AOTLOAD, THREADS, json_of
 from engine import NEW_TOKENS, PROMPT, our_rates
 from measured_files import SMOL, WIDTHS, made
 from samples import Sample
@@ -18,8 +18,11 @@ QWEN: dict[str, Any] = {"vocab_size": 248320, "hidden_size": 1024, "intermediate
 QWEN |= {"num_hidden_layers": 24, "num_attention_heads": 8, "num_key_value_heads": 2}
 QWEN |= {"head_dim": 256, "linear_num_key_heads": 16, "linear_num_value_heads": 16}
 QWEN |= {"tie_word_embeddings": True, "full_attention_interval": 4}
-#: The best of these counts. ik_llama.cpp can rearrange the weights as it loads them.
-FORK_SETTINGS = {"-rtr": "0,1"}
+#: llama.cpp's converter joins these, and ik_llama.cpp wants them apart.
+JOINED = {
+    "attn_qkv_gate": ("attn_qkv", "attn_gate", 6144),
+    "ssm_beta_alpha": ("ssm_beta", "ssm_alpha", 16),
+}
 
 
 def checkpoint(folder: Path) -> Path:
@@ -35,18 +38,38 @@ def checkpoint(folder: Path) -> Path:
     return folder
 
 
-def their_rates(source: Path, file: Path) -> dict[str, float]:
-    program = source / "build/bin/llama-bench"
-    known = [it for it in FORK_SETTINGS.items() if it[0] in output_of(program, "--help")]
+def split_for_ik(file: Path, llama_cpp: Path) -> Path:
+    sys.path.insert(0, str(llama_cpp / "gguf-py"))
+    gguf, target = importlib.import_module("gguf"), file.with_stem(f"{file.stem}-ik")
+    reader, writer = gguf.GGUFReader(file), gguf.GGUFWriter(target, "qwen35")
+    for name, field in reader.fields.items():
+        if not name.startswith(("GGUF.", "general.architecture")):
+            writer.add_key_value(name, field.contents(), *field.types)
+    for tensor in reader.tensors:
+        kind, parts = tensor.name.split(".")[-2], {tensor.name: tensor.data}
+        if kind in JOINED:
+            first, second, rows = JOINED[kind]
+            parts = {tensor.name.replace(kind, first): tensor.data[:rows]}
+            parts[tensor.name.replace(kind, second)] = tensor.data[rows:]
+        for name, data in parts.items():
+            writer.add_tensor(name, data, raw_dtype=tensor.tensor_type)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return target
+
+
+def their_rates(source: Path, file: Path, *settings: str) -> dict[str, float]:
+    """The best under any of the settings."""
     sizes = ["-p", PROMPT, "-n", NEW_TOKENS, "-t", THREADS, "-r", 1, "-o", "json"]
-    rows = json.loads(
-        output_of(program, "-m", file, *sizes, *(it for pair in known for it in pair))
-    )
+    command = (source / "build/bin/llama-bench", "-m", file, *sizes)
+    rows = [row for it in settings for row in json_of(*command, *it.split())]
     counts = {"prefill": "n_prompt", "decode": "n_gen"}
     return {phase: max(it["avg_ts"] for it in rows if it[key]) for phase, key in counts.items()}
 
 
-def samples(folder: Path, rounds: int, llama_cpp: Path, fork: list[Path]) -> Iterator[Sample]:
+def samples(folder: Path, rounds: int, llama_cpp: Path, ik_llama_cpp: Path) -> Iterator[Sample]:
     model, whole = checkpoint(folder / "qwen3.5"), folder / "qwen3.5-bf16.gguf"
     converter = (sys.executable, llama_cpp / "convert_hf_to_gguf.py")
     made(whole, *converter, model, "--no-mtp", "--outtype", "bf16", "--outfile", whole)
@@ -56,8 +79,10 @@ def samples(folder: Path, rounds: int, llama_cpp: Path, fork: list[Path]) -> Ite
         made(package, AOTLOAD, "export", model, "-o", package, *flags)
         quantizer = (llama_cpp / "build/bin/llama-quantize", "--token-embedding-type", "q8_0")
         made(gguf, *quantizer, whole, gguf, WIDTHS[width])
+        split = split_for_ik(gguf, llama_cpp)
         for _ in range(rounds):
-            peers = {it.name: their_rates(it, gguf) for it in (llama_cpp, *fork)}
+            peers = {"llama.cpp": their_rates(llama_cpp, gguf, "")}
+            peers["ik_llama.cpp"] = their_rates(ik_llama_cpp, split, "-rtr 0", "-rtr 1")
             ours = our_rates(package, sequences="1")
             for peer, theirs in peers.items():
                 for phase, rate in theirs.items():

@@ -64,8 +64,8 @@ def export_for_prefill(artifact: str) -> None:
 
 
 def export_int4(artifact: str, is_tiny: bool) -> None:
-    from make_int4_shape import LLAMA_8B, TINY, export_random
     from kernel_sources import record_kernels
+    from make_int4_shape import LLAMA_8B, TINY, export_random
 
     kernels = record_kernels()
     export_random(TINY if is_tiny else LLAMA_8B, Path(artifact), "cuda")

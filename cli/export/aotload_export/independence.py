@@ -1,4 +1,4 @@
-"""Refuses a trace in which tokens meet outside our operators, since a batch mixes many sequences."""
+"""Refuses a trace in which tokens meet outside our operators, since a batch mixes sequences."""
 
 from typing import Any
 

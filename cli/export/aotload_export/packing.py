@@ -66,7 +66,12 @@ def pack_integers(integers: Tensor, scales: Tensor, kind: str) -> Tensor:
 
 
 def _pack_scales(scales: Tensor) -> Tensor:
-    return scales.unflatten(0, (-1, PANEL)).transpose(1, 2).contiguous().view(torch.uint8)
+    return (
+        scales.reshape(len(scales) // PANEL, PANEL, -1)
+        .transpose(1, 2)
+        .contiguous()
+        .view(torch.uint8)
+    )
 
 
 def pack_codes(codes: Tensor, kind: str) -> Tensor:

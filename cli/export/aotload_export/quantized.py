@@ -137,11 +137,8 @@ def _awq(layer: _Layer, words: Tensor) -> Stored:
     def rows(words: Tensor, index: tuple[slice, ...]) -> Tensor:
         wanted = range(len(scales))[index[0]]
         own = _fields(words[:, wanted.start // 8 : -(-wanted.stop // 8)], 4)
-        return (
-            own.unflatten(1, (-1, 8))[..., _AWQ_PLACES]
-            .flatten(1)
-            .T[wanted.start % 8 :][: len(wanted)]
-        )
+        by_output: Tensor = own.unflatten(1, (-1, 8))[..., _AWQ_PLACES].flatten(1).T
+        return by_output[wanted.start % 8 :][: len(wanted)]
 
     groups = _groups(len(words), scales.shape[1])
     return _integers(lambda it: rows(words, it), 4, scales, lambda it: rows(zeros, it), groups)

@@ -19,10 +19,9 @@ def drop_no_ops(trace: Trace) -> None:
         kind = kind_of(node)
         if kind and kind.__name__.startswith(("_assert", "sym_constrain")):
             trace.graph.erase_node(node)
-        elif kind is aten.dropout or (kind in _CASTS and _keeps_type(node)):
-            node.replace_all_uses_with(node.args[0])
-            trace.graph.erase_node(node)
-        elif kind is aten.slice and _is_whole_by_count(node):
+        elif (
+            kind is aten.dropout or (kind in _CASTS and _keeps_type(node)) or _is_whole_slice(node)
+        ):
             node.replace_all_uses_with(node.args[0])
             trace.graph.erase_node(node)
         elif kind is aten.cat and len(node.args[0]) == 1:
@@ -33,10 +32,11 @@ def drop_no_ops(trace: Trace) -> None:
     trace.graph.eliminate_dead_code()
 
 
-def _is_whole_by_count(node: Any) -> bool:
+def _is_whole_slice(node: Any) -> bool:
     """As in `x[-len(x):]`."""
-    shapes = {str(it.meta["val"].shape) for it in (node, node.args[0])}
-    return len(node.all_input_nodes) > 1 and len(shapes) == 1
+    if kind_of(node) is not aten.slice or len(node.all_input_nodes) < 2:
+        return False
+    return str(node.meta["val"].shape) == str(node.args[0].meta["val"].shape)
 
 
 def _keeps_type(node: Any) -> bool:

@@ -36,7 +36,7 @@ class Engine:
         chat_template: "llama2", "llama3", "chatml" or a Jinja file. By default the model's own.
         parallel: The most sequences in one step. Only format 2 runs more than one.
         kv_memory: The most memory for the KV cache of format 2, such as "2GiB".
-        prefill_chunk: The most tokens of prompts in one step: 128, or more on a GPU or from storage.
+        prefill_chunk: The most prompt tokens in a step: 128, or more on a GPU or from storage.
         device: As for `load`, like the next four.
         cuda_graphs: Whether each step on a GPU is replayed as one launch.
     """

@@ -90,7 +90,9 @@ pub(crate) fn cubins<'a>(artifact: &Artifact<'a>) -> Result<Vec<Cubin<'a>>, Erro
 /// the file, they spell a name that nothing has, though its end is right.
 fn is_garbled(name: &str, real: &OsStr) -> bool {
     const LAST_VECTOR_BYTES: usize = 15;
-    name.as_bytes().last_chunk::<LAST_VECTOR_BYTES>().is_some_and(|end| real.as_bytes().ends_with(end))
+    name.as_bytes()
+        .last_chunk::<LAST_VECTOR_BYTES>()
+        .is_some_and(|end| real.as_bytes().ends_with(end))
 }
 
 fn read(path: &Path) -> Option<Vec<u8>> {

@@ -69,8 +69,11 @@ fn on_a_12_gib_card_it_is_refused_and_loads_with_offload() {
 #[ignore = "needs a 16 GB artifact: tests/large/run"]
 fn on_a_12_gib_card_with_2_gib_of_host_memory_each_absent_byte_crosses_the_bus_once_a_call() {
     inside("--memory 12GiB --kernels skip --bus free", || {
-        let mut model =
-            try_load(LoadOptions::new().offload(true).memory(2 << 30), &artifact()).unwrap();
+        let mut model = try_load(
+            LoadOptions::new().check_inputs(false).offload(true).memory(2 << 30),
+            &artifact(),
+        )
+        .unwrap();
         let gpu = model.report().gpu.clone().unwrap();
         eprintln!("{gpu:?}");
         for position in 0..3 {

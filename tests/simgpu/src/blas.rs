@@ -6,7 +6,7 @@ use std::ops::Range;
 use crate::driver::{Out, export};
 use crate::matrix::{Kind, Matrix, multiply};
 use crate::memory::overlap;
-use crate::settings::Settings;
+use crate::settings::{Bus, Settings};
 use crate::state::{self, *};
 
 /// What a handle takes for its workspace, as on Hopper.
@@ -177,7 +177,8 @@ impl State {
             state.report.written_bytes += bytes(c);
             let on_host = [a, b].into_iter().filter(|it| state.memory.is_on_host(it.start));
             state.report.multiplied_on_host_bytes += on_host.map(bytes).sum::<u64>();
-            for index in 0..count {
+            // With no copies there is nothing to multiply, and a large model would take hours.
+            for index in (0..count).filter(|_| !matches!(state.settings.bus, Bus::Free)) {
                 multiply(&state.memory, [a, b, c].map(|it| it.of_batch(index)), k, alpha, beta);
             }
             Ok(())

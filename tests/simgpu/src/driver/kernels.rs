@@ -8,7 +8,7 @@ use super::{Out, export};
 use crate::cubin::Cubin;
 use crate::interpreter::{Interpreter, Launch};
 use crate::ptx::{self, Fault, Program};
-use crate::settings::Kernels;
+use crate::settings::{Bus, Kernels};
 use crate::state::*;
 
 const SHARED_SIZE_BYTES: u32 = 1;
@@ -173,7 +173,8 @@ impl State {
     }
 
     fn run_ptx(&mut self, module: Handle, launch: &Launch) -> Outcome {
-        if self.settings.kernels == Kernels::Skipped && launch.name != "copy" {
+        let is_copied = launch.name == "copy" && !matches!(self.settings.bus, Bus::Free);
+        if self.settings.kernels == Kernels::Skipped && !is_copied {
             return Ok(());
         }
         let Module { ptx, programs, .. } = &mut self.modules.get_mut(&module).unwrap().value;

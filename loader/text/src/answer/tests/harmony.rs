@@ -81,3 +81,34 @@ fn stop_texts_apply_from_the_final_message_on() {
         .map(|(token, text)| splitter.push(*token, text, tokenizer.is_special(*token)).1);
     assert_eq!(Vec::from_iter(rests.flatten()), ["Z"]);
 }
+
+#[test]
+fn a_template_shows_its_syntax_and_gets_one_call_a_message() {
+    let template_of = |call: &str, tokenizer| {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let source = "{{ tools | tojson }}{% for m in messages if m.tool_calls %}\
+            {{ raise_exception('both') if m.content and m.thinking else m.thinking }}\
+            {% set f = m.tool_calls[0].function %}";
+        std::fs::write(&file, [source, call, "{% endfor %}"].concat()).unwrap();
+        crate::ChatTemplate::require(Some(file.path()), None, tokenizer).unwrap()
+    };
+    let [tokenizer, plain] = [&channels::MARKERS[..], &[]].map(tokenizer_with);
+    let xml = "<tool_call>\n<function={{ f.name }}>\n<parameter=key>\n{{ f.arguments.key }}\n</parameter>\n</function>";
+    assert_eq!(template_of(xml, &plain).tool_syntax(), Some(Xml));
+    let harmony = " to=functions.{{ f.name }}<|channel|>commentary json<|message|>{}";
+    assert_eq!(template_of(harmony, &plain).tool_syntax(), None);
+
+    let template = template_of(harmony, &tokenizer);
+    let calls = ["a", "b"].map(|it| json!({"id": it, "function": {"name": it, "arguments": {}}}));
+    let message =
+        json!([{"role": "assistant", "content": "So.", "reasoning": "Hm.", "tool_calls": calls}]);
+    let extra = &mut crate::Variables::new();
+    let messages = template.adapt_calls(serde_json::from_value(message).unwrap(), extra).unwrap();
+    let prompt = template.encode(&tokenizer, &messages, extra, 999).unwrap();
+    let text = String::from_iter(pieces_of(&tokenizer, &prompt).into_iter().map(|it| it.1));
+    assert!(
+        text.contains("Hm.\n\nSo. to=functions.a") && text.contains("to=functions.b"),
+        "{text}"
+    );
+    assert!(template.reasoning(&tokenizer, &prompt, "").unwrap().has_channels());
+}
