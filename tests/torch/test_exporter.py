@@ -168,7 +168,7 @@ def test_packed_weights_are_the_same_in_pieces(tmp_path, monkeypatch, kind):
 @pytest.mark.parametrize(
     ("fields", "phrase"),
     [
-        ({"model_type": "t5"}, "'t5' is not a causal language model"),
+        ({"model_type": "t5"}, "'t5' has an encoder, and is not a causal language model"),
         ({"model_type": None}, "has no model_type"),
         ({"hidden_act": "unknown"}, "'unknown'"),
         ({"rope_parameters": {"rope_type": "unknown"}}, "'unknown'"),

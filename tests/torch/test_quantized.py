@@ -54,10 +54,11 @@ def tame_model(folder, family, **fields):
     return model
 
 
-def compress(model, folder, preset):
+def compress(model, folder, preset, **changes):
     """With each group's own range. The model is left with the library's dequantized weights."""
     scheme = ct.preset_name_to_scheme(preset, ["Linear"])
-    scheme.input_activations, rule = None, scheme.weights
+    rule = scheme.weights.model_copy(update=changes)
+    scheme.input_activations, scheme.weights = None, rule
     ct.apply_quantization_config(
         model, ct.QuantizationConfig(config_groups={"all": scheme}, ignore=["lm_head"])
     )
@@ -92,6 +93,11 @@ def compress(model, folder, preset):
 def test_compressed_tensors(tmp_path, preset, kind):
     model = tame_model(tmp_path, "llama")
     assert_weights(tmp_path, compress(model, tmp_path, preset), kind)
+
+
+def test_eight_bit_integers_with_zero_points(tmp_path):
+    model = tame_model(tmp_path, "llama")
+    assert_weights(tmp_path, compress(model, tmp_path, "W8A8", symmetric=False), "int8")
 
 
 def rewrite(folder, config, change):

@@ -125,7 +125,7 @@ class Checkpoint(Repository):
         if self.scheme:
             tensors = unpacked(tensors, self.scheme)
         for name, it in tensors.items():
-            if it.is_floating_point() and it.element_size() == 1:
+            if it.element_size() == 1 and (it.is_floating_point() or name.endswith(".weight")):
                 raise ExportError(
                     f"{name} is {it.dtype}, and config.json does not say how to read it"
                 )

@@ -37,7 +37,8 @@ def unpacked(tensors: dict[str, Tensor], scheme: Scheme) -> dict[str, Tensor]:
     for name in list(found):
         suffix = next(it for it in readers if name.endswith(it))
         stem, tensor = name.removesuffix(suffix), tensors[name]
-        if not suffix and (tensor.element_size() > 1 or tensor.dim() < 2 or "scale" in name):
+        has_scale = f"{name}_scale" in found or f"{name}_scale_inv" in found
+        if not suffix and not (tensor.element_size() == 1 and has_scale):
             continue
         try:
             matrix = readers[suffix](_Layer(found, stem, scheme), found.pop(name))
@@ -206,6 +207,8 @@ def _scaled(layer: _Layer, weight: Tensor) -> Stored:
         return _signed(
             lambda it: weight[it].int() + (1 << bits - 1), bits, shape, scales, zeros, groups
         )
+    if (zeros := layer.take_any("_zero_point")) is not None and zeros.float().any():
+        raise ValueError("its floats have zero points")
     scales = _floats(scales.reshape(scales.shape + (1,) * (weight.dim() - scales.dim())))
     pairs = list(zip(weight.shape[-2:], scales.shape[-2:], strict=True))
     # A last block may be partial, so a stated size comes first.

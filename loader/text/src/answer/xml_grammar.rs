@@ -63,14 +63,13 @@ fn listed_values(parameter: &Parameter) -> Option<Vec<String>> {
             _ => return None,
         };
         for value in values.iter().filter(|it| may_take(schema, it)) {
+            let json = value.to_string();
             let is_read_back = |it: &&str| {
                 !it.contains(PARAMETER[1])
                     && !it.starts_with(['"', '[', '{'])
-                    && parameter.to_json(it) == value.to_string()
+                    && parameter.to_json(it) == json
             };
-            texts.push(
-                value.as_str().filter(is_read_back).map_or_else(|| value.to_string(), String::from),
-            );
+            texts.push(value.as_str().filter(is_read_back).unwrap_or(&json).to_owned());
         }
     }
     Some(texts).filter(|it| !it.is_empty())
