@@ -139,8 +139,10 @@ fn soak(server: &Server, slots: &[Slot; 10]) {
         slots.iter().map(loads).sum::<f64>()
     );
     assert_eq!(most_loaded.into_inner(), 3);
-    // The allocator's arenas take a few rounds to settle.
-    assert!(private[ROUNDS - 1] < private[2] + 2048);
+    // A leak shows in every round. One more arena or cached stack is a single step.
+    let mut growth = Vec::from_iter(private.windows(2).map(|it| it[1].saturating_sub(it[0])));
+    growth.sort_unstable();
+    assert!(growth[growth.len() / 2] < 400 && private[ROUNDS - 1] < private[2] + 4096);
 }
 
 #[test]
