@@ -187,7 +187,8 @@ def test_the_memory_options() -> None:
     )
     gpu = model.report.gpu
     assert gpu and gpu.name.startswith("Simulated GPU")
-    assert (gpu.offloaded_bytes, gpu.reserve_bytes) == (11 * 4099 * 4, 100_000)
+    # The small matrices go too, to leave what room there is for a copy of the large one.
+    assert (gpu.offloaded_bytes, gpu.reserve_bytes) == (11 * 4099 * 4 + 2304, 100_000)
     assert (gpu.load_mode, gpu.chunk_bytes, gpu.readers) == ("mmap", 8192, 3)
     inputs, outputs = next(calls(ONLY_CUBLAS))
     assert_close(model(*inputs), outputs)

@@ -153,7 +153,7 @@ def graph_of(layers: Callable[[Operators, Tensor], Tensor], **weights: Tensor) -
 
     matrices = {name: Matrix([it]) for name, it in weights.items()}
     table = Matrix([torch.randn(32, 32)], "vocabulary", is_looked_up=True)
-    return Graph(run, {}, matrices | {"table": table}, [], 32, {})
+    return Graph(run, {}, matrices | {"table": table}, [], [], 32, {})
 
 
 def test_an_expert_that_gets_no_token_is_rounded_too() -> None:
