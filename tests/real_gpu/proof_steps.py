@@ -23,6 +23,8 @@ class Scale:
 FULL = Scale(24 * 10**9, 12 * 10**9, 3 << 29, 2 << 30, [1, 906, 11, 856, 836, 374], 200)
 #: The simulator's context is no smaller for a small model, and its cuBLAS is slow.
 TENTH = Scale(24 * 10**8, 12 * 10**8, 512 << 20, 256 << 20, [1], 2)
+#: The GPU multiplies a copy of each offloaded matrix, and the largest has 112 MiB.
+COPY_BYTES = 128 << 20
 
 
 def scale_of(machine: Machine) -> Scale:
@@ -37,6 +39,7 @@ def judge_peaks(outcome: Outcome, weights: int, offloaded: int, scale: Scale) ->
     """`weights` is the file's size. The lower bounds catch a count that saw nothing."""
     device, host, resident = outcome.device_bytes, outcome.host_bytes, weights - offloaded
     least, most = resident - weights // 100, resident + scale.device_allowance
+    most += COPY_BYTES if offloaded else 0
     most_host = offloaded + scale.host_allowance
     return [
         Check(
@@ -60,7 +63,8 @@ def generate_within(
         outcome = held.generate(artifact, scale.prompt, scale.tokens, *["--offload"] * offload)
     report, weights = outcome.result, artifact.stat().st_size
     offloaded, count = report["load"]["gpu"]["offloaded_bytes"], len(report["tokens"])
-    most_offloaded = weights - free + scale.device_allowance + weights // 16 if offload else 0
+    lacking = weights + scale.device_allowance + COPY_BYTES - free
+    most_offloaded = lacking + weights // 16 if offload else 0
     checks = [
         Check(f"{gb(weights)} gave {count} tokens with {gb(free)} free", count == scale.tokens),
         Check(
