@@ -60,6 +60,16 @@ def fresh(exports: Exports, name: str, machine: Machine) -> Findings:
     return replay(exports.small(name), machine)
 
 
+def fresh_tokens(exports: Exports, name: str, machine: Machine) -> Findings:
+    """Through the engine, with a prompt of several chunks."""
+    artifact = exports.small(name)
+    prompt, greedy = machine.files("greedy_answer", artifact, "2")
+    flags = ("--prefill-chunk", "20", "--ignore-eos")
+    outcome = machine.generate(artifact, prompt, len(greedy), *flags, kernels=kernels_of(artifact))
+    tokens = outcome.result["tokens"]
+    return Findings([Check(f"{tokens} are transformers' tokens, {greedy}", tokens == greedy)])
+
+
 def fresh_through_libtorch(exports: Exports, machine: Machine) -> Findings:
     machine.needs_a_gpu("libtorch's kernels")
     return replay(exports.small("llama.pt2"), machine, "libtorch")

@@ -14,7 +14,9 @@ from report import Check, FailedError, Findings, SkippedError
 SMALL = ["operators.pt2", "bert.pt2", "llama.pt2", "resnet.pt2", "int8.pt2", "int4.pt2"]
 #: Only aotload runs these.
 FORMAT_2 = ["format-2.pt2", "floats.pt2", "experts.pt2"]
-SMALL += [*FORMAT_2, "f32-static.so"]
+#: One for each kind of state, named after its family.
+WITH_STATE = ["qwen3_5_text.pt2", "falcon_h1.pt2", "mamba.pt2"]
+SMALL += [*FORMAT_2, *WITH_STATE, "f32-static.so"]
 #: Those of `timed_cases`.
 TIMED = ["bias", "attention-decode", "attention-prefill", "attention-encoder", "convolution"]
 TIMED += ["depthwise", "int8-decode", "int8-prefill", "int4-decode", "int4-batch", "int4-prefill"]
@@ -43,7 +45,7 @@ class Exports:
     def start_small(self, names: list[str]) -> None:
         self.small_folder.mkdir(exist_ok=True)
         for artifact in (self.small_folder / it for it in names if it in self.small_names):
-            job: list[object] = ["export_small", f"cuda-{artifact.stem}", artifact]
+            job: list[object] = ["export_small", artifact, artifact.name in WITH_STATE]
             self._start(artifact, SMALL_SECONDS, job)
 
     def start_timed(self) -> None:

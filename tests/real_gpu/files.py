@@ -43,10 +43,10 @@ def unzip(artifact: str, library: str) -> None:
     draft.replace(target)
 
 
-def greedy_answer(artifact: str) -> list[list[int]]:
+def greedy_answer(artifact: str, suffix: str = "") -> list[list[int]]:
     """A fixture's prompt, and the tokens that torch gave after it."""
     with safe_open(Path(artifact).with_suffix(".answers.safetensors"), "numpy") as answers:
-        return [answers.get_tensor(name).tolist() for name in ("prompt", "greedy")]
+        return [answers.get_tensor(name + suffix).tolist() for name in ("prompt", "greedy")]
 
 
 if __name__ == "__main__":

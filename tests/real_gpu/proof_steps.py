@@ -16,13 +16,15 @@ class Scale:
     device_allowance: int
     #: Beyond offloaded weights: the ring, and the pages of NVIDIA's libraries.
     host_allowance: int
+    #: Less than the offloaded weights take.
+    host_budget: int
     prompt: list[int]
     tokens: int
 
 
-FULL = Scale(24 * 10**9, 12 * 10**9, 3 << 29, 2 << 30, [1, 906, 11, 856, 836, 374], 200)
+FULL = Scale(24 * 10**9, 12 * 10**9, 3 << 29, 2 << 30, 2 << 30, [1, 906, 11, 856, 836, 374], 200)
 #: The simulator's context is no smaller for a small model, and its cuBLAS is slow.
-TENTH = Scale(24 * 10**8, 12 * 10**8, 512 << 20, 256 << 20, [1], 2)
+TENTH = Scale(24 * 10**8, 12 * 10**8, 512 << 20, 256 << 20, 640 << 20, [1], 2)
 #: The GPU multiplies a copy of each offloaded matrix, and the largest has 112 MiB.
 COPY_BYTES = 128 << 20
 
@@ -79,6 +81,21 @@ def generate_within(
     earlier.append(report["tokens"])
     peaks = {"device_peak_bytes": outcome.device_bytes, "host_peak_bytes": outcome.host_bytes}
     return Findings(checks, {"artifact": artifact.name, **peaks, "report": report})
+
+
+def generate_from_storage(exports: Exports, earlier: list[list[int]], machine: Machine) -> Findings:
+    """The host cannot pin all that the card lacks room for."""
+    artifact, scale = exports.large(), scale_of(machine)
+    budget, count = scale.host_budget, min(scale.tokens, 8)
+    with machine.holding(scale.tight_bytes) as held:
+        outcome = held.generate(artifact, scale.prompt, count, "--offload", f"--memory={budget}")
+    report, host = outcome.result, outcome.host_bytes
+    same = [it[:count] == report["tokens"] for it in earlier]
+    checks = [
+        Check("they are the same tokens as before", bool(same) and all(same)),
+        Check(f"the host peak is {gb(host)} (at most {gb(budget)})", 0 < host <= budget),
+    ]
+    return Findings(checks, {"host_peak_bytes": host, "report": report})
 
 
 def load_again(exports: Exports, machine: Machine) -> Findings:

@@ -11,7 +11,7 @@ import engine_steps as engine
 import kernel_steps as kernels
 import proof_steps as proof
 import speed_steps as speed
-from exports import FORMAT_2, LARGE_SECONDS, SMALL, SMALL_SECONDS, Exports
+from exports import FORMAT_2, LARGE_SECONDS, SMALL, SMALL_SECONDS, WITH_STATE, Exports
 from machine import Machine
 from report import Check, Entry, FailedError, Findings, Report, SkippedError, TimedOutError
 
@@ -50,10 +50,13 @@ def all_steps(exports: Exports) -> list[Step]:
     ]
     for name in SMALL:
         parts = ["exports", "kernels"] if name == "operators.pt2" else ["exports"]
-        rows.append(
-            (parts, f"a fresh {name}", SMALL_SECONDS, partial(answers.fresh, exports, name))
-        )
-        if name not in FORMAT_2:
+        if name not in WITH_STATE:
+            replay = partial(answers.fresh, exports, name)
+            rows.append((parts, f"a fresh {name}", SMALL_SECONDS, replay))
+        if name in FORMAT_2 + WITH_STATE:
+            generate = partial(answers.fresh_tokens, exports, name)
+            rows.append((parts, f"the tokens of a fresh {name}", SMALL_SECONDS, generate))
+        else:
             beside = partial(answers.fresh_beside_runner, exports, name)
             rows.append((parts, f"a fresh {name}, beside torch's runner", 60, beside))
     sanitized = partial(kernels.kernels_under_sanitizer, exports)
@@ -92,6 +95,12 @@ def all_steps(exports: Exports) -> list[Step]:
             "16 GB in 12 GB, offloaded",
             180,
             partial(proof.generate_within, exports, tokens, offload=True),
+        ),
+        (
+            ["proof"],
+            "16 GB in 12 GB, with 2 GiB of host memory",
+            120,
+            partial(proof.generate_from_storage, exports, tokens),
         ),
         (["proof"], "unload and load again", 90, partial(proof.load_again, exports)),
         (["engine"], "int4, one sequence", LARGE_SECONDS, partial(engine.one_sequence, exports)),

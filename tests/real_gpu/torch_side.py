@@ -40,14 +40,18 @@ def describe() -> Any:
     }
 
 
-def export_small(recipe: str, artifact: str) -> None:
+def export_small(name: str, has_state: bool) -> None:
     """With all that a fixture has beside it."""
+    import tiny_package
     from kernel_sources import record_kernels
     from recipes import make
 
-    kernels = record_kernels()
-    make(recipe, Path(artifact), scrubbed=True)
-    Path(artifact).with_suffix(".kernels.json").write_text(json.dumps(kernels, indent=1))
+    artifact, kernels = Path(name), record_kernels()
+    if has_state:
+        tiny_package.make(artifact, "cuda")
+    else:
+        make(f"cuda-{artifact.stem}", artifact, scrubbed=True)
+    artifact.with_suffix(".kernels.json").write_text(json.dumps(kernels, indent=1))
 
 
 def export_large(artifact: str, is_tenth: bool, by_torchs_writer: bool) -> None:
