@@ -12,8 +12,9 @@ pub type Handle = *mut c_void;
 pub(crate) type Get<T> = unsafe extern "C" fn(Handle, *mut T) -> i32;
 
 pub(crate) const LAYOUT_STRIDED: i32 = 0;
+pub(crate) const LAYOUT_MKLDNN: i32 = 3;
 
-/// A layout of oneDNN's, which only libtorch can use.
+/// A layout of oneDNN's.
 #[derive(Clone, Copy)]
 pub struct Opaque<'a> {
     pub layout: i32,

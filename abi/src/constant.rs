@@ -21,15 +21,27 @@ pub struct ConstantRecord {
     pub on_gpu: bool,
     /// Whether it is a parameter of the module, which no run changes.
     pub is_parameter: bool,
-    /// Whether freezing has packed it in a layout that only libtorch knows.
+    /// Whether freezing has packed it in a layout of oneDNN's.
     pub is_opaque: bool,
+    /// Whether only libtorch knows that layout.
+    pub needs_libtorch: bool,
 }
 
 impl ConstantRecord {
     /// One with no name and no bytes yet.
     pub fn new(dtype: DType, sizes: &[usize], strides: &[usize], on_gpu: bool) -> Self {
         let (name, sizes, strides) = (String::new(), sizes.into(), strides.into());
-        let (is_parameter, is_opaque) = (false, false);
-        Self { name, dtype, sizes, strides, bytes: 0..0, on_gpu, is_parameter, is_opaque }
+        let [is_parameter, is_opaque, needs_libtorch] = [false; 3];
+        Self {
+            name,
+            dtype,
+            sizes,
+            strides,
+            bytes: 0..0,
+            on_gpu,
+            is_parameter,
+            is_opaque,
+            needs_libtorch,
+        }
     }
 }

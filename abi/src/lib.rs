@@ -11,6 +11,7 @@ mod container;
 mod error;
 mod host;
 mod library;
+mod nodes;
 mod survey;
 mod system;
 
@@ -22,14 +23,15 @@ pub use aotload_cuda::{
 pub use aotload_ops::{Arrived, Int4Packing, WeightStore, checks};
 pub use aotload_team::{ForkDelay, fork_count};
 pub use aotload_tensor::{
-    Account, DType, Dims, Error as TensorError, HostBuffer, ProcessMemory, Tensor,
-    available_host_memory, row_major,
+    Account, DType, Dims, Error as TensorError, HostBuffer, Number, ProcessMemory, Tensor,
+    available_host_memory, extent, row_major,
 };
 pub use backend::Backend;
 pub use constant::ConstantRecord;
 pub use container::{Argument, Container, CudaGraphs, Effects, Finding};
 pub use error::Error;
 pub use host::openmp::needs_libgomp;
+pub use host::profile::{ProfileKind, ProfileLine, Recording, Span};
 pub use host::{Host, Offloaded, Settings, WorkingMemory};
 pub use library::Library;
 pub use survey::{InputRecord, Survey};

@@ -1,7 +1,7 @@
 //! An artifact's code, opened, and the entry points that it exports.
 
 use std::ffi::{c_char, c_void};
-use std::mem::ManuallyDrop;
+use std::mem::{ManuallyDrop, MaybeUninit};
 use std::ptr;
 
 use aotload_team::ForkDelay;
@@ -96,7 +96,17 @@ impl Library {
             unsafe { unix::Library::open(Some(path), RTLD_NOW | RTLD_LOCAL) }
         })?;
         let image = Image { code: ManuallyDrop::new(code), host };
-        Ok(Self { api: Api::find(&image.code)?, image })
+        let api = Api::find(&image.code)?;
+        if let Some(recorder) = &image.host.recorder {
+            let mut info = MaybeUninit::zeroed();
+            // SAFETY: the function is the image's, and zeros are a valid result too.
+            let start = unsafe {
+                libc::dladdr(api.run as *const c_void, info.as_mut_ptr());
+                info.assume_init().dli_fbase
+            };
+            recorder.borrow_mut().image = start.expose_provenance();
+        }
+        Ok(Self { api, image })
     }
 
     /// The device of a CUDA artifact.

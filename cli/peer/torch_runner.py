@@ -1,12 +1,16 @@
 """torch's own runners, without the Python wrappers, which would add seconds of imports.
 
-As a program, it is torch's side of `aotload bench`, which holds a copy of this file. It takes and
-prints the JSON that `cli/src/bench/protocol.rs` describes.
+As a program, it is torch's side of `aotload bench` and `aotload run`, which hold a copy of this
+file. `cli/src/bench/protocol.rs` and `cli/src/tensors/peer.rs` describe the JSON that it speaks.
 """
 
+import importlib
+import io
 import json
+import statistics
 import sys
 import time
+import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -15,12 +19,30 @@ import torch
 from torch import Tensor
 
 
+def load_package(path: str, model: str, device: str) -> Any:
+    """torch's loader leaves torchvision's operators and pickled weights to its caller."""
+    with zipfile.ZipFile(path) as package:
+        names = [it for it in package.namelist() if it.endswith(".json")]
+        lists = {it: package.read(it) for it in names if f"/aotinductor/{model}/" in it}
+        if any(b'"torchvision::' in text for text in lists.values()):
+            importlib.import_module("torchvision")
+        runners: Any = torch._C._aoti
+        loader = runners.AOTIModelPackageLoader(path, model, False, 1, -1)
+        for name in (it for it in lists if it.endswith("/weights_config.json")):
+            folder, weights = name.split("/aotinductor/")[0] + "/weights/", {}
+            for key, (file, *view) in json.loads(lists[name]).items():
+                saved = io.BytesIO(package.read(folder + file))
+                weights[key] = torch.load(saved, device, weights_only=True).as_strided(*view)
+            loader.load_constants(weights, False, True, False)
+    return loader
+
+
 class Runner:
     def __init__(self, artifact: str, device: str = "cpu", model: str | None = None) -> None:
         runners: Any = torch._C._aoti
         self.device, self.index_type, self.gives_last_logits = device, torch.int32, False
-        if artifact.endswith(".pt2"):
-            self.runner = runners.AOTIModelPackageLoader(artifact, model or "model", False, 1, -1)
+        if zipfile.is_zipfile(artifact):
+            self.runner = load_package(artifact, model or "model", device)
             self.gives_last_logits = "aotload.format_version" in self.runner.get_metadata()
         elif device == "cpu":
             self.runner = runners.AOTIModelContainerRunnerCpu(artifact, 1)
@@ -67,10 +89,71 @@ def free_device_bytes(device: str) -> int:
     return torch.cuda.mem_get_info(device)[0]
 
 
+def read(staged: dict[str, Any]) -> Tensor:
+    dtype, content = getattr(torch, staged["dtype"]), bytearray(Path(staged["file"]).read_bytes())
+    flat = torch.frombuffer(content, dtype=dtype) if content else torch.empty(0, dtype=dtype)
+    return flat.reshape(staged["shape"])
+
+
+def inputs_of(job: dict[str, Any]) -> list[Tensor]:
+    def laid_out(staged: dict[str, Any]) -> Tensor:
+        values, device = read(staged), job["device"] if staged["on_gpu"] else "cpu"
+        place = torch.empty_strided(
+            values.shape, staged["strides"], dtype=values.dtype, device=device
+        )
+        return place.copy_(values)
+
+    return [laid_out(it) for it in job["inputs"]]
+
+
+def difference(staged: dict[str, Any] | None, theirs: Tensor | None) -> dict[str, Any]:
+    same = {"largest": 0, "relative": 0}
+    if staged is None or theirs is None:
+        return same if staged is theirs else {"remark": "only one of the two is None"}
+    ours, theirs = read(staged), theirs.cpu()
+    if (ours.dtype, ours.shape) != (theirs.dtype, theirs.shape):
+        return {
+            "remark": f"torch's is {str(theirs.dtype).removeprefix('torch.')} {list(theirs.shape)}"
+        }
+    if not (theirs.is_floating_point() or theirs.is_complex()):
+        count = int((ours != theirs).sum())
+        return {"remark": f"{count} of its elements are others"} if count else same
+    ours, theirs = (
+        it.to(torch.cdouble if it.is_complex() else torch.double) for it in (ours, theirs)
+    )
+    gaps = (ours - theirs).abs()[(ours != theirs) & ~(ours.isnan() & theirs.isnan())]
+    if not gaps.isfinite().all():
+        return {"remark": "it is NaN or infinite in other places"}
+    if not gaps.numel():
+        return same
+    gap, largest = float(gaps.max()), float(theirs.abs().nan_to_num(0, 0).max())
+    return {"largest": gap, "relative": gap / (largest or 1)}
+
+
+def compare(job: dict[str, Any]) -> None:
+    runner, inputs = Runner(job["artifact"], job["device"], job["model"]).runner, inputs_of(job)
+    torch.manual_seed(job["seed"])
+    pairs = zip(job["outputs"], runner.run(inputs), strict=True)
+    tell(
+        "compared", version=f"torch {torch.__version__}", outputs=[difference(*it) for it in pairs]
+    )
+
+
+def time_calls(runner: Runner, inputs: list[Tensor]) -> dict[str, float]:
+    seconds: list[float] = []
+    total = 0.0
+    while len(seconds) < 6 or total < seconds[0] + 1:
+        started = time.perf_counter()
+        runner.runner.run(inputs)
+        if runner.device != "cpu":
+            torch.cuda.synchronize(runner.device)
+        seconds.append(time.perf_counter() - started)
+        total += seconds[-1]
+    return {"first_call_seconds": seconds[0], "call_seconds": statistics.median_high(seconds[1:])}
+
+
 def sample(job: dict[str, Any]) -> None:
     device, prompt = job["device"], job["prompt"]
-    if job["threads"]:
-        torch.set_num_threads(job["threads"])
     tell("started")
     started = time.perf_counter()
     if device != "cpu":
@@ -84,7 +167,7 @@ def sample(job: dict[str, Any]) -> None:
         figures["load_device_change_bytes"] = change
     tell("loaded", wait=True, figures=figures, version=f"torch {torch.__version__}")
 
-    figures = {}
+    figures = {} if job["inputs"] is None else time_calls(runner, inputs_of(job))
     if job["new_tokens"]:
         tokens = runner.greedy(prompt, job["new_tokens"])
         times = [next(tokens)[1]]
@@ -97,5 +180,15 @@ def sample(job: dict[str, Any]) -> None:
     tell("finished", wait=True, figures=figures)
 
 
+def main() -> None:
+    job = json.loads(sys.argv[1])
+    if job["threads"]:
+        torch.set_num_threads(job["threads"])
+    operators: Any = torch.ops
+    for library in job["op_libraries"]:
+        operators.load_library(library)
+    (compare if "outputs" in job else sample)(job)
+
+
 if __name__ == "__main__":
-    sample(json.loads(sys.argv[1]))
+    main()

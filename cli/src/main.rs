@@ -12,6 +12,7 @@ mod export;
 mod flags_page;
 mod process;
 mod report;
+mod tensors;
 mod terminal;
 mod torchchat;
 

@@ -142,6 +142,11 @@ impl Constant {
         Err(ErrorKind::WrongWeights(problem))
     }
 
+    /// Whether it is a parameter that the compiler has laid out otherwise than `tensor`.
+    pub(crate) fn lies_otherwise_than(&self, tensor: &Tensor) -> bool {
+        self.is_parameter() && !self.is_row_major() && !tensor.0.has_strides(&self.record.strides)
+    }
+
     /// To be used in its place, a tensor must also lie as the kernels were compiled for.
     pub(crate) fn check_shareable(&self, tensor: &Tensor, model: Device) -> Result<(), ErrorKind> {
         let (name, strides) = (self.name(), &self.record.strides);

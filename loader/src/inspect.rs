@@ -56,6 +56,8 @@ pub struct Inspection {
     pub backend: Backend,
     /// What it imports that the native backend lacks.
     pub unsupported_imports: Vec<String>,
+    /// The operators and other things behind those imports.
+    pub needs_libtorch_for: Vec<String>,
     /// The folder of the libtorch that a load would use.
     pub libtorch: Option<PathBuf>,
     /// Why a load with these options would fail here. Some faults show only when its code runs.
@@ -137,6 +139,35 @@ impl LoadOptions {
         })
     }
 
+    /// For the command: whether libtorch can call each operator that it would get through the proxy
+    /// executor. Only libtorch knows their parameters.
+    ///
+    /// # Safety
+    /// It runs libtorch and the operator libraries, though none of the artifact's code.
+    #[doc(hidden)]
+    pub unsafe fn check_operators(&self, path: &Path) -> Result<(), Error> {
+        self.with_artifact(path, |artifact| {
+            let lacking = check::beyond_native(artifact, System::get()?);
+            match (Runnable::check(artifact, self), check::choose_backend(artifact, &lacking, self))
+            {
+                (Ok(runnable), Ok(chosen @ check::Chosen::Libtorch { nodes: Some(_), .. })) => {
+                    // SAFETY: the caller's promise.
+                    unsafe { Linker::new(artifact, &runnable, self).backend(&chosen) }.map(drop)
+                }
+                _ => Ok(()),
+            }
+        })
+    }
+
+    /// For the server: a package's models, if a load would have to be told which one it is.
+    #[doc(hidden)]
+    pub fn models_to_choose_from(&self, path: &Path) -> Vec<String> {
+        match Package::open(path, self.choice(Choice::Obvious)) {
+            Err(ErrorKind::ModelNotChosen(models)) if self.model.is_none() => models,
+            _ => Vec::new(),
+        }
+    }
+
     /// For the command: the bytes a second at which an artifact's own weights would be streamed.
     #[doc(hidden)]
     pub fn storage_rate(&self, path: &Path) -> Result<f64, Error> {
@@ -173,9 +204,11 @@ impl LoadOptions {
         found: &survey::Description,
     ) -> Result<MemoryPlan, ErrorKind> {
         if !self.weights.is_empty() {
-            let own = found.holds_weights.then_some(&artifact.weights);
-            weights::for_load(&found.constants, own, self)?;
+            weights::for_load(&found.constants, artifact, found.holds_weights, self)?;
         }
+        check::found_lacking(&found.constants)
+            .map(|it| check::choose_backend(artifact, &it, self))
+            .transpose()?;
         let system = System::get()?;
         let threads = threads::Threads::choose(self, artifact, system)?.team;
         let (model, runners) =
@@ -242,10 +275,12 @@ impl LoadOptions {
             gpu_architectures,
             instruction_extensions: instructions.names().map(String::from).collect(),
             weight_layout: artifact.layout,
-            weight_bytes: if artifact.holds_weights() {
-                artifact.weights.range.len() as u64
-            } else {
-                0
+            weight_bytes: match artifact.layout {
+                WeightLayout::Pickled => {
+                    package.pickled.values().map(|it| it.part.range.len() as u64).sum()
+                }
+                _ if artifact.holds_weights() => artifact.weights.range.len() as u64,
+                _ => 0,
             },
             inflated_bytes: package.inflated_bytes(),
             metadata: artifact.metadata.clone(),
@@ -253,6 +288,7 @@ impl LoadOptions {
             asserts_indices,
             uses_libgomp: needs_libgomp(artifact.elf.imports().map(|it| it.name)),
             backend,
+            needs_libtorch_for: check::summary(artifact, &lacking),
             unsupported_imports: lacking,
             libtorch: chosen.and_then(|chosen| chosen.libtorch_folder()),
             problems: problems.into_iter().map(|kind| Error::with_path(path, kind)).collect(),

@@ -51,6 +51,7 @@ mod options;
 mod parse;
 mod place;
 mod plan;
+mod profile;
 mod report;
 mod ring;
 mod shortfall;
@@ -61,7 +62,7 @@ mod tensor;
 mod threads;
 mod weights;
 
-pub use aotload_abi::{CudaGraphs, DType, GpuProblem, WorkingMemory};
+pub use aotload_abi::{CudaGraphs, DType, GpuProblem, ProfileKind, ProfileLine, WorkingMemory};
 #[doc(hidden)]
 pub use aotload_abi::{GpuFacts, HostBuffer, available_host_memory};
 pub use backend::Backend;
@@ -85,6 +86,7 @@ pub use place::StorageReads;
 pub use plan::MemoryPlan;
 #[doc(hidden)]
 pub use plan::{default_reserve, host_reserve, padded_bytes};
+pub use profile::Profile;
 pub use report::{GpuReport, LoadReport, StepTime, UploadReport};
 pub use shortfall::Shortfall;
 pub use signature::Input;

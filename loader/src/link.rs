@@ -12,12 +12,12 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use aotload_abi::backends::{Libtorch, Native};
-use aotload_abi::{Backend, Gpu, Host, Library, Settings, System, needs_libgomp};
+use aotload_abi::{Backend, Gpu, Host, Library, ProfileKind, Settings, System, needs_libgomp};
 use object::elf::{self, Dyn64, SymbolInfo};
 use object::{I64, LittleEndian as Le, Pod, U64};
 
 use crate::check::{self, Chosen, Instructions, Runnable};
-use crate::open::{Artifact, Elf, WEIGHTS_SYMBOL, memory_file, while_unchanged};
+use crate::open::{Artifact, Elf, Symbol, WEIGHTS_SYMBOL, memory_file, while_unchanged};
 use crate::threads::Threads;
 use crate::{ErrorKind, LoadOptions, WeightLayout};
 
@@ -27,6 +27,7 @@ pub(crate) struct Linker<'a> {
     instructions: &'a Instructions,
     system: &'static System,
     operator_libraries: &'a [PathBuf],
+    profile: bool,
 }
 
 pub(crate) struct Linked {
@@ -38,15 +39,22 @@ pub(crate) struct Linked {
 impl<'a> Linker<'a> {
     pub fn new(artifact: &'a Artifact, runnable: &'a Runnable, options: &'a LoadOptions) -> Self {
         let Runnable { system, instructions } = runnable;
-        Self { artifact, instructions, system, operator_libraries: &options.operator_libraries }
+        Self {
+            artifact,
+            instructions,
+            system,
+            operator_libraries: &options.operator_libraries,
+            profile: options.profile,
+        }
     }
 
     /// # Safety
     /// It runs libtorch and the operator libraries, if that is the backend.
     pub unsafe fn backend(&self, chosen: &Chosen) -> Result<Box<dyn Backend>, ErrorKind> {
         let imports = self.artifact.elf.imports().map(|it| it.name);
-        let Chosen::Libtorch { installation, nodes } = chosen else {
-            return Ok(Box::new(Native::new(imports)));
+        let (installation, nodes) = match chosen {
+            Chosen::Native { nodes } => return Ok(Box::new(Native::new(imports, nodes.clone()))),
+            Chosen::Libtorch { installation, nodes } => (installation, nodes),
         };
         // Without a slash, the dynamic linker would look elsewhere.
         let libraries =
@@ -87,6 +95,7 @@ impl<'a> Linker<'a> {
             kernel_threads: threads.kernels,
             seed,
             check_inputs: check_inputs && artifact.has_input_checks(),
+            profile: self.profile,
             is_cuda: artifact.is_cuda(),
             gpu,
         };
@@ -144,6 +153,9 @@ impl<'a> Image<'a> {
             let address = match symbol.is_import() {
                 _ if is_thread_local => None,
                 true => host.binding(symbol.name, is_torchs),
+                false if is_generated_kernel(symbol) => {
+                    host.hook(ProfileKind::Kernel, symbol.name, entry.st_value.get(Le) as usize)
+                }
                 false => (symbol.name == WEIGHTS_SYMBOL && is_linked_in).then_some(weights_address),
             };
             if let Some(address) = address {
@@ -193,6 +205,13 @@ impl<'a> Image<'a> {
         }
         Ok(())
     }
+}
+
+/// Inductor calls them `cpp_…`, or with a prefix such as `graph_1_`.
+fn is_generated_kernel(symbol: &Symbol) -> bool {
+    symbol.entry.st_info.st_type() == elf::STT_FUNC
+        && !symbol.name.starts_with("_Z")
+        && symbol.name.contains("cpp_")
 }
 
 /// A path to `image` that has never been used. Descriptors are reused, and for a name that it has

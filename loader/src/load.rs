@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use crate::check::{Checked, OwnKernels, Runnable};
+use crate::check::{Checked, Chosen, OwnKernels, Runnable};
 use crate::clock::Clock;
 use crate::link::Linker;
 use crate::open::{Artifact, Choice, Package, while_unchanged};
@@ -55,7 +55,8 @@ impl LoadOptions {
 
         let device = check::device_for(artifact, self.device)?;
         let runnable = &Runnable::check(artifact, self)?;
-        let Checked { chosen, threads, gpu } = check::check(artifact, runnable, device, self)?;
+        let check = |lacking: &[String]| check::check(artifact, runnable, device, self, lacking);
+        let mut checked = check(&check::beyond_native(artifact, runnable.system))?;
         clock.end_of("check");
 
         let linker = Linker::new(artifact, runnable, self);
@@ -65,8 +66,14 @@ impl LoadOptions {
 
         let description = survey::survey(linked, artifact, self)?;
         let (constants, own_weights) = (&description.constants, &artifact.weights);
-        let own = description.holds_weights.then_some(own_weights);
-        let (mut sources, deferred) = weights::for_load(constants, own, self)?;
+        if let (Some(lacking), Chosen::Native { .. }) =
+            (check::found_lacking(constants), &checked.chosen)
+        {
+            checked = check(&lacking)?;
+        }
+        let Checked { chosen, threads, gpu } = checked;
+        let (mut sources, deferred) =
+            weights::for_load(constants, artifact, description.holds_weights, self)?;
         let misaligned_weight_bytes = weights::misaligned_bytes(constants, &sources);
         clock.end_of("survey");
 
@@ -135,7 +142,8 @@ impl LoadOptions {
             memory: monitor.peaks(),
         };
         let (path, metadata) = (path.into(), artifact.metadata.clone());
-        Ok(Model { instance, path, description, deferred, metadata, report })
+        let calls = self.profile.then(Default::default);
+        Ok(Model { instance, path, description, deferred, metadata, report, calls })
     }
 
     pub(crate) fn runners_for(&self, constants: &[Constant]) -> Result<usize, ErrorKind> {

@@ -48,6 +48,7 @@ pub struct LoadOptions {
     pub(crate) reserve: Option<u64>,
     pub(crate) offload: bool,
     pub(crate) cuda_graphs: Option<bool>,
+    pub(crate) profile: bool,
     pub(crate) observer: Observer,
 }
 
@@ -103,6 +104,7 @@ impl Default for LoadOptions {
             reserve: None,
             offload: false,
             cuda_graphs: None,
+            profile: false,
             observer: Observer(Arc::new(|_| ControlFlow::Continue(()))),
         }
     }
@@ -356,6 +358,14 @@ impl LoadOptions {
     #[must_use]
     pub fn cuda_graphs(mut self, use_graphs: bool) -> Self {
         self.cuda_graphs = Some(use_graphs);
+        self
+    }
+
+    /// Times each operator and kernel of every call, for [`Model::take_profile`](crate::Model::take_profile).
+    /// On a GPU, calls then wait for each of those, and use no CUDA graphs.
+    #[must_use]
+    pub fn profile(mut self, is_profiled: bool) -> Self {
+        self.profile = is_profiled;
         self
     }
 

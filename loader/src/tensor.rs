@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use aotload_abi::Account;
+use aotload_abi::{Account, Number};
 
 use crate::{DType, Device, Error};
 
@@ -34,6 +34,27 @@ impl Tensor {
     /// A tensor of zeros on the host. A large one takes its memory only as it is written.
     pub fn zeros(dtype: DType, shape: &[usize]) -> Result<Self, Error> {
         aotload_abi::Tensor::zeros(dtype, shape, Account::NONE).map(Self).map_err(Error::of_tensor)
+    }
+
+    /// For the command: each element is the next number, and for a complex type the next two.
+    #[doc(hidden)]
+    pub fn from_fn(
+        dtype: DType,
+        shape: &[usize],
+        mut next: impl FnMut() -> f64,
+    ) -> Result<Self, Error> {
+        let number = || {
+            if dtype.is_complex() {
+                Number::of_parts(next(), next())
+            } else {
+                Number::Float(next())
+            }
+        };
+        Self::zeros(dtype, shape)?
+            .0
+            .filled(std::iter::repeat_with(number))
+            .map(Self)
+            .map_err(Error::of_tensor)
     }
 
     /// The type of the elements.

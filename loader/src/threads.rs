@@ -49,8 +49,11 @@ pub(crate) fn cpus() -> usize {
 }
 
 fn kernel_limit(artifact: &Artifact, options: &LoadOptions) -> Option<usize> {
-    if let Some(source) = artifact.kernel_source() {
-        return room_for_threads(&String::from_utf8_lossy(source));
+    let has_flex_attention = artifact.elf.has_import("_ZN2at14get_thread_numEv");
+    if let Some(source) = artifact.kernel_source().map(String::from_utf8_lossy) {
+        return room_for_threads(&source).into_iter().chain(flex_attentions_threads(&source)).min();
+    } else if has_flex_attention {
+        return Some(options.exporter_cores.unwrap_or(1));
     }
     // With `cpp.dynamic_threads`, it asks how many slots it needs.
     let may_have_fixed_slots = artifact.versions.last.is_none_or(|last| last >= 12)
@@ -71,4 +74,12 @@ fn room_for_threads(source: &str) -> Option<usize> {
     let declaration = format!(" {name}_arr[");
     let mut mentions = before_use.rsplit(&declaration);
     mentions.find_map(|rest| rest.split_once("];")?.0.parse().ok())
+}
+
+/// `flex_attention` also runs on any number of threads, with working space for the exporter's.
+fn flex_attentions_threads(source: &str) -> impl Iterator<Item = usize> {
+    source
+        .split("int64_t num_thread = ")
+        .skip(1)
+        .filter_map(|rest| rest.split_once(';')?.0.parse().ok())
 }

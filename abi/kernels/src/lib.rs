@@ -23,6 +23,7 @@ mod matrix;
 mod packed;
 mod paged;
 mod pool;
+mod prepacked;
 mod recurrent;
 mod rows;
 mod scratch;
@@ -38,6 +39,9 @@ pub use matmul::{Matmul, integer_matmul, matmul};
 pub use packed::{Arrived, PackedMatrix, Packing, expert_linear, expert_linear_as_read, linear};
 pub use paged::{PAGE_TOKENS, PagedAttention, PagedCache, paged_attention};
 pub use pool::{Serial, ThreadPool};
+pub use prepacked::{
+    Activation, Combination, Element, Encoding, Finish, Prepacked, finish, prepacked_convolution,
+};
 pub use recurrent::{Scan, States, causal_convolution, scan};
 pub use rows::{Heads, Rows};
 pub use scratch::release_scratch;

@@ -3,7 +3,7 @@
 use aotload_kernels::Axis;
 use aotload_tensor::{Dims, Error, Tensor};
 
-use crate::shapes::{looks_channels_last, mismatch};
+use crate::shapes::looks_channels_last;
 
 /// Each list has a value for each spatial dimension, or one for all.
 pub struct Geometry {
@@ -26,16 +26,25 @@ pub(crate) struct Shape {
 }
 
 impl Geometry {
+    /// For a convolution of one tap.
+    pub(crate) fn pointwise() -> Self {
+        let [zero, one] = [0, 1].map(|it| Dims::from_elem(it, 1));
+        let (stride, dilation, padding) = (one.clone(), one, zero.clone());
+        Self { stride, padding, dilation, transposed: false, output_padding: zero, groups: 1 }
+    }
+
     pub(crate) fn shape(
         &self,
         image: &Tensor,
-        weights: &Tensor,
+        weights: &[usize],
         bias: Option<&Tensor>,
     ) -> Result<Shape, Error> {
-        let (rank, groups, refusal) =
-            (image.sizes().len(), self.groups, || mismatch(&[image, weights]));
+        let (rank, groups) = (image.sizes().len(), self.groups);
+        let refusal = || {
+            Error::Invalid(format!("the shapes {:?} do not fit together", [image.sizes(), weights]))
+        };
         let (3..=5, &[batches, channels, ..], &[first, second, ..], true) =
-            (rank, image.sizes(), weights.sizes(), weights.sizes().len() == rank && groups > 0)
+            (rank, image.sizes(), weights, weights.len() == rank && groups > 0)
         else {
             return Err(refusal());
         };
@@ -49,9 +58,7 @@ impl Geometry {
         }
         let (mut axes, mut sizes) = ([Axis::ABSENT; 3], Dims::from(&[batches, made * groups][..]));
         for (at, axis) in axes[5 - rank..].iter_mut().enumerate() {
-            *axis = self
-                .axis(at, image.sizes()[at + 2], weights.sizes()[at + 2])
-                .ok_or_else(refusal)?;
+            *axis = self.axis(at, image.sizes()[at + 2], weights[at + 2]).ok_or_else(refusal)?;
             sizes.push(axis.output);
         }
         Ok(Shape { axes, sizes, seen, made })

@@ -15,6 +15,7 @@ mod shapes;
 mod slots;
 mod store;
 pub mod views;
+pub mod work;
 
 pub use aotload_kernels::{Arrived, Int4Packing, math};
 pub use convolution::Geometry;

@@ -1,5 +1,7 @@
 //! Where operators get weights that are not kept in memory.
 
+use std::time::Duration;
+
 use aotload_kernels::Arrived;
 use aotload_tensor::Error;
 
@@ -11,6 +13,9 @@ pub trait WeightStore: Send {
 
     /// Whether these bytes are among a weight's that it reads. It does not touch them.
     fn has(&self, bytes: &[u8]) -> bool;
+
+    /// For how long operators have stood still for its reads.
+    fn waited(&self) -> Duration;
 
     /// How many experts a layer has, if it reads any.
     fn expert_count(&self) -> Option<usize>;

@@ -51,3 +51,57 @@ pub fn as_complex(tensor: &Tensor) -> Result<Tensor, Error> {
         ))),
     }
 }
+
+pub fn unsqueeze(tensor: &Tensor, dimension: i64) -> Result<Tensor, Error> {
+    let (mut sizes, mut strides) = (Dims::from(tensor.sizes()), Dims::from(tensor.strides()));
+    let at = wrap(dimension, sizes.len() + 1, "dimension")?;
+    strides.insert(at, sizes.get(at).map_or(1, |size| size.saturating_mul(strides[at])));
+    sizes.insert(at, 1);
+    tensor.reinterpret(sizes, strides, 0)
+}
+
+pub fn select(tensor: &Tensor, dimension: i64, index: i64) -> Result<Tensor, Error> {
+    let along = wrap(dimension, tensor.sizes().len(), "dimension")?;
+    tensor.select(along, wrap(index, tensor.sizes()[along], "index")?)
+}
+
+/// A size of -1 stays as it is.
+pub fn expand(tensor: &Tensor, sizes: &[i64]) -> Result<Tensor, Error> {
+    let mut own = tensor.sizes().iter().rev();
+    let mut sizes = Dims::from_iter(sizes.iter().rev().map(|&it| {
+        let own = own.next().copied().unwrap_or(1);
+        it.try_into().unwrap_or(own)
+    }));
+    sizes.reverse();
+    tensor.expand(&sizes)
+}
+
+pub fn diagonal(tensor: &Tensor, offset: i64, [rows, cols]: [i64; 2]) -> Result<Tensor, Error> {
+    let (shifted, rank) = (if offset < 0 { rows } else { cols }, tensor.sizes().len());
+    let view = slice(tensor, shifted, [Some(offset.saturating_abs()), None], 1)?;
+    let (rows, cols) = (wrap(rows, rank, "dimension")?, wrap(cols, rank, "dimension")?);
+    let (sizes, strides) = (view.sizes(), view.strides());
+    let others =
+        (0..rank).filter(|&at| at != rows && at != cols).map(|at| (sizes[at], strides[at]));
+    let (sizes, strides) =
+        others.chain([(sizes[rows].min(sizes[cols]), strides[rows] + strides[cols])]).unzip();
+    view.reinterpret(sizes, strides, 0)
+}
+
+/// Those of a view with the same elements in the same order, if there is one.
+pub(crate) fn strides_as(tensor: &Tensor, sizes: &[usize]) -> Option<Dims> {
+    let own = tensor.sizes().iter().zip(tensor.strides()).filter(|it| *it.0 != 1);
+    // What is left of the evenly spaced run that the dimensions so far have been cut from.
+    let (mut own, mut left, mut step, mut strides) = (own.rev(), 1, 1, Dims::from(sizes));
+    for (stride, &size) in strides.iter_mut().zip(sizes).rev() {
+        while tensor.numel() > 0 && left % size != 0 {
+            let (&len, &own_step) = own.next()?;
+            if left > 1 && own_step != left * step {
+                return None;
+            }
+            (left, step) = (left * len, if left == 1 { own_step } else { step });
+        }
+        (*stride, left, step) = (step, left / size.max(1), step.saturating_mul(size.max(1)));
+    }
+    Some(strides)
+}

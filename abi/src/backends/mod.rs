@@ -4,6 +4,8 @@ mod libtorch;
 mod native;
 mod survey;
 
-pub use libtorch::{Libtorch, ProxyNodes};
+pub use libtorch::Libtorch;
 pub use native::Native;
 pub use survey::Survey;
+
+pub use crate::nodes::ProxyNodes;

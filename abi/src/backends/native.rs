@@ -3,22 +3,38 @@
 use std::cell::RefCell;
 use std::collections::HashSet;
 
+use aotload_tensor::{Blocking, Storage};
+
 use crate::backend::{Backend, Handle, Opaque};
 use crate::host::table::cuda_operators::kernels_of;
-use crate::host::{openmp, sleef, table};
+use crate::host::table::proxied;
+use crate::host::{aten, failure, openmp, sleef, table};
+use crate::nodes::{ProxyNodes, mismatch};
 use crate::{Error, Gpu, KernelFile, Tensor};
 
 /// The handles that the artifact leaks are freed with it.
 #[derive(Default)]
 pub struct Native {
     needs_libgomp: bool,
+    nodes: Option<ProxyNodes>,
     handles: RefCell<HashSet<*mut Tensor>>,
 }
 
 impl Native {
     /// For an artifact with these imports.
-    pub fn new<'a>(imports: impl Iterator<Item = &'a str>) -> Self {
-        Self { needs_libgomp: openmp::needs_libgomp(imports), handles: RefCell::default() }
+    pub fn new<'a>(imports: impl Iterator<Item = &'a str>, nodes: Option<ProxyNodes>) -> Self {
+        Self { needs_libgomp: openmp::needs_libgomp(imports), nodes, handles: RefCell::default() }
+    }
+
+    /// The operators among these that it lacks on the CPU, or lacks with their arguments.
+    pub fn lacking_operators(nodes: &ProxyNodes) -> impl Iterator<Item = &str> {
+        // The strides that torch gives such a solution depend on a mark that our conjugates lack.
+        let conjugates = nodes.operators().any(|it| it == "aten::_conj");
+        let is_unsure = move |name: &str| conjugates && name == "aten::linalg_solve_triangular";
+        nodes
+            .iter()
+            .filter(move |it| !proxied::takes(it) || is_unsure(&it.target))
+            .map(|it| &*it.target)
     }
 
     /// Whether it has the function called `symbol`.
@@ -36,7 +52,11 @@ impl Native {
     }
 
     pub(super) fn find(symbol: &str) -> Option<*const ()> {
-        table::find(symbol).or_else(|| sleef::find(symbol))
+        let proxy = (symbol == failure::PROXY).then_some(failure::proxy as *const ());
+        proxy
+            .or_else(|| table::find(symbol))
+            .or_else(|| sleef::find(symbol))
+            .or_else(|| aten::find(symbol))
     }
 
     fn remove(&self, handle: *mut Tensor) -> Option<Tensor> {
@@ -51,7 +71,21 @@ impl Backend for Native {
         Self::find(symbol).or(openmp::find(symbol).filter(|_| !self.needs_libgomp))
     }
 
-    fn give(&self, tensor: Tensor, _: Option<Opaque>, _: Option<&Gpu>) -> Result<Handle, Error> {
+    fn give(
+        &self,
+        mut tensor: Tensor,
+        opaque: Option<Opaque>,
+        _: Option<&Gpu>,
+    ) -> Result<Handle, Error> {
+        if let Some(opaque) = opaque {
+            let (dtype, sizes) = (tensor.dtype(), tensor.sizes());
+            let blocking = Blocking::read(opaque.metadata, dtype, sizes);
+            let blocking =
+                blocking.ok_or_else(|| Error::Unsupported("this packed layout".into()))?;
+            // SAFETY: it is a constant, and the survey has found that many bytes at its place.
+            let storage = unsafe { Storage::packed(tensor.data(), blocking) };
+            tensor = Tensor::over(storage, dtype, sizes.into(), tensor.strides().into(), 0);
+        }
         let handle = Box::into_raw(Box::new(tensor));
         self.handles.borrow_mut().insert(handle);
         Ok(handle.cast())
@@ -75,6 +109,21 @@ impl Backend for Native {
 
     fn live_handles(&self) -> usize {
         self.handles.borrow().len()
+    }
+
+    unsafe fn call_node(&self, node: i32, ints: &[i64], tensors: &[Handle]) -> Result<(), Error> {
+        let node = self.nodes.as_ref().ok_or_else(mismatch)?.get(node)?;
+        // SAFETY: the handles are live, and so boxes of ours. These end before any is written.
+        let given = Vec::from_iter(tensors.iter().map(|it| unsafe { &*it.cast::<Tensor>() }));
+        let (results, left) = proxied::call(node, ints, &given)?;
+        if results.len() != left {
+            return Err(mismatch());
+        }
+        for (&handle, result) in tensors[tensors.len() - left..].iter().zip(results) {
+            // SAFETY: as above, and the artifact has made these handles for the results.
+            drop(unsafe { handle.cast::<Tensor>().replace(result) });
+        }
+        Ok(())
     }
 }
 

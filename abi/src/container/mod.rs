@@ -17,7 +17,8 @@ use crate::backend::Handle;
 use crate::host::Loading;
 use crate::system::with_string_map;
 use crate::{
-    Account, ConstantRecord, Error, Gpu, Library, Offloaded, Tensor, WeightStore, WorkingMemory,
+    Account, ConstantRecord, Error, Gpu, Library, Offloaded, Recording, Tensor, WeightStore,
+    WorkingMemory,
 };
 
 /// A model that is ready to run.
@@ -183,6 +184,11 @@ impl Container {
     /// Where the native backend's random numbers come from, from now on.
     pub fn reseed(&mut self, key: u64) {
         self.library.host().random.replace(Generator::of_key(key));
+    }
+
+    /// What it has recorded since the last time, if it is being profiled.
+    pub fn take_recording(&self) -> Option<Recording> {
+        self.library.host().recorder.as_ref().map(|it| it.borrow_mut().take())
     }
 
     /// What the model's calls hold and have held.

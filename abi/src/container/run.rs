@@ -31,6 +31,16 @@ impl Container {
     /// The inputs must be of a kind that the model was compiled for, as far as its own checks do
     /// not tell. Nothing else may be using an input that the model writes.
     pub unsafe fn run(&mut self, arguments: &[Argument]) -> Result<Vec<Tensor>, Error> {
+        self.library.host().begin_profiled_call();
+        // SAFETY: the caller's promise.
+        let outputs = unsafe { self.arrange_and_run(arguments) };
+        self.library.host().end_profiled_call();
+        outputs
+    }
+
+    /// # Safety
+    /// As for [`Container::run`].
+    unsafe fn arrange_and_run(&mut self, arguments: &[Argument]) -> Result<Vec<Tensor>, Error> {
         self.check_live()?;
         self.library.host().check_not_forked()?;
         let together = self.uploaded_together(arguments);
@@ -133,6 +143,8 @@ impl Container {
         let is_on_host = |tensor: &Tensor| !tensor.is_on_gpu() && tensor.numel() > 0;
         let refusal = if !host.backend().can_be_captured() {
             "it runs through libtorch"
+        } else if host.recorder.is_some() {
+            "it is being profiled"
         } else if inputs.iter().copied().chain(&self.constants).any(is_on_host) {
             "it has an input or a constant on the CPU"
         } else {

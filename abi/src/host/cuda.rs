@@ -8,7 +8,7 @@ use std::ffi::{c_char, c_void};
 use std::ptr;
 
 use aotload_cuda::{Code, Driver, Shortage, is_capturing, note_host_work};
-use cudarc::driver::sys::{CUevent, CUmodule, CUresult, CUstream};
+use cudarc::driver::sys::{CUevent, CUfunction, CUmodule, CUresult, CUstream};
 
 use super::arguments::{Out, Text};
 use super::{failure, interposed, while_loading, with_current, with_gpu};
@@ -143,4 +143,26 @@ pub(super) unsafe fn wait_for(stream: CUstream) -> Result<(), Error> {
     note_host_work("it waits for the GPU in the middle of a call")?;
     // SAFETY: the caller's promise.
     with_driver(|driver| unsafe { driver.cuStreamSynchronize(stream) })
+}
+
+/// # Safety
+/// The module must be one that the artifact was given.
+pub(super) unsafe fn function_in(
+    result: Out<CUfunction>,
+    module: CUmodule,
+    name: Text,
+) -> Result<(), Error> {
+    let found = Cell::new(ptr::null_mut());
+    // SAFETY: the caller's promise.
+    with_driver(|driver| unsafe {
+        driver.cuModuleGetFunction(found.as_ptr(), module, name.as_c_str().as_ptr())
+    })?;
+    with_current(|host| {
+        host.recorder
+            .as_ref()?
+            .borrow_mut()
+            .gpu_kernels
+            .insert(found.get().addr(), name.lossy().into())
+    });
+    result.set(found.get())
 }

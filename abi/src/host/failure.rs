@@ -12,7 +12,7 @@ use crate::Error;
 
 /// Runs a host function and gives the status that the artifact expects. No panic gets past.
 pub(crate) fn status(name: &str, body: impl FnOnce() -> Result<(), Error>) -> i32 {
-    if with_current(|host| host.allows(name)) == Some(false) {
+    if with_current(|host| host.admits(name)) == Some(false) {
         return 1;
     }
     let mut error = match panic::catch_unwind(AssertUnwindSafe(body)) {
@@ -56,7 +56,9 @@ pub(crate) extern "C-unwind" fn check_failed(
     throw(message.as_c_str());
 }
 
-/// `aoti_torch_proxy_executor_call_function`, whose status most versions ignore.
+pub(crate) const PROXY: &str = "aoti_torch_proxy_executor_call_function";
+
+/// Most versions ignore its status.
 pub(crate) unsafe extern "C-unwind" fn proxy(
     _executor: *mut c_void,
     node: i32,
@@ -77,7 +79,7 @@ pub(crate) unsafe extern "C-unwind" fn proxy(
     if status("the proxy executor", call) == 0 { 0 } else { throw(c"an operator failed") }
 }
 
-fn throw(message: &CStr) -> ! {
+pub(super) fn throw(message: &CStr) -> ! {
     aotload_team::fail_region(RegionFailure::Failed(message.to_string_lossy().into_owned()));
     // One of libgomp's workers has no host.
     if let Some((system, false)) = with_current(|host| (host.system, host.is_in_libgomp_region())) {

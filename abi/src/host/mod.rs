@@ -1,13 +1,16 @@
 //! The functions that an artifact imports, and the state behind them.
 
 mod arguments;
+pub(crate) mod aten;
 mod constants;
 mod cuda;
 pub(crate) mod failure;
 mod input_checks;
 mod interposed;
+mod node_arguments;
 mod offloaded;
 pub(crate) mod openmp;
+pub(crate) mod profile;
 pub(crate) mod sleef;
 mod streamed;
 pub(crate) mod table;
@@ -26,11 +29,12 @@ pub(crate) use failure::print;
 use input_checks::InputChecks;
 use memmap2::MmapMut;
 pub use offloaded::Offloaded;
+use profile::{ProfileKind, Recorder};
 use streamed::Routers;
 
 use crate::backend::Handle;
 use crate::system::{CapturedStream, KeptAffinity, OpenMp};
-use crate::{Account, Backend, Error, Gpu, Int4Packing, System, Tensor, WeightStore};
+use crate::{Account, Backend, Error, Gpu, Int4Packing, System, Tensor, TensorError, WeightStore};
 
 /// What the host functions must know about one artifact.
 pub struct Settings {
@@ -53,6 +57,8 @@ pub struct Settings {
     pub seed: Option<u64>,
     /// Whether the artifact is told to check its inputs.
     pub check_inputs: bool,
+    /// Whether its calls are timed.
+    pub profile: bool,
     /// Whether it was compiled for CUDA.
     pub is_cuda: bool,
     /// The device of a CUDA artifact, except in a survey.
@@ -96,6 +102,7 @@ pub struct Host {
     pub(crate) store: RefCell<Option<Box<dyn WeightStore>>>,
     pub(crate) routers: RefCell<Routers>,
     pub(crate) offloaded: RefCell<Offloaded>,
+    pub(crate) recorder: Option<RefCell<Recorder>>,
     pub(crate) system: &'static System,
     stderr: CapturedStream,
     /// The first failure of a host function in this call. The artifact only learns a status.
@@ -126,6 +133,7 @@ impl Host {
             team: Team::new(settings.threads),
             random: Generator::new(settings.seed).into(),
             input_checks: InputChecks::default(),
+            recorder: settings.profile.then(RefCell::default),
             settings,
             store: RefCell::default(),
             routers: RefCell::default(),
@@ -167,7 +175,18 @@ impl Host {
             }
             _ => self.backend().bind(symbol, is_torchs),
         };
-        function.map(<*const ()>::expose_provenance)
+        let is_libtorchs_operator = |function| {
+            ["aoti_torch_cpu_", "aoti_torch_cuda_"].iter().any(|it| symbol.starts_with(it))
+                && table::find(symbol) != Some(function)
+        };
+        let address = function?.expose_provenance();
+        let is_timed = self.recorder.is_some() && is_libtorchs_operator(function?);
+        Some(
+            is_timed
+                .then(|| self.hook(ProfileKind::Operator, symbol, address))
+                .flatten()
+                .unwrap_or(address),
+        )
     }
 
     fn note_failure(&self, error: Error) {
@@ -184,7 +203,9 @@ impl Host {
         self.is_stopped.set(true);
     }
 
-    fn allows(&self, function: &str) -> bool {
+    /// Every host function starts with this.
+    fn admits(&self, function: &str) -> bool {
+        self.leave_hooked();
         !self.is_stopped.get()
             && (self.loading.borrow().is_some() || self.backend().allows(function))
     }
@@ -320,6 +341,12 @@ fn on_callers_thread<T>(
         .unwrap_or_else(|| Err(Error::Unsupported(format!("{what} on a worker thread"))))
 }
 
+fn with_generator(
+    draw: impl FnOnce(&mut Generator) -> Result<Tensor, TensorError>,
+) -> Result<Tensor, Error> {
+    on_callers_thread("drawing random numbers", |host| Ok(draw(&mut host.random.borrow_mut())?))
+}
+
 /// `None` unless a container is being created on this thread.
 fn while_loading<T>(action: impl FnOnce(&Host, &mut Loading) -> T) -> Option<T> {
     with_current(|host| Some(action(host, host.loading.try_borrow_mut().ok()?.as_mut()?)))?
@@ -351,6 +378,7 @@ mod tests {
             kernel_threads: threads + 1,
             seed: None,
             check_inputs: false,
+            profile: false,
             is_cuda: false,
             gpu: None,
         };

@@ -12,7 +12,7 @@ use aotload_tensor::Storage;
 use cudarc::driver::sys::CUfunction;
 
 use super::streamed::with_store;
-use super::{Host, cuda, on_callers_thread, with_current, with_gpu};
+use super::{Host, cuda, on_callers_thread, profile, with_current, with_gpu};
 use crate::{Account, DType, Error, GpuError, Tensor, TensorError};
 
 /// The addresses of a GPU's weights that are not on it.
@@ -129,6 +129,7 @@ pub(super) unsafe fn launch(
     call: impl Fn(&Driver, *mut *mut c_void) -> Result<(), GpuError>,
 ) -> Result<(), Error> {
     on_callers_thread("a launch", |host| {
+        let _span = profile::gpu_kernel(host, function.addr());
         if host.offloaded.borrow().absent.is_empty() {
             return cuda::with_driver(|driver| call(driver, arguments));
         } else if arguments.is_null() {

@@ -3,9 +3,7 @@
 use std::sync::Arc;
 
 use aotload_cuda::MemoryPool;
-use aotload_tensor::{DEVICE_CPU, DEVICE_CUDA, Storage, extent, wrap};
-
-use aotload_tensor::Dims;
+use aotload_tensor::{Blocking, DEVICE_CPU, DEVICE_CUDA, Dims, Storage, extent, wrap};
 
 use super::arguments::{NewTensor, Out, non_negative};
 use super::{while_loading, with_gpu, with_host};
@@ -59,9 +57,11 @@ pub(super) fn from_blob(
     let (skip, len) = (offset.saturating_mul(dtype.size()), extent(dtype, &sizes, &strides, 0)?);
     let placed = while_loading(|_, loading| {
         let mut record = ConstantRecord::new(dtype, &sizes, &strides, blob.device == DEVICE_CUDA);
-        record.is_opaque = opaque.is_some();
-        // Its sizes do not tell the length of an opaque one.
-        record.bytes = skip..skip.saturating_add(if record.is_opaque { 1 } else { len });
+        let packed_len =
+            opaque.map(|it| Blocking::read(it.metadata, dtype, &sizes).map(|it| it.bytes));
+        (record.is_opaque, record.needs_libtorch) = (opaque.is_some(), packed_len == Some(None));
+        // The survey lets an opaque one reach to the next constant.
+        record.bytes = skip..skip.saturating_add(packed_len.map_or(len, |it| it.unwrap_or(1)));
         loading.place(blob.data, record)
     });
     let storage = match placed.unwrap_or(Some(blob.data.wrapping_add(skip))) {

@@ -5,6 +5,7 @@
 //! promises no stable interface.
 
 mod account;
+mod blocking;
 mod dtype;
 mod error;
 mod fence;
@@ -17,6 +18,7 @@ mod storage;
 mod tensor;
 
 pub use account::Account;
+pub use blocking::Blocking;
 pub use dtype::DType;
 pub use error::Error;
 pub use fence::Fence;

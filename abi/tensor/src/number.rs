@@ -12,6 +12,11 @@ pub enum Number {
 }
 
 impl Number {
+    /// A complex one.
+    pub fn of_parts(real: f64, imaginary: f64) -> Self {
+        Self::Complex(Complex64::new(real, imaginary))
+    }
+
     /// Rounded if need be, and without an imaginary part.
     pub fn float(self) -> f64 {
         match self {

@@ -7,7 +7,7 @@ use aotload_cuda::{Block, MemoryPool};
 
 use crate::account::Charge;
 use crate::heap::HeapBlock;
-use crate::{Account, Error};
+use crate::{Account, Blocking, Error};
 
 /// torch's code for the device type.
 pub const DEVICE_CPU: i32 = 0;
@@ -30,6 +30,8 @@ enum Owner {
     Borrowed,
     /// The same, for a GPU's weight that lies in host memory which the GPU cannot reach.
     Absent,
+    /// The same, for a weight that freezing has packed. Strides do not describe it.
+    Packed(Box<Blocking>),
     /// Another library, whose bytes stay until this is dropped.
     Foreign {
         _keeper: Box<dyn Send + Sync>,
@@ -100,6 +102,27 @@ impl Storage {
         Self { start, len, owner: Owner::Absent, pool: Some(pool), charge: None }
     }
 
+    /// A weight that freezing has packed.
+    ///
+    /// # Safety
+    /// As for [`Storage::borrow`] on the host, with the length that `blocking` has.
+    pub unsafe fn packed(start: *mut u8, blocking: Blocking) -> Self {
+        Self {
+            start,
+            len: blocking.bytes,
+            owner: Owner::Packed(blocking.into()),
+            pool: None,
+            charge: None,
+        }
+    }
+
+    /// Its layout and its bytes, if it was made by [`Storage::packed`].
+    pub fn as_packed(&self) -> Option<(&Blocking, &[u8])> {
+        let Owner::Packed(blocking) = &self.owner else { return None };
+        // SAFETY: the promise that was made for it, and no tensor can write to such a storage.
+        Some((blocking, unsafe { std::slice::from_raw_parts(self.start, self.len) }))
+    }
+
     /// The same bytes on the host, if they are absent from their device.
     pub(crate) fn on_host(&self) -> Option<Self> {
         // SAFETY: the promise that was made for `self`.
@@ -157,7 +180,7 @@ impl Storage {
 
     /// Whether it is valid only for as long as its model.
     pub fn is_borrowed(&self) -> bool {
-        matches!(self.owner, Owner::Borrowed | Owner::Absent)
+        matches!(self.owner, Owner::Borrowed | Owner::Absent | Owner::Packed(_))
     }
 
     pub(crate) fn is_on_heap(&self) -> bool {

@@ -56,6 +56,16 @@ impl Limits {
 }
 
 impl Loader {
+    /// For that one of a package's models.
+    pub(crate) fn choosing(&self, model: Option<&str>) -> Self {
+        let choose = |options| model.into_iter().fold(options, LoadOptions::model);
+        Self {
+            engine: self.engine.clone().map_load_options(choose),
+            model: choose(self.model.clone()),
+            ..*self
+        }
+    }
+
     pub(crate) fn examine(&self, artifact: &Path) -> Result<Examination, Failure> {
         let inspection = self.model.inspect(artifact)?;
         // SAFETY: the operator trusts the file.

@@ -109,6 +109,11 @@ impl LoadArguments {
         Ok(engine)
     }
 
+    pub fn check_operators(&self) -> Result<(), aotload::Error> {
+        // SAFETY: libtorch is the user's own, and they have named the libraries of operators.
+        unsafe { self.options()?.check_operators(self.artifact()) }
+    }
+
     /// Runs the artifact's code, though no kernel. A language model's plan is that of `generate`.
     pub fn survey(&self) -> Result<Survey, aotload::Error> {
         let (options, path) = (self.options()?, self.artifact());

@@ -2,8 +2,9 @@
 
 use aotload::LoadOptions;
 use clap::Args;
+use serde::{Deserialize, Serialize};
 
-#[derive(Args, Clone, Copy)]
+#[derive(Args, Clone, Copy, Deserialize, Serialize)]
 pub struct CheckArguments {
     /// Also take calls that cannot be checked, for which a wrong tensor gives wrong numbers or a crash
     #[arg(long)]

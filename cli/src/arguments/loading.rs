@@ -38,7 +38,7 @@ pub struct Loading {
 
     /// A library of custom operators for libtorch; repeatable
     #[arg(long, value_name = "FILE.so")]
-    op_library: Vec<PathBuf>,
+    pub op_library: Vec<PathBuf>,
 
     /// Threads to compute on [default: one for each physical core]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]

@@ -42,6 +42,8 @@ metrics! {
     load_peak_device_bytes: Bytes, "Load peak, device ledger", true;
     load_device_change_bytes: Bytes, "Fall in free device memory", false;
     offloaded_bytes: Bytes, "Offloaded", false;
+    first_call_seconds: Seconds, "First call", true;
+    call_seconds: Seconds, "Later calls", true;
     start_to_first_token_seconds: Seconds, "Process start to first token", true;
     first_token_seconds: Seconds, "First token, after the load", true;
     first_token_bytes_per_second: BytesPerSecond, "Weights over load and first token", false;

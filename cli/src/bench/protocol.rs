@@ -4,13 +4,13 @@
 //! and `finished` it waits for a line on stdin, so that its memory can be read at that very point.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+use crate::arguments::checks::CheckArguments;
 use crate::arguments::loading::{Loading, Mode};
-
-/// Starts the line of an event, since libraries print to stdout too.
-pub const PREFIX: &str = "aotload-bench ";
+use crate::tensors::peer::Staged;
 
 /// Values, by the names in `metrics.rs`.
 pub type Figures = BTreeMap<String, f64>;
@@ -24,6 +24,9 @@ pub struct SampleJob {
     pub new_tokens: usize,
     pub sequences: usize,
     pub memory: Option<u64>,
+    /// If calls are to be timed: the file of their inputs, and a folder in which to stage those for torch.
+    pub inputs: Option<(PathBuf, PathBuf)>,
+    pub checks: CheckArguments,
 }
 
 /// What aotload made of the job. torch gets the same.
@@ -36,6 +39,7 @@ pub struct Workload {
     /// 0 if the artifact is only loaded.
     pub new_tokens: usize,
     pub takes_int64: bool,
+    pub inputs: Option<Vec<Staged>>,
 }
 
 #[derive(Deserialize, Serialize)]

@@ -1,7 +1,7 @@
 //! aotload's side of one sample: the hidden command that the benchmark starts.
 
 use std::io::{self, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
@@ -10,8 +10,10 @@ use aotload::{DType, LoadOptions, LoadReport, MemoryMonitor};
 use aotload_engine::{self as engine, Engine, EngineOptions, Request, Reuse, TokenizerNeed};
 use clap::Args;
 
-use super::protocol::{Event, Figures, PREFIX, SampleJob, Workload};
+use super::protocol::{Event, Figures, SampleJob, Workload};
 use crate::arguments::loading::mode_used;
+use crate::tensors::file::InputFile;
+use crate::tensors::peer::{PREFIX, Staged};
 use crate::terminal::logging::log;
 use crate::terminal::writing::{Written, write_one};
 
@@ -24,6 +26,9 @@ pub struct Arguments {
 pub fn run(Arguments { artifact, job }: &Arguments) -> Result<()> {
     let job: SampleJob = serde_json::from_str(job)?;
     send(&Event::Started)?;
+    if let Some((file, folder)) = &job.inputs {
+        return time_calls(artifact, &job, file, folder);
+    }
     let options = job.loading.model.iter().fold(LoadOptions::new(), LoadOptions::model);
     let options = EngineOptions::new()
         .load_options(job.memory.into_iter().fold(options, LoadOptions::memory))
@@ -36,9 +41,11 @@ pub fn run(Arguments { artifact, job }: &Arguments) -> Result<()> {
         matches!(convention, Some(Convention::Single { index_types: [DType::I64, _], .. }));
     if job.new_tokens == 0 || convention.is_none() {
         if job.new_tokens > 0 {
-            log("note: it is no language model that generate can drive, so it is only loaded");
+            log(
+                "note: it is no language model that generate can drive, so it is only loaded; --inputs times its calls",
+            );
         }
-        send_and_wait(&loaded(&report, Vec::new(), 0, false))?;
+        send_and_wait(&loaded(&report, Workload::default()))?;
         return send_and_wait(&Event::Finished { figures: Figures::new() });
     }
 
@@ -57,12 +64,35 @@ pub fn run(Arguments { artifact, job }: &Arguments) -> Result<()> {
         |first| Vec::from_iter((first..first + prompt_len).map(|it| (it % vocabulary) as u32));
     let prompts = Vec::from_iter((1..=job.sequences).map(prompt));
     let new_tokens = job.new_tokens.min(context - prompt_len + 1);
-    send_and_wait(&loaded(&report, prompts[0].clone(), new_tokens, takes_int64))?;
+    send_and_wait(&loaded(
+        &report,
+        Workload { prompt: prompts[0].clone(), new_tokens, takes_int64, ..Workload::default() },
+    ))?;
     let figures = generate(&mut engine, &prompts, new_tokens)?;
     send_and_wait(&Event::Finished { figures })
 }
 
-fn loaded(report: &LoadReport, prompt: Vec<u32>, new_tokens: usize, takes_int64: bool) -> Event {
+/// After the first, at least five calls and a second of them. `torch_runner.py` does the same.
+fn time_calls(artifact: &Path, job: &SampleJob, file: &Path, folder: &Path) -> Result<()> {
+    let options = job.memory.into_iter().fold(job.checks.options(), LoadOptions::memory);
+    let mut model = job.loading.load(artifact, job.mode, options)?;
+    let (inputs, _) = InputFile::read(file)?.in_order_of(&model)?;
+    let staged = Some(Staged::inputs(&model, &inputs, folder)?);
+    send_and_wait(&loaded(model.report(), Workload { inputs: staged, ..Workload::default() }))?;
+    let (mut seconds, mut total) = (Vec::new(), 0.0);
+    while seconds.len() < 6 || total < seconds[0] + 1.0 {
+        let started = Instant::now();
+        model.run(&inputs)?;
+        seconds.push(started.elapsed().as_secs_f64());
+        total += seconds[seconds.len() - 1];
+    }
+    let first = seconds.remove(0);
+    seconds.sort_by(f64::total_cmp);
+    let figures = [("first_call_seconds", first), ("call_seconds", seconds[seconds.len() / 2])];
+    send_and_wait(&Event::Finished { figures: figures.map(|(name, it)| (name.into(), it)).into() })
+}
+
+fn loaded(report: &LoadReport, workload: Workload) -> Event {
     let mut figures = Figures::from([("load_seconds".into(), report.duration.as_secs_f64())]);
     if let Some(gpu) = &report.gpu {
         let named = [
@@ -86,9 +116,7 @@ fn loaded(report: &LoadReport, prompt: Vec<u32>, new_tokens: usize, takes_int64:
             device: report.device.to_string(),
             gpu_name: report.gpu.as_ref().map(|gpu| gpu.name.clone()),
             weight_bytes: report.weight_bytes,
-            prompt,
-            new_tokens,
-            takes_int64,
+            ..workload
         }),
     }
 }

@@ -7,14 +7,12 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use aotload::MemoryUse;
 
 use super::cache::cached_bytes;
-use super::protocol::{Event, Figures, PREFIX, SampleJob, Workload};
-use crate::process::spin_count;
-
-const TORCH_SIDE: &str = include_str!("../../peer/torch_runner.py");
+use super::protocol::{Event, Figures, SampleJob, Workload};
+use crate::tensors::peer::{PREFIX, torch_side};
 
 #[derive(Default)]
 pub struct Sample {
@@ -42,20 +40,11 @@ pub fn of_torch(
     job: &SampleJob,
     workload: Workload,
 ) -> Result<Sample> {
-    ensure!(job.loading.weights.is_empty(), "torch's side cannot take --weights");
-    let job = serde_json::json!({
-        "artifact": artifact.canonicalize()?.to_str().context("torch needs a path in UTF-8")?,
-        "device": workload.device,
-        "threads": job.loading.threads,
-        "model": job.loading.model,
-        "takes_int64": workload.takes_int64,
-        "prompt": workload.prompt,
-        "new_tokens": workload.new_tokens,
-    });
-    let mut command = Command::new(python);
-    spin_count::withhold_from(&mut command);
-    command.args(["-c", TORCH_SIDE, &job.to_string()]);
-    watch(command, artifact, workload)
+    watch(
+        torch_side(python, artifact, &job.loading, serde_json::to_value(&workload)?)?,
+        artifact,
+        workload,
+    )
 }
 
 fn watch(mut command: Command, artifact: &Path, workload: Workload) -> Result<Sample> {
@@ -186,7 +175,10 @@ impl Watch<'_> {
     fn measure(&mut self, phase: &str, arrival: Instant) -> Result<()> {
         let resident = self.read_memory(arrival).peak_host_bytes;
         let private = self.sample.memory.iter().map(|(_, memory)| memory.host_private_bytes).max();
-        if phase == "load" || self.sample.workload.new_tokens > 0 {
+        if phase == "load"
+            || self.sample.workload.new_tokens > 0
+            || self.sample.workload.inputs.is_some()
+        {
             self.set(format!("{phase}_peak_host_bytes"), resident as f64);
             self.set(format!("{phase}_peak_host_private_bytes"), private.unwrap_or(0) as f64);
             self.set(format!("{phase}_page_cache_bytes"), cached_bytes(self.artifact)? as f64);

@@ -8,12 +8,14 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
 
 use super::{check_output, print};
+use crate::arguments::checks::CheckArguments;
 use crate::arguments::loading::{Loading, Mode, size};
 use crate::bench::render::{Format, render};
 use crate::bench::{
     self, Cache, Case, Loader, Results, Row, Sample, SampleJob, Settings, Workload, baseline,
     budget_plot, plot,
 };
+use crate::tensors::file::InputFile;
 use crate::terminal::logging::log;
 use crate::terminal::logging::printable;
 use crate::terminal::progress::SampleBar;
@@ -67,6 +69,13 @@ pub struct Arguments {
     #[arg(long, value_name = "N,...", value_delimiter = ',', default_value = "1", value_parser = clap::value_parser!(u16).range(1..=1024))]
     sequences: Vec<u16>,
 
+    /// Time calls with these tensors, named as for `run`, and not the generation of text
+    #[arg(long, value_name = "IN.safetensors", conflicts_with_all = ["prompt_tokens", "max_new_tokens", "sequences"])]
+    inputs: Option<PathBuf>,
+
+    #[command(flatten)]
+    checks: CheckArguments,
+
     /// Also measure PyTorch's own loader, with this Python
     #[arg(long, value_name = "PYTHON")]
     against_torch: Option<PathBuf>,
@@ -116,7 +125,8 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     if let Some(baseline) = &baseline {
         baseline::check_covers(baseline, all.iter().map(|series| &series.case))?;
     }
-    arguments.measure(&mut all);
+    let staging = arguments.inputs.as_ref().map(|_| tempfile::tempdir()).transpose()?;
+    arguments.measure(&mut all, staging.as_ref().map(|it| it.path()));
 
     let rows = all.iter().map(|it| Row::new(it.case.clone(), &it.samples, it.error.clone()));
     let loading = serde_json::to_value(&arguments.loading)?;
@@ -162,11 +172,15 @@ impl Arguments {
                 artifact.display()
             );
         }
+        self.inputs.as_deref().map(InputFile::read).transpose()?;
         let Some(plot) = &self.plot else { return Ok(()) };
         if plot.extension().is_none_or(|it| !it.eq_ignore_ascii_case("svg")) {
             bail!("the plot is SVG, so {} must end in .svg", plot.display());
         }
-        check_output(plot, self.artifacts.iter().chain(&self.baseline).map(PathBuf::as_path))
+        check_output(
+            plot,
+            self.artifacts.iter().chain(&self.baseline).chain(&self.inputs).map(PathBuf::as_path),
+        )
     }
 
     /// torch follows aotload on each file, since it needs to be told the device and the tokens.
@@ -201,7 +215,7 @@ impl Arguments {
     }
 
     /// The cases take turns, so that a change in the machine's load falls on all of them.
-    fn measure(&self, all: &mut [Series]) {
+    fn measure(&self, all: &mut [Series], staging: Option<&Path>) {
         let turns = all.len() * usize::from(self.samples);
         let bar = SampleBar::new(turns);
         let mut notes = BTreeSet::new();
@@ -213,7 +227,7 @@ impl Arguments {
             }
             let known =
                 all.iter().filter(|it| it.path == series.path).find_map(|it| it.samples.first());
-            match self.sample(series, known.map(|sample| sample.workload.clone())) {
+            match self.sample(series, known.map(|sample| sample.workload.clone()), staging) {
                 Ok(sample) => {
                     let name = printable(&series.case.artifact);
                     notes.extend(sample.notes.iter().map(|note| format!("{name}: {note}")));
@@ -230,6 +244,7 @@ impl Arguments {
         &self,
         Series { case, path, .. }: &Series,
         known: Option<Workload>,
+        staging: Option<&Path>,
     ) -> Result<Sample> {
         let job = SampleJob {
             mode: case.mode.unwrap_or_default(),
@@ -238,6 +253,8 @@ impl Arguments {
             new_tokens: self.max_new_tokens,
             sequences: case.sequences,
             memory: case.memory,
+            inputs: self.inputs.clone().zip(staging.map(PathBuf::from)),
+            checks: self.checks,
         };
         let cached = case.cache.prepare(path).context("the file cannot be read")?;
         let mut sample = match self.against_torch.as_ref().filter(|_| case.loader == Loader::Torch)

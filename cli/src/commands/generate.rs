@@ -9,6 +9,7 @@ use clap::Args;
 
 use super::{chat, print, print_json};
 use crate::arguments::language::LanguageArguments;
+use crate::arguments::profile::ProfileArguments;
 use crate::arguments::prompt::PromptArguments;
 use crate::report::GenerateReport;
 use crate::terminal::logging::log;
@@ -40,6 +41,9 @@ pub struct Arguments {
     #[arg(long)]
     json: bool,
 
+    #[command(flatten)]
+    profile: ProfileArguments,
+
     /// torchchat's way to say `aotload chat`
     #[arg(long, hide = true)]
     chat: bool,
@@ -68,7 +72,12 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         true => TokenizerNeed::Required,
         false => TokenizerNeed::Unused,
     };
-    let mut engine = language.load(language.options()?.tokenizer_need(need).warm_up(will_run))?;
+    arguments.profile.check()?;
+    let options =
+        language.options()?.map_load_options(|it| it.profile(arguments.profile.is_given()));
+    let mut engine = language.load(options.tokenizer_need(need).warm_up(will_run))?;
+    // That of the warming up.
+    engine.model().take_profile();
     // Freeing the tokenizer's many small strings would take longer than a few tokens.
     std::mem::forget(engine.encoder());
     let ids = arguments.prompt_ids.iter().flatten().map(|&id| engine.check_token(id));
@@ -95,7 +104,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         }
         log(&report);
     }
-    Ok(())
+    arguments.profile.show(engine.model().take_profile().as_ref())
 }
 
 fn print_continuation(

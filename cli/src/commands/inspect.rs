@@ -33,7 +33,10 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         load.options()?.verify(load.artifact())?;
         log("every member of the package has its checksum");
     }
-    let mut report = InspectReport::of(load.options()?.inspect(load.artifact())?);
+    let found = load.options()?.inspect(load.artifact())?;
+    let refusal = found.libtorch.as_ref().and_then(|_| load.check_operators().err());
+    let mut report = InspectReport::of(found);
+    refusal.inspect(|problem| report.note(problem));
     if arguments.constants || load.memory.is_some() {
         // If the weights are in other files, or cannot be read, there is no speed to expect.
         let storage_rate =

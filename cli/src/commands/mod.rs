@@ -11,7 +11,6 @@ pub mod inspect;
 pub mod perplexity;
 pub mod run;
 pub mod serve;
-mod tensor_file;
 pub mod tokenize;
 
 use std::fs;

@@ -26,6 +26,7 @@ pub struct InspectReport {
     input_checks: bool,
     backend: String,
     unsupported_imports: Vec<String>,
+    needs_libtorch_for: Vec<String>,
     libtorch: Option<String>,
     runs_here: bool,
     problems: Vec<String>,
@@ -90,6 +91,7 @@ impl InspectReport {
             input_checks: found.has_input_checks,
             backend: found.backend.to_string(),
             unsupported_imports: found.unsupported_imports,
+            needs_libtorch_for: found.needs_libtorch_for,
             libtorch: found.libtorch.map(|folder| folder.display().to_string()),
             runs_here: true,
             problems: Vec::new(),
@@ -100,7 +102,7 @@ impl InspectReport {
         report
     }
 
-    fn note(&mut self, problem: &Error) {
+    pub fn note(&mut self, problem: &Error) {
         self.runs_here = false;
         if !self.problems.contains(&problem.to_string()) {
             self.problems.push(problem.to_string());
@@ -177,11 +179,8 @@ impl fmt::Display for InspectReport {
         )?;
         rows(out, "metadata", self.metadata.iter().map(|(key, value)| format!("{key} = {value}")))?;
         rows(out, "input checks", [if self.input_checks { "yes" } else { "none" }])?;
-        let needs = match self.unsupported_imports.len() {
-            0 => String::new(),
-            count => format!(", for {} (--json lists them)", counted(count, "import")),
-        };
-        rows(out, "backend", [format!("{}{needs}", self.backend)])?;
+        rows(out, "backend", [&self.backend])?;
+        rows(out, "  for", &self.needs_libtorch_for)?;
         rows(out, "libtorch", &self.libtorch)?;
         rows(out, "runs here", [if self.runs_here { "yes" } else { "no" }])?;
         for (problem, help) in self.problems.iter().zip(&self.helps) {

@@ -5,9 +5,11 @@ use std::time::Duration;
 
 use aotload::{MemoryPeaks, Model, Tensor};
 use serde::Serialize;
+use serde_json::Value;
 
 use super::storage::Reads;
 use super::{LoadSection, Peaks, counted};
+use crate::tensors::peer::{Comparison, Difference};
 
 #[derive(Serialize)]
 pub struct RunReport {
@@ -15,6 +17,10 @@ pub struct RunReport {
     #[serde(flatten)]
     loaded: LoadSection,
     run: Run,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub against_torch: Option<Comparison>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub profile: Option<Value>,
 }
 
 #[derive(Serialize)]
@@ -45,16 +51,43 @@ impl RunReport {
                 peak_working_bytes: model.working_memory().peak_bytes,
                 peaks: peaks.into(),
             },
+            against_torch: None,
+            profile: None,
         }
     }
 }
 
 impl fmt::Display for RunReport {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        let Self { outputs, loaded, run } = self;
+        let Self { outputs, loaded, run, .. } = self;
         writeln!(out, "{loaded}")?;
         writeln!(out, "run           {:.3} s, {}", run.seconds, counted(outputs.len(), "output"))?;
         run.storage.iter().try_for_each(|it| writeln!(out, "              {it}"))?;
-        write!(out, "run peak      {}", run.peaks)
+        write!(out, "run peak      {}", run.peaks)?;
+        let Some(comparison) = &self.against_torch else { return Ok(()) };
+        write!(
+            out,
+            "\nagainst       {}, with a tolerance of {:e}",
+            comparison.version, comparison.tolerance
+        )?;
+        for (at, (Output { dtype, shape }, difference)) in
+            outputs.iter().zip(&comparison.outputs).enumerate()
+        {
+            let verdict = if comparison.passes(difference) { "passes" } else { "FAILS" };
+            write!(out, "\n              output {at}, {dtype} {shape:?}, {verdict}: ")?;
+            match difference {
+                Difference { largest: Some(0.0), .. } => write!(out, "the same"),
+                Difference { largest: Some(largest), relative: Some(relative), .. } => {
+                    write!(
+                        out,
+                        "differs by up to {largest:.1e}, or {relative:.1e} of its largest value"
+                    )
+                }
+                Difference { remark, .. } => {
+                    write!(out, "{}", remark.as_deref().unwrap_or_default())
+                }
+            }?;
+        }
+        Ok(())
     }
 }

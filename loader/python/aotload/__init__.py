@@ -18,7 +18,9 @@ from aotload._load import load
 from aotload._loader import Loader
 from aotload._model import Model
 from aotload._native import VERSION, Tensor
+from aotload._profile import Profile, ProfileLine
 from aotload._report import CudaGraphs, GpuReport, Input, LoadReport, WorkingMemory
+from aotload._torchs_loader import replace_torch_loader
 
 __version__ = VERSION
 del VERSION
@@ -37,8 +39,11 @@ __all__ = [
     "Model",
     "OutOfMemoryError",
     "Piece",
+    "Profile",
+    "ProfileLine",
     "Stream",
     "Tensor",
     "WorkingMemory",
     "load",
+    "replace_torch_loader",
 ]

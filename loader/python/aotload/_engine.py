@@ -15,6 +15,7 @@ from aotload._errors import InputError
 from aotload._load import own_torch
 from aotload._loader import Path
 from aotload._options import named
+from aotload._profile import Profile, profile_from
 from aotload._settings import Messages, Prompt, Settings, as_json, native_prompt, native_settings
 
 if TYPE_CHECKING:
@@ -39,6 +40,7 @@ class Engine:
         prefill_chunk: The most prompt tokens in a step: 128, or more on a GPU or from storage.
         device: As for `load`, like the next four.
         cuda_graphs: Whether each step on a GPU is replayed as one launch.
+        profile: Whether each operator and kernel is timed, for `take_profile`.
     """
 
     def __init__(
@@ -56,6 +58,7 @@ class Engine:
         device_memory: int | str | None = None,
         offload: bool = False,
         cuda_graphs: bool = True,
+        profile: bool = False,
     ) -> None:
         if parallel < 1 or (prefill_chunk is not None and prefill_chunk < 1):
             raise InputError("parallel and prefill_chunk must be at least 1")
@@ -72,7 +75,7 @@ class Engine:
             offload=offload,
             cuda_graphs=cuda_graphs,
         )
-        self._native = _native.Engine(path, options, parallel)
+        self._native = _native.Engine(path, options, parallel, profile)
         # A finalizer cannot wait for the engine, so it leaves its batch for the next step to end.
         self._abandoned: deque[int] = deque()
         #: What the exporter called the model, the most tokens in a text, and its tokenizer's file.
@@ -117,6 +120,10 @@ class Engine:
     def decode(self, tokens: Sequence[int]) -> str:
         """The text of tokens, without the special ones."""
         return self._native.decode(list(tokens))
+
+    def take_profile(self) -> Profile:
+        """Where the time of its steps has gone since the last profile. It needs `profile=True`."""
+        return profile_from(self._native.take_profile())
 
     def close(self) -> None:
         """Frees the model and its KV cache now."""

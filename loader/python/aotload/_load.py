@@ -40,6 +40,7 @@ def load(
     reserve: int | str | None = None,
     offload: bool = False,
     cuda_graphs: bool = False,
+    profile: bool = False,
     load_mode: Literal["mmap", "read", "direct"] | None = None,
     chunk_size: int | str | None = None,
     readers: int | None = None,
@@ -64,7 +65,7 @@ def load(
         exporter_cores: Those of the exporting machine, for a bare .so from torch 2.12 on.
         seed: Makes the random operators repeatable. By default they follow `torch.manual_seed`.
         check_inputs: Whether a call is an error unless its types and sizes are known to work.
-        trust_inputs: Runs a call that an export of torch 2.11 or earlier tells too little to check.
+        trust_inputs: Runs a call that the export tells too little to check.
         allow_small_sizes: Tries sizes below a dimension's recorded range, as it does 0 and 1.
         backend: Who supplies the operators. By default aotload, if it has them all.
         libtorch: Where that is, should it be needed. By default, in this Python's torch.
@@ -75,6 +76,7 @@ def load(
         reserve: What the weights must leave for working memory, there or of `memory`.
         offload: Whether weights that do not fit the GPU stay in host memory or in storage.
         cuda_graphs: Whether a call on a GPU that repeats with the same shapes becomes one launch.
+        profile: Whether each operator and kernel is timed, for `Model.take_profile`.
         load_mode: How weights are read on their way to a GPU. By default, it depends on the cache.
         chunk_size: The most that goes to a GPU in one copy.
         readers: How many threads read weights for a GPU.
@@ -121,13 +123,15 @@ def load(
     with _on_disk(path) as file:
         default_gpu = None if device else gpu_index
         try:
-            native = _native.Model(file, options, default_gpu)
+            native = _native.Model(file, options, default_gpu, profile)
         except Error:
             if not _sources.holds_only_sources(pathlib.Path(file)):
                 raise
             with _sources.compiled(pathlib.Path(file), model_name, _torch_folder()) as folder:
-                native = _native.Model(folder, options, default_gpu)
-    model = Model(native, is_seeded=seed is not None)
+                native = _native.Model(folder, options, default_gpu, profile)
+    model = Model(
+        native, is_seeded=seed is not None, trusts_inputs=trust_inputs or not check_inputs
+    )
     report = model.report
     if report.kernel_threads < report.threads:
         problem = f"is known to have room for only {report.kernel_threads} threads in its kernels"

@@ -29,6 +29,8 @@ class Loader:
         self._call_spec = native.call_spec()
         self._metadata = native.metadata()
         self._streams = native.cuda_streams()
+        #: The tensors that the user manages and that the model cannot use where they lie.
+        self._mirrored: dict[str, Any] = {}
         self._follows_torch = not is_seeded and native.draws_random_numbers()
 
     @staticmethod
@@ -40,6 +42,8 @@ class Loader:
 
     def run(self, inputs: Sequence[Any]) -> list[Any]:
         """Runs the model. The results are the same kind of array as the first input."""
+        if self._mirrored:
+            self._native.write_constants(self._offers(self._mirrored), False)
         torch = sys.modules.get("torch") if self._follows_torch else None
         key = int(torch.randint(2**63 - 1, (), device="cpu")) if torch else None
         outputs = self._native.run([_arrays.offer(array, self._streams) for array in inputs], key)
@@ -78,8 +82,12 @@ class Loader:
         parameters = (name for name, is_parameter in self._is_parameter.items() if is_parameter)
         if check_full_update and (absent := [it for it in parameters if it not in constants_map]):
             raise InputError(f"a full update also needs {', '.join(absent)}")
-        offers = {name: _arrays.offer(it, self._streams) for name, it in constants_map.items()}
-        self._native.write_constants(list(offers.items()), user_managed)
+        copied = self._native.write_constants(self._offers(constants_map), user_managed)
+        kept = {name: it for name, it in self._mirrored.items() if name not in constants_map}
+        self._mirrored = kept | {name: constants_map[name] for name in copied}
+
+    def _offers(self, arrays: Mapping[str, Any]) -> list[tuple[str, Any]]:
+        return [(name, _arrays.offer(it, self._streams)) for name, it in arrays.items()]
 
     def update_constant_buffer(
         self,

@@ -2,12 +2,14 @@
 
 import json
 from collections.abc import Iterable, Mapping
+from numbers import Number
 from typing import Any
 
 from aotload import _arrays, _native
 from aotload._errors import InputError
 from aotload._loader import Loader, Path, paths_in
-from aotload._nesting import Nesting, arrays_in, other_values_in
+from aotload._nesting import Nesting, leaves_in, other_values_in
+from aotload._profile import Profile, profile_from
 from aotload._report import CudaGraphs, Input, LoadReport, WorkingMemory, input_from, report_from
 
 
@@ -24,8 +26,11 @@ class Model:
     report: LoadReport
     """What the load chose, and what it cost."""
 
-    def __init__(self, native: _native.Model, is_seeded: bool = False) -> None:
-        self._native = native
+    def __init__(
+        self, native: _native.Model, is_seeded: bool = False, trusts_inputs: bool = False
+    ) -> None:
+        self._native, self._trusts_inputs = native, trusts_inputs
+        self._first_values: dict[int, object] = {}
         self.loader = Loader(native, is_seeded)
         self.inputs = tuple(input_from(*it) for it in native.inputs())
         self.report = report_from(native.report())
@@ -34,12 +39,32 @@ class Model:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Runs the model on arguments that nest as in the export, and nests the results so too."""
         is_flat = not kwargs and len(args) == len(self.inputs) and all(map(_arrays.is_array, args))
-        arrays = args if is_flat else tuple(arrays_in((args, kwargs), self._takes))
+        leaves = args if is_flat else tuple(leaves_in((args, kwargs), self._takes))
+        arrays = args if is_flat else tuple(filter(_arrays.is_array, leaves))
         if len(arrays) < len(self.inputs) and (others := other_values_in(args, kwargs)):
             counts = f"takes {len(self.inputs)} tensors or arrays, and was given {len(arrays)}"
             raise InputError(f"the model {counts}: {others}")
+        if len(leaves) > len(arrays):
+            self._check_compiled_in(leaves)
         results = self.loader.run(arrays)
         return self._gives.nest(iter(results)) if self._gives else results
+
+    def _check_compiled_in(self, leaves: tuple[Any, ...]) -> None:
+        """The export has put its own values in the place of these, and has kept no record of them."""
+        for at, value in enumerate(leaves):
+            is_number = isinstance(value, Number) and not isinstance(value, bool)
+            if is_number and not self._trusts_inputs:
+                raise InputError(
+                    f"the model would ignore the number {value}, since the export compiled its own "
+                    "in and does not tell which; pass None in its place, or load with trust_inputs=True"
+                )
+            if isinstance(value, (Number, str)):
+                first = self._first_values.setdefault(at, value)
+                if first is not value and first != value:
+                    raise InputError(
+                        f"the model was given {first!r} and now {value!r}, and would ignore that, "
+                        "since the export compiled one value in"
+                    )
 
     def get_metadata(self) -> dict[str, str]:
         """What torch and the exporting program have noted in the package.
@@ -85,14 +110,16 @@ class Model:
         Args:
             constants_map: Tensors or arrays, by the names of `get_constant_fqns`.
             check_full_update: Whether it is an error to leave out a parameter.
-            user_managed: Keeps the tensors and uses them where they lie, with no copy.
+            user_managed: Keeps the tensors and uses them where they lie, with no copy. One that
+                the compiler has laid out in another order is copied before each call.
             allow_h2d_copy: Has no effect, since tensors on the host are always taken.
         """
         self.loader.load_constants(constants_map, False, check_full_update, user_managed)
 
     def replace_weights(self, weights: Path | Iterable[Path]) -> None:
         """Takes constants by name from safetensors files, or folders of them, with no copy."""
-        self._native.replace_weights(paths_in(weights))
+        for name in self._native.replace_weights(paths_in(weights)):
+            self.loader._mirrored.pop(name, None)
 
     def read_ahead(self) -> None:
         """Starts reading mapped weights in the background, which speeds up a first, cold call."""
@@ -106,6 +133,10 @@ class Model:
         """What `load(cuda_graphs=True)` has done so far. None if the model uses no graphs."""
         fields = json.loads(self._native.cuda_graphs())
         return None if fields is None else CudaGraphs(**fields)
+
+    def take_profile(self) -> Profile:
+        """Where the time of its calls has gone since the last profile. It needs `profile=True`."""
+        return profile_from(self._native.take_profile())
 
     def close(self) -> None:
         """Gives back the weights, the code and the threads. Results stay valid.

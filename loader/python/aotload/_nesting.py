@@ -55,25 +55,25 @@ class Nesting:
             return None
 
 
-def arrays_in(value: object, nesting: Nesting | None) -> Iterator[Any]:
-    """In the artifact's order. As torch does, it leaves out other values, which are compiled in."""
-    if is_array(value):
+def leaves_in(value: object, nesting: Nesting | None) -> Iterator[Any]:
+    """In the artifact's order, with the values that are no arrays, which it does not take."""
+    parts = None if is_array(value) else _parts(value, nesting._keys if nesting else None)
+    if parts is None:
         yield value
         return
-    parts = _parts(value, nesting._keys if nesting else None)
     known = nesting._children if nesting and len(nesting._children) == len(parts) else None
     for at, part in enumerate(parts):
-        yield from arrays_in(part, known[at] if known else None)
+        yield from leaves_in(part, known[at] if known else None)
 
 
 def other_values_in(args: Sequence[object], kwargs: Mapping[str, object]) -> str:
     """Names the arguments that hold no array."""
     named = [*enumerate(args), *kwargs.items()]
-    bare = [(name, it) for name, it in named if next(arrays_in(it, None), None) is None]
+    bare = [(name, it) for name, it in named if not any(map(is_array, leaves_in(it, None)))]
     return ", ".join(f"argument {name} is of type {type(it).__name__}" for name, it in bare)
 
 
-def _parts(value: Any, keys: list[Any] | None) -> Sequence[Any]:
+def _parts(value: Any, keys: list[Any] | None) -> Sequence[Any] | None:
     if isinstance(value, (tuple, list, deque)):
         return value
     if isinstance(value, Mapping):
@@ -86,7 +86,7 @@ def _parts(value: Any, keys: list[Any] | None) -> Sequence[Any]:
         return list(registered.flatten_fn(value)[0])
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return [getattr(value, field.name) for field in dataclasses.fields(value)]
-    return ()
+    return None
 
 
 def _keys_in(context: object, count: int) -> list[Any] | None:

@@ -10,6 +10,7 @@ use pyo3::prelude::*;
 use crate::errors::engine_exception;
 use crate::events::Delivery;
 use crate::options::Options;
+use crate::profile::{self, Parts};
 use crate::request::{GivenPrompt, Settings};
 use crate::shared::Shared;
 
@@ -67,8 +68,15 @@ impl Engine {
 #[pymethods]
 impl Engine {
     #[new]
-    fn new(py: Python, path: PathBuf, options: Options, parallel: usize) -> PyResult<Self> {
-        let options = options.read(of_engine)?.parallel(parallel);
+    fn new(
+        py: Python,
+        path: PathBuf,
+        options: Options,
+        parallel: usize,
+        profile: bool,
+    ) -> PyResult<Self> {
+        let options =
+            options.read(of_engine)?.parallel(parallel).map_load_options(|it| it.profile(profile));
         // SAFETY: Python has no `unsafe`. As with torch's loader, the caller trusts the file.
         let engine =
             py.detach(|| unsafe { options.load(path) }).map_err(|it| engine_exception(py, &it))?;
@@ -130,6 +138,10 @@ impl Engine {
         self.with(py, |State { engine, .. }| {
             Ok((engine.name(), engine.context(), engine.tokenizer_name().map(String::from)))
         })
+    }
+
+    fn take_profile(&self, py: Python) -> PyResult<Option<Parts>> {
+        self.with(py, |State { engine, .. }| Ok(profile::take(engine.model())))
     }
 
     fn close(&self, py: Python) -> PyResult<()> {

@@ -7,6 +7,7 @@ mod errors;
 mod events;
 mod model;
 mod options;
+mod profile;
 mod request;
 mod shared;
 

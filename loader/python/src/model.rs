@@ -10,6 +10,7 @@ use pyo3::prelude::*;
 use crate::dlpack::{Offer, Taken, Tensor};
 use crate::errors::exception;
 use crate::options::Options;
+use crate::profile::{self, Parts};
 use crate::shared::Shared;
 
 #[pyclass(frozen, module = "aotload._native")]
@@ -27,8 +28,9 @@ impl Model {
         path: PathBuf,
         options: Options,
         gpu_index: Option<usize>,
+        profile: bool,
     ) -> PyResult<Self> {
-        let options = options.read(of_model)?;
+        let options = options.read(of_model)?.profile(profile);
         // SAFETY: Python has no `unsafe`. As with torch's loader, the caller trusts the file.
         let load = |options: &aotload::LoadOptions| unsafe { options.load(&path) };
         let on_gpu = gpu_index.map(|index| options.clone().device(Device::Cuda(index)));
@@ -70,12 +72,13 @@ impl Model {
         self.0.read(py, |model| Ok(model.draws_random_numbers()))
     }
 
+    /// If they are to be shared, gives the names of those that had to be copied into another layout.
     fn write_constants(
         &self,
         py: Python,
         values: Vec<(String, Offer)>,
         share: bool,
-    ) -> PyResult<()> {
+    ) -> PyResult<Vec<String>> {
         let taken = values.iter().map(|(_, it)| it.take()).collect::<PyResult<_>>()?;
         let names = Vec::from_iter(values.iter().map(|(name, _)| &**name));
         self.0.write(py, |model| {
@@ -83,18 +86,22 @@ impl Model {
             let named = Vec::from_iter(names.into_iter().zip(&tensors));
             match share {
                 // SAFETY: as with any array, Python leaves races on its elements to the program.
-                true => unsafe { model.share_constants(&named) },
-                false => model.write_constants(&named),
+                true => unsafe { model.share_or_copy_constants(&named) },
+                false => model.write_constants(&named).map(|()| Vec::new()),
             }
         })
+    }
+
+    fn take_profile(&self, py: Python) -> PyResult<Option<Parts>> {
+        self.0.write(py, |model| Ok(profile::take(model)))
     }
 
     fn read_constant(&self, py: Python, name: &str) -> PyResult<Tensor> {
         self.0.read(py, |model| model.read_constant(name)).map(Tensor::from)
     }
 
-    fn replace_weights(&self, py: Python, paths: Vec<PathBuf>) -> PyResult<()> {
-        self.0.write(py, |model| model.replace_weights(&paths))
+    fn replace_weights(&self, py: Python, paths: Vec<PathBuf>) -> PyResult<Vec<String>> {
+        self.0.write(py, |model| model.replace_named_weights(&paths))
     }
 
     fn read_ahead(&self, py: Python) -> PyResult<()> {

@@ -10,14 +10,21 @@ use super::is_torchs;
 use crate::open::{Artifact, MappedFile, defined_symbols};
 use crate::{Backend, ErrorKind, LoadOptions};
 
+const PROXY: &str = "aoti_torch_proxy_executor_call_function";
+/// An artifact imports this if freezing has packed any of its weights.
+pub(crate) const PACKED_LAYOUT: &str = "aoti_torch_layout__mkldnn";
+/// The native backend takes no packed weights with these.
+const UNLESS_PACKED: [&str; 2] =
+    ["aoti_torch_cpu_mkldnn_rnn_layer", "aoti_torch_dtype_float8_e4m3fn"];
+
 pub(crate) enum Chosen {
-    Native,
+    Native { nodes: Option<ProxyNodes> },
     Libtorch { installation: Installation, nodes: Option<ProxyNodes> },
 }
 
 impl Chosen {
     pub fn backend(&self) -> Backend {
-        if matches!(self, Self::Native) { Backend::Native } else { Backend::Libtorch }
+        if matches!(self, Self::Native { .. }) { Backend::Native } else { Backend::Libtorch }
     }
 
     pub fn libtorch_folder(&self) -> Option<PathBuf> {
@@ -26,13 +33,28 @@ impl Chosen {
     }
 }
 
-/// The imports that the native backend lacks, in order.
+/// The imports that the native backend lacks, or cannot serve for this artifact, in order.
 pub(crate) fn beyond_native(artifact: &Artifact, system: &System) -> Vec<String> {
-    let lacking =
-        artifact.elf.imports().filter(|it| !Native::supplies(it.name) && is_torchs(it, system));
+    let is_served = |name| match name {
+        PROXY => artifact
+            .proxy_nodes()
+            .is_ok_and(|it| lacking_operators(artifact, it.as_ref()).is_empty()),
+        PACKED_LAYOUT => {
+            !artifact.is_cuda() && !UNLESS_PACKED.iter().any(|it| artifact.elf.has_import(it))
+        }
+        _ => Native::supplies(name),
+    };
+    let lacking = artifact.elf.imports().filter(|it| !is_served(it.name) && is_torchs(it, system));
     let mut names = Vec::from_iter(lacking.map(|import| import.name.to_owned()));
     names.sort();
     names
+}
+
+fn lacking_operators<'a>(artifact: &Artifact, nodes: Option<&'a ProxyNodes>) -> Vec<&'a str> {
+    match nodes {
+        Some(nodes) if artifact.is_cuda() => nodes.operators().collect(),
+        nodes => nodes.into_iter().flat_map(Native::lacking_operators).collect(),
+    }
 }
 
 pub(crate) fn choose_backend(
@@ -41,7 +63,7 @@ pub(crate) fn choose_backend(
     options: &LoadOptions,
 ) -> Result<Chosen, ErrorKind> {
     if lacking.is_empty() && options.backend != Some(Backend::Libtorch) {
-        return Ok(Chosen::Native);
+        return Ok(Chosen::Native { nodes: artifact.proxy_nodes()? });
     }
     let own = ["aoti_torch_cpu_aotload_", "aoti_torch_cuda_aotload_"];
     if artifact.elf.imports().any(|it| own.iter().any(|start| it.name.starts_with(start))) {
@@ -56,19 +78,16 @@ pub(crate) fn choose_backend(
             )),
         });
     } else if options.backend == Some(Backend::Native) {
-        return Err(ErrorKind::UnsupportedImports(lacking.into()));
+        return Err(ErrorKind::UnsupportedImports(summary(artifact, lacking)));
     }
     let nodes = artifact.proxy_nodes()?;
-    let is_exact = lacking.iter().any(|name| is_cxx(name) || name == "aoti_torch_layout__mkldnn");
+    let is_exact = artifact.elf.imports().any(|it| is_cxx(it.name) || it.name == PACKED_LAYOUT);
     let versions = match artifact.versions {
         versions if is_exact => versions.to_string(),
         versions => format!("2.{} or later", versions.first),
     };
-    let refuse = |reason| ErrorKind::NoLibtorch {
-        versions,
-        needed_for: summary(lacking, nodes.as_ref()),
-        reason,
-    };
+    let refuse =
+        |reason| ErrorKind::NoLibtorch { versions, needed_for: summary(artifact, lacking), reason };
     let candidates = match Installation::candidates(options.libtorch.as_deref()) {
         Ok(candidates) => candidates,
         Err(reason) => return Err(refuse(reason)),
@@ -94,14 +113,16 @@ fn is_cxx(symbol: &str) -> bool {
 }
 
 /// What libtorch is needed for, in words that a user can look up.
-fn summary(lacking: &[String], nodes: Option<&ProxyNodes>) -> Vec<String> {
-    let plain = lacking.iter().filter(|name| !is_cxx(name) && !name.contains("proxy_executor"));
-    let described = |name: &String| match name == "aoti_torch_layout__mkldnn" {
-        true => "frozen weights, in a layout that only oneDNN knows".into(),
-        false => name.clone(),
+pub(crate) fn summary(artifact: &Artifact, lacking: &[String]) -> Vec<String> {
+    let nodes = artifact.proxy_nodes().ok().flatten();
+    let plain = lacking.iter().filter(|name| !is_cxx(name) && (*name != PROXY || nodes.is_none()));
+    let described = |name: &String| match &**name {
+        PACKED_LAYOUT => "frozen weights, in a layout that only oneDNN knows".into(),
+        PROXY => "the operators of its proxy executor".into(),
+        _ => name.clone(),
     };
     let mut names = Vec::from_iter(plain.map(described));
-    names.extend(nodes.into_iter().flat_map(ProxyNodes::operators).map(String::from));
+    names.extend(lacking_operators(artifact, nodes.as_ref()).into_iter().map(String::from));
     names.sort();
     names.dedup();
     names.extend(lacking.iter().any(|name| is_cxx(name)).then(|| "its C++ interface".into()));

@@ -9,7 +9,7 @@ mod python;
 mod system;
 
 use aotload_abi::{Gpu, System};
-pub(crate) use backend::{Chosen, beyond_native, choose_backend};
+pub(crate) use backend::{Chosen, beyond_native, choose_backend, summary};
 pub(crate) use gpu::{can_use_storage, ready_gpu};
 pub(crate) use instructions::Instructions;
 pub(crate) use kernels::OwnKernels;
@@ -18,7 +18,7 @@ pub(crate) use system::{check_libraries, is_replaced, is_torchs};
 
 use crate::open::Artifact;
 use crate::threads::Threads;
-use crate::{Backend, Device, ErrorKind, LoadOptions};
+use crate::{Backend, Constant, Device, ErrorKind, LoadOptions, WeightLayout};
 
 /// Shows that this machine can execute an artifact's code, which is all that a survey needs.
 pub(crate) struct Runnable {
@@ -48,9 +48,10 @@ pub(crate) fn check(
     &Runnable { system, .. }: &Runnable,
     device: Device,
     options: &LoadOptions,
+    lacking: &[String],
 ) -> Result<Checked, ErrorKind> {
     check_weights(artifact, options)?;
-    let chosen = choose_backend(artifact, &beyond_native(artifact, system), options)?;
+    let chosen = choose_backend(artifact, lacking, options)?;
     let mut threads = Threads::choose(options, artifact, system)?;
     if chosen.backend() == Backend::Libtorch {
         // Its operators and the artifact's kernels take their count from the same setting.
@@ -61,6 +62,11 @@ pub(crate) fn check(
         Device::Cuda(index) => Some(ready_gpu(artifact, chosen.backend(), index)?),
     };
     Ok(Checked { chosen, threads, gpu })
+}
+
+/// What the native backend lacks that only a survey shows.
+pub(crate) fn found_lacking(constants: &[Constant]) -> Option<[String; 1]> {
+    constants.iter().any(|it| it.record.needs_libtorch).then(|| [backend::PACKED_LAYOUT.into()])
 }
 
 pub(crate) fn device_for(artifact: &Artifact, asked: Option<Device>) -> Result<Device, ErrorKind> {
@@ -79,7 +85,9 @@ pub(crate) fn device_for(artifact: &Artifact, asked: Option<Device>) -> Result<D
 }
 
 pub(crate) fn check_weights(artifact: &Artifact, options: &LoadOptions) -> Result<(), ErrorKind> {
-    let are_given =
-        artifact.holds_weights() || !options.weights.is_empty() || options.defer_weights;
+    let are_given = artifact.holds_weights()
+        || artifact.layout == WeightLayout::Pickled
+        || !options.weights.is_empty()
+        || options.defer_weights;
     if are_given { Ok(()) } else { Err(ErrorKind::WeightsAbsent) }
 }

@@ -64,6 +64,32 @@ impl Model {
         self.note_given(outcome, indexed.iter().map(|(at, _)| *at))
     }
 
+    /// For Python: like [`Model::share_constants`], but copies the parameters that the compiler has
+    /// laid out in another order, and gives their names.
+    ///
+    /// # Safety
+    /// As for that.
+    #[doc(hidden)]
+    pub unsafe fn share_or_copy_constants(
+        &mut self,
+        values: &[(&str, &Tensor)],
+    ) -> Result<Vec<String>, Error> {
+        let indexed = self.with_path(self.indexed(values))?;
+        let is_copied =
+            |at: usize| self.constants()[indexed[at].0].lies_otherwise_than(values[at].1);
+        let [copied, shared] = [true, false].map(|wanted| {
+            Vec::from_iter(
+                (0..values.len()).filter(|&at| is_copied(at) == wanted).map(|at| values[at]),
+            )
+        });
+        // SAFETY: the caller's promise.
+        unsafe { self.share_constants(&shared) }?;
+        if !copied.is_empty() {
+            self.write_constants(&copied)?;
+        }
+        Ok(copied.iter().map(|it| it.0.into()).collect())
+    }
+
     /// Gives [`Model::constants`] the values that these safetensors files, or folders of them,
     /// have under their names. The others keep theirs, so a KV cache still holds what it held.
     ///
@@ -71,12 +97,22 @@ impl Model {
     /// and to a GPU they are streamed over them. If a type or a shape is wrong, nothing changes.
     /// If it fails later, the model cannot run until it has been repeated.
     pub fn replace_weights(&mut self, paths: &[impl AsRef<Path>]) -> Result<(), Error> {
+        self.replace_named_weights(paths).map(drop)
+    }
+
+    /// For Python: the same, and gives the names of those that were replaced.
+    #[doc(hidden)]
+    pub fn replace_named_weights(
+        &mut self,
+        paths: &[impl AsRef<Path>],
+    ) -> Result<Vec<String>, Error> {
         let paths = Vec::from_iter(paths.iter().map(|path| path.as_ref().to_owned()));
         let constants = &self.description.constants;
         let sources = self.with_path(weights::from_checkpoints(constants, &paths))?;
         let given = weights::given(&sources);
+        let names = given.iter().map(|&at| constants[at].name().into()).collect();
         let outcome = self.instance.replace(constants, sources);
-        self.note_given(outcome, given)
+        self.note_given(outcome, given).map(|()| names)
     }
 
     /// For the server, before the first call.

@@ -6,13 +6,17 @@ mod memory;
 use std::collections::BTreeMap;
 use std::fmt;
 use std::path::{Path, PathBuf};
+use std::sync::{Mutex, PoisonError};
+use std::time::{Duration, Instant};
 
 use aotload_abi::Container;
 
 use crate::open::while_intact;
 use crate::place::Instance;
 use crate::survey::Description;
-use crate::{Backend, Constant, CudaGraphs, Error, ErrorKind, Input, LoadReport, Manifest, Tensor};
+use crate::{
+    Backend, Constant, CudaGraphs, Error, ErrorKind, Input, LoadReport, Manifest, Profile, Tensor,
+};
 
 /// A loaded artifact, from [`LoadOptions::load`](crate::LoadOptions::load).
 ///
@@ -46,6 +50,8 @@ pub struct Model {
     pub(crate) deferred: Vec<usize>,
     pub(crate) metadata: BTreeMap<String, String>,
     pub(crate) report: LoadReport,
+    /// If it is being profiled: how many calls the next profile has, and their time.
+    pub(crate) calls: Option<Mutex<(u64, Duration)>>,
 }
 
 impl Model {
@@ -76,7 +82,8 @@ impl Model {
             let names = self.deferred.iter().map(|&at| self.constants()[at].name().into());
             return self.with_path(Err(ErrorKind::ConstantsMissing(names.collect())));
         }
-        let signature = &self.description.signature;
+        let (signature, started) =
+            (&self.description.signature, self.calls.as_ref().map(|_| Instant::now()));
         let arguments = self.with_path(signature.arguments(inputs))?;
         let run = |container: &mut Container| {
             key.inspect(|&key| container.reseed(key));
@@ -85,7 +92,36 @@ impl Model {
             unsafe { container.run(&arguments) }.map_err(|error| signature.explain(error, inputs))
         };
         let outputs = while_intact(&self.instance.files, || self.instance.compute(run));
+        if let Some((calls, started)) = self.calls.as_ref().zip(started) {
+            let mut calls = calls.lock().unwrap_or_else(PoisonError::into_inner);
+            *calls = (calls.0 + 1, calls.1 + started.elapsed());
+        }
         Ok(self.with_path(outputs)?.into_iter().map(Tensor).collect())
+    }
+
+    /// Where the time of its calls has gone since the last profile, if it was loaded with
+    /// [`LoadOptions::profile`](crate::LoadOptions::profile). Take it while no call is running.
+    pub fn take_profile(&self) -> Option<Profile> {
+        let calls = std::mem::take(
+            &mut *self.calls.as_ref()?.lock().unwrap_or_else(PoisonError::into_inner),
+        );
+        Some(Profile::of(
+            calls,
+            self.instance
+                .runners
+                .map_idle(Container::take_recording)
+                .into_iter()
+                .flatten()
+                .collect(),
+        ))
+    }
+
+    /// For the command: the strides in which the model gets each input, and whether on its GPU.
+    #[doc(hidden)]
+    pub fn layouts_of(&self, inputs: &[Tensor]) -> Result<Vec<(Vec<usize>, bool)>, Error> {
+        let arguments = self.with_path(self.description.signature.arguments(inputs))?;
+        let has_gpu = self.report.gpu.is_some();
+        Ok(arguments.iter().map(|it| (it.strides.to_vec(), has_gpu && !it.stays_on_host)).collect())
     }
 
     /// For Python: whether it calls a random operator of the native backend.
@@ -119,7 +155,14 @@ impl Model {
         &self.description.signature.input_keys
     }
 
-    /// The same for each output.
+    /// For the command and the server. Where an export has keywords that are no tensors, it may not
+    /// tell which they are. Each of these is then a way in which its inputs may be called.
+    #[doc(hidden)]
+    pub fn possible_input_keys(&self) -> &[Vec<String>] {
+        &self.description.signature.possible_input_keys
+    }
+
+    /// Like [`Model::input_keys`], for each output.
     pub fn output_keys(&self) -> &[String] {
         &self.description.signature.output_keys
     }

@@ -177,6 +177,23 @@ impl Members for Archive<'_> {
     }
 }
 
+/// The one storage in what `torch.save` has written.
+pub(super) fn storage_in(saved: &Part) -> Option<Part> {
+    let ration = Cell::new(limits::DIRECTORY_BYTES);
+    let mut zip =
+        ZipArchive::new(Rationed { bytes: Cursor::new(saved.bytes()), ration: &ration }).ok()?;
+    let names = Vec::from_iter(
+        zip.file_names().flatten().filter(|it| it.contains("/data/")).map(String::from),
+    );
+    let [name] = &names[..] else { return None };
+    let member = zip.by_index_raw(zip.index_for_name(name)?).ok()?;
+    let start = usize::try_from(member.data_start()?).ok()?;
+    let end = start
+        .checked_add(member.size().try_into().ok()?)
+        .filter(|&end| end <= saved.range.len())?;
+    (member.compression() == CompressionMethod::Stored).then(|| saved.part(start..end))
+}
+
 fn misplaced(name: &str) -> ErrorKind {
     ErrorKind::Damaged(format!("{name} is not where its directory says"))
 }

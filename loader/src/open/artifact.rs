@@ -20,6 +20,8 @@ pub enum WeightLayout {
     Appended,
     /// In a file of their own, beside the library.
     Blob,
+    /// In files of the package that its models can share, from an export with `pickle_weights`.
+    Pickled,
     /// It was exported without them.
     Absent,
 }
@@ -30,6 +32,7 @@ impl fmt::Display for WeightLayout {
             Self::Linked => "linked",
             Self::Appended => "appended",
             Self::Blob => "blob",
+            Self::Pickled => "pickled",
             Self::Absent => "absent",
         })
     }
@@ -60,6 +63,9 @@ impl<'a> Artifact<'a> {
                 )));
             }
             (Some(_), None) => (WeightLayout::Blob, library.part(0..0)),
+            _ if elf.lacks_weights() && !package.pickled.is_empty() => {
+                (WeightLayout::Pickled, library.part(elf.weights.clone()))
+            }
             _ if elf.lacks_weights() => (WeightLayout::Absent, library.part(elf.weights.clone())),
             _ if elf.weights_appended => {
                 (WeightLayout::Appended, library.part(elf.weights.clone()))
@@ -80,7 +86,7 @@ impl<'a> Artifact<'a> {
 
     pub fn holds_weights(&self) -> bool {
         match self.layout {
-            WeightLayout::Absent => false,
+            WeightLayout::Absent | WeightLayout::Pickled => false,
             WeightLayout::Blob => self.package.blob.is_some(),
             _ => true,
         }

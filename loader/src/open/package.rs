@@ -1,6 +1,7 @@
 //! Finds one model's files, wherever they lie: in a `.pt2`, in a folder, or beside a library.
 
 use std::cell::Cell;
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
@@ -13,7 +14,7 @@ use super::archive::Archive;
 use super::folder::Folder;
 use super::members::Members;
 use super::models::{Choice, DEFAULT_MODEL, belongs_to, choose, file_name};
-use super::{Elf, MappedFile, Part, foreign, limits};
+use super::{Elf, MappedFile, Part, Pickled, foreign, limits, pickled};
 use crate::{ErrorKind, Packaging};
 
 pub(super) const METADATA: &str = "_metadata.json";
@@ -36,6 +37,7 @@ pub(crate) struct Package {
     pub other_paths: Vec<String>,
     pub(super) library: Part,
     pub(super) blob: Option<Part>,
+    pub pickled: BTreeMap<String, Pickled>,
     /// The model's small files. The name is a cubin's own, and for the others their suffix.
     pub(super) companions: Vec<(String, Vec<u8>)>,
 }
@@ -89,7 +91,8 @@ impl Package {
             (members.map(library)?, Vec::from_iter(names.iter().filter(is_own).cloned()));
         let mut package = Self::with_library(part, library.as_ref(), packaging);
         package.add_companions(members, &own, &[library.trim_end_matches(".so").into()])?;
-        Ok(Self { models, model: Some(model), other_paths: names, ..package })
+        let pickled = pickled::weights_in(members, &own)?;
+        Ok(Self { models, model: Some(model), other_paths: names, pickled, ..package })
     }
 
     /// Its files are named after it, or after the source that it was compiled from.
@@ -115,8 +118,18 @@ impl Package {
 
     fn with_library(library: Part, path: &Path, packaging: Packaging) -> Self {
         let (models, companions, path) = (Vec::new(), Vec::new(), path.into());
-        let other_paths = Vec::new();
-        Self { packaging, models, model: None, path, other_paths, library, blob: None, companions }
+        let (other_paths, pickled) = (Vec::new(), BTreeMap::new());
+        Self {
+            packaging,
+            models,
+            model: None,
+            path,
+            other_paths,
+            library,
+            blob: None,
+            pickled,
+            companions,
+        }
     }
 
     fn add_companions(
@@ -162,7 +175,17 @@ impl Package {
 
     /// The files that are mapped.
     pub fn files(&self) -> Vec<Arc<MappedFile>> {
-        self.blob.iter().chain([&self.library]).map(|part| Arc::clone(&part.file)).collect()
+        let pickled = self
+            .pickled
+            .values()
+            .map(|it| &it.part)
+            .filter(|it| !Arc::ptr_eq(&it.file, &self.library.file));
+        self.blob
+            .iter()
+            .chain([&self.library])
+            .chain(pickled)
+            .map(|part| Arc::clone(&part.file))
+            .collect()
     }
 
     /// What was compressed, and now lies in the temporary folder.

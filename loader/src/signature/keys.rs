@@ -1,19 +1,52 @@
 //! What a caller knows an input or an output by: its keyword, or the keys that lead to it.
 
+use aotload_abi::Survey;
 use serde_json::Value;
 
-/// One for each of `count` tensors. It is the position, if no key leads to the tensor, or if the
-/// call spec also has values that are no tensors.
-pub(super) fn keys_in(call_spec: &str, count: usize, are_inputs: bool) -> Vec<String> {
-    let (spec, mut keys) =
-        (serde_json::from_str::<Value>(call_spec).unwrap_or_default(), Vec::new());
+/// For each of `count` outputs. It is the position, if no key leads to the tensor, or if the call
+/// spec also has values that are no tensors.
+pub(super) fn of_outputs(call_spec: &str, count: usize) -> Vec<String> {
+    let spec = serde_json::from_str::<Value>(call_spec).unwrap_or_default();
+    let leaves = Some(leaves_of(std::slice::from_ref(&spec[1]))).filter(|it| it.len() == count);
+    keys_at(&leaves.unwrap_or_default(), 0..count)
+}
+
+/// The keys of the inputs, for each way in which they can lie among the values of the call spec.
+///
+/// A value that is no tensor is compiled in. But the compiler numbers all values in turn after the
+/// weights, so the numbers in the inputs' names tell how far apart they are.
+pub(super) fn of_inputs(survey: &Survey) -> Vec<Vec<String>> {
     // The inputs are a pair of the positional arguments and the keywords.
-    let roots = if are_inputs { children(&spec[1]) } else { std::slice::from_ref(&spec[1]) };
-    roots.iter().for_each(|root| collect(root, None, &mut keys));
-    if keys.len() != count {
-        keys.clear();
+    let spec = serde_json::from_str::<Value>(&survey.call_spec[0]).unwrap_or_default();
+    let (leaves, names) = (leaves_of(children(&spec[1])), &survey.input_names);
+    if leaves.len() == names.len() {
+        return vec![keys_at(&leaves, 0..names.len())];
     }
-    (0..count).map(|at| keys.get_mut(at).and_then(Option::take).unwrap_or(at.to_string())).collect()
+    let number = |name: &String| name.strip_prefix("arg")?.strip_suffix("_1")?.parse().ok();
+    let numbers: Vec<usize> = names.iter().map(number).collect::<Option<_>>().unwrap_or_default();
+    let (Some(&first), Some(&last)) = (numbers.iter().min(), numbers.iter().max()) else {
+        return Vec::new();
+    };
+    // The artifact lacks the weights that it does not use, so there may have been more.
+    let weights = survey.constants.iter().filter(|it| it.is_parameter).count();
+    let starts = weights.max(last.saturating_add(1).saturating_sub(leaves.len()))..=first;
+    let mut all =
+        Vec::from_iter(starts.map(|start| keys_at(&leaves, numbers.iter().map(|it| it - start))));
+    all.dedup();
+    all
+}
+
+fn keys_at(leaves: &[Option<String>], places: impl Iterator<Item = usize>) -> Vec<String> {
+    let key = |(position, at): (usize, usize)| {
+        leaves.get(at).cloned().flatten().unwrap_or(position.to_string())
+    };
+    places.enumerate().map(key).collect()
+}
+
+fn leaves_of(roots: &[Value]) -> Vec<Option<String>> {
+    let mut leaves = Vec::new();
+    roots.iter().for_each(|root| collect(root, None, &mut leaves));
+    leaves
 }
 
 fn children(node: &Value) -> &[Value] {

@@ -22,6 +22,7 @@ pub(crate) struct Signature {
     /// Empty if the artifact has no input checks.
     pub inputs: Vec<Input>,
     pub input_keys: Vec<String>,
+    pub possible_input_keys: Vec<Vec<String>>,
     pub output_keys: Vec<String>,
     hints: Vec<Hints>,
     /// Whether a run asserts how the sizes and strides of its inputs relate.
@@ -37,7 +38,7 @@ pub(crate) struct Signature {
 
 impl Signature {
     pub fn of(survey: &Survey, artifact: &Artifact, options: &LoadOptions) -> Self {
-        let [takes, gives] = &survey.call_spec;
+        let possible_input_keys = keys::of_inputs(survey);
         let inputs = Vec::from_iter(survey.inputs.iter().cloned().map(Input));
         let hints = Hints::read(artifact.wrapper_source().unwrap_or_default(), &survey.input_names);
         let has_asserts = artifact.elf.mentions("\nError in op: ");
@@ -52,8 +53,12 @@ impl Signature {
             }
         }
         Self {
-            input_keys: keys::keys_in(takes, survey.input_names.len(), true),
-            output_keys: keys::keys_in(gives, survey.output_names.len(), false),
+            input_keys: match &possible_input_keys[..] {
+                [only] => only.clone(),
+                _ => (0..survey.input_names.len()).map(|at| at.to_string()).collect(),
+            },
+            possible_input_keys,
+            output_keys: keys::of_outputs(&survey.call_spec[1], survey.output_names.len()),
             is_checked: options.check_inputs,
             trusts_inputs: options.trust_inputs,
             proofs: Proofs::default(),

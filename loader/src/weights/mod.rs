@@ -7,14 +7,14 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use aotload_abi::{Account, Tensor};
+use aotload_abi::{Account, DType, Tensor, extent};
 use checkpoint::Stored;
 pub(crate) use checkpoint::files_in;
 use owned::OwnedWeights;
 
 use crate::constant::names_token_embedding;
 use crate::error::some_of;
-use crate::open::{MappedFile, Part};
+use crate::open::{Artifact, MappedFile, Part, Pickled};
 use crate::{Constant, ErrorKind, LoadOptions};
 
 /// The bytes of each constant in turn, laid out as the artifact expects. `None` leaves one alone.
@@ -25,15 +25,22 @@ pub(crate) type Sources = Vec<Option<Part>>;
 /// GPU they have no source, so that they take no memory.
 pub(crate) fn for_load(
     constants: &[Constant],
-    own: Option<&Part>,
+    artifact: &Artifact,
+    holds_weights: bool,
     options: &LoadOptions,
 ) -> Result<(Sources, Vec<usize>), ErrorKind> {
     let mut sources = match options.weights[..] {
         [] => vec![None; constants.len()],
         _ => from_checkpoints(constants, &options.weights)?,
     };
-    let mut rest = Vec::from_iter((0..constants.len()).filter(|&at| sources[at].is_none()));
-    if let Some(own) = own {
+    if !holds_weights {
+        add_pickled(constants, &artifact.package.pickled, &mut sources)?;
+    }
+    let (own, mut rest) = (
+        &artifact.weights,
+        Vec::from_iter((0..constants.len()).filter(|&at| sources[at].is_none())),
+    );
+    if holds_weights {
         rest.into_iter()
             .for_each(|at| sources[at] = Some(own.part(constants[at].record.bytes.clone())));
         return Ok((sources, Vec::new()));
@@ -56,12 +63,50 @@ pub(crate) fn for_load(
     }
 }
 
+/// For the constants that have no source yet.
+fn add_pickled(
+    constants: &[Constant],
+    pickled: &BTreeMap<String, Pickled>,
+    sources: &mut Sources,
+) -> Result<(), ErrorKind> {
+    let mut owned = OwnedWeights::default();
+    for (at, constant) in constants.iter().enumerate() {
+        let Some(Pickled { part, shape, strides, offset }) =
+            pickled.get(constant.name()).filter(|_| sources[at].is_none())
+        else {
+            continue;
+        };
+        let (dtype, own_strides) = (constant.dtype(), &constant.record.strides);
+        constant.check_replacement(Ok(dtype), shape)?;
+        let end = extent(dtype, shape, strides, *offset)?;
+        if end > part.range.len() {
+            return Err(ErrorKind::Damaged(format!("{} lies outside its file", constant.name())));
+        }
+        let part = part.part(end.min(offset.saturating_mul(dtype.size()))..end);
+        if shape
+            .iter()
+            .zip(strides.iter().zip(own_strides))
+            .all(|(&len, (one, other))| len == 1 || one == other)
+        {
+            sources[at] = Some(part);
+        } else {
+            let bytes = Tensor::from_bytes(DType::U8, &[part.range.len()], part.bytes())?;
+            let values = bytes.retype(dtype, shape[..].into(), strides[..].into(), 0)?;
+            owned.add(at, constant, values.with_strides(own_strides, Account::NONE)?.bytes()?)?;
+        }
+    }
+    owned.finish(sources)
+}
+
 /// The constants that the checkpoints have. Of two tensors with one name, the later counts.
 pub(crate) fn from_checkpoints(
     constants: &[Constant],
     paths: &[PathBuf],
 ) -> Result<Sources, ErrorKind> {
     let stored = checkpoint::read_all(paths)?;
+    let prefix = missing_prefix(constants, &stored)?;
+    let stored =
+        BTreeMap::from_iter(stored.into_iter().map(|(name, it)| (format!("{prefix}{name}"), it)));
     let (mut sources, mut owned) = (vec![None; constants.len()], OwnedWeights::default());
     let mut unused = BTreeMap::from_iter(stored.iter().map(|(name, it)| (name.as_str(), it)));
     for (at, constant) in constants.iter().enumerate() {
@@ -88,6 +133,29 @@ pub(crate) fn from_checkpoints(
         return Err(ErrorKind::WrongWeights(format!("they have {theirs}, and it has {ours}")));
     }
     check_unused(constants, &sources, &unused).map(|()| sources)
+}
+
+/// What a wrapper around the saved module has put before every name, such as `model.`.
+fn missing_prefix<'a>(
+    constants: &'a [Constant],
+    stored: &BTreeMap<String, Stored>,
+) -> Result<&'a str, ErrorKind> {
+    let mut matches = BTreeMap::<&str, usize>::new();
+    for name in constants.iter().map(Constant::name) {
+        let cuts = [0].into_iter().chain(name.match_indices('.').map(|(at, _)| at + 1));
+        cuts.filter(|&at| stored.contains_key(&name[at..]))
+            .for_each(|at| *matches.entry(&name[..at]).or_default() += 1);
+    }
+    let Some((&first, &count)) = matches.first_key_value().filter(|it| !it.0.is_empty()) else {
+        return Ok("");
+    };
+    // A module within that one may have a few of the same names.
+    match matches.iter().skip(1).find(|&(other, &own)| !other.starts_with(first) || own >= count) {
+        None => Ok(first),
+        Some((other, _)) => Err(ErrorKind::WrongWeights(format!(
+            "their names could lack the prefix {first} or {other}"
+        ))),
+    }
 }
 
 /// An export keeps tied weights under the head's name, and `save_pretrained` under the embedding's.

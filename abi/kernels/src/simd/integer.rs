@@ -21,6 +21,7 @@ pub(crate) trait Integers: Simd {
     fn words_left_16(self, vector: Self::Vector) -> Self::Vector;
     fn halves_left_8(self, vector: Self::Vector) -> Self::Vector;
     fn halves_right_4(self, vector: Self::Vector) -> Self::Vector;
+    fn signed_halves_right_8(self, vector: Self::Vector) -> Self::Vector;
     /// The value of each signed word.
     fn to_float(self, vector: Self::Vector) -> Self::Vector;
 
@@ -89,7 +90,7 @@ intrinsics!(Avx2, __m256i, _mm256_cvtepi32_ps, "avx2" ymm_reg,
     dot_halves = _mm256_madd_epi16, dot_bytes = _mm256_maddubs_epi16,
     look_up_bytes = _mm256_shuffle_epi8;
     words_left_16 = _mm256_slli_epi32::<16>, halves_left_8 = _mm256_slli_epi16::<8>,
-    halves_right_4 = _mm256_srli_epi16::<4>);
+    halves_right_4 = _mm256_srli_epi16::<4>, signed_halves_right_8 = _mm256_srai_epi16::<8>);
 
 intrinsics!(Avx512, __m512i, _mm512_cvtepi32_ps, "avx512f" zmm_reg,
     and = _mm512_and_si512, xor = _mm512_xor_si512,
@@ -97,7 +98,7 @@ intrinsics!(Avx512, __m512i, _mm512_cvtepi32_ps, "avx512f" zmm_reg,
     dot_halves = _mm512_madd_epi16, dot_bytes = _mm512_maddubs_epi16,
     look_up_bytes = _mm512_shuffle_epi8;
     words_left_16 = _mm512_slli_epi32::<16>, halves_left_8 = _mm512_slli_epi16::<8>,
-    halves_right_4 = _mm512_srli_epi16::<4>);
+    halves_right_4 = _mm512_srli_epi16::<4>, signed_halves_right_8 = _mm512_srai_epi16::<8>);
 
 #[inline(always)]
 fn wordwise(a: [f32; 4], b: [f32; 4], each: impl Fn(u32, u32) -> u32) -> [f32; 4] {
@@ -162,6 +163,11 @@ impl Integers for Portable {
     #[inline(always)]
     fn halves_right_4(self, vector: [f32; 4]) -> [f32; 4] {
         halfwise(vector, vector, |half, _| half >> 4)
+    }
+
+    #[inline(always)]
+    fn signed_halves_right_8(self, vector: [f32; 4]) -> [f32; 4] {
+        halfwise(vector, vector, |half, _| (half.cast_signed() >> 8).cast_unsigned())
     }
 
     #[inline(always)]

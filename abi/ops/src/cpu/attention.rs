@@ -4,6 +4,7 @@ use aotload_kernels::{self as kernels, Attention};
 use aotload_tensor::{DType, Dims, Error, Tensor, strides_in_order};
 
 use super::{Context, input, target, wide};
+use crate::work;
 
 /// The result, and the logarithm of each softmax's sum.
 pub fn flash_attention(
@@ -20,6 +21,8 @@ pub fn flash_attention(
     let &[batches, heads, query_count, width] = queries.sizes() else {
         return Err(Error::Invalid(format!("the queries' shape is {:?}", queries.sizes())));
     };
+    let key_count = keys.sizes().get(2).copied().unwrap_or(0);
+    work::note(queries.numel().saturating_mul(if causal { key_count } else { 2 * key_count }), 0);
     let scale = scale.unwrap_or(1.0 / (width as f64).sqrt());
     let mut output = Tensor::allocate_in(
         None,

@@ -8,6 +8,7 @@ use super::{
     reshape, wide,
 };
 use crate::convolution::{Geometry, Shape, rows_of_taps, wants_channels_last};
+use crate::work;
 
 pub fn convolution(
     cx: Context,
@@ -16,7 +17,7 @@ pub fn convolution(
     bias: Option<&Tensor>,
     geometry: &Geometry,
 ) -> Result<Tensor, Error> {
-    let Shape { axes, sizes, seen, made } = geometry.shape(image, weights, bias)?;
+    let Shape { axes, sizes, seen, made } = geometry.shape(image, weights.sizes(), bias)?;
     let (rank, groups) = (sizes.len(), geometry.groups);
     let is_channels_last = wants_channels_last(image, weights) || stays_channels_last(image)?;
     let mut output = new_image(cx, image.dtype(), sizes, is_channels_last)?;
@@ -24,6 +25,7 @@ pub fn convolution(
         return Ok(output);
     }
 
+    work::note_product(&output, weights, weights.numel() / (made * groups));
     let is_wide = float_of(image.dtype()).is_none();
     let filter = if !is_wide && groups > 1 && (seen, made) == (1, 1) {
         Filter::Depthwise

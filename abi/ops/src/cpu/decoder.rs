@@ -9,7 +9,7 @@ use aotload_tensor::{DType, Dims, Error, Tensor, row_major};
 use bytemuck::{Pod, cast_slice_mut, pod_collect_to_vec, try_cast_slice};
 
 use super::{Context, float_of, kernel_error, mismatch};
-use crate::{Paging, WeightStore};
+use crate::{Paging, WeightStore, work};
 
 /// `input × weightsᵀ + bias`
 pub fn linear(
@@ -19,6 +19,7 @@ pub fn linear(
     bias: Option<&Tensor>,
     outputs: usize,
 ) -> Result<Tensor, Error> {
+    work::note_product(input, weights, outputs);
     let input = Floats::of(cx, input, 2)?;
     let matrix = matrices(weights, None, [outputs, input.sizes[1]])?[0];
     let bias = bias.map(|bias| elements(cx, bias, DType::F32)).transpose()?;
@@ -41,6 +42,14 @@ pub fn expert_linear(
     let count = weights.sizes().first().copied().unwrap_or(0);
     let experts = matrices(weights, Some(count), [outputs, input.sizes[1]])?;
     let (rows, chosen) = (input.rows()?, indices(chosen)?);
+    let mut is_read = vec![false; count];
+    let read = chosen
+        .iter()
+        .filter(|&&it| is_read.get_mut(it).is_some_and(|it| !std::mem::replace(it, true)));
+    work::note(
+        chosen.len() * input.sizes[1] * outputs,
+        weights.bytes()?.len() / count * read.count(),
+    );
     new_result(cx, &[input.sizes[0], outputs], |output| {
         let Some(store) = store else {
             return cx.run(|cpu| kernels::expert_linear(cpu, rows, &experts, &chosen, output));

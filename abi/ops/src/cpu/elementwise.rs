@@ -1,6 +1,6 @@
 //! Arithmetic that Inductor leaves to us, which is mostly that on complex numbers.
 
-use aotload_tensor::{DType, Dims, Error, Number, Tensor, row_major, strides_in_order};
+use aotload_tensor::{DType, Dims, Error, Number, Tensor, row_major, strides_in_order, wrap};
 use num_complex::Complex64;
 
 use super::{Context, broadcast};
@@ -95,6 +95,92 @@ pub fn add(cx: Context, one: &Tensor, other: &Tensor, alpha: f64) -> Result<Tens
 
 pub fn multiply(cx: Context, one: &Tensor, other: &Tensor) -> Result<Tensor, Error> {
     map(cx, result_type(one, other), [one, other], |[one, other]| one.times(other))
+}
+
+/// A function of real numbers, with its counterpart for complex ones.
+pub fn unary(
+    cx: Context,
+    tensor: &Tensor,
+    real: fn(f64) -> f64,
+    complex: fn(Complex64) -> Complex64,
+) -> Result<Tensor, Error> {
+    map(cx, with_scalar(tensor), [tensor], |[it]| match it {
+        Number::Complex(value) => Number::Complex(complex(value)),
+        other => Number::Float(real(other.float())),
+    })
+}
+
+/// The usual formula overflows where the result is ±1.
+pub fn complex_tanh(value: Complex64) -> Complex64 {
+    if value.re.abs() > 20.0 { value.re.signum().into() } else { value.tanh() }
+}
+
+pub fn negate(cx: Context, tensor: &Tensor) -> Result<Tensor, Error> {
+    map(cx, tensor.dtype(), [tensor], |[it]| it.times(Number::Int(-1)))
+}
+
+pub fn divide(cx: Context, one: &Tensor, other: &Tensor) -> Result<Tensor, Error> {
+    let dtype = Some(result_type(one, other)).filter(|it| it.is_inexact()).unwrap_or(DType::F32);
+    map(cx, dtype, [one, other], |[one, other]| match (one, other.complex()) {
+        (_, divisor) if divisor.im != 0.0 => Number::Complex(one.complex().fdiv(divisor)),
+        (_, divisor) => Number::Complex(one.complex() / divisor.re),
+    })
+}
+
+pub fn compare(
+    cx: Context,
+    one: &Tensor,
+    other: &Tensor,
+    wants_equal: bool,
+) -> Result<Tensor, Error> {
+    let common = |it: &Tensor| it.to_dtype(result_type(one, other), cx.account);
+    let found = map(cx, DType::Bool, [&common(one)?, &common(other)?], |pair| {
+        let is_equal = match pair {
+            [Number::Int(one), Number::Int(other)] => one == other,
+            [one, other] => one.complex() == other.complex(),
+        };
+        Number::Int((is_equal == wants_equal).into())
+    })?;
+    let operands = [one.expand(found.sizes())?, other.expand(found.sizes())?];
+    found.with_strides(&strides_like(found.sizes(), &operands)?, cx.account)
+}
+
+/// `torch.where`
+pub fn choose(
+    cx: Context,
+    condition: &Tensor,
+    one: &Tensor,
+    other: &Tensor,
+) -> Result<Tensor, Error> {
+    map(cx, result_type(one, other), [condition, one, other], |[condition, one, other]| {
+        if condition.is_true() { one } else { other }
+    })
+}
+
+/// Over these dimensions, or with none over all. `reduce` gets the values of one result.
+pub fn reduce(
+    cx: Context,
+    tensor: &Tensor,
+    (dimensions, keeps_them): (&[i64], bool),
+    dtype: Option<DType>,
+    reduce: fn(&mut dyn Iterator<Item = Number>, usize) -> Number,
+) -> Result<Tensor, Error> {
+    let dtype =
+        dtype.unwrap_or(if tensor.dtype().is_inexact() { tensor.dtype() } else { DType::I64 });
+    let (tensor, rank) = (tensor.to_dtype(dtype, cx.account)?, tensor.sizes().len());
+    let given: Dims = dimensions
+        .iter()
+        .map(|&it| wrap(it, rank.max(1), "dimension"))
+        .collect::<Result<_, _>>()?;
+    let (reduced, kept): (Dims, Dims) =
+        (0..rank).partition(|it| given.is_empty() || given.contains(it));
+    let size =
+        |at| if kept.contains(&at) { Some(tensor.sizes()[at]) } else { keeps_them.then_some(1) };
+    let output = Tensor::zeros(dtype, &Dims::from_iter((0..rank).filter_map(size)), cx.account)?;
+    let count = reduced.iter().map(|&at| tensor.sizes()[at]).product();
+    let ordered = tensor.permute(kept.iter().chain(&reduced).copied());
+    let mut values = ordered.numbers()?;
+    output.filled(std::iter::repeat_with(|| reduce(&mut values.by_ref().take(count), count)))
 }
 
 /// `tensor * factor + term`

@@ -62,6 +62,41 @@ pub fn fft(
         .filled(work.numbers()?)
 }
 
+/// The real signal, `len` long in the last of the dimensions, that has this half of a spectrum.
+pub fn inverse_to_real(
+    cx: Context,
+    spectrum: &Tensor,
+    dimensions: &[usize],
+    normalization: i64,
+    len: usize,
+) -> Result<Tensor, Error> {
+    let (inverse, refusal) = (Transform::Complex { is_forward: false }, || mismatch(&[spectrum]));
+    let (&last, others) = dimensions.split_last().ok_or_else(refusal)?;
+    let half = if others.is_empty() {
+        spectrum.clone()
+    } else {
+        fft(cx, spectrum, others, normalization, inverse)?
+    };
+    let mut sizes = Dims::from(half.sizes());
+    *sizes.get_mut(last).filter(|it| **it > len / 2 && len > 0).ok_or_else(refusal)? = len;
+    let strides = strides_in_order(&sizes, order_of_result(&half, &[last], inverse).into_iter())?;
+    let mut signal = Tensor::allocate(half.dtype().real(), sizes, strides, cx.account)?;
+    let (sources, targets) = (Lines::of(&half, last as i64)?, Lines::of(&signal, last as i64)?);
+    let (from, to, plan) =
+        (half.elements()?, signal.elements_mut()?, FftPlanner::new().plan_fft_inverse(len));
+    let (mut line, mut scratch) =
+        (Vec::new(), vec![Complex64::ZERO; plan.get_inplace_scratch_len()]);
+    let divisor = (len as f64).powf(normalization as f64 / 2.0);
+    for (sources, targets) in sources.each().zip(targets.each()) {
+        line.clear();
+        line.extend(sources.take(len / 2 + 1).map(|at| from.get(at).complex()));
+        (line.len()..len).for_each(|at| line.push(line[len - at].conj()));
+        plan.process_with_scratch(&mut line, &mut scratch);
+        targets.zip(&line).for_each(|(at, value)| to.set(at, Number::Float(value.re / divisor)));
+    }
+    Ok(signal)
+}
+
 /// As with MKL: the other dimensions and then the transformed ones, each in the signal's order.
 fn order_of_result(signal: &Tensor, dimensions: &[usize], transform: Transform) -> Dims {
     let mut order =

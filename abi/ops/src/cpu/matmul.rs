@@ -1,11 +1,12 @@
 //! Matmuls, with plain and with quantized weights.
 
 use aotload_kernels::{self as kernels, BatchMut, Int4Matmul, Int4Packing, Matmul};
-use aotload_tensor::{DType, Error, Tensor, row_major};
+use aotload_tensor::{Account, DType, Dims, Error, Tensor, row_major};
 
 use super::{
     Context, float_of, input, int8_input, kernel_error, layout, mismatch, reshape, target, wide,
 };
+use crate::work;
 
 /// `output = alpha * left × right + beta * addend`, for matrices or batches of them.
 ///
@@ -19,6 +20,7 @@ pub unsafe fn matmul(
     alpha: f64,
     addend: Option<(f64, &Tensor)>,
 ) -> Result<(), Error> {
+    work::note_product(left, right, output.sizes().last().copied().unwrap_or(0));
     let is_double = wide::is_double(output, [left, right], addend);
     if !is_double && (float_of(output.dtype()).is_none() || left.dtype() != output.dtype()) {
         let sums = wide::matmul(cx, output.dtype(), [left, right], alpha, addend)?;
@@ -60,6 +62,7 @@ pub unsafe fn integer_matmul(
         // SAFETY: the caller's promise.
         return unsafe { matmul(cx, output, left, right, 1.0, None) };
     }
+    work::note_product(left, right, output.sizes()[1]);
     let (left, right) = (apart_from(cx, output, left)?, apart_from(cx, output, right)?);
     let operands = [int8_input(&left)?, int8_input(&right)?];
     // SAFETY: no input shares a byte with the output, and the caller vouches for the rest.
@@ -67,19 +70,41 @@ pub unsafe fn integer_matmul(
     cx.run(|cpu| kernels::integer_matmul(cpu, operands, target))
 }
 
-/// [`matmul`] of two matrices, into a new one.
+/// [`matmul`] into a new tensor.
 pub fn addmm(
     cx: Context,
     [left, right]: [&Tensor; 2],
     alpha: f64,
     addend: Option<(f64, &Tensor)>,
 ) -> Result<Tensor, Error> {
-    let (&[rows, _], &[_, columns]) = (left.sizes(), right.sizes()) else {
+    let (&[ref rows @ .., _], &[.., columns]) = (left.sizes(), right.sizes()) else {
         return Err(mismatch(&[left, right]));
     };
-    let output = Tensor::zeros(left.dtype(), &[rows, columns], cx.account)?;
+    let sizes = Dims::from_iter(rows.iter().copied().chain([columns]));
+    let output =
+        Tensor::allocate_in(None, left.dtype(), sizes.clone(), row_major(&sizes)?, cx.account)?;
     // SAFETY: the output is new.
     unsafe { matmul(cx, &output, left, right, alpha, addend) }.map(|()| output)
+}
+
+/// ATen's `brgemm`, for one of the artifact's own threads. The sums are in `f32`.
+///
+/// # Safety
+/// As for [`matmul`], and the operands must lie apart from the sums.
+pub unsafe fn add_block(
+    sums: &Tensor,
+    [left, right]: [&Tensor; 2],
+    keeps_sums: bool,
+) -> Result<(), Error> {
+    let cx = Context { threads: &kernels::Serial, account: Account::NONE, isa: None };
+    let before = keeps_sums.then(|| sums.copy_dense(cx.account)).transpose()?;
+    let addend = before.as_ref().map(input).transpose()?.map(|it| (1.0, it));
+    let operands =
+        Matmul { left: input(left)?, right: input(right)?, alpha: 1.0, scales: None, addend };
+    // SAFETY: the caller's promise.
+    let target =
+        BatchMut::new(unsafe { sums.bytes_in_place() }?, layout(sums)?).map_err(kernel_error)?;
+    cx.run(|cpu| kernels::matmul(cpu, operands, target))
 }
 
 /// The sum of a batch of matmuls, which is one matmul with the batch laid end to end.
@@ -159,7 +184,10 @@ fn output_of(
         _ if weights.dtype() != stored_as => {
             Err(Error::Unsupported(format!("quantized weights stored as {}", weights.dtype())))
         }
-        (&[rows, _], &[columns, _]) => new_matrix(cx, left.dtype(), [rows, columns]),
+        (&[rows, _], &[columns, _]) => {
+            work::note_product(left, weights, columns);
+            new_matrix(cx, left.dtype(), [rows, columns])
+        }
         _ => Err(mismatch(&[left, weights])),
     }
 }
@@ -175,11 +203,7 @@ mod tests {
         alpha: f64,
         addend: Option<(f64, &Tensor)>,
     ) -> Result<(), Error> {
-        let cx = Context {
-            threads: &kernels::Serial,
-            account: aotload_tensor::Account::NONE,
-            isa: None,
-        };
+        let cx = Context { threads: &kernels::Serial, account: Account::NONE, isa: None };
         // SAFETY: each test has its own tensors, and holds no slice.
         unsafe { matmul(cx, output, left, right, alpha, addend) }
     }

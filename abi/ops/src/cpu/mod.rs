@@ -2,18 +2,24 @@
 
 pub mod attention;
 pub mod convolution;
+pub mod copies;
+pub mod counting;
 pub mod decoder;
+pub mod detection;
 pub mod distances;
 pub mod elementwise;
 pub mod embedding_bag;
 pub mod fft;
+pub mod frozen;
 pub mod indexing;
+pub mod linalg;
 pub mod lstm;
 pub mod matmul;
 pub mod ordering;
 pub mod pooling;
 pub mod random;
 pub mod recurrent;
+pub mod resize;
 pub mod scans;
 pub mod scatter;
 mod wide;

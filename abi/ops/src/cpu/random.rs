@@ -7,7 +7,7 @@ use std::iter;
 use aotload_tensor::{DType, Error, Number, Tensor};
 use rand_mt::Mt;
 
-use super::Context;
+use super::{Context, mismatch};
 
 /// torch's algorithm, so that a seed gives the kernels the seeds that `torch.manual_seed` does.
 #[derive(Clone)]
@@ -101,6 +101,64 @@ impl Generator {
         };
         Tensor::zeros(dtype, probabilities.sizes(), cx.account)?
             .filled(probabilities.numbers()?.map(draw))
+    }
+
+    /// `count` indices for each row of weights.
+    pub fn multinomial(
+        &mut self,
+        cx: Context,
+        weights: &Tensor,
+        count: usize,
+        replaces: bool,
+    ) -> Result<Tensor, Error> {
+        let &[ref rows @ .., len @ (1..)] = weights.sizes() else {
+            return Err(mismatch(&[weights]));
+        };
+        let mut output = Tensor::zeros(DType::I64, &[rows, &[count]].concat(), cx.account)?;
+        let (cells, mut values) = (output.elements_mut()?, weights.numbers()?.map(Number::float));
+        for row in 0..weights.numel() / len {
+            let mut line = Vec::from_iter(values.by_ref().take(len));
+            let total: f64 = line.iter().sum();
+            if !total.is_finite()
+                || total <= 0.0
+                || line.iter().any(|&it| it < 0.0)
+                || (count > len && !replaces)
+            {
+                return Err(Error::Invalid(format!(
+                    "row {row} is no distribution to draw {count} samples from"
+                )));
+            }
+            let drawn = if replaces && count > 1 {
+                (1..len).for_each(|at| line[at] += line[at - 1]);
+                let mut draw = || self.unit(DType::F64) * line[len - 1];
+                Vec::from_iter(
+                    iter::repeat_with(&mut draw)
+                        .take(count)
+                        .map(|it| line.partition_point(|&sum| sum <= it).min(len - 1)),
+                )
+            } else {
+                // Each waits for a time that falls with its weight, and the first to come are drawn.
+                line.iter_mut().for_each(|it| {
+                    *it /= self
+                        .draw(Distribution::Exponential(1.0), DType::F64)
+                        .float()
+                        .max(f64::MIN_POSITIVE)
+                });
+                let (mut order, earlier) =
+                    (Vec::from_iter(0..len), |one: &usize, other: &usize| {
+                        line[*other].total_cmp(&line[*one])
+                    });
+                order.select_nth_unstable_by(count.saturating_sub(1), earlier);
+                order.truncate(count);
+                order.sort_by(earlier);
+                order
+            };
+            drawn
+                .into_iter()
+                .enumerate()
+                .for_each(|(at, it)| cells.set(row * count + at, Number::Int(it as i64)));
+        }
+        Ok(output)
     }
 
     pub fn permutation(&mut self, cx: Context, dtype: DType, len: usize) -> Result<Tensor, Error> {

@@ -17,7 +17,7 @@ pub fn convolution(
     bias: Option<&Tensor>,
     geometry: &Geometry,
 ) -> Result<Tensor, Error> {
-    let (shape, dtype) = (geometry.shape(image, weights, bias)?, image.dtype());
+    let (shape, dtype) = (geometry.shape(image, weights.sizes(), bias)?, image.dtype());
     if [weights].into_iter().chain(bias).any(|it| it.dtype() != dtype) {
         return Err(Error::Unsupported("a convolution of tensors of different types".into()));
     }

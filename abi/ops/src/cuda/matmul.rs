@@ -7,6 +7,7 @@ use aotload_tensor::{Account, DType, Error, Number, Tensor, row_major};
 
 use super::Context;
 use crate::shapes::mismatch;
+use crate::work;
 
 /// `output = alpha * left × right + beta * addend`, for matrices or batches of them. The output may
 /// be `float32` where the operands have 16 bits. It writes over an input only in its last step.
@@ -25,6 +26,7 @@ pub unsafe fn matmul(
     if (shape(left), shape(right)) != ([count, rows, inner], [count, inner, cols]) {
         return Err(mismatch(&[output, left, right]));
     }
+    work::note_product(left, right, cols);
     // As in torch, a term that counts for nothing is not read, so its NaNs do not spread.
     let addend = addend.filter(|(beta, _)| *beta != 0.0);
     let term = addend.map(|(_, term)| term.expand(output.sizes())).transpose()?;

@@ -8,6 +8,7 @@ use aotload_tensor::{DType, Error, Number, Tensor};
 
 use super::{Context, address_of, float_of, has_aligned_lines, matmul};
 use crate::shapes::mismatch;
+use crate::work;
 
 /// More rows than this go to cuBLAS.
 const MATVEC_ROWS: usize = 64;
@@ -141,6 +142,13 @@ impl Quantized {
 
     pub fn multiply(&self, cx: Context, input: &Tensor, output: &Tensor) -> Result<(), Error> {
         if input.sizes()[0] <= MATVEC_ROWS {
+            let Matrix { outputs, stride_bytes, layout, .. } = self.matrix;
+            let share_a_stride = match layout {
+                Layout::Int8Rows => 1,
+                Layout::Int4Tiles => 8,
+                _ => OUTPUTS,
+            };
+            work::note(input.numel() * outputs, outputs.div_ceil(share_a_stride) * stride_bytes);
             return self.matvec(cx, input, Matvec::default(), output);
         }
         // Half a tile stays in the cache of most cards until cuBLAS reads it.

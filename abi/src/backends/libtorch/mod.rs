@@ -15,11 +15,11 @@ use std::sync::{Mutex, OnceLock, PoisonError};
 use aotload_team::ForkDelay;
 use libloading::os::unix::{Library, RTLD_LAZY};
 use proxy::Proxy;
-pub use proxy::ProxyNodes;
 use shim::Shim;
 
 use crate::backend::{Backend, Handle, Opaque};
 use crate::host::{failure, openmp, table};
+use crate::nodes::{ProxyNodes, mismatch};
 use crate::system::{OpenMp, function, open};
 use crate::{Account, Error, Gpu, Tensor};
 
@@ -114,7 +114,7 @@ impl Libtorch {
 
 impl Backend for Libtorch {
     fn bind(&self, symbol: &str, is_torchs: bool) -> Option<*const ()> {
-        if symbol == "aoti_torch_proxy_executor_call_function" {
+        if symbol == failure::PROXY {
             return Some(failure::proxy as *const ());
         }
         if symbol == CHECK_FAILED {
@@ -187,9 +187,7 @@ impl Backend for Libtorch {
     }
 
     unsafe fn call_node(&self, node: i32, ints: &[i64], tensors: &[Handle]) -> Result<(), Error> {
-        let proxy =
-            self.proxy.as_ref().ok_or_else(|| Error::Invalid("it lists no operators".into()))?;
         // SAFETY: the caller's promise.
-        unsafe { proxy.call(self.shim, node, ints, tensors) }
+        unsafe { self.proxy.as_ref().ok_or_else(mismatch)?.call(self.shim, node, ints, tensors) }
     }
 }

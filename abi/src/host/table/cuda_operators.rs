@@ -5,11 +5,12 @@ use aotload_ops::Paging;
 use aotload_ops::cuda::attention::{self, Entry, Options};
 use aotload_ops::cuda::{Context, convolution, decoder, matmul, quantized, recurrent};
 
+use super::entries::entry_body;
 use crate::host::arguments::{
     DimsPointer, NewTensor, OptionalTensor, Out, geometry, non_negative, set_all, slots_of,
 };
 use crate::host::offloaded::{experts_on_gpu, on_gpu};
-use crate::host::{failure, on_callers_thread, with_gpu};
+use crate::host::{on_callers_thread, with_gpu};
 use crate::{DType, Error, Tensor, TensorError};
 
 macro_rules! cuda_operators {
@@ -22,11 +23,7 @@ macro_rules! cuda_operators {
             Some(match symbol {
                 $($(stringify!($name) $(| stringify!($alias))* => {
                     unsafe extern "C" fn entry($($arg: $type),*) -> i32 {
-                        failure::status(stringify!($name), || {
-                            // SAFETY: the line names the length that the artifact passes with the list.
-                            $($(let $arg = unsafe { $arg.read($len) }?;)?)*
-                            $body
-                        })
+                        entry_body!($name($($arg $([$len])?),*) $body)
                     }
                     entry as *const ()
                 })*)*

@@ -2,7 +2,10 @@
 //! have tables of their own.
 
 pub(crate) mod cuda_operators;
+mod entries;
+mod frozen;
 mod operators;
+pub(crate) mod proxied;
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
 
@@ -18,7 +21,7 @@ use num_complex::{Complex32, c32};
 use super::arguments::{DimsPointer, List, NewTensor, Out, Text, non_negative};
 use super::tensors::{self, Blob};
 use super::{cuda, failure, interposed, offloaded, with_current};
-use crate::backend::{Handle, LAYOUT_STRIDED, Opaque};
+use crate::backend::{Handle, LAYOUT_MKLDNN, LAYOUT_STRIDED, Opaque};
 use crate::{DType, Tensor};
 
 macro_rules! host_functions {
@@ -60,7 +63,7 @@ macro_rules! host_functions {
                 })*
                 $(stringify!($constant) => code::<{ $code }> as *const (),)*
                 $(stringify!($symbol) => $function as *const (),)*
-                _ => return operators::find(symbol),
+                _ => return [operators::find, frozen::find, cuda_operators::find].iter().find_map(|find| find(symbol)),
             })
         }
     };
@@ -138,6 +141,8 @@ host_functions! {
         aoti_torch_new_tensor_handle | aoti_torch_assign_tensors_out(tensor: &Tensor, out: NewTensor) =
             out.set(tensor.clone());
 
+        aoti_torch_new_uninitialized_tensor(out: NewTensor) = out.set(Tensor::none());
+
         aoti_torch_is_defined(_tensor: &Tensor, out: Out<bool>) = out.set(true);
         aoti_torch_get_data_ptr(tensor: &Tensor, out: Out<*mut u8>) = out.set(tensor.data());
         aoti_torch_get_dtype(tensor: &Tensor, out: Out<i32>) = out.set(tensor.dtype().code());
@@ -190,6 +195,9 @@ host_functions! {
         cuModuleLoadData(out: Out<CUmodule>, image: *const c_void) =
             // SAFETY: the artifact's own call.
             unsafe { cuda::module_of_image(out, image) };
+        cuModuleGetFunction(out: Out<CUfunction>, module: CUmodule, name: Text) =
+            // SAFETY: the artifact's own call.
+            unsafe { cuda::function_in(out, module, name) };
         cuLaunchKernel(
             function: CUfunction, grid_x: c_uint, grid_y: c_uint, grid_z: c_uint,
             block_x: c_uint, block_y: c_uint, block_z: c_uint, shared_bytes: c_uint,
@@ -228,8 +236,6 @@ host_functions! {
         cuDriverGetVersion(version: *mut c_int) = cuDriverGetVersion;
         cuDeviceGetAttribute(value: *mut c_int, which: c_uint, device: CUdevice) =
             cuDeviceGetAttribute;
-        cuModuleGetFunction(function: *mut CUfunction, module: CUmodule, name: *const c_char) =
-            cuModuleGetFunction;
         cuFuncGetAttribute(value: *mut c_int, which: c_uint, of: CUfunction) = cuFuncGetAttribute;
         cuFuncSetAttribute(of: CUfunction, which: c_uint, value: c_int) = cuFuncSetAttribute;
         cuFuncSetCacheConfig(of: CUfunction, choice: c_uint) = cuFuncSetCacheConfig;
@@ -246,6 +252,7 @@ host_functions! {
         aoti_torch_device_type_cpu = DEVICE_CPU;
         aoti_torch_device_type_cuda = DEVICE_CUDA;
         aoti_torch_layout_strided = LAYOUT_STRIDED;
+        aoti_torch_layout__mkldnn = LAYOUT_MKLDNN;
         aoti_torch_dtype_bool = DType::Bool.code();
         aoti_torch_dtype_uint8 = DType::U8.code();
         aoti_torch_dtype_uint16 = DType::U16.code();

@@ -6,72 +6,31 @@ use aotload_ops::cpu::convolution::convolution;
 use aotload_ops::cpu::decoder;
 use aotload_ops::cpu::embedding_bag::{self, Bags};
 use aotload_ops::cpu::fft::{self, Transform};
+use aotload_ops::cpu::linalg::{self, Job};
 use aotload_ops::cpu::lstm::{Layer, lstm};
-use aotload_ops::cpu::pooling::{self, Pooling};
+use aotload_ops::cpu::pooling::{Pooling, Windows};
 use aotload_ops::cpu::random::Distribution::{
     self, Bernoulli, Exponential, Integers, Normal, Uniform,
 };
-use aotload_ops::cpu::random::Generator;
 use aotload_ops::cpu::{
-    Context, attention, distances, elementwise, indexing, matmul, ordering, recurrent, scans,
-    scatter,
+    Context, attention, copies, distances, elementwise, indexing, matmul, ordering, recurrent,
+    scans, scatter,
 };
 use aotload_tensor::DEVICE_CPU;
 use aotload_tensor::Number::{self, Complex, Float, Int};
 use num_complex::{Complex32, Complex64, c64};
 
+use super::entries::{entry_body, operators};
 use crate::host::arguments::{
     DimsPointer, List, NewTensor, OptionalTensor, Text, geometry, non_negative, set_all, slots_of,
 };
 use crate::host::streamed::{self, with_weight};
-use crate::host::{failure, noting_size, on_callers_thread, tensors, with_context};
+use crate::host::{noting_size, on_callers_thread, tensors, with_context, with_generator};
 use crate::{DType, Error, Tensor, TensorError};
 
 /// An optional one of torch's codes, such as a type's.
 type Code<'a> = Option<&'a i32>;
 
-macro_rules! operators {
-    (
-        computing with $cx:ident {
-            $($op:ident $(| $op_alias:ident)* ($($op_arg:ident: $op_type:ty $([$op_len:expr])?),*) = $op_body:expr;)*
-        }
-        computing in place {
-            $($put:ident $(| $put_alias:ident)* ($($put_arg:ident: $put_type:ty $([$put_len:expr])?),*) = $put_body:expr;)*
-        }
-    ) => {
-        pub(super) fn find(symbol: &str) -> Option<*const ()> {
-            Some(match symbol {
-                $(stringify!($op) $(| stringify!($op_alias))* => {
-                    extern "C" fn entry($($op_arg: $op_type),*) -> i32 {
-                        failure::status(stringify!($op), || {
-                            // SAFETY: the line names the length that the artifact passes with the list.
-                            $($(let $op_arg = unsafe { $op_arg.read($op_len) }?;)?)*
-                            with_context(|$cx: Context| $op_body)
-                        })
-                    }
-                    entry as *const ()
-                })*
-                $(stringify!($put) $(| stringify!($put_alias))* => {
-                    #[allow(clippy::needless_question_mark, reason = "most bodies have another type of error")]
-                    unsafe extern "C" fn entry($($put_arg: $put_type),*) -> i32 {
-                        failure::status(stringify!($put), || {
-                            // SAFETY: the line names the length that the artifact passes with the list.
-                            $($(let $put_arg = unsafe { $put_arg.read($put_len) }?;)?)*
-                            // SAFETY: the artifact waits for us and we hold no slice. If the output is
-                            // an input of the run, `Container::run` keeps other threads away from it.
-                            with_context(|$cx: Context| Ok(unsafe { $put_body }?))
-                        })
-                    }
-                    entry as *const ()
-                })*
-                _ => return super::cuda_operators::find(symbol),
-            })
-        }
-    };
-}
-
-// Sizes, strides and counts are `int64_t` in C. A line may leave out trailing arguments that it
-// does not read. A list is followed by its length in brackets, and the body gets its items.
 operators! {
     computing with cx {
         aoti_torch_cpu_aotload_linear(
@@ -109,21 +68,35 @@ operators! {
             let geometry = &geometry([stride, padding, dilation], (transposed, output_padding), groups)?;
             out.set(with_weight([weights], |[it]| convolution(cx, image, it, bias.copied().flatten(), geometry))?)
         };
-        aoti_torch_cpu__adaptive_avg_pool2d(
+        aoti_torch_cpu__adaptive_avg_pool2d | aoti_torch_cpu__adaptive_avg_pool3d(
             image: &Tensor, sizes: DimsPointer [len], len: i64, out: NewTensor
-        ) = out.set(pooling::adaptive_average(cx, image, &sizes)?);
+        ) = out.set(Windows::adaptive(image, &sizes)?.average(cx, None)?);
+        aoti_torch_cpu_adaptive_max_pool2d | aoti_torch_cpu_adaptive_max_pool3d(
+            image: &Tensor, sizes: DimsPointer [len], len: i64, values: NewTensor, indices: NewTensor
+        ) = set_all([values, indices], Windows::adaptive(image, &sizes)?.maximum(cx)?);
         aoti_torch_cpu_avg_pool2d(
             image: &Tensor, size: DimsPointer [size_len], size_len: i64, stride: DimsPointer [stride_len], stride_len: i64,
             padding: DimsPointer [padding_len], padding_len: i64, rounds_up: i32, counts_padding: i32,
             divisor: Option<&i64>, out: NewTensor
-        ) = out.set(pooling::window_average(cx, image, &Pooling {
-            size,
-            stride,
-            padding,
-            rounds_up: rounds_up != 0,
-            counts_padding: counts_padding != 0,
-            divisor: divisor.copied(),
-        })?);
+        ) = {
+            let pooling = Pooling { size, stride, padding, rounds_up: rounds_up != 0, counts_padding: counts_padding != 0 };
+            out.set(pooling.windows(image, 2)?.average(cx, divisor.copied())?)
+        };
+        aoti_torch_cpu_avg_pool3d(
+            image: &Tensor, size: DimsPointer [size_len], size_len: i64, stride: DimsPointer [stride_len], stride_len: i64,
+            padding: DimsPointer [padding_len], padding_len: i64, rounds_up: i32, counts_padding: i32,
+            divisor: Option<&i64>, out: NewTensor
+        ) = {
+            let pooling = Pooling { size, stride, padding, rounds_up: rounds_up != 0, counts_padding: counts_padding != 0 };
+            out.set(pooling.windows(image, 3)?.average(cx, divisor.copied())?)
+        };
+
+        aoti_torch_cpu_cholesky_solve(right: &Tensor, factor: &Tensor, upper: i32, out: NewTensor) =
+            out.set(linalg::run(cx, Job::CholeskySolve { is_upper: upper != 0 }, factor, Some(right))?.remove(0));
+        aoti_torch_cpu_cholesky_inverse(factor: &Tensor, upper: i32, out: NewTensor) =
+            out.set(linalg::run(cx, Job::CholeskyInverse { is_upper: upper != 0 }, factor, None)?.remove(0));
+        aoti_torch_cpu_reshape(x: &Tensor, sizes: List<i64> [len], len: i64, out: NewTensor) =
+            out.set(copies::reshape(cx, x, sizes)?);
 
         aoti_torch_cpu_cumsum(x: &Tensor, dimension: i64, dtype: Option<&i32>, out: NewTensor) =
             out.set(scans::scan(cx, x, dimension, optional_dtype(dtype)?, Number::plus)?);
@@ -354,9 +327,10 @@ operators! {
             cx, [q, k, v, decays], rates.copied().flatten(), &slots_of([sequences, slots, state], offset)?
         )?);
 
-        aoti_torch_cpu_mm_out | aoti_torch_cpu_bmm_out(
-            out: &Tensor, left: &Tensor, right: &Tensor
-        ) = with_weight([left, right], |[left, right]| matmul::matmul(cx, out, left, right, 1.0, None));
+        aoti_torch_cpu_mm_out(out: &Tensor, left: &Tensor, right: &Tensor) =
+            with_weight([left, right], |[left, right]| matmul::matmul(cx, out, left, right, 1.0, None));
+        aoti_torch_cpu_bmm_out(out: &Tensor, left: &Tensor, right: &Tensor) =
+            with_weight([left, right], |[left, right]| matmul::matmul(cx, out, left, right, 1.0, None));
         aoti_torch_cpu__int_mm_out(out: &Tensor, left: &Tensor, right: &Tensor) =
             with_weight([left, right], |[left, right]| matmul::integer_matmul(cx, out, left, right));
         aoti_torch_cpu_addmm_out | aoti_torch_cpu_baddbmm_out(
@@ -406,12 +380,6 @@ fn new_type(dtype: Code, usual: DType, device: Code) -> Result<DType, Error> {
 
 fn scalar(cx: Context, dtype: DType, value: Number, out: NewTensor) -> Result<(), Error> {
     out.set(Tensor::zeros(dtype, &[], cx.account)?.filled([value])?)
-}
-
-fn with_generator(
-    draw: impl FnOnce(&mut Generator) -> Result<Tensor, TensorError>,
-) -> Result<Tensor, Error> {
-    on_callers_thread("drawing random numbers", |host| Ok(draw(&mut host.random.borrow_mut())?))
 }
 
 fn drawn(

@@ -191,6 +191,8 @@ impl Tensor {
     fn host_span(&self) -> Result<*mut [u8], Error> {
         if self.is_on_gpu() {
             return Err(Error::Invalid("a CPU operator was given a tensor on the GPU".into()));
+        } else if self.storage.as_packed().is_some() {
+            return Err(Error::Unsupported("this use of a weight that freezing has packed".into()));
         }
         let Range { start, end } = self.span()?;
         Ok(ptr::slice_from_raw_parts_mut(start, end.addr() - start.addr()))

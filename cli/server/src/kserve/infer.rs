@@ -44,7 +44,11 @@ pub async fn infer(
     let inputs = move |signature: &Signature| {
         let outputs = Side::outputs(&signature.output_keys);
         given.outputs.iter().try_for_each(|(name, _)| outputs.position(name).map(drop))?;
-        given.tensors(&Side::inputs(&signature.input_keys))
+        let fitting = signature
+            .possible_input_keys
+            .iter()
+            .find(|keys| given.has_names_of(&Side::inputs(keys)));
+        given.tensors(&Side::inputs(fitting.unwrap_or(&signature.input_keys)))
     };
     let answer = call(&server, model, &target, false, &claim, inputs).await?;
     let mut envelope = json!({"model_name": server.models.entries[model].name(), "model_version": answer.revision.version()});

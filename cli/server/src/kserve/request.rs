@@ -174,6 +174,10 @@ impl Request {
         self.inputs.iter().map(|it| it.bytes * if it.is_binary { 1 } else { 2 }).sum()
     }
 
+    pub fn has_names_of(&self, side: &Side) -> bool {
+        self.inputs.iter().all(|input| side.position(&input.name).is_ok())
+    }
+
     /// In the model's order. They are made afresh for each try, since a model may write to them.
     pub fn tensors(&self, side: &Side) -> Result<Vec<Tensor>, String> {
         let mut placed = Vec::from_iter(side.names().map(|_| None));

@@ -107,7 +107,7 @@ impl Revision {
     ) -> Self {
         let mut problem = None;
         let profile = snapshot.as_ref().map_err(Failure::clone).and_then(|snapshot| {
-            let found = loader.examine(&snapshot.path)?;
+            let found = loader.choosing(snapshot.model.as_deref()).examine(&snapshot.path)?;
             problem = found.inspection.problems.first().map(Failure::from);
             Profile::of(&found, snapshot, settings)
         });

@@ -15,6 +15,8 @@ const THREAD_BYTES: u64 = 1 << 20;
 
 pub struct Profile {
     pub path: PathBuf,
+    /// Set if it is one of several in that package.
+    pub model: Option<String>,
     /// What `aotload export` called it.
     pub exported_name: Option<String>,
     pub is_on_gpu: bool,
@@ -63,6 +65,7 @@ impl Profile {
         let threads = (settings.threads as u64 + 1) * THREAD_BYTES;
         Ok(Self {
             path: snapshot.path.clone(),
+            model: snapshot.model.clone(),
             exported_name: survey.manifest.name.clone(),
             is_on_gpu,
             weight_bytes,

@@ -230,7 +230,7 @@ impl Load {
             is_stateful: settings.is_stateful,
             queue_size: settings.queue_size,
             limits: self.limits,
-            loader: Arc::clone(loader),
+            loader: loader.choosing(profile.model.as_deref()),
             cores: (!profile.is_on_gpu).then(|| Arc::clone(cores)),
             metrics: self.metrics().clone(),
         })

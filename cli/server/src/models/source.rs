@@ -4,6 +4,8 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use aotload::LoadOptions;
+
 use super::listing::{children, unreadable};
 use super::triton;
 use crate::failure::Failure;
@@ -18,12 +20,15 @@ pub struct ModelSource {
     pub(super) path: PathBuf,
     /// Whether `path` is a model's folder in a Triton repository, which holds its versions.
     pub(super) has_versions: bool,
+    /// Set if it is one of several in its package.
+    model: Option<String>,
 }
 
 /// The artifact that a source stands for at one moment.
 #[derive(Clone, PartialEq)]
 pub struct Snapshot {
     pub path: PathBuf,
+    pub model: Option<String>,
     pub version: String,
     files: Vec<Stamp>,
 }
@@ -39,7 +44,7 @@ struct Stamp {
 impl ModelSource {
     /// An artifact, whatever it looks like.
     pub fn artifact(name: String, path: PathBuf) -> Self {
-        Self { name, path, has_versions: false }
+        Self { name, path, has_versions: false, model: None }
     }
 
     /// The one artifact at `path`, or all of those in a folder.
@@ -73,6 +78,19 @@ impl ModelSource {
         Ok(found)
     }
 
+    /// Itself, or if its package has several models and none is the default, each as `NAME.MODEL`.
+    pub fn each_model(self, options: &LoadOptions) -> Vec<Self> {
+        let models =
+            if self.has_versions { Vec::new() } else { options.models_to_choose_from(&self.path) };
+        let one = |model: String| Self {
+            name: format!("{}.{model}", self.name),
+            path: self.path.clone(),
+            has_versions: false,
+            model: Some(model),
+        };
+        if models.is_empty() { vec![self] } else { models.into_iter().map(one).collect() }
+    }
+
     fn at(path: &Path, has_versions: bool) -> Self {
         // `.` has no name of its own.
         let whole = path.file_name().is_none().then(|| path.canonicalize().ok()).flatten();
@@ -82,6 +100,7 @@ impl ModelSource {
             name: name.unwrap_or_default().to_string_lossy().into(),
             path: path.into(),
             has_versions,
+            model: None,
         }
     }
 
@@ -98,7 +117,7 @@ impl ModelSource {
         let mut files = Vec::new();
         // From the folder that a package was unzipped in, down to a model's files.
         stamp(&path, MODELS.split('/').count() + 3, &mut files)?;
-        Ok(Snapshot { path, version: version.to_string(), files })
+        Ok(Snapshot { path, model: self.model.clone(), version: version.to_string(), files })
     }
 }
 

@@ -21,7 +21,7 @@ pub struct Assignment {
     pub is_stateful: bool,
     pub queue_size: usize,
     pub limits: Limits,
-    pub loader: Arc<Loader>,
+    pub loader: Loader,
     /// `None` for a model on a GPU.
     pub cores: Option<Arc<Cores>>,
     pub metrics: ModelMetrics,

@@ -15,13 +15,19 @@ pub struct Signature {
     /// Empty if the artifact does not tell.
     pub inputs: Vec<Input>,
     pub input_keys: Vec<String>,
+    pub possible_input_keys: Vec<Vec<String>>,
     pub output_keys: Vec<String>,
 }
 
 impl Signature {
     pub fn of(model: &Model) -> Self {
         let (input_keys, output_keys) = (model.input_keys().into(), model.output_keys().into());
-        Self { inputs: model.inputs().into(), input_keys, output_keys }
+        Self {
+            inputs: model.inputs().into(),
+            input_keys,
+            possible_input_keys: model.possible_input_keys().into(),
+            output_keys,
+        }
     }
 }
 

@@ -194,7 +194,11 @@ impl Arguments {
                 Some(package) => {
                     sources.push(ModelSource::artifact(name_of_checkpoint(given), package))
                 }
-                None => sources.extend(ModelSource::all_at(given).map_err(error_of)?),
+                None => {
+                    let (found, options) =
+                        (ModelSource::all_at(given).map_err(error_of)?, load.options()?);
+                    sources.extend(found.into_iter().flat_map(|it| it.each_model(&options)));
+                }
             }
         }
         Ok(sources)

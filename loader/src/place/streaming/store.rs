@@ -1,6 +1,7 @@
 //! One runner's store, whose buffer begins with the first read, and again after a failure or a fork.
 
 use std::sync::Arc;
+use std::time::Duration;
 use std::{io, mem};
 
 use aotload_abi::{Arrived, TensorError, WeightStore};
@@ -50,6 +51,10 @@ impl WeightStore for Store {
 
     fn has(&self, bytes: &[u8]) -> bool {
         self.catalog.find(bytes).is_some()
+    }
+
+    fn waited(&self) -> Duration {
+        self.meter.reads().wait
     }
 
     fn expert_count(&self) -> Option<usize> {

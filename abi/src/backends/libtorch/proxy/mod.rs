@@ -1,6 +1,5 @@
 //! The proxy executor: calls the operators that have no C entry through libtorch's dispatcher.
 
-mod nodes;
 mod plan;
 mod registry;
 mod schema;
@@ -9,11 +8,12 @@ use std::ffi::c_char;
 use std::{ptr, slice};
 
 use libloading::os::unix::Library;
-pub use nodes::ProxyNodes;
 use plan::{Output, Plan, Slot};
 
 use super::shim::{Shim, check, get};
 use crate::backend::Handle;
+use crate::host::profile;
+use crate::nodes::{self, ProxyNodes, mismatch};
 use crate::system::{Name, function};
 use crate::{Error, System};
 
@@ -61,10 +61,6 @@ struct Passed<'a> {
     tensors: slice::Iter<'a, Handle>,
 }
 
-fn mismatch() -> Error {
-    Error::Invalid("the artifact and its list of operators do not belong together".into())
-}
-
 impl Proxy {
     pub fn new(library: &Library, nodes: &ProxyNodes) -> Result<Self, Error> {
         let rich = Rich::find(library).ok();
@@ -102,6 +98,7 @@ impl Proxy {
     ) -> Result<(), Error> {
         let plan =
             usize::try_from(node).ok().and_then(|at| self.plans.get(at)).ok_or_else(mismatch)?;
+        let _span = profile::operator(&plan.target, Vec::new);
         let passed = &mut Passed { ints: ints.iter(), tensors: tensors.iter() };
         // SAFETY: the caller's promise. The stack has a word of the right kind for each of the
         // schema's parameters, which the call takes, and room for the results.

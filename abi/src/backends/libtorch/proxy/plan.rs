@@ -4,8 +4,8 @@ use std::ffi::CString;
 
 use serde_json::{Value, json};
 
-use super::nodes::{Node, ProxyNodes, tagged};
 use super::schema::{self, Parameter};
+use crate::nodes::{Node, ProxyNodes, tagged, type_code};
 
 /// One word of the stack.
 #[derive(Debug, PartialEq)]
@@ -147,13 +147,9 @@ fn slot(kind: &str, tag: &str, value: &Value, is_rich: bool) -> Option<Slot> {
             Some(Slot::Word(device << 32 | u64::from(u32::MAX)))
         }
         // A schema prints some of these as `int`.
+        "ScalarType" if tag == DEFAULT => code(&[]),
         _ if tag == "scalar_type" || kind == "ScalarType" => {
-            code(&Vec::from_iter((1..=12).map(|it| (it, it - 1)).chain([
-                (13, 15),
-                (28, 27),
-                (29, 24),
-                (30, 23),
-            ])))
+            type_code(value.as_u64()?).map(Slot::Word)
         }
         _ if tag == "layout" || kind == "Layout" => code(&[(7, 0)]),
         _ if tag == "memory_format" || kind == "MemoryFormat" => {

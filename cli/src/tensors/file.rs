@@ -7,7 +7,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use aotload::{DType, Tensor};
+use aotload::{DType, Model, Tensor};
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 
@@ -34,7 +34,10 @@ impl<'a> InputFile<'a> {
     }
 
     /// As many tensors as it has, and whether any went by a name.
-    pub fn in_order_of(&self, keys: &[String]) -> Result<(Vec<Tensor>, bool)> {
+    pub fn in_order_of(&self, model: &Model) -> Result<(Vec<Tensor>, bool)> {
+        let fits = |keys: &&Vec<String>| keys.iter().all(|key| self.tensors.contains_key(key));
+        let keys =
+            model.possible_input_keys().iter().find(fits).map_or(model.input_keys(), Vec::as_slice);
         let is_named = self.tensors.keys().any(|key| key.parse::<usize>().is_err());
         let tensor = |position: usize| {
             let key =
