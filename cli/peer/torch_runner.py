@@ -32,7 +32,8 @@ def load_package(path: str, model: str, device: str) -> Any:
             folder, weights = name.split("/aotinductor/")[0] + "/weights/", {}
             for key, (file, *view) in json.loads(lists[name]).items():
                 saved = io.BytesIO(package.read(folder + file))
-                weights[key] = torch.load(saved, device, weights_only=True).as_strided(*view)
+                whole = torch.load(saved, device, weights_only=True)
+                weights[key] = whole.as_strided(*view).clone()
             loader.load_constants(weights, False, True, False)
     return loader
 

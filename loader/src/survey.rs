@@ -38,6 +38,7 @@ pub(crate) fn survey(
         let words = ["_rand", "_uniform", "_normal_", "_exponential", "_bernoulli"];
         name.starts_with("aoti_torch_") && words.iter().any(|word| name.contains(word))
     };
+    let nodes = artifact.proxy_nodes()?;
     let signature = Signature::of(&survey, artifact, options);
     let mut constants = constants_of(survey.constants);
     Ok(Description {
@@ -47,7 +48,8 @@ pub(crate) fn survey(
             survey.input_names.len(),
             &signature.inputs,
         )?,
-        is_random: artifact.elf.imports().any(|it| is_random(it.name)),
+        is_random: artifact.elf.imports().any(|it| is_random(it.name))
+            || nodes.is_some_and(|it| it.operators().any(|name| name == "aten::multinomial")),
         signature,
         constants,
         holds_weights: survey.holds_weights,

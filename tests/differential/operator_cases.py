@@ -19,6 +19,8 @@ SAMPLES = 3
 #: Their results are random or left unset, or are no dense tensors.
 WITHOUT_ONE_ANSWER = """empty rand normal uniform bernoulli multinomial exponential cauchy geometric
 dropout rrelu fractional lowrank sparse jiterator resize"""
+#: The phase of each of their vectors is free.
+UP_TO_A_PHASE = {"linalg.eigh", "linalg.svd", "svd"}
 #: Real models are mostly f32.
 WEIGHTS = {torch.float32: 8, torch.float64: 3, torch.bfloat16: 3, torch.int64: 2}
 
@@ -38,7 +40,10 @@ def case_of(operator: Any, name: str, seed: int, is_dynamic: bool) -> Case:
     def function(*tensors: Tensor) -> list[Any]:
         given = iter(tensors)
         calls = spec.unflatten([next(given) if isinstance(it, Tensor) else it for it in leaves])
-        return [operator.op(first, *args, **kwargs) for first, args, kwargs in calls]
+        results = [operator.op(first, *args, **kwargs) for first, args, kwargs in calls]
+        if operator.name in UP_TO_A_PHASE:
+            return [without_phases(operator.name, *it) for it in results]
+        return results
 
     inputs = [it.detach() for it in leaves if isinstance(it, Tensor)]
     shapes = None
@@ -49,6 +54,13 @@ def case_of(operator: Any, name: str, seed: int, is_dynamic: bool) -> Case:
             {at: Dim.AUTO for at, n in enumerate(it.shape) if n in free} for it in inputs
         )
     return Case(function, [lambda: tuple(map(copy.deepcopy, inputs))], shapes)
+
+
+def without_phases(name: str, *parts: Tensor) -> list[Tensor]:
+    """The values, and the matrix that they make with the vectors."""
+    left, values, right = (parts[1], *parts) if name == "linalg.eigh" else parts
+    right, count = right if name == "linalg.svd" else right.mH, values.shape[-1]
+    return [values, left[..., :count] * values[..., None, :] @ right[..., :count, :]]
 
 
 def long_sizes(leaves: list[Any]) -> list[int]:

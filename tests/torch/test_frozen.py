@@ -1,6 +1,5 @@
 """Exports with `freezing`, whose weights oneDNN has packed."""
 
-import zipfile
 from functools import partial
 from pathlib import Path
 
@@ -76,17 +75,18 @@ def test_with_dynamic_sizes(tmp_path: Path) -> None:
         torch.testing.assert_close(natively(package, (images,)), module(images).detach())
 
 
-def test_a_layout_that_cannot_be_proved_goes_to_libtorch(tmp_path: Path) -> None:
+def test_a_layout_that_cannot_be_proved_goes_to_libtorch(tmp_path: Path, monkeypatch) -> None:
+    describe = torch.ops.mkldnn._get_mkldnn_serialized_md
+
+    def with_a_flag_that_means_nothing(tensor):
+        description = describe(tensor)
+        description[643] = 0x40
+        return description
+
+    with_a_flag_that_means_nothing.default = describe.default
+    monkeypatch.setattr(torch.ops.mkldnn, "_get_mkldnn_serialized_md", with_a_flag_that_means_nothing)
     module, inputs = nn.Conv2d(20, 24, 3).eval(), (torch.randn(1, 20, 5, 5),)
-    with zipfile.ZipFile(
-        compiled(module, inputs, tmp_path / "model.pt2", freezing=True)
-    ) as package:
-        (name,) = (it for it in package.namelist() if it.endswith(".so"))
-        library = bytearray(package.read(name))
-    # The description starts with the rank and the sizes. Its flags get a bit that means nothing.
-    start = library.index(b"".join(it.to_bytes(8, "little") for it in (4, 24, 20, 3, 3)))
-    library[start + 643] = 0x40
-    (path := tmp_path / "model.so").write_bytes(library)
+    package = compiled(module, inputs, tmp_path / "model.pt2", freezing=True)
     with pytest.raises(aotload.Error, match="a layout that only oneDNN knows"):
-        aotload.load(path, backend="native", threads=1)
-    assert aotload.load(path, threads=1).report.backend == "libtorch"
+        aotload.load(package, backend="native")
+    assert aotload.load(package).report.backend == "libtorch"

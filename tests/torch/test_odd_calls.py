@@ -56,6 +56,14 @@ def test_a_small_size_runs_only_where_the_code_keeps_within_its_tensors(export) 
         torch.testing.assert_close(model(*inputs), function(*inputs))
 
 
+def test_a_result_never_views_more_than_its_input_holds(export) -> None:
+    shapes = dict.fromkeys(range(3), Dim.AUTO), {1: Dim.AUTO}
+    package = export(torch.Tensor.reshape_as, torch.ones(5, 5, 3), torch.ones(25, 3), shapes=shapes)
+    for backend in BACKENDS:
+        with pytest.raises(aotload.Error, match="a view reaches byte 100 of 4"):
+            aotload.load(package, backend=backend)(torch.ones(1, 1, 1), torch.ones(25, 1))
+
+
 def test_one_column_is_not_taken_from_the_next_row(export) -> None:
     def function(x, y):
         return x[0, 1] * 2, y[:, 0] + y[:, -1]

@@ -126,6 +126,11 @@ def complex_numbers() -> Calls:
             lambda it: (it.to(torch.cdouble), it.real.to(it.dtype), it.mT.contiguous()),
             x,
         ),
+        "padded": (lambda it: (F.pad(it, (2, -1, -1, 1), value=3), torch.fft.fft2(it, (6, 3))), x),
+        "gathered": (lambda it: F.pad(it, (1, 2), "replicate"), x),
+        "made": (lambda it: (torch.complex(it.imag, it.real), torch.fft.ihfftn(it.real)), x),
+        "powers": (lambda it: (it**2, it**-1, it**0.3), x),
+        "istft": (partial(torch.istft, n_fft=6, hop_length=2), x),
         "assigned": (assigned, x, y),
         "einsum": (partial(torch.einsum, "bij,bkj->bik"), x, y),
     }
@@ -149,7 +154,11 @@ def images_and_counts() -> Calls:
             ),
             f"{mode} bytes": (partial(resize, size=(16, 45), mode=mode), pixels),
         }
+    gaps = torch.randn(5, 6).masked_fill(torch.ones(5, 6).tril().bool(), torch.nan)
     return calls | {
+        "medians": (lambda it: (it.median(0), it.nanmedian(1, True), it[0, -1].median(0)), gaps),
+        "mode": (lambda it: (it.mode(0), it.mode(1, True)), labels // 3),
+        "no width": (aten._scaled_dot_product_flash_attention_for_cpu, *torch.ones(3, 1, 2, 3, 0)),
         "adaptive max": (
             partial(F.adaptive_max_pool2d, output_size=(2, 3), return_indices=True),
             image,

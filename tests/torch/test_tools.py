@@ -227,13 +227,13 @@ def test_models_share_pickled_weights(binary, serve, tmp_path) -> None:
 def test_inspect_names_what_needs_libtorch_and_agrees_with_a_load(binary, tmp_path) -> None:
     module = then(
         nn.Identity(),
-        lambda it: (it.det(), it.matrix_exp(), torch.linalg.vector_norm(it.to(torch.cfloat), 3)),
+        lambda it: (it.det(), it.matrix_exp(), it.to(torch.cfloat) == 1),
     )
     package = compiled(module, (torch.randn(3, 3),), tmp_path / "model.pt2")
     report = json.loads(
         command(binary, "inspect", package, "--libtorch", sys.prefix, "--json").stdout
     )
-    assert report["needs_libtorch_for"] == ["aten::linalg_matrix_exp", "aten::linalg_vector_norm"]
+    assert report["needs_libtorch_for"] == ["aten::eq.Scalar", "aten::linalg_matrix_exp"]
     refusal = command(binary, "run", package, "--libtorch", sys.prefix).stderr
     assert (
         not report["runs_here"] and "takes a Scalar" in refusal and report["problems"][0] in refusal

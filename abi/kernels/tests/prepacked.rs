@@ -3,7 +3,9 @@
 #[allow(dead_code, reason = "only its threads are needed")]
 mod common;
 
-use aotload_kernels::{Activation, Axis, Cpu, Element, Encoding, Finish, Float, Isa, Prepacked, prepacked_convolution};
+use aotload_kernels::{
+    Activation, Axis, Cpu, Element, Encoding, Finish, Float, Isa, Prepacked, prepacked_convolution,
+};
 use common::Threads;
 use rand::prelude::*;
 
@@ -11,7 +13,9 @@ use rand::prelude::*;
 fn integers(rng: &mut StdRng, float: Float, len: usize) -> Vec<u8> {
     let most = if float == Float::I8 { 127 } else { 7 };
     let mut bytes = vec![0; len * float.size()];
-    bytes.chunks_mut(float.size()).for_each(|it| float.write(rng.random_range(-most - 1..=most) as f32, it));
+    bytes
+        .chunks_mut(float.size())
+        .for_each(|it| float.write(rng.random_range(-most - 1..=most) as f32, it));
     bytes
 }
 
@@ -28,15 +32,20 @@ fn axis(rng: &mut StdRng, transposed: bool) -> Axis {
 
 #[test]
 fn any_blocks_give_the_plain_sums() {
-    let plain = Vec::from_iter([Some(Isa::portable()), Isa::avx2(), Isa::avx512()].into_iter().flatten());
+    let plain =
+        Vec::from_iter([Some(Isa::portable()), Isa::avx2(), Isa::avx512()].into_iter().flatten());
     let with_dots = plain.iter().map(|it| it.with_dot_products());
-    let isas = Vec::from_iter(plain.iter().copied().chain(with_dots).chain([plain[0].with_modelled_dot_products()]));
+    let isas = Vec::from_iter(
+        plain.iter().copied().chain(with_dots).chain([plain[0].with_modelled_dot_products()]),
+    );
     for seed in 0..60 {
         let rng = &mut StdRng::seed_from_u64(seed);
-        let (float, transposed) = ([Float::F32, Float::Bf16, Float::I8][seed as usize % 3], rng.random_ratio(1, 4));
+        let (float, transposed) =
+            ([Float::F32, Float::Bf16, Float::I8][seed as usize % 3], rng.random_ratio(1, 4));
         let axes = [Axis::ABSENT, axis(rng, transposed), axis(rng, transposed)];
         let [batches, groups, made, seen] = [2, 2, 90, 60].map(|most| rng.random_range(1..=most));
-        let (block, word, taps) = (8 * rng.random_range(1..=8), 4 / float.size(), axes[1].taps * axes[2].taps);
+        let (block, word, taps) =
+            (8 * rng.random_range(1..=8), 4 / float.size(), axes[1].taps * axes[2].taps);
         let tap_len = usize::next_multiple_of(seen, word) * block;
         let group_len = usize::div_ceil(made, block) * taps * tap_len;
         let list = |len, offset: &dyn Fn(usize) -> usize| Vec::from_iter((0..len).map(offset));
@@ -58,11 +67,16 @@ fn any_blocks_give_the_plain_sums() {
                 let row = axes[1].source(transposed, line % axes[1].output, tap / axes[2].taps);
                 let source = row.zip(axes[2].source(transposed, col, tap % axes[2].taps));
                 let value = source.map_or(f64::from(padding), |(row, col)| {
-                    let position = (line / axes[1].output * axes[1].input + row) * axes[2].input + col;
+                    let position =
+                        (line / axes[1].output * axes[1].input + row) * axes[2].input + col;
                     shift + read(&image, (position * groups + group) * seen + channel)
                 });
                 let Prepacked { groups, outputs, channels, taps, .. } = weights;
-                value * read(weights.bytes, groups[group] + outputs[output] + channels[channel] + taps[tap])
+                value
+                    * read(
+                        weights.bytes,
+                        groups[group] + outputs[output] + channels[channel] + taps[tap],
+                    )
             };
             (0..taps * seen).map(|it| term((it / seen, it % seen))).sum::<f64>() as f32
         };
@@ -77,9 +91,11 @@ fn any_blocks_give_the_plain_sums() {
             encoding: Encoding::plain(Element::Signed(Float::F32)),
         };
         for &isa in &isas {
-            let (cpu, mut output) = (Cpu { isa, pool: &Threads(rng.random_range(1..4)) }, vec![0xff; 4 * len]);
+            let (cpu, mut output) =
+                (Cpu { isa, pool: &Threads(rng.random_range(1..4)) }, vec![0xff; 4 * len]);
             let input = (&image[..], Element::Signed(float), padding);
-            prepacked_convolution(cpu, input, weights, (axes, transposed), finish, &mut output).unwrap();
+            prepacked_convolution(cpu, input, weights, (axes, transposed), finish, &mut output)
+                .unwrap();
             assert!(output == expected, "seed {seed} on {isa:?}");
         }
     }

@@ -210,6 +210,8 @@ impl Container {
         let taken =
             Vec::from_iter(distinct.iter().map(|&it| unsafe { self.library.host().take(it) }));
         let taken: Vec<Tensor> = taken.into_iter().collect::<Result<_, _>>()?;
+        // A result that only views an input has met no check, and may be larger than that is.
+        taken.iter().try_for_each(|it| it.span().map(drop))?;
         Ok(handles
             .iter()
             .map(|handle| taken[distinct.partition_point(|it| it < handle)].clone())

@@ -11,6 +11,7 @@ use crate::{DType, Tensor};
 pub(super) enum Value<'a> {
     None,
     Tensor(&'a Tensor),
+    Tensors(Vec<Option<&'a Tensor>>),
     Number(Number),
     Bool(bool),
     Ints(Vec<i64>),
@@ -41,6 +42,13 @@ impl<'a> Arguments<'a> {
                 (_, "device") if json["type"] == "cpu" => continue,
                 (_, "none") => Value::None,
                 (_, "tensor") => Value::Tensor(tensors.next()?),
+                (_, "tensors" | "optional_tensors") => {
+                    let next = |it: &Json| match it.get("as_none") {
+                        Some(_) => Some(None),
+                        None => tensors.next().map(Some),
+                    };
+                    Value::Tensors(json.as_array()?.iter().map(next).collect::<Option<_>>()?)
+                }
                 (_, "int" | "sym_int") => Value::Number(Number::Int(ints.next()?)),
                 (_, "ints" | "sym_ints") => Value::Ints(
                     json.as_array()?.iter().map(|_| ints.next()).collect::<Option<_>>()?,
@@ -123,6 +131,7 @@ parameters! {
     Absent { Value::None => Absent }
     Real { Value::Number(it @ (Number::Int(_) | Number::Float(_))) => Real(it.float()) }
     &'a Tensor { Value::Tensor(it) => it }
+    Vec<Option<&'a Tensor>> { Value::Tensors(it) => it }
     Number { Value::Number(it) => it, Value::Bool(it) => Number::Int(it.into()) }
     f64 { Value::Number(Number::Float(it)) => it }
     i64 { Value::Number(Number::Int(it)) => it }

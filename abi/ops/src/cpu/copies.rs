@@ -47,6 +47,29 @@ pub fn with_part(
     unsafe { part(&copy)?.assign(source, cx.account) }.map(|()| copy)
 }
 
+/// `widths` has a pair for each of the last dimensions, from the back. A negative one cuts.
+pub fn padded(
+    cx: Context,
+    tensor: &Tensor,
+    widths: &[i64],
+    value: Number,
+) -> Result<Tensor, Error> {
+    let pairs = (0..tensor.sizes().len()).rev().zip(widths.as_chunks::<2>().0);
+    let (mut kept, mut sizes) = (tensor.clone(), Dims::from(tensor.sizes()));
+    for (at, pair) in pairs.clone() {
+        let [front, back] = pair.map(|it| it.min(0).unsigned_abs() as usize);
+        kept = kept.narrow(at, front, sizes[at].wrapping_sub(front.saturating_add(back)))?;
+        sizes[at] =
+            pair.iter().fold(kept.sizes()[at], |all, &it| all.saturating_add(it.max(0) as usize));
+    }
+    let output = full(cx, tensor.dtype(), &sizes, value)?;
+    let middle = pairs.into_iter().try_fold(output.clone(), |part, (at, pair)| {
+        part.narrow(at, pair[0].max(0) as usize, kept.sizes()[at])
+    })?;
+    // SAFETY: the output is new.
+    unsafe { middle.copy_from(&kept, cx.account) }.map(|()| output)
+}
+
 /// torch's is a view that is marked as conjugate, so this has the same strides.
 pub fn conjugate(cx: Context, tensor: &Tensor) -> Result<Tensor, Error> {
     let conjugate = |it| if let Number::Complex(it) = it { Number::Complex(it.conj()) } else { it };

@@ -190,6 +190,16 @@ pub fn affine(cx: Context, tensor: &Tensor, factor: f64, term: f64) -> Result<Te
     })
 }
 
+pub fn power(cx: Context, tensor: &Tensor, exponent: f64) -> Result<Tensor, Error> {
+    map(cx, with_scalar(tensor), [tensor], |[it]| match (it, exponent as i32) {
+        (Number::Complex(it), whole) if f64::from(whole) == exponent => {
+            Number::Complex(it.powi(whole))
+        }
+        (Number::Complex(it), _) => Number::Complex(it.powf(exponent)),
+        (real, _) => Number::Float(real.float().powf(exponent)),
+    })
+}
+
 pub fn abs(cx: Context, tensor: &Tensor) -> Result<Tensor, Error> {
     map(cx, tensor.dtype().real(), [tensor], |[it]| match it {
         Number::Int(value) => Number::Int(value.wrapping_abs()),

@@ -57,6 +57,8 @@ shim! {
     get_dim: Get<usize>,
     get_sizes: Get<*const usize>,
     get_strides: Get<*const usize>,
+    get_storage_size: Get<usize>,
+    get_storage_offset: Get<usize>,
 }
 
 /// libtorch prints the reason itself.
@@ -138,8 +140,7 @@ impl Shim {
     /// # Safety
     /// The handle must stay live for as long as the result.
     pub unsafe fn borrow(&self, handle: Handle, gpu: Option<&Gpu>) -> Result<Tensor, Error> {
-        // SAFETY: the caller's promise. Each array has a value for each dimension, and a tensor's
-        // storage holds all of its elements.
+        // SAFETY: the caller's promise. Each array has a value for each dimension.
         unsafe {
             let dims = |getter| match get(self.get_dim, handle)? {
                 0 => Ok::<_, Error>(Dims::new()),
@@ -152,7 +153,9 @@ impl Shim {
             if on_gpu && pool.is_none() {
                 return Err(Error::Unsupported("a GPU result of a CPU artifact".into()));
             }
-            let len = extent(dtype, &sizes, &strides, 0)?;
+            let before = get(self.get_storage_offset, handle)?.saturating_mul(dtype.size());
+            let len = extent(dtype, &sizes, &strides, 0)?
+                .min(get(self.get_storage_size, handle)?.saturating_sub(before));
             let storage = Storage::borrow(pool, get(self.get_data_ptr, handle)?, len);
             Ok(Tensor::over(storage, dtype, sizes, strides, 0))
         }

@@ -176,6 +176,8 @@ operators! {
             out.set(ordering::median(cx, x, false)?);
         aoti_torch_cpu_nanmedian(x: &Tensor, out: NewTensor) =
             out.set(ordering::median(cx, x, true)?);
+        aoti_torch_cpu_mode(x: &Tensor, dimension: i64, keep: i32, values: NewTensor, indices: NewTensor) =
+            set_all([values, indices], ordering::of_each_line(cx, x, (dimension, keep != 0), ordering::mode)?);
         aoti_torch_cpu_cummax(x: &Tensor, dimension: i64, values: NewTensor, indices: NewTensor) =
             set_all([values, indices], scans::running_extreme(cx, x, dimension, true)?);
         aoti_torch_cpu_cummin(x: &Tensor, dimension: i64, values: NewTensor, indices: NewTensor) =
@@ -229,6 +231,8 @@ operators! {
             out.set(elementwise::add(cx, x, y, alpha)?);
         aoti_torch_cpu_mul_Tensor(x: &Tensor, y: &Tensor, out: NewTensor) =
             out.set(elementwise::multiply(cx, x, y)?);
+        aoti_torch_cpu_pow_Tensor_Scalar(x: &Tensor, exponent: f64, out: NewTensor) =
+            out.set(elementwise::power(cx, x, exponent)?);
         aoti_torch_cpu_add_Scalar(x: &Tensor, y: f64, alpha: f64, out: NewTensor) =
             out.set(elementwise::affine(cx, x, 1.0, alpha * y)?);
         aoti_torch_cpu_mul_Scalar(x: &Tensor, y: f64, out: NewTensor) =

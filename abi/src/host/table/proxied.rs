@@ -9,7 +9,7 @@ use aotload_ops::cpu::elementwise::{self, complex_tanh, unary};
 use aotload_ops::cpu::linalg::{self, Job};
 use aotload_ops::cpu::pooling::Pooling;
 use aotload_ops::cpu::resize::Resize;
-use aotload_ops::cpu::{Context, counting, fft, matmul};
+use aotload_ops::cpu::{Context, counting, fft, indexing, matmul, ordering};
 use aotload_ops::views;
 use aotload_tensor::{Dims, Number};
 use num_complex::Complex64;
@@ -104,6 +104,10 @@ proxied! {
     ) => counting::unique(cx, x, false, [return_inverse, return_counts]).map(Vec::from);
     "aten::bincount"(x: &Tensor, weights: Option<&Tensor>, minlength: usize = 0) =>
         counting::bincount(cx, x, weights, minlength);
+    "aten::median.dim"(x: &Tensor, dim: i64, keepdim: bool = false) =>
+        ordering::of_each_line(cx, x, (dim, keepdim), ordering::middle::<false>).map(Vec::from);
+    "aten::nanmedian.dim"(x: &Tensor, dim: i64, keepdim: bool = false) =>
+        ordering::of_each_line(cx, x, (dim, keepdim), ordering::middle::<true>).map(Vec::from);
     "aten::multinomial"(x: &Tensor, num_samples: usize, replacement: bool = false, _generator: Absent) =>
         with_generator(|random| random.multinomial(cx, x, num_samples, replacement));
 
@@ -125,9 +129,20 @@ proxied! {
     ) => copies::with_part(cx, x, src, |all| views::slice(all, dim, [start, end], step));
     "aten::select_scatter"(x: &Tensor, src: &Tensor, dim: i64, index: i64) =>
         copies::with_part(cx, x, src, |all| views::select(all, dim, index));
-    "aten::_conj"(x: &Tensor) => copies::conjugate(cx, x);
+    "aten::constant_pad_nd"(x: &Tensor, pad: Vec<i64>, value: Number = Number::Int(0)) =>
+        copies::padded(cx, x, &pad, value);
+    "aten::_unsafe_index.Tensor"(x: &Tensor, indices: Vec<Option<&Tensor>>) => indexing::index(cx, x, &indices);
+    "aten::index_put_"(
+        x: &Tensor, indices: Vec<Option<&Tensor>>, values: &Tensor, accumulate: bool = false
+        // SAFETY: as for the operators that compute in place.
+    ) => unsafe { indexing::index_put(cx, x, x, &indices, values, accumulate) }.map(|()| x.clone());
+    "aten::_conj" | "aten::_conj_physical"(x: &Tensor) => copies::conjugate(cx, x);
     "prims::rev"(a: &Tensor, dims: Vec<i64>) => copies::flip(cx, a, &dims);
 
+    "aten::complex"(real: &Tensor, imag: &Tensor) =>
+        elementwise::map(cx, real.dtype().complex(), [real, imag], |[re, im]| {
+            Number::Complex(Complex64::new(re.float(), im.float()))
+        });
     "aten::neg"(x: &Tensor) => elementwise::negate(cx, x);
     "aten::exp"(x: &Tensor) => unary(cx, x, f64::exp, Complex64::exp);
     "aten::log"(x: &Tensor) => unary(cx, x, f64::ln, Complex64::ln);

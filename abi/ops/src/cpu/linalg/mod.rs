@@ -270,6 +270,8 @@ fn compute<T: Scalar>(
             vec![Mat::identity(rows, rows), Mat::new(), Mat::identity(cols, cols)]
         }
         Job::Eigh { is_upper, .. } => {
+            let mut matrix = matrix;
+            (0..rows).for_each(|at| matrix[(at, at)] = real(matrix[(at, at)].re()));
             let found = matrix.self_adjoint_eigen(if is_upper { Side::Upper } else { Side::Lower });
             let found = found.map_err(|_| diverged("linalg.eigh"))?;
             vec![found.S().column_vector().as_mat().to_owned(), found.U().to_owned()]
