@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from ase.build import bulk, molecule
+from calls import All, compiled, differing, natively, then
 from nequip.data import from_ase
 from nequip.data.transforms import ChemicalSpeciesToAtomTypeMapper, NeighborListTransform
 from nequip.integrations.ase import NequIPCalculator
@@ -24,7 +25,6 @@ from torchao.quantization.pt2e.quantizer import x86_inductor_quantizer as x86
 from torchvision import ops
 
 import aotload
-from calls import All, compiled, differing, natively, then
 
 
 class Residual(nn.Module):

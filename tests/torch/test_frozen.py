@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
+from calls import All, Calls, compiled, differing, natively, then
 from torch import nn
 
 import aotload
-from calls import All, Calls, compiled, differing, natively, then
 
 ACTIVATIONS = {
     "relu": F.relu,
@@ -84,7 +84,9 @@ def test_a_layout_that_cannot_be_proved_goes_to_libtorch(tmp_path: Path, monkeyp
         return description
 
     with_a_flag_that_means_nothing.default = describe.default
-    monkeypatch.setattr(torch.ops.mkldnn, "_get_mkldnn_serialized_md", with_a_flag_that_means_nothing)
+    monkeypatch.setattr(
+        torch.ops.mkldnn, "_get_mkldnn_serialized_md", with_a_flag_that_means_nothing
+    )
     module, inputs = nn.Conv2d(20, 24, 3).eval(), (torch.randn(1, 20, 5, 5),)
     package = compiled(module, inputs, tmp_path / "model.pt2", freezing=True)
     with pytest.raises(aotload.Error, match="a layout that only oneDNN knows"):

@@ -9,11 +9,11 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
+from calls import All, Calls, compiled, differing, natively
 from torch import linalg
 from torch.nn.attention.flex_attention import flex_attention
 
 import aotload
-from calls import All, Calls, compiled, differing, natively
 
 aten = torch.ops.aten
 
@@ -91,7 +91,7 @@ def assigned(target, source):
 
 def complex_numbers() -> Calls:
     x, y = torch.randn(2, 3, 4, 5, dtype=torch.cfloat)
-    names = "neg exp log sqrt reciprocal sin cos sinh cosh tanh sum mean prod".split()
+    names = ["neg", "exp", "log", "sqrt", "reciprocal", "sin", "cos", "sinh", "cosh", "tanh", "sum", "mean", "prod"]
     return {name: (getattr(torch, name), x.transpose(0, 2)) for name in names} | {
         "large tanh": (torch.tanh, 500 * x),
         "irfft": (

@@ -10,12 +10,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from calls import compiled, then
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.export.pt2_archive._package import package_pt2
 
 import aotload
-from calls import compiled, then
 
 
 class Keywords(nn.Module):

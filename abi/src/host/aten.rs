@@ -90,7 +90,6 @@ extern "C" fn allocator() -> &'static &'static AllocatorTable {
 }
 
 /// `sums (+)= left × right`, each with rows a pitch apart. `is_paired` interleaves two rows of `right`.
-#[expect(clippy::too_many_arguments, reason = "it is ATen's function")]
 unsafe extern "C-unwind" fn brgemm<const TYPE: i32>(
     rows: usize,
     cols: usize,

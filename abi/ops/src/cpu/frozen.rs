@@ -148,8 +148,8 @@ impl<'a> Fusion<'a> {
             kernel(finish, unsafe { output.bytes_in_place() }?)?;
         }
         match self.other.filter(|it| it.is_output) {
-            // SAFETY: the caller's promise.
             Some(it) => {
+                // SAFETY: the caller's promise.
                 unsafe { it.tensor.copy_from(&output, cx.account) }.map(|()| it.tensor.clone())
             }
             None => Ok(output),

@@ -89,7 +89,7 @@ fn factor<T: Scalar>(mut matrix: MatMut<T>, pivots: &mut [usize]) {
         exchange_rows(matrix.rb_mut(), pivots);
         let top = matrix[(0, 0)];
         for row in (1..matrix.nrows()).filter(|_| top != real(0.0)) {
-            matrix[(row, 0)] = matrix[(row, 0)] / top;
+            matrix[(row, 0)] /= top;
         }
     } else if let half @ 1.. = pivots.len() / 2 {
         let ((mut left, mut right), (first, second)) =
