@@ -32,7 +32,7 @@ def json_of(*command: object) -> Any:
 
 def generate(aotload: list[str], artifact: Path, prompt: str, tokens: int, *flags: str) -> Any:
     """The report of `aotload generate --json`."""
-    job = ["--prompt-ids", prompt, "--max-new-tokens", tokens]
+    job = ["--prompt-ids", prompt, "--max-new-tokens", tokens, "--no-speculation"]
     return json_of(*aotload, "generate", artifact, "--json", *job, *flags)
 
 

@@ -23,7 +23,7 @@ def our_rates(file: Path, *settings: str, sequences: str = "1,8") -> Rates:
         "--sequences",
         sequences,
     ]
-    flags = ["--threads", THREADS, "--samples", 1, "--json"]
+    flags = ["--threads", THREADS, "--samples", 1, "--no-speculation", "--json"]
     return {
         (row["sequences"], phase): row["metrics"][f"{phase}_tokens_per_second"]["median"]
         for row in json_of("env", *settings, AOTLOAD, "bench", file, *sizes, *flags)["results"]

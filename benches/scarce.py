@@ -84,7 +84,15 @@ def continued(file: Path, *flags: str) -> tuple[Any, str]:
     """The run's report, and its trace, for 200 tokens that follow the start of our guide."""
     prompt = (ROOT / "docs/guide.md").read_text()[:1000]
     job = ["--prompt", prompt, "--ignore-eos", "--seed", "1", "--temperature", "0.7", "--json"]
-    command = [AOTLOAD, "generate", str(file), *job, "--kv-memory", "32MiB", *flags]
+    command = [
+        AOTLOAD,
+        "generate",
+        str(file),
+        *job,
+        "--kv-memory=32MiB",
+        "--no-speculation",
+        *flags,
+    ]
     environment = os.environ | {"AOTLOAD_TRACE": "1"}
     done = subprocess.run(command, capture_output=True, text=True, check=True, env=environment)
     return json.loads(done.stdout)["run"], done.stderr

@@ -56,7 +56,7 @@ def first_tokens(server: Server, unload: Callable[[Server, str], None]) -> list[
 
 def samples(folder: Path, rounds: int, llama_cpp: Path) -> Iterator[Sample]:
     package, gguf = smol_package(folder, "int8"), smol_gguf(folder, "int8", llama_cpp)
-    aotload = (AOTLOAD, "serve", "--threads", THREADS)
+    aotload = (AOTLOAD, "serve", "--threads", THREADS, "--no-speculation")
     slots = ("--threads", THREADS, "--parallel", CLIENTS, "--ctx-size", 8192)
     llama = (llama_cpp / "build/bin/llama-server", *slots)
     with serving(*aotload, package) as ours, serving(*llama, "-m", gguf) as theirs:

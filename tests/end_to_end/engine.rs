@@ -14,7 +14,7 @@ use crate::answers::Answers;
 use crate::fixtures::{self, DEMO, EXPORTED, PAGED};
 
 /// Of the fixture: 16 tokens of 64 floats.
-const PAGE_BYTES: u64 = 16 * 64 * 4;
+pub const PAGE_BYTES: u64 = 16 * 64 * 4;
 
 fn load(name: &str, options: EngineOptions) -> Engine {
     try_load(&fixtures::path(name), options).unwrap()
@@ -119,7 +119,8 @@ pub fn check_same_bits(
     while !crowded.is_idle() {
         events.extend(crowded.step());
     }
-    let mut quiet = try_load(artifact, EngineOptions::new().prefill_chunk(1024)).unwrap();
+    let mut quiet =
+        try_load(artifact, EngineOptions::new().prefill_chunk(1024).speculation(false)).unwrap();
     for (seed, (arrival, (id, seen))) in arrivals.iter().zip(watched).enumerate() {
         let (mut request, seen_alone) = sampled(arrival, seed);
         request.reuse = Reuse::Nothing;

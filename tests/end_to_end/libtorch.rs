@@ -125,12 +125,14 @@ fn an_export_of_the_oldest_torch_runs_on_its_own_libtorch() {
 #[ignore = "needs PyTorch: tests/torch/run"]
 fn a_frozen_export_runs_on_weights_that_stay_in_the_file() {
     let artifact = exports().join("frozen.pt2");
-    assert_replays_on_libtorch(with_torch(), &artifact);
-    let copy = scratch("frozen.pt2", fs::read(&artifact).unwrap());
-    let mut model = try_load(with_torch(), &copy.path).unwrap();
-    assert_model_replays(&mut model, &artifact, &Answers::of(&artifact));
-    let [resident, private] = crate::library::mapped_kibibytes(&copy);
-    assert!(resident * 1024 >= model.report().weight_bytes && private == 0);
+    assert_replays_on_libtorch(with_torch().backend(Backend::Libtorch), &artifact);
+    for backend in [Backend::Native, Backend::Libtorch] {
+        let copy = scratch("frozen.pt2", fs::read(&artifact).unwrap());
+        let mut model = try_load(with_torch().backend(backend), &copy.path).unwrap();
+        assert_model_replays(&mut model, &artifact, &Answers::of(&artifact));
+        let [resident, private] = crate::library::mapped_kibibytes(&copy);
+        assert!(resident * 1024 >= model.report().weight_bytes && private == 0);
+    }
 }
 
 #[test]

@@ -26,6 +26,7 @@ mod perplexity;
 mod prompts;
 mod run;
 mod serve;
+mod speculation;
 mod states;
 mod streaming;
 mod templates;

@@ -119,3 +119,12 @@ fn a_text_that_was_preempted_ends_as_it_would_alone() {
     assert!(youngest_steps.windows(2).any(|it| it == [true, false]), "it was not preempted");
     assert_eq!(together, requests().map(|it| one(&mut engine, it).tokens));
 }
+
+#[test]
+#[ignore = "needs PyTorch: tests/torch/run"]
+fn speculation_changes_nothing() {
+    for artifact in FAMILIES.map(package) {
+        let least = least_cache(&artifact, &EngineOptions::new(), 128);
+        crate::speculation::assert_it_changes_nothing(&artifact, 6, |_| least);
+    }
+}

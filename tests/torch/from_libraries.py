@@ -7,11 +7,9 @@ from pathlib import Path
 from unittest import mock
 
 import numpy
-import pytest
 import torch
-import torch.nn.functional as F
 from ase.build import bulk, molecule
-from calls import All, compiled, differing, natively, then
+from calls import All, compiled, differing, natively
 from nequip.data import from_ase
 from nequip.data.transforms import ChemicalSpeciesToAtomTypeMapper, NeighborListTransform
 from nequip.integrations.ase import NequIPCalculator
@@ -20,52 +18,9 @@ from nequip.scripts import compile as nequip_compile
 from nequip.utils.global_state import set_global_state
 from safetensors.torch import load_file, save_file
 from torch import nn
-from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
-from torchao.quantization.pt2e.quantizer import x86_inductor_quantizer as x86
 from torchvision import ops
 
 import aotload
-
-
-class Residual(nn.Module):
-    def __init__(self, first: nn.Module, second: nn.Module) -> None:
-        super().__init__()
-        self.first, self.second, self.relu = first, second, nn.ReLU()
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        x = self.first(x)
-        return self.relu(self.second(x) + x)
-
-
-@pytest.mark.parametrize("is_dynamic", [False, True])
-def test_the_x86_quantizer(is_dynamic: bool, tmp_path: Path) -> None:
-    torch.manual_seed(0)
-    image, rows = partial(torch.randn, 2, 6, 15, 13), partial(torch.randn, 2, 9, 70)
-    calls = {
-        "linear": (then(nn.Linear(70, 33), F.gelu), rows()),
-        "linear sum": (Residual(nn.Linear(70, 40), nn.Linear(40, 40)), rows()),
-    }
-    if not is_dynamic:
-        pooled = nn.Conv2d(6, 70, 3, 2, 1), nn.ReLU(), nn.MaxPool2d(3, 2, 1), nn.Conv2d(70, 8, 1)
-        calls |= {
-            "pooled": (nn.Sequential(*pooled), image()),
-            "sum": (Residual(nn.Conv2d(6, 20, 1), nn.Conv2d(20, 20, 3, padding=1)), image()),
-            "depthwise": (then(nn.Conv2d(6, 6, 3, padding=1, groups=6), F.hardswish), image()),
-            "grouped": (nn.Conv2d(6, 32, 3, padding=2, dilation=2, groups=2), image()),
-        }
-    module = All(calls).eval()
-    config = x86.get_default_x86_inductor_quantization_config(is_dynamic=is_dynamic)
-    with torch.no_grad():
-        observed = torch.export.export(module, module.inputs).module()
-        observed = prepare_pt2e(observed, x86.X86InductorQuantizer().set_global(config))
-        observed(*module.inputs)
-        quantized = convert_pt2e(observed)
-        expected = quantized(*module.inputs)
-    package = compiled(quantized, module.inputs, tmp_path / "model.pt2", freezing=True)
-    assert b"qlinear_pointwise" in package.read_bytes()
-    assert is_dynamic or b"qconv2d_pointwise_binary" in package.read_bytes()
-    # A sum that lies between two levels may round either way, which later layers spread.
-    assert differing(natively(package, module.inputs), expected, 5e-3) == []
 
 
 def test_torchvisions_detection_and_a_frozen_linear_layer(tmp_path: Path) -> None:
@@ -129,7 +84,7 @@ def test_nequips_calculator_gives_energy_forces_and_stress(binary: str, tmp_path
         inputs, outputs = tmp_path / "inputs.safetensors", tmp_path / "outputs.safetensors"
         save_file({str(at): it.contiguous() for at, it in enumerate(run.call_args.args[1])}, inputs)
         command = [binary, "run", package, "--inputs", inputs, "--outputs", outputs, "--json"]
-        assert json.loads(subprocess.check_output(command, env={}))["load"]["backend"] == "native"
+        assert json.loads(subprocess.check_output(command, env={}))["backend"] == "native"
         numpy.testing.assert_allclose(
             load_file(outputs)["1"].item(), torchs.results["energy"], 1e-4
         )

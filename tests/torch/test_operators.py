@@ -91,7 +91,21 @@ def assigned(target, source):
 
 def complex_numbers() -> Calls:
     x, y = torch.randn(2, 3, 4, 5, dtype=torch.cfloat)
-    names = ["neg", "exp", "log", "sqrt", "reciprocal", "sin", "cos", "sinh", "cosh", "tanh", "sum", "mean", "prod"]
+    names = [
+        "neg",
+        "exp",
+        "log",
+        "sqrt",
+        "reciprocal",
+        "sin",
+        "cos",
+        "sinh",
+        "cosh",
+        "tanh",
+        "sum",
+        "mean",
+        "prod",
+    ]
     return {name: (getattr(torch, name), x.transpose(0, 2)) for name in names} | {
         "large tanh": (torch.tanh, 500 * x),
         "irfft": (

@@ -49,8 +49,13 @@ fn any_blocks_give_the_plain_sums() {
         let tap_len = usize::next_multiple_of(seen, word) * block;
         let group_len = usize::div_ceil(made, block) * taps * tap_len;
         let list = |len, offset: &dyn Fn(usize) -> usize| Vec::from_iter((0..len).map(offset));
+        let mut bytes = integers(rng, float, groups * group_len);
+        // As oneDNN leaves them, the channels that only fill a word are zeros.
+        let is_filler = |at: usize| at % tap_len / (block * word) * word + at % word >= seen;
+        let fillers = bytes.chunks_mut(float.size()).enumerate().filter(|it| is_filler(it.0));
+        fillers.for_each(|(_, it)| it.fill(0));
         let weights = Prepacked {
-            bytes: &integers(rng, float, groups * group_len),
+            bytes: &bytes,
             float,
             groups: &list(groups, &|it| it * group_len),
             outputs: &list(made, &|it| it / block * taps * tap_len + it % block * word),

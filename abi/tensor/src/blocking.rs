@@ -5,7 +5,8 @@ use std::sync::OnceLock;
 use crate::{DType, Dims};
 
 /// Where the fields of oneDNN 3's `dnnl_memory_desc` lie. A list has room for 12 of `i64`.
-const RANK: usize = 0;
+/// Up to the oneDNN of torch 2.11 at least, a flag comes before the rank.
+const RANK: [usize; 2] = [0, 4];
 const SIZES: usize = 8;
 const TYPE: usize = 104;
 const PADDED_SIZES: usize = 112;
@@ -46,8 +47,8 @@ impl Blocking {
                 .map(|it| word(at + 8 * it).filter(|_| word(at + 8 * it + 4) == Some(0)))
                 .collect()
         };
-        let (rank, blocks) =
-            (word(RANK).filter(|&it| it <= 6)?, word(BLOCK_COUNT).filter(|&it| it <= 12)?);
+        let rank = list(SIZES, 12)?.iter().position(|&it| it == 0).filter(|&it| it <= 6)?;
+        let blocks = word(BLOCK_COUNT).filter(|&it| it <= 12)?;
         let (own, padded, strides) =
             (list(SIZES, rank)?, list(PADDED_SIZES, rank)?, list(STRIDES, rank)?);
         let blocks = Vec::from_iter(
@@ -61,7 +62,7 @@ impl Blocking {
         };
         let types = [DType::F16, DType::Bf16, DType::F32, DType::I32, DType::I8];
         let is_known = has_sizes
-            && !sizes.contains(&0)
+            && RANK.map(word).contains(&Some(rank))
             && types.get(word(TYPE)?.checked_sub(1)?) == Some(&dtype)
             && word(KIND)? == KIND_BLOCKED
             && description

@@ -35,6 +35,8 @@ pub struct ModelMetrics {
     pub first_token_seconds: Histogram,
     pub request_seconds: Histogram,
     tokens: [Counter; 3],
+    /// Those that were accepted, and the others.
+    drafted: [Counter; 2],
     // These are shared by all models.
     all_tokens: [Counter; 3],
     phase_seconds: [Counter<f64, AtomicU64>; 2],
@@ -64,10 +66,11 @@ fn series<M: Clone, const N: usize>(
 impl Metrics {
     pub fn new<'a>(names: impl Iterator<Item = &'a str>) -> Self {
         let mut registry = Registry::with_prefix("aotload");
-        let [responses, all_tokens, tokens, loads, unloads, leases] = [
+        let [responses, all_tokens, tokens, drafted, loads, unloads, leases] = [
             ("responses", "HTTP responses"),
             ("tokens", "Tokens"),
             ("model_tokens", "Tokens"),
+            ("model_drafted_tokens", "Tokens that speculation guessed"),
             ("model_loads", "Loads"),
             ("model_evictions", "Unloads"),
             ("model_cache", "Requests, by whether they found the model loaded"),
@@ -103,6 +106,7 @@ impl Metrics {
                 first_token_seconds,
                 request_seconds,
                 tokens: series(&tokens, &model, "kind", TOKEN_KINDS),
+                drafted: series(&drafted, &model, "outcome", ["accepted", "rejected"]),
                 all_tokens: series(&all_tokens, &[], "kind", TOKEN_KINDS),
                 phase_seconds: series(&phases, &[], "phase", ["prefill", "decode"]),
                 abandoned: abandoned.clone(),
@@ -120,6 +124,8 @@ impl ModelMetrics {
     pub fn count_completion(&self, completion: &Completion) {
         let Completion { prompt_len, reused_len, tokens, prefill, decode, .. } = completion;
         self.abandoned.inc_by((completion.stop_reason == StopReason::Cancelled).into());
+        self.drafted[0].inc_by(completion.accepted_len as u64);
+        self.drafted[1].inc_by((completion.drafted_len - completion.accepted_len) as u64);
         for (kind, count) in
             [prompt_len - reused_len, *reused_len, tokens.len()].into_iter().enumerate()
         {

@@ -39,6 +39,10 @@ pub struct LanguageArguments {
     #[arg(long, value_name = "SIZE", value_parser = size)]
     pub kv_memory: Option<u64>,
 
+    /// Do not check guessed tokens side by side, which changes only the speed
+    #[arg(long)]
+    no_speculation: bool,
+
     #[command(flatten)]
     sampling: SamplingArguments,
 
@@ -91,7 +95,7 @@ impl LanguageArguments {
         let checkpoints = self.checkpoint_path.as_ref().map(|it| it.with_file_name(""));
         let folders = torchchats.into_iter().chain(checkpoints);
         let options = chunk.into_iter().fold(options, EngineOptions::prefill_chunk);
-        Ok(folders.fold(options, EngineOptions::tokenizer_folder))
+        Ok(folders.fold(options, EngineOptions::tokenizer_folder).speculation(!self.no_speculation))
     }
 
     /// Exports the model first, if it must.

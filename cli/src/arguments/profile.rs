@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::{BufWriter, Read};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use aotload::Profile;
@@ -15,13 +15,17 @@ const TRACE_START: &[u8] = b"{\"traceEvents\"";
 #[derive(Args, Clone)]
 pub struct ProfileArguments {
     /// Show the time of each operator and kernel, and with a file also write a trace for Perfetto
-    #[arg(long, value_name = "TRACE.json", value_parser = trace_file)]
+    #[arg(id = "trace", long = "profile", value_name = "TRACE.json", value_parser = trace_file)]
     profile: Option<Option<PathBuf>>,
 }
 
-/// Otherwise `--profile model.pt2` would name the trace.
+/// As in torchchat, a name gets `.json` if it lacks that. `--profile model.pt2` is a slip.
 fn trace_file(text: &str) -> Result<PathBuf, &'static str> {
-    text.ends_with(".json").then(|| text.into()).ok_or("a trace's name must end in .json")
+    match text.ends_with(".json") {
+        true => Ok(text.into()),
+        false if Path::new(text).is_file() => Err("that is no trace; put --profile after it"),
+        false => Ok(format!("{text}.json").into()),
+    }
 }
 
 impl ProfileArguments {

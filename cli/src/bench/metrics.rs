@@ -6,6 +6,7 @@ pub enum Unit {
     Bytes,
     BytesPerSecond,
     TokensPerSecond,
+    Share,
 }
 
 pub struct Metric {
@@ -49,6 +50,7 @@ metrics! {
     first_token_bytes_per_second: BytesPerSecond, "Weights over load and first token", false;
     prefill_tokens_per_second: TokensPerSecond, "Prefill", true;
     decode_tokens_per_second: TokensPerSecond, "Decode", true;
+    decode_guessed_share: Share, "  of which speculation guessed", false;
     decode_read_bytes: Bytes, "Read from storage for each token", false;
     decode_wait_seconds: Seconds, "Waiting for that", false;
     run_peak_host_bytes: Bytes, "Run peak, resident", true;
@@ -65,6 +67,7 @@ impl Unit {
             Self::Bytes => ("MiB", f64::from(1 << 20)),
             Self::BytesPerSecond => ("GB/s", 1e9),
             Self::TokensPerSecond => ("tokens/s", 1.0),
+            Self::Share => ("%", 0.01),
         }
     }
 
@@ -80,7 +83,7 @@ impl Unit {
         let (loss, noise) = match self {
             Self::Seconds => (new - old, 1e-3),
             Self::Bytes => (new - old, f64::from(2 << 20)),
-            Self::BytesPerSecond | Self::TokensPerSecond => (old - new, 0.0),
+            Self::BytesPerSecond | Self::TokensPerSecond | Self::Share => (old - new, 0.0),
         };
         (loss > noise).then_some(loss / old)
     }

@@ -23,6 +23,7 @@ pub struct SampleJob {
     pub prompt_tokens: usize,
     pub new_tokens: usize,
     pub sequences: usize,
+    pub speculates: bool,
     pub memory: Option<u64>,
     /// If calls are to be timed: the file of their inputs, and a folder in which to stage those for torch.
     pub inputs: Option<(PathBuf, PathBuf)>,

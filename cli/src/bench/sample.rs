@@ -33,7 +33,8 @@ pub fn run(Arguments { artifact, job }: &Arguments) -> Result<()> {
     let options = EngineOptions::new()
         .load_options(job.memory.into_iter().fold(options, LoadOptions::memory))
         .tokenizer_need(TokenizerNeed::Unused)
-        .parallel(job.sequences);
+        .parallel(job.sequences)
+        .speculation(job.speculates);
     let model = job.loading.load(artifact, job.mode, options.model_options(artifact))?;
     let report = model.report().clone();
     let convention = model.manifest().generation().map(|it| &it.convention);
@@ -141,7 +142,7 @@ fn joint_decode_rate(
         let count = events.iter().filter(|it| matches!(it, engine::Event::Piece { .. })).count();
         match started {
             Some(_) => tokens += count,
-            None => started = (count == prompts.len()).then(Instant::now),
+            None => started = (count >= prompts.len()).then(Instant::now),
         }
         for event in events {
             if let engine::Event::Ended { outcome: Err(error), .. } = event {
@@ -174,7 +175,9 @@ fn generate(engine: &mut Engine, prompts: &[Vec<u32>], new_tokens: usize) -> Res
     let (reads, steps) =
         (reads.map(|[_, decode]| decode).filter(|_| is_alone), (new_tokens - 1) as f64);
     let reads = reads.filter(|_| steps > 0.0);
+    let guessed = (generated.accepted_len > 0).then(|| generated.accepted_len as f64 / steps);
     let named = [
+        ("decode_guessed_share", guessed),
         ("decode_read_bytes", reads.map(|it| it.bytes as f64 / steps)),
         ("decode_wait_seconds", reads.map(|it| it.wait.as_secs_f64() / steps)),
         ("first_token_seconds", Some(generated.prefill.as_secs_f64())),

@@ -69,6 +69,10 @@ pub struct Arguments {
     #[arg(long, value_name = "N,...", value_delimiter = ',', default_value = "1", value_parser = clap::value_parser!(u16).range(1..=1024))]
     sequences: Vec<u16>,
 
+    /// Decode one token in each step, even where the text repeats itself
+    #[arg(long)]
+    no_speculation: bool,
+
     /// Time calls with these tensors, named as for `run`, and not the generation of text
     #[arg(long, value_name = "IN.safetensors", conflicts_with_all = ["prompt_tokens", "max_new_tokens", "sequences"])]
     inputs: Option<PathBuf>,
@@ -252,6 +256,7 @@ impl Arguments {
             prompt_tokens: self.prompt_tokens as usize,
             new_tokens: self.max_new_tokens,
             sequences: case.sequences,
+            speculates: !self.no_speculation,
             memory: case.memory,
             inputs: self.inputs.clone().zip(staging.map(PathBuf::from)),
             checks: self.checks,

@@ -31,6 +31,8 @@ struct Run {
     prefill_tokens_per_second: f64,
     decode_tokens_per_second: f64,
     decode_bytes_per_second: f64,
+    drafted_tokens: usize,
+    accepted_tokens: usize,
     prefill_storage: Option<Reads>,
     /// For each token.
     decode_storage: Option<Reads>,
@@ -65,6 +67,7 @@ impl GenerateReport {
         Written { completion, reads }: Written,
         peaks: MemoryPeaks,
     ) -> Self {
+        let (drafted_tokens, accepted_tokens) = (completion.drafted_len, completion.accepted_len);
         let Completion { seed, prompt_len, tokens, text, stop_reason, prefill, decode, .. } =
             completion;
         let steps = tokens.len().saturating_sub(1);
@@ -83,7 +86,10 @@ impl GenerateReport {
                 first_token_seconds: prefill.as_secs_f64(),
                 prefill_tokens_per_second: rate(prompt_len, prefill),
                 decode_tokens_per_second: decode_rate,
-                decode_bytes_per_second: decode_rate * engine.bytes_per_token() as f64,
+                decode_bytes_per_second: rate(steps - accepted_tokens, decode)
+                    * engine.bytes_per_token() as f64,
+                drafted_tokens,
+                accepted_tokens,
                 prefill_storage: reads.map(|[prefill, _]| Reads::of(prefill, 1)),
                 decode_storage: reads.map(|[_, decode]| Reads::of(decode, steps)),
                 peak_working_bytes: engine.model().working_memory().peak_bytes,
@@ -122,6 +128,10 @@ impl fmt::Display for GenerateReport {
                 (run.decode_tokens_per_second, run.decode_bytes_per_second / 1e9);
             writeln!(out, "decode        {rate:.1} tokens/s, {bandwidth:.1} GB/s of weights")?;
             run.decode_storage.iter().try_for_each(|it| writeln!(out, "  each token  {it}"))?;
+        }
+        if let Some(percent) = (100 * run.accepted_tokens).checked_div(run.drafted_tokens) {
+            let drafted = counted(run.drafted_tokens, "guessed token");
+            writeln!(out, "speculation   {percent}% of {drafted} accepted")?;
         }
         if let Some(graphs) = run.graphs.as_ref().map(Graphs) {
             writeln!(out, "CUDA graphs   {graphs}")?;

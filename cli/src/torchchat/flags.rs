@@ -84,7 +84,10 @@ impl OtherFlags {
 
 impl Args for OtherFlags {
     fn augment_args(command: Command) -> Command {
-        command.args(flags().map(|(name, group)| {
+        // `generate` has a `--profile` of its own.
+        let is_free = |name| command.get_arguments().all(|it| it.get_long() != Some(name));
+        let free = Vec::from_iter(flags().filter(|(name, _)| is_free(*name)));
+        command.args(free.into_iter().map(|(name, group)| {
             let short = (name == "verbose").then_some('v');
             let action = if group.take_values { ArgAction::Append } else { ArgAction::Count };
             Arg::new(name).long(name).short(short).action(action).hide(true)
@@ -99,6 +102,7 @@ impl Args for OtherFlags {
 impl FromArgMatches for OtherFlags {
     fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
         let given = flags()
+            .filter(|(name, _)| matches.ids().any(|it| it == name))
             .filter(|(name, _)| matches.value_source(name) == Some(ValueSource::CommandLine));
         Ok(Self(given.map(|(name, group)| (name, group.answer)).collect()))
     }

@@ -304,6 +304,7 @@ typedef struct aotload_engine aotload_engine;
  *   chat_template   llama2, llama3, chatml or a Jinja file; by default, the model's own
  *   kv_memory       the largest size of the KV cache
  *   prefill_chunk   the most tokens of a prompt in one call of the model
+ *   speculation     false checks no guessed tokens, which changes only the speed
  */
 aotload_error *aotload_engine_load(const char *path, const aotload_options *options,
                                    aotload_engine **engine);

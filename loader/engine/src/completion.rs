@@ -82,6 +82,10 @@ pub struct Completion {
     pub prompt_len: usize,
     /// How many of them were in the KV cache already.
     pub reused_len: usize,
+    /// How many tokens were guessed, to be checked side by side.
+    pub drafted_len: usize,
+    /// How many of those were right.
+    pub accepted_len: usize,
     /// The one that was given or drawn.
     pub seed: u64,
     /// The model's time for the first token. Sequences in one step share its time by their tokens.

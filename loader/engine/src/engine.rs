@@ -120,7 +120,7 @@ impl Engine {
         Ok(id)
     }
 
-    /// Calls the model once, for a token of each text that is being written and a chunk of prompts.
+    /// Calls the model once, for tokens of each text that is being written and a chunk of prompts.
     /// If that call fails, so do the texts in it, and the others go on.
     pub fn step(&mut self) -> Vec<Event> {
         self.advance();

@@ -21,6 +21,7 @@ pub struct EngineOptions {
     pub(crate) parallel: usize,
     pub(crate) kv_memory: Option<u64>,
     pub(crate) prefill_chunk: Option<usize>,
+    pub(crate) speculates: bool,
 }
 
 impl Default for EngineOptions {
@@ -36,6 +37,7 @@ impl Default for EngineOptions {
             parallel: 8,
             kv_memory: None,
             prefill_chunk: None,
+            speculates: true,
         }
     }
 }
@@ -85,6 +87,13 @@ impl EngineOptions {
     /// holds up the texts that are being written. 0 means 1.
     pub fn prefill_chunk(mut self, tokens: usize) -> Self {
         self.prefill_chunk = Some(tokens.max(1));
+        self
+    }
+
+    /// Whether a step may also check tokens that are guessed from the text so far. That changes no
+    /// result, and is on by default for a package of format 2 on the CPU.
+    pub fn speculation(mut self, is_on: bool) -> Self {
+        self.speculates = is_on;
         self
     }
 

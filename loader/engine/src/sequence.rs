@@ -69,6 +69,8 @@ impl Sequence {
             prompt_logprobs: Vec::new(),
             prompt_len,
             reused_len: 0,
+            drafted_len: 0,
+            accepted_len: 0,
             seed,
             prefill: Duration::ZERO,
             decode: Duration::ZERO,
@@ -122,6 +124,17 @@ impl Sequence {
     /// Those of `positions` whose logits it needs.
     pub fn rows_among(&self, positions: Range<usize>) -> Range<usize> {
         self.next_row.clamp(positions.start, positions.end)..positions.end
+    }
+
+    /// The most that its limits still allow.
+    pub fn tokens_to_come(&self) -> usize {
+        let allowed = self.job.request.max_new_tokens - self.new_tokens().len();
+        allowed.min((self.job.context + 1).saturating_sub(self.tokens.len()))
+    }
+
+    pub fn note_draft(&mut self, len: usize, accepted: usize) {
+        self.so_far.drafted_len += len;
+        self.so_far.accepted_len += accepted;
     }
 
     pub fn add_time(&mut self, time: Duration) {

@@ -38,6 +38,7 @@ class Engine:
         parallel: The most sequences in one step. Only format 2 runs more than one.
         kv_memory: The most memory for the KV cache of format 2, such as "2GiB".
         prefill_chunk: The most prompt tokens in a step: 128, or more on a GPU or from storage.
+        speculation: Whether a step may check guessed tokens too, which changes only the speed.
         device: As for `load`, like the next four.
         cuda_graphs: Whether each step on a GPU is replayed as one launch.
         profile: Whether each operator and kernel is timed, for `take_profile`.
@@ -52,6 +53,7 @@ class Engine:
         parallel: int = 8,
         kv_memory: int | str | None = None,
         prefill_chunk: int | None = None,
+        speculation: bool = True,
         device: object = None,
         threads: int | None = None,
         memory: int | str | None = None,
@@ -67,6 +69,7 @@ class Engine:
             chat_template=chat_template,
             kv_memory=kv_memory,
             prefill_chunk=prefill_chunk,
+            speculation=speculation,
             device=device,
             threads=threads,
             libtorch=own_torch(),

@@ -50,13 +50,13 @@ class Model:
         return self._gives.nest(iter(results)) if self._gives else results
 
     def _check_compiled_in(self, leaves: tuple[Any, ...]) -> None:
-        """The export has put its own values in the place of these, and has kept no record of them."""
+        """The export has compiled its own values in for these, and kept no record of them."""
         for at, value in enumerate(leaves):
             is_number = isinstance(value, Number) and not isinstance(value, bool)
             if is_number and not self._trusts_inputs:
                 raise InputError(
                     f"the model would ignore the number {value}, since the export compiled its own "
-                    "in and does not tell which; pass None in its place, or load with trust_inputs=True"
+                    "in and does not tell which; pass None for it, or load with trust_inputs=True"
                 )
             if isinstance(value, (Number, str)):
                 first = self._first_values.setdefault(at, value)

@@ -59,6 +59,7 @@ pub fn of_engine(given: &mut Reader) -> Result<EngineOptions> {
         .with(given.paths("tokenizer"), EngineOptions::tokenizer)
         .with(given.paths("chat_template"), EngineOptions::chat_template)
         .with(given.size("kv_memory")?, EngineOptions::kv_memory)
+        .with(given.switch("speculation")?, EngineOptions::speculation)
         .with(given.count("prefill_chunk")?, EngineOptions::prefill_chunk))
 }
 

@@ -1,9 +1,11 @@
 //! Runs a package of format 2: many sequences in each call, over a KV cache in pages.
 
+mod drafter;
 mod host_share;
 mod pages;
 mod scheduler;
 mod slots;
+mod speculation;
 mod state;
 
 use std::collections::VecDeque;
@@ -13,6 +15,7 @@ use aotload::manifest::{self, Operand};
 use aotload::{DType, Device, HostBuffer, Tensor};
 use host_share::HostShare;
 use scheduler::{Running, Scheduler};
+use speculation::Speculation;
 
 use crate::language_model::LanguageModel;
 use crate::memory::{MemoryEstimate, PAGE_TOKENS};
@@ -30,6 +33,8 @@ const WORKING_BYTES_PER_TOKEN: u64 = 1 << 20;
 pub(crate) struct Paged {
     layout: manifest::Paged,
     scheduler: Scheduler,
+    /// `None` on a GPU, where a row's bits depend on its batch.
+    speculation: Option<Speculation>,
     /// On the model's device.
     cache: Tensor,
     /// It has no slot unless the model's layers have a state.
@@ -84,6 +89,8 @@ impl Paged {
         Ok(Self {
             layout: layout.clone(),
             scheduler: Scheduler::new(pages, slots as usize, options.parallel),
+            speculation: (options.speculates && cache.device() == Device::Cpu)
+                .then(Speculation::default),
             cache,
             state: model.model.allocate(DType::F32, &[slots as usize, layout.state_elements])?,
             estimate,
@@ -124,7 +131,10 @@ impl Paged {
         outbox: &mut Outbox,
     ) {
         let started = Instant::now();
-        self.reduced_chunk.take_if(|_| self.scheduler.running.is_empty());
+        if self.is_idle() {
+            self.reduced_chunk = None;
+            self.speculation.iter_mut().for_each(|it| it.has_failed = false);
+        }
         let mut sequences = self.scheduler.running.iter().map(|it| &it.sequence).chain(&*waiting);
         let reserve = model.model.streaming_reserve();
         let large_chunk = reserve.map_or(0, |_| self.streamed_chunk).max(self.large_chunk);
@@ -134,11 +144,16 @@ impl Paged {
         // The weights have the rest of the memory, even if the budget is only our estimate.
         reserve.inspect(|&bytes| model.model.limit_working_memory(bytes));
         let outcome = loop {
-            self.scheduler.plan(waiting, self.reduced_chunk.map_or(chunk, |it| it.min(chunk)));
+            let most = self.reduced_chunk.map_or(chunk, |it| it.min(chunk));
+            self.scheduler.plan(waiting, most);
+            self.speculation.iter_mut().for_each(|it| it.draft(&mut self.scheduler, most));
             let Some(longest) = self.scheduler.running.iter().map(|it| it.planned).max() else {
                 return;
             };
             match self.make_room(model).and_then(|()| self.call(model)) {
+                Err(_) if self.scheduler.running.iter().any(|it| !it.draft.is_empty()) => {
+                    self.speculation.iter_mut().for_each(|it| it.has_failed = true);
+                }
                 Err(error)
                     if chunk > self.chunk.max(self.large_chunk) && error.is_out_of_memory() =>
                 {
@@ -153,7 +168,8 @@ impl Paged {
             }
             self.scheduler.undo_states(waiting);
         };
-        let (running, mut plain) = (&mut self.scheduler.running, Vec::new());
+        let (is_decoding, mut plain) = (self.scheduler.is_decoding(), Vec::new());
+        let running = &mut self.scheduler.running;
         let outcome = outcome
             .and_then(|it| Ok((it.read_f32(&mut self.pinned_logits, &mut plain)?, it.shape()[1])));
         let (logits, vocabulary) = match outcome {
@@ -165,10 +181,12 @@ impl Paged {
         };
         let total: usize = running.iter().map(|it| it.planned).sum();
         let (elapsed, mut rows) = (started.elapsed(), logits.chunks_exact_mut(vocabulary));
+        if let Some(speculation) = self.speculation.as_mut().filter(|_| is_decoding) {
+            speculation.note(running.len(), total - running.len(), elapsed);
+        }
         for each in running {
             each.sequence.add_time(elapsed.mul_f64(each.planned as f64 / total as f64));
-            let count = each.sequence.rows_among(each.positions()).len();
-            rows.by_ref().take(count).for_each(|row| each.sequence.take_logits(row, outbox));
+            each.take_rows(&mut rows, outbox);
         }
         self.scheduler.advance();
     }
@@ -198,7 +216,7 @@ impl Paged {
             rows.extend(
                 sequence.rows_among(each.positions()).map(|it| (first + it - each.cached) as i32),
             );
-            tokens.extend(sequence.tokens[each.positions()].iter().map(|it| it.cast_signed()));
+            tokens.extend(each.planned_tokens().map(|it| it.cast_signed()));
             positions.extend(each.positions().map(|it| it as i32));
             sequences.resize(tokens.len(), number as i32);
             table.extend(each.table.iter().map(|it| it.cast_signed()));

@@ -1,13 +1,16 @@
 //! Chooses the tokens of each step. It knows pages, slots and counts, and nothing of models or text.
 
 use std::collections::{BTreeSet, VecDeque};
+use std::mem::take;
 use std::ops::Range;
+use std::slice::ChunksExactMut;
 
+use super::drafter::Drafter;
 use super::pages::Pages;
 use super::slots::Slots;
 use super::state::State;
 use crate::memory::PAGE_TOKENS;
-use crate::sequence::Sequence;
+use crate::sequence::{Outbox, Sequence};
 
 /// A long prompt sits out one step for so many of its tokens, to let a newer and shorter text end.
 /// On a CPU, a step of decoding takes about as long as six tokens of a prompt.
@@ -21,6 +24,9 @@ pub(super) struct Running {
     pub cached: usize,
     /// How many more this step computes.
     pub planned: usize,
+    /// The last of those, which are only guessed.
+    pub draft: Vec<u32>,
+    pub drafter: Drafter,
     /// Set if the model's layers have one.
     pub state: Option<State>,
     pauses_left: usize,
@@ -29,6 +35,37 @@ pub(super) struct Running {
 impl Running {
     pub fn positions(&self) -> Range<usize> {
         self.cached..self.cached + self.planned
+    }
+
+    pub fn planned_tokens(&self) -> impl Iterator<Item = &u32> {
+        let known = self.planned - self.draft.len();
+        self.sequence.tokens[self.cached..][..known].iter().chain(&self.draft)
+    }
+
+    /// A state stops at the end of each page, where it may leave a snapshot.
+    pub fn room_for_draft(&self) -> usize {
+        let in_page = self.state.as_ref().map(|_| PAGE_TOKENS - 1 - self.cached % PAGE_TOKENS);
+        self.sequence.tokens_to_come().saturating_sub(1).min(in_page.unwrap_or(usize::MAX))
+    }
+
+    /// Gives the sequence its rows for as long as it picks the drafted tokens. Only those stay planned.
+    pub fn take_rows(&mut self, rows: &mut ChunksExactMut<f32>, outbox: &mut Outbox) {
+        let (count, draft) =
+            (self.sequence.rows_among(self.positions()).len(), take(&mut self.draft));
+        let (mut guesses, mut accepted) = (draft.iter(), 0);
+        let sure = count - draft.len();
+        for (at, row) in rows.take(count).enumerate() {
+            let is_accepted = at == sure + accepted
+                && !self.sequence.has_ended()
+                && guesses.next() == self.sequence.tokens.last();
+            accepted += usize::from(is_accepted);
+            if at < sure || is_accepted {
+                self.sequence.take_logits(row, outbox);
+            }
+        }
+        self.sequence.note_draft(draft.len(), accepted);
+        let rejected = draft.len() - accepted;
+        self.planned -= if rejected > 0 && self.state.is_some() { self.planned } else { rejected };
     }
 
     /// How many of its tokens no step has planned yet.
@@ -80,7 +117,7 @@ impl Scheduler {
         if self.extend_tables(waiting) {
             while self.admit(waiting) {}
         }
-        self.running.iter_mut().for_each(|it| it.planned = 0);
+        self.running.iter_mut().for_each(|it| (it.planned, it.draft) = (0, Vec::new()));
         let newest_short = self.running.iter().rposition(|it| it.left() <= chunk).unwrap_or(0);
         let mut prompts = Vec::new();
         for (at, each) in self.running.iter_mut().enumerate() {
@@ -100,6 +137,29 @@ impl Scheduler {
         for each in prompts {
             let share = each.reach().min(rest);
             (each.planned, rest) = (each.planned + share, rest - share);
+        }
+    }
+
+    /// Whether the planned step only has the newest token of each text, and perhaps its draft.
+    pub fn is_decoding(&self) -> bool {
+        self.running.iter().all(|Running { sequence, cached, planned, .. }| {
+            *planned > 0
+                && *cached >= sequence.job.prompt.len()
+                && cached + 1 == sequence.tokens.len()
+        })
+    }
+
+    /// As much of it as fits without taking a page or a slot that a text may soon need.
+    pub fn add_draft(&mut self, at: usize, mut draft: Vec<u32>) {
+        let (count, each) = (self.running.len(), &mut self.running[at]);
+        let len = each.sequence.tokens.len();
+        while each.table.len() * PAGE_TOKENS < len + draft.len() && self.pages.available() > count {
+            each.table.extend(self.pages.take());
+        }
+        draft.truncate(each.table.len() * PAGE_TOKENS - len);
+        let mut state = each.state.iter_mut().zip(&mut self.slots);
+        if !draft.is_empty() && state.all(|(state, slots)| state.keep_source(slots)) {
+            (each.planned, each.draft) = (1 + draft.len(), draft);
         }
     }
 
@@ -197,7 +257,17 @@ impl Scheduler {
             donor.into_iter().for_each(|donor| self.preempt(donor, waiting));
             sequence.begin(cached);
             let pauses_left = (sequence.tokens.len() - cached) / TOKENS_PER_PAUSE;
-            self.running.push(Running { sequence, table, cached, planned: 0, state, pauses_left });
+            let (draft, drafter) = Default::default();
+            self.running.push(Running {
+                sequence,
+                table,
+                cached,
+                planned: 0,
+                draft,
+                drafter,
+                state,
+                pauses_left,
+            });
             return true;
         }
         false
@@ -213,7 +283,7 @@ impl Scheduler {
                 let (salt, tokens) = (sequence.job.cache_salt, sequence.tokens.as_chunks().0[page]);
                 self.pages.publish(salt, &mut table[..=page], tokens);
             }
-            *cached += std::mem::take(planned);
+            *cached += take(planned);
             if let Some((state, slots)) = state.as_mut().zip(self.slots.as_mut()) {
                 let last =
                     cached.is_multiple_of(PAGE_TOKENS).then(|| table[*cached / PAGE_TOKENS - 1]);

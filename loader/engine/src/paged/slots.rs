@@ -34,6 +34,11 @@ impl Slots {
         self.all.len()
     }
 
+    /// How many can be taken.
+    pub fn available(&self) -> usize {
+        self.capacity - self.all.len() + self.empty.len() + self.idle.len()
+    }
+
     /// The snapshot after the page with this serial number.
     pub fn find(&self, page: u64) -> Option<u32> {
         self.snapshots.get(&page).copied()

@@ -11,6 +11,7 @@ use crate::sequence::Sequence;
 /// A chat's next prompt may differ from this one in so many last tokens, such as the opening of
 /// the reasoning that its template drops.
 const UNSURE_TOKENS: usize = 8;
+const SPARED_SLOTS: usize = 3;
 
 pub(super) struct State {
     /// What the next step starts from. `None` is the start of a text.
@@ -46,6 +47,15 @@ impl State {
     /// As the package takes them.
     pub fn slots(&self) -> [i32; 2] {
         [self.source.map_or(-1, u32::cast_signed), self.target.cast_signed()]
+    }
+
+    /// Makes the next step write to another slot than it reads, so that it can be thrown away.
+    /// False if that would take the last of the slots, which hold the newest snapshots.
+    pub fn keep_source(&mut self, slots: &mut Slots) -> bool {
+        if self.source == Some(self.target) && slots.available() > SPARED_SLOTS {
+            self.target = slots.take().unwrap_or(self.target);
+        }
+        self.source != Some(self.target)
     }
 
     /// The length that the next step may not pass.
