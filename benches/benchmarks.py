@@ -13,12 +13,13 @@ import hybrid
 import loading
 import scarce
 import server
+import speculation
 import stock
 import upload
 from samples import print_table
 
 BENCHMARKS = {"load": loading, "engine": engine, "server": server, "stock": stock, "upload": upload}
-BENCHMARKS |= {"scarce": scarce, "hybrid": hybrid}
+BENCHMARKS |= {"scarce": scarce, "hybrid": hybrid, "speculation": speculation}
 
 
 def main() -> None:

@@ -32,6 +32,7 @@ def program_of(case: Case) -> torch.export.ExportedProgram:
 
 def export(case: Case, package: Path) -> None:
     quick = {"aot_inductor.compile_wrapper_opt_level": "O0"}
+    case.function(*case.calls[0]())  # The compiler takes some that have no answer.
     draft = package.with_suffix(".draft.pt2")
     torch._inductor.aoti_compile_and_package(
         program_of(case), package_path=str(draft), inductor_configs=quick

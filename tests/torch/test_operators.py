@@ -171,8 +171,7 @@ def images_and_counts() -> Calls:
     gaps = torch.randn(5, 6).masked_fill(torch.ones(5, 6).tril().bool(), torch.nan)
     return calls | {
         "medians": (lambda it: (it.median(0), it.nanmedian(1, True), it[0, -1].median(0)), gaps),
-        "mode": (lambda it: (it.mode(0), it.mode(1, True)), labels // 3),
-        "no width": (aten._scaled_dot_product_flash_attention_for_cpu, *torch.ones(3, 1, 2, 3, 0)),
+        "tied medians": (lambda it: (it.median(0), it.median(1)), labels // 3),
         "adaptive max": (
             partial(F.adaptive_max_pool2d, output_size=(2, 3), return_indices=True),
             image,

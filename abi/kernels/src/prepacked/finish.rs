@@ -9,7 +9,7 @@ use super::WIDTH;
 use crate::float::specialize;
 use crate::math::{erf, exp_of_negative, tanh};
 use crate::matrix::blocks;
-use crate::simd::{Simd, dispatch, prefetch};
+use crate::simd::{Integers, MAX_LANES, Simd, dispatch, prefetch};
 use crate::{Cpu, Error, Float, pool};
 
 /// The type of an activation's elements.
@@ -72,31 +72,54 @@ pub struct Finish<'a> {
     pub encoding: Encoding,
 }
 
+/// So many vectors stay in registers, and share the cost of each choice among the steps.
+pub(super) type Quad<S> = [<S as Simd>::Vector; 4];
+
+/// Replaces each vector of a [`Quad`]. `$at` is the number of its first lane.
+macro_rules! each {
+    ($values:ident, |$at:pat_param, $value:pat_param| $new:expr) => {
+        for vector in 0..4 {
+            let ($at, $value) = (vector * S::LANES, $values[vector]);
+            $values[vector] = $new;
+        }
+    };
+}
+
 impl Element {
     #[inline(always)]
     pub(super) fn size(self) -> usize {
         if let Self::Signed(float) = self { float.size() } else { 1 }
     }
 
-    /// `bytes` has at most [`WIDTH`] elements.
+    /// From the element `first` on.
     #[inline(always)]
-    fn read<S: Simd>(self, simd: S, bytes: &[u8]) -> [f32; WIDTH] {
-        let (mut values, mut bytes, mut padded) = ([0.0; WIDTH], bytes, None);
-        if bytes.len() < WIDTH * self.size() {
-            let padded = padded.insert([0; 4 * WIDTH]);
-            padded[..bytes.len()].copy_from_slice(bytes);
-            bytes = padded;
-        }
+    fn read<S: Simd>(self, simd: S, bytes: &[u8], first: usize) -> Quad<S> {
+        let mut values = [simd.splat(0.0); 4];
         match self {
-            Self::U8 => zip(&mut values, &bytes[..WIDTH], |_, byte| byte.into()),
-            Self::Signed(float) => specialize!(float = float => {
-                let bytes = &bytes[..WIDTH * float.size()];
-                for at in (0..WIDTH / S::LANES).map(|it| it * S::LANES) {
-                    simd.store(simd.widen(float, &bytes[at * float.size()..]), &mut values[at..]);
+            Self::U8 => each!(values, |at, _| {
+                let (bytes, mut lanes) = (&bytes[first + at..][..S::LANES], [0.0; MAX_LANES]);
+                for lane in 0..S::LANES {
+                    lanes[lane] = bytes[lane].into();
                 }
+                simd.load(&lanes)
+            }),
+            Self::Signed(float) => specialize!(float = float => {
+                let bytes = &bytes[first * float.size()..][..4 * S::LANES * float.size()];
+                each!(values, |at, _| simd.widen(float, &bytes[at * float.size()..]));
             }),
         }
         values
+    }
+
+    /// With at least [`WIDTH`] elements.
+    #[inline(always)]
+    fn padded<'a>(self, bytes: &'a [u8], room: &'a mut Option<[u8; 4 * WIDTH]>) -> &'a [u8] {
+        if bytes.len() >= WIDTH * self.size() {
+            return bytes;
+        }
+        let padded = room.insert([0; _]);
+        padded[..bytes.len()].copy_from_slice(bytes);
+        padded
     }
 }
 
@@ -107,7 +130,7 @@ impl Encoding {
     }
 
     #[inline(always)]
-    fn write<S: Simd>(self, simd: S, values: &[f32; WIDTH], bytes: &mut [u8]) {
+    fn write<S: Simd>(self, simd: S, values: Quad<S>, bytes: &mut [u8]) {
         /// Adding this rounds to an integer, which is then the low bits of the sum.
         const ROUNDER: f32 = 1.5 * (1 << 23) as f32;
         let least = match self.element {
@@ -115,48 +138,44 @@ impl Encoding {
             Element::Signed(Float::I8) => -128.0,
             Element::Signed(float) => {
                 return specialize!(float = float => {
-                    let bytes = &mut bytes[..WIDTH * float.size()];
-                    for at in (0..WIDTH / S::LANES).map(|it| it * S::LANES) {
-                        simd.narrow(float, simd.load(&values[at..]), &mut bytes[at * float.size()..]);
+                    let bytes = &mut bytes[..4 * S::LANES * float.size()];
+                    for (at, value) in values.into_iter().enumerate() {
+                        simd.narrow(float, value, &mut bytes[at * S::LANES * float.size()..]);
                     }
                 });
             }
         };
-        let factor = 1.0 / self.scale;
-        for (byte, value) in bytes[..WIDTH].iter_mut().zip(values) {
-            let level = clamp(value * factor + self.zero, least, least + 255.0);
-            *byte = (level + ROUNDER).to_bits() as u8;
+        let (factor, bytes) = (simd.splat(1.0 / self.scale), &mut bytes[..4 * S::LANES]);
+        for at in 0..4 {
+            let (level, mut lanes) =
+                (simd.mul_add(values[at], factor, simd.splat(self.zero)), [0.0; MAX_LANES]);
+            simd.store(
+                simd.add(clamp(simd, level, least, least + 255.0), simd.splat(ROUNDER)),
+                &mut lanes,
+            );
+            for lane in 0..S::LANES {
+                bytes[at * S::LANES + lane] = lanes[lane].to_bits() as u8;
+            }
         }
     }
 }
 
 /// A NaN passes through.
 #[inline(always)]
-fn clamp(value: f32, least: f32, most: f32) -> f32 {
-    let raised = if value < least { least } else { value };
-    if raised > most { most } else { raised }
-}
-
-#[inline(always)]
-fn map(values: &mut [f32; WIDTH], function: impl Fn(f32) -> f32) {
-    for value in values {
-        *value = function(*value);
-    }
-}
-
-#[inline(always)]
-fn zip<T: Copy>(values: &mut [f32; WIDTH], others: &[T], function: impl Fn(f32, T) -> f32) {
-    for (value, &other) in values.iter_mut().zip(&others[..WIDTH]) {
-        *value = function(*value, other);
-    }
+fn clamp<S: Simd>(simd: S, value: S::Vector, least: f32, most: f32) -> S::Vector {
+    simd.min(simd.splat(most), simd.max(simd.splat(least), value))
 }
 
 dispatch! {
-    /// Those that take so long that a call costs nothing.
-    fn activate_smoothly<S>(simd, activation: Activation, values: &mut [f32; WIDTH]) {
+    /// Those that are rare, or take so long that a call costs nothing.
+    fn activate<S>(simd, activation: Activation, values: &mut [f32]) {
+        let hard_sigmoid = |x: f32| (x * (1.0 / 6.0) + 0.5).clamp(0.0, 1.0);
         for lanes in values.as_chunks_mut::<16>().0 {
             let mut inner = *lanes;
             match activation {
+                Activation::LeakyRelu(slope) => *lanes = inner.map(|x| if x < 0.0 { x * slope } else { x }),
+                Activation::HardSigmoid => *lanes = inner.map(hard_sigmoid),
+                Activation::HardSwish => *lanes = inner.map(|x| x * hard_sigmoid(x)),
                 Activation::Tanh => *lanes = tanh(inner),
                 Activation::Gelu | Activation::GeluByTanh => {
                     if activation == Activation::Gelu {
@@ -196,12 +215,14 @@ pub(super) struct Target<'a> {
 unsafe impl Sync for Target<'_> {}
 
 /// Some neighbouring columns of a [`Target`].
+#[repr(C, align(64))]
 pub(super) struct Columns<'a> {
-    target: &'a Target<'a>,
-    range: Range<usize>,
-    offsets: Option<[i32; WIDTH]>,
     scales: [f32; WIDTH],
     bias: [f32; WIDTH],
+    /// The bits of integers.
+    offsets: [f32; WIDTH],
+    target: &'a Target<'a>,
+    range: Range<usize>,
 }
 
 impl<'a> Target<'a> {
@@ -232,7 +253,7 @@ impl<'a> Target<'a> {
         let Finish { offsets, scales, bias, .. } = self.steps;
         Columns {
             target: self,
-            offsets: (!offsets.is_empty()).then(|| padded(offsets, &range, 0)),
+            offsets: bytemuck::cast(padded(offsets, &range, 0)),
             scales: padded(scales, &range, 1.0),
             bias: padded(bias, &range, 0.0),
             range,
@@ -246,60 +267,90 @@ impl Columns<'_> {
     pub fn prefetch(&self, row: usize) {
         let Target { steps, start, shape: [_, cols], .. } = self.target;
         let (size, first) = (steps.encoding.element.size(), row * cols + self.range.start);
-        (0..size).for_each(|line| prefetch(start.wrapping_add(first * size + line * WIDTH)));
+        for line in [0, 1, 2, 3].map(|it| it * size / 4) {
+            prefetch(start.wrapping_add(first * size + line * WIDTH));
+        }
+    }
+
+    /// The values of some of a tile's sums, which may be integers.
+    #[inline(always)]
+    pub fn read<S: Integers>(&self, simd: S, sums: &[f32; WIDTH], first: usize) -> Quad<S> {
+        let mut values = [simd.splat(0.0); 4];
+        each!(values, |at, _| simd.load(&sums[first + at..]));
+        if !self.target.steps.offsets.is_empty() {
+            each!(values, |at, sum| simd
+                .to_float(simd.add_words(sum, simd.load(&self.offsets[first + at..]))));
+        }
+        values
     }
 
     /// # Safety
     /// No other thread may use these columns of the row.
     #[inline(always)]
-    pub unsafe fn write<S: Simd>(&self, simd: S, isa: crate::Isa, row: usize, sums: &[f32; WIDTH]) {
+    pub unsafe fn write<S: Simd>(
+        &self,
+        simd: S,
+        isa: crate::Isa,
+        row: usize,
+        sums: impl Fn(usize) -> Quad<S>,
+    ) {
         let Target { steps, start, shape: [rows, cols], .. } = self.target;
         assert!(row < *rows);
         let (size, first) = (steps.encoding.element.size(), row * cols + self.range.start);
         // SAFETY: the row and the columns are in range, and the caller vouches that they are ours.
         let output =
             unsafe { slice::from_raw_parts_mut(start.add(first * size), self.range.len() * size) };
-        let mut values = *sums;
-        if let Some(offsets) = &self.offsets {
-            zip(&mut values, offsets, |sum, it| it.wrapping_add_unsigned(sum.to_bits()) as f32);
-        }
-        zip(&mut values, &self.scales, |sum, scale| sum * scale);
-        zip(&mut values, &self.bias, |sum, bias| sum + bias);
-        if let Some((how, Encoding { element, scale, zero }, bytes)) = steps.other {
+        let (mut room, mut staged) = (None, None);
+        let other = steps.other.map(|(how, encoding @ Encoding { element, .. }, bytes)| {
             let bytes =
                 bytes.map(|it| &it[first * element.size()..][..self.range.len() * element.size()]);
-            let mut others = element.read(simd, bytes.unwrap_or(output));
-            map(&mut others, |it| (it - zero) * scale);
-            match how {
-                Combination::Add => zip(&mut values, &others, |sum, it| sum + it),
-                Combination::Subtract => zip(&mut values, &others, |sum, it| sum - it),
-                Combination::Multiply => zip(&mut values, &others, |sum, it| sum * it),
-                Combination::Divide => zip(&mut values, &others, |sum, it| sum / it),
+            (how, encoding, bytes.map(|it| element.padded(it, &mut room)))
+        });
+        steps.encoding.element.padded(output, &mut staged);
+        let target = staged.as_mut().map_or(&mut *output, |it| &mut it[..]);
+        for first in (0..WIDTH / 4 / S::LANES).map(|it| it * 4 * S::LANES) {
+            let (mut values, scales, bias) =
+                (sums(first), &self.scales[first..], &self.bias[first..]);
+            each!(values, |at, sum| simd.mul_add(
+                sum,
+                simd.load(&scales[at..]),
+                simd.load(&bias[at..])
+            ));
+            if let Some((how, Encoding { element, scale, zero }, bytes)) = other {
+                let mut others = element.read(simd, bytes.unwrap_or(target), first);
+                each!(others, |_, it| simd.mul(simd.sub(it, simd.splat(zero)), simd.splat(scale)));
+                match how {
+                    Combination::Add => {
+                        each!(values, |at, sum| simd.add(sum, others[at / S::LANES]))
+                    }
+                    Combination::Subtract => {
+                        each!(values, |at, sum| simd.sub(sum, others[at / S::LANES]))
+                    }
+                    Combination::Multiply => {
+                        each!(values, |at, sum| simd.mul(sum, others[at / S::LANES]))
+                    }
+                    Combination::Divide => {
+                        each!(values, |at, sum| simd.div(sum, others[at / S::LANES]))
+                    }
+                }
             }
-        }
-        let hard_sigmoid = |x: f32| clamp(x * (1.0 / 6.0) + 0.5, 0.0, 1.0);
-        match steps.activation {
-            Activation::Identity => {}
-            Activation::Clamp(least, most) => map(&mut values, |x| clamp(x, least, most)),
-            Activation::LeakyRelu(slope) => {
-                map(&mut values, |x| if x < 0.0 { x * slope } else { x })
+            match steps.activation {
+                Activation::Identity => {}
+                Activation::Clamp(least, most) => {
+                    each!(values, |_, it| clamp(simd, it, least, most))
+                }
+                other => {
+                    let mut lanes = [0.0; WIDTH];
+                    for at in 0..4 {
+                        simd.store(values[at], &mut lanes[at * S::LANES..]);
+                    }
+                    activate(isa, other, &mut lanes[..4 * S::LANES]);
+                    each!(values, |at, _| simd.load(&lanes[at..]));
+                }
             }
-            Activation::HardSigmoid => map(&mut values, hard_sigmoid),
-            Activation::HardSwish => map(&mut values, |x| x * hard_sigmoid(x)),
-            smooth => {
-                // A copy, so that the values can otherwise stay in registers.
-                let mut copy = values;
-                activate_smoothly(isa, smooth, &mut copy);
-                values = copy;
-            }
+            steps.encoding.write(simd, values, &mut target[first * size..]);
         }
-        if self.range.len() == WIDTH {
-            steps.encoding.write(simd, &values, output);
-        } else {
-            let mut padded = [0; 4 * WIDTH];
-            steps.encoding.write(simd, &values, &mut padded);
-            output.copy_from_slice(&padded[..output.len()]);
-        }
+        staged.iter().for_each(|it| output.copy_from_slice(&it[..output.len()]));
     }
 }
 
@@ -327,9 +378,10 @@ dispatch! {
         let (Range { start, end }, (sums, element)) = (columns.range.clone(), sums);
         for row in rows {
             let own = &sums[row * columns.target.shape[1] * element.size()..];
-            let values = element.read(simd, &own[start * element.size()..end * element.size()]);
+            let mut room = None;
+            let own = element.padded(&own[start * element.size()..end * element.size()], &mut room);
             // SAFETY: each task of `finish` has rows of its own.
-            unsafe { columns.write(simd, same, row, &values) };
+            unsafe { columns.write(simd, same, row, #[inline(always)] |first| element.read(simd, own, first)) };
         }
     }
 }

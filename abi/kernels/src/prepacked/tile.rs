@@ -177,7 +177,15 @@ unsafe fn run<S: Integers, const PARTS: usize>(
         if let Some(columns) = strip.columns {
             for (at, sums) in rows.zip(&strip.sums[strip.place_of(row)..]) {
                 // SAFETY: as for `multiply`.
-                unsafe { columns.write(simd, strip.isa, at, sums) };
+                unsafe {
+                    columns.write(
+                        simd,
+                        strip.isa,
+                        at,
+                        #[inline(always)]
+                        |first| columns.read(simd, sums, first),
+                    )
+                };
             }
         }
         row += height;

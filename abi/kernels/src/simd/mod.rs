@@ -31,7 +31,9 @@ pub(crate) trait Simd: Copy {
     fn add(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn sub(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn mul(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
-    /// `b`, if either is NaN.
+    fn div(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// `b`, if either is NaN, like the next.
+    fn min(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn max(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     /// Moves each lane's lowest bits up, to where the exponent is.
     fn low_bits_as_exponent(self, vector: Self::Vector) -> Self::Vector;

@@ -77,6 +77,8 @@ impl Simd for Avx2 {
         add = _mm256_add_ps,
         sub = _mm256_sub_ps,
         mul = _mm256_mul_ps,
+        div = _mm256_div_ps,
+        min = _mm256_min_ps,
         max = _mm256_max_ps
     );
 
@@ -195,6 +197,8 @@ impl Simd for Avx512 {
         add = _mm512_add_ps,
         sub = _mm512_sub_ps,
         mul = _mm512_mul_ps,
+        div = _mm512_div_ps,
+        min = _mm512_min_ps,
         max = _mm512_max_ps
     );
 

@@ -21,9 +21,12 @@ pub fn flash_attention(
     let &[batches, heads, query_count, width] = queries.sizes() else {
         return Err(Error::Invalid(format!("the queries' shape is {:?}", queries.sizes())));
     };
+    if width == 0 && ![batches, heads, query_count].contains(&0) {
+        return Err(Error::Invalid("attention's heads have a width of 0".into()));
+    }
     let key_count = keys.sizes().get(2).copied().unwrap_or(0);
     work::note(queries.numel().saturating_mul(if causal { key_count } else { 2 * key_count }), 0);
-    let scale = scale.unwrap_or(1.0 / (width.max(1) as f64).sqrt());
+    let scale = scale.unwrap_or(1.0 / (width as f64).sqrt());
     let mut output = Tensor::allocate_in(
         None,
         queries.dtype(),

@@ -69,12 +69,12 @@ pub fn median(cx: Context, tensor: &Tensor, ignores_nan: bool) -> Result<Tensor,
     Ok(value)
 }
 
-/// One element of each line, and its index. `pick` gets the line in ascending order, with NaN last.
-pub fn of_each_line(
+/// Of each line, the lower of two in the middle, or else its first NaN.
+pub fn medians(
     cx: Context,
     tensor: &Tensor,
     (dimension, keeps_dimension): (i64, bool),
-    pick: fn(&[Number]) -> usize,
+    ignores_nan: bool,
 ) -> Result<Sorted, Error> {
     let [values, indices] = sort(cx, tensor, dimension, false)?;
     let (lines, mut sizes) = (Lines::of(&values, dimension)?, Dims::from(tensor.sizes()));
@@ -87,7 +87,8 @@ pub fn of_each_line(
     let cells = values.elements()?;
     let places = Vec::from_iter(lines.each().map(|offsets| {
         let offsets = Vec::from_iter(offsets);
-        offsets[pick(&Vec::from_iter(offsets.iter().map(|&at| cells.get(at))))]
+        let count = offsets.partition_point(|&at| !cells.get(at).float().is_nan());
+        offsets[if count < lines.len && !ignores_nan { count } else { count.saturating_sub(1) / 2 }]
     }));
     let picked = |all: &Tensor| {
         let cells = all.elements()?;
@@ -95,22 +96,6 @@ pub fn of_each_line(
             .filled(places.iter().map(|&at| cells.get(at)))
     };
     Ok([picked(&values)?, picked(&indices)?])
-}
-
-/// The lower of two in the middle, or else the first NaN.
-pub fn middle<const IGNORES_NAN: bool>(line: &[Number]) -> usize {
-    let count = line.partition_point(|it| !it.float().is_nan());
-    if count < line.len() && !IGNORES_NAN { count } else { count.saturating_sub(1) / 2 }
-}
-
-/// The last of the least value that is most frequent.
-pub fn mode(line: &[Number]) -> usize {
-    let runs = line.chunk_by(|one, other| one.rank() == other.rank() && !one.float().is_nan());
-    let step = |(end, best, most), run: &[Number]| match end + run.len() {
-        end if run.len() > most => (end, end - 1, run.len()),
-        end => (end, best, most),
-    };
-    runs.fold((0, 0, 0), step).1
 }
 
 /// The first of each line in sorted order, as many as results of this layout hold.
@@ -121,6 +106,9 @@ fn select(
     descending: bool,
     (sizes, strides): (Dims, Dims),
 ) -> Result<Sorted, Error> {
+    if tensor.dtype().is_complex() {
+        return Err(Error::Invalid("complex numbers have no order".into()));
+    }
     let mut values = Tensor::allocate(tensor.dtype(), sizes.clone(), strides.clone(), cx.account)?;
     let mut indices = Tensor::allocate(DType::I64, sizes, strides, cx.account)?;
     let (sources, targets) = (Lines::of(tensor, dimension)?, Lines::of(&values, dimension)?);

@@ -176,8 +176,6 @@ operators! {
             out.set(ordering::median(cx, x, false)?);
         aoti_torch_cpu_nanmedian(x: &Tensor, out: NewTensor) =
             out.set(ordering::median(cx, x, true)?);
-        aoti_torch_cpu_mode(x: &Tensor, dimension: i64, keep: i32, values: NewTensor, indices: NewTensor) =
-            set_all([values, indices], ordering::of_each_line(cx, x, (dimension, keep != 0), ordering::mode)?);
         aoti_torch_cpu_cummax(x: &Tensor, dimension: i64, values: NewTensor, indices: NewTensor) =
             set_all([values, indices], scans::running_extreme(cx, x, dimension, true)?);
         aoti_torch_cpu_cummin(x: &Tensor, dimension: i64, values: NewTensor, indices: NewTensor) =

@@ -105,9 +105,9 @@ proxied! {
     "aten::bincount"(x: &Tensor, weights: Option<&Tensor>, minlength: usize = 0) =>
         counting::bincount(cx, x, weights, minlength);
     "aten::median.dim"(x: &Tensor, dim: i64, keepdim: bool = false) =>
-        ordering::of_each_line(cx, x, (dim, keepdim), ordering::middle::<false>).map(Vec::from);
+        ordering::medians(cx, x, (dim, keepdim), false).map(Vec::from);
     "aten::nanmedian.dim"(x: &Tensor, dim: i64, keepdim: bool = false) =>
-        ordering::of_each_line(cx, x, (dim, keepdim), ordering::middle::<true>).map(Vec::from);
+        ordering::medians(cx, x, (dim, keepdim), true).map(Vec::from);
     "aten::multinomial"(x: &Tensor, num_samples: usize, replacement: bool = false, _generator: Absent) =>
         with_generator(|random| random.multinomial(cx, x, num_samples, replacement));
 
