@@ -110,7 +110,8 @@ def inputs_of(job: dict[str, Any]) -> list[Tensor]:
 def difference(staged: dict[str, Any] | None, theirs: Tensor | None) -> dict[str, Any]:
     same = {"largest": 0, "relative": 0}
     if staged is None or theirs is None:
-        return same if staged is theirs else {"remark": "only one of the two is None"}
+        are_both = staged is None and theirs is None
+        return same if are_both else {"remark": "only one of the two is None"}
     ours, theirs = read(staged), theirs.cpu()
     if (ours.dtype, ours.shape) != (theirs.dtype, theirs.shape):
         return {

@@ -176,7 +176,7 @@ fn a_short_request_overtakes_a_long_prompt_and_cannot_starve_it() {
 fn the_youngest_gives_way_when_pages_run_out_and_ends_as_it_would_alone() {
     let requests = [request(1..15, 45), request(101..115, 45)];
     let alone = requests.clone().map(|it| one(&mut paged(9), it).tokens);
-    let mut engine = paged(5);
+    let mut engine = load(PAGED, EngineOptions::new().kv_memory(5 * PAGE_BYTES).speculation(false));
     let events = Vec::from_iter(engine.stream(requests).unwrap());
     let (first, mut tokens) = (events[0].request(), [vec![], vec![]]);
     for event in &events {

@@ -33,7 +33,7 @@ fn without_one_the_refusal_names_the_version_and_what_it_is_needed_for() {
     assert_refused(&mut generate(&artifact.path, ""), &phrases);
     assert_refused(
         &mut generate(&artifact.path, "--backend native"),
-        &["the native backend lacks", "mm_out"],
+        &["the native backend lacks", "its C++ interface"],
     );
     assert_refused(
         &mut generate(&artifact.path, "--libtorch /absent"),

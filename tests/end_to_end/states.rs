@@ -96,7 +96,8 @@ fn a_chats_second_turn_computes_only_what_is_new() {
 #[test]
 #[ignore = "needs PyTorch: tests/torch/run"]
 fn a_text_that_was_preempted_ends_as_it_would_alone() {
-    let (artifact, options) = (&package("kimi_linear"), EngineOptions::new().parallel(2));
+    let (artifact, options) =
+        (&package("kimi_linear"), EngineOptions::new().parallel(2).speculation(false));
     let bytes = least_cache(artifact, &options, 300);
     let mut engine = try_load(artifact, options.kv_memory(bytes)).unwrap();
     let requests = || {

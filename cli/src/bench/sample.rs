@@ -175,7 +175,8 @@ fn generate(engine: &mut Engine, prompts: &[Vec<u32>], new_tokens: usize) -> Res
     let (reads, steps) =
         (reads.map(|[_, decode]| decode).filter(|_| is_alone), (new_tokens - 1) as f64);
     let reads = reads.filter(|_| steps > 0.0);
-    let guessed = (generated.accepted_len > 0).then(|| generated.accepted_len as f64 / steps);
+    let guessed = (engine.speculates() && is_alone && steps > 0.0)
+        .then(|| generated.accepted_len as f64 / steps);
     let named = [
         ("decode_guessed_share", guessed),
         ("decode_read_bytes", reads.map(|it| it.bytes as f64 / steps)),

@@ -256,6 +256,10 @@ impl Engine {
         self.model.generation.bytes_per_token
     }
 
+    pub fn speculates(&self) -> bool {
+        matches!(&self.runner, Runner::Paged(paged) if paged.speculation.is_some())
+    }
+
     /// The size of the KV cache, unless the model holds its own.
     pub fn kv_bytes(&self) -> u64 {
         if let Runner::Paged(paged) = &self.runner { paged.cache_bytes() } else { 0 }

@@ -34,7 +34,7 @@ pub(crate) struct Paged {
     layout: manifest::Paged,
     scheduler: Scheduler,
     /// `None` on a GPU, where a row's bits depend on its batch.
-    speculation: Option<Speculation>,
+    pub speculation: Option<Speculation>,
     /// On the model's device.
     cache: Tensor,
     /// It has no slot unless the model's layers have a state.

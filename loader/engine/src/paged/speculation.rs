@@ -28,7 +28,7 @@ struct Costs {
 }
 
 #[derive(Default)]
-pub(super) struct Speculation {
+pub(crate) struct Speculation {
     costs: Vec<Costs>,
     /// A step with drafts has failed, as for want of memory. That holds until no text is running.
     pub has_failed: bool,
@@ -36,7 +36,7 @@ pub(super) struct Speculation {
 
 impl Speculation {
     /// Adds drafts to a planned step in which every text is decoding, with at most `chunk` rows each.
-    pub fn draft(&mut self, scheduler: &mut Scheduler, chunk: usize) {
+    pub(super) fn draft(&mut self, scheduler: &mut Scheduler, chunk: usize) {
         let count = scheduler.running.len();
         let Some(Costs { plain: Some(_), rows, spent }) = self.costs.get(count) else { return };
         if self.has_failed || !scheduler.is_decoding() {
