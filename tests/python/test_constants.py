@@ -31,8 +31,10 @@ def test_weights_come_from_files_at_the_load_or_later() -> None:
 
 def test_user_managed_weights_are_used_where_they_lie() -> None:
     model, weights = aotload.load(WEIGHTLESS), tensors_in(CHECKPOINT)
-    with pytest.raises(aotload.InputError, match=r"transposed must be .* strides \[1, 9\]"):
-        model.load_constants(weights, check_full_update=True, user_managed=True)
+    # The model writes to this one, so a copy would not do.
+    turned = {"k_cache": numpy.zeros((3, 9), "f4", order="F")}
+    with pytest.raises(aotload.InputError, match=r"k_cache must be .* strides \[9, 1\]"):
+        model.load_constants(weights | turned, check_full_update=True, user_managed=True)
     cache = numpy.zeros((3, 9), "f4")
     weights |= {"transposed": numpy.asfortranarray(weights["transposed"]), "k_cache": cache}
     model.load_constants(weights, check_full_update=True, user_managed=True)

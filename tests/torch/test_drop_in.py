@@ -1,6 +1,7 @@
 """The Python package beside torch's own loaders, in one process."""
 
 import dataclasses
+import functools
 import subprocess
 import sys
 from collections import OrderedDict
@@ -75,6 +76,10 @@ def nested(tmp_path_factory: pytest.TempPathFactory) -> Path:
     return package
 
 
+#: It vouches for the number among the arguments.
+trusting = functools.partial(aotload.load, trust_inputs=True)
+
+
 def assert_same(ours: Any, torchs: Any) -> None:
     (ours, our_nesting), (torchs, torchs_nesting) = map(pytree.tree_flatten, (ours, torchs))
     assert our_nesting == torchs_nesting
@@ -86,7 +91,7 @@ def assert_same(ours: Any, torchs: Any) -> None:
 def test_nested_arguments_and_results(nested: Path, backend: Any, rows: int) -> None:
     (args, kwargs), (_, torchs_kwargs) = arguments(rows), arguments(rows)
     expected = torch_runner(nested)(*args, **torchs_kwargs)
-    with aotload.load(nested, backend=backend) as model:
+    with trusting(nested, backend=backend) as model:
         reordered = dict(reversed(args[0].items()))
         found = model(reordered, *args[1:], total=kwargs["total"], gain=kwargs["gain"])
     assert_same(found, expected)
@@ -103,7 +108,7 @@ def test_it_takes_torchs_arguments_and_gives_torchs_facts(nested: Path) -> None:
 
 @pytest.mark.parametrize("user_managed", [False, True])
 def test_a_state_dict_is_loaded(nested: Path, user_managed: bool) -> None:
-    model, module, (args, kwargs) = aotload.load(nested), Nested(), arguments(2)
+    model, module, (args, kwargs) = trusting(nested), Nested(), arguments(2)
     constants = module.state_dict(keep_vars=True)
     model.load_constants(constants, check_full_update=True, user_managed=user_managed)
     assert_same(model(*args, **kwargs)["pair"], module(*args, **kwargs)["pair"])
@@ -112,7 +117,7 @@ def test_a_state_dict_is_loaded(nested: Path, user_managed: bool) -> None:
 
 
 def test_nothing_is_copied(nested: Path) -> None:
-    model, (args, kwargs) = aotload.load(nested), arguments(64)
+    model, (args, kwargs) = trusting(nested), arguments(64)
     results = model(*args, **kwargs)
     assert results["same"].data_ptr() == args[2].right.data_ptr()
     held, left = model.working_memory().held_bytes, results["pair"].left
@@ -121,7 +126,7 @@ def test_nothing_is_copied(nested: Path) -> None:
 
 
 def test_tensors_that_dlpack_cannot_describe(nested: Path) -> None:
-    model, (args, kwargs) = aotload.load(nested), arguments(3)
+    model, (args, kwargs) = trusting(nested), arguments(3)
     expected = model(*args, **kwargs)["pair"]
     args[0]["x"].requires_grad_()
     kwargs["gain"] = torch.complex(kwargs["gain"], -kwargs["gain"]).conj().imag
@@ -132,7 +137,7 @@ def test_tensors_that_dlpack_cannot_describe(nested: Path) -> None:
 def test_a_wrong_keyword_is_named(nested: Path) -> None:
     args, kwargs = arguments(3)
     with pytest.raises(aotload.InputError, match=r"\['gain', 'total'\], not \['gain', 'sum'\]"):
-        aotload.load(nested)(*args, gain=kwargs["gain"], sum=kwargs["total"])
+        trusting(nested)(*args, gain=kwargs["gain"], sum=kwargs["total"])
 
 
 def test_a_library_loads_as_under_aot_load() -> None:
@@ -186,7 +191,7 @@ WITHOUT_TORCH = """
 import sys, numpy, aotload
 ones = lambda *shape: numpy.ones(shape, "f4")
 batch, pair = {"x": ones(2, 4), "more": [ones(3), ones(3)]}, {"right": 5 * ones(3), "left": ones(3)}
-results = aotload.load(sys.argv[1])(batch, 3, pair, gain=ones(3), total=ones(3))
+results = aotload.load(sys.argv[1])(batch, None, pair, gain=ones(3), total=ones(3))
 assert results["pair"]["right"].tolist() == [4, 4, 4] and list(results["pair"]) == ["left", "right"]
 (low, high), none, count = results["list"]
 assert (low < high).all() and none is None and count == 3
