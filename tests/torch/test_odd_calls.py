@@ -83,6 +83,12 @@ def test_the_maximum_of_nothing_is_refused(export) -> None:
         model(torch.randn(0, 3))
 
 
+def test_a_convolution_of_nothing_but_padding_is_refused(export) -> None:
+    layer, shapes = nn.Conv1d(3, 3, 3, padding=2), ({2: Dim.AUTO},)
+    with pytest.raises(aotload.Error, match="do not fit together"):
+        aotload.load(export(layer, torch.randn(1, 3, 8), shapes=shapes))(torch.randn(1, 3, 0))
+
+
 def test_a_failed_scatter_fails_the_call(export) -> None:
     x, index = torch.ones(4, 3), torch.zeros(4, 3).long()
     package = export(lambda x, at: x.scatter_reduce(1, at, x, "prod"), x, index)

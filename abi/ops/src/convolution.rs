@@ -52,6 +52,7 @@ impl Geometry {
             if self.transposed { (first / groups, second) } else { (second, first / groups) };
         if seen * groups != channels
             || first % groups != 0
+            || (image.numel() == 0 && batches > 0 && channels > 0)
             || bias.is_some_and(|it| it.numel() != made * groups)
         {
             return Err(refusal());
