@@ -105,11 +105,10 @@ def test_tensors_go_by_name_beside_keywords_that_are_compiled_in(
 
 def test_a_value_that_is_compiled_in_is_never_ignored_in_silence(module, package) -> None:
     expected, model = module(**keywords(), verbose=False, times=3), aotload.load(package)
-    with pytest.raises(aotload.InputError, match="would ignore the number 5"):
-        model(**keywords(), verbose=False, times=5)
-    torch.testing.assert_close(model(**keywords(), verbose=False, times=None), expected)
-    with pytest.raises(aotload.InputError, match="given False and now True"):
-        model(**keywords(), verbose=True, times=None)
+    for verbose, times, shown in [(None, 5, "5"), (True, None, "True"), ("a", None, "'a'")]:
+        with pytest.raises(aotload.InputError, match=f"would ignore {shown}"):
+            model(**keywords(), verbose=verbose, times=times)
+    torch.testing.assert_close(model(**keywords(), verbose=None, times=None), expected)
     trusting = aotload.load(package, trust_inputs=True)
     torch.testing.assert_close(trusting(**keywords(), verbose=False, times=3), expected)
     with pytest.raises(aotload.InputError, match="given 3 and now 5"):

@@ -52,13 +52,12 @@ class Model:
     def _check_compiled_in(self, leaves: tuple[Any, ...]) -> None:
         """The export has compiled its own values in for these, and kept no record of them."""
         for at, value in enumerate(leaves):
-            is_number = isinstance(value, Number) and not isinstance(value, bool)
-            if is_number and not self._trusts_inputs:
-                raise InputError(
-                    f"the model would ignore the number {value}, since the export compiled its own "
-                    "in and does not tell which; pass None for it, or load with trust_inputs=True"
-                )
             if isinstance(value, (Number, str)):
+                if not self._trusts_inputs:
+                    raise InputError(
+                        f"the model would ignore {value!r}, since the export compiled its own value "
+                        "in and does not tell which; pass None, or load with trust_inputs=True"
+                    )
                 first = self._first_values.setdefault(at, value)
                 if first is not value and first != value:
                     raise InputError(
