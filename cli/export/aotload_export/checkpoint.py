@@ -35,7 +35,7 @@ LAYER_TYPES = {
 }
 
 
-def _transformers() -> Any:
+def transformers_library() -> Any:
     import transformers  # it takes seconds, and a wrong name is told sooner
 
     library: Any = transformers
@@ -49,7 +49,7 @@ def _transformers() -> Any:
 
 def _class_for(config: Any) -> Any:
     """Given only text, a multimodal model is a causal one."""
-    library = _transformers()
+    library = transformers_library()
     mappings = (library.MODEL_FOR_CAUSAL_LM_MAPPING, library.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING)
     return next((it[type(config)] for it in mappings if type(config) in it), None)
 
@@ -134,7 +134,7 @@ class Checkpoint(Repository):
         return tensors
 
     def _config(self) -> Any:
-        library, family = _transformers(), self.fields.get("model_type")
+        library, family = transformers_library(), self.fields.get("model_type")
         path, known = self.folder / "config.json", library.CONFIG_MAPPING
         if not isinstance(family, str):
             raise ExportError(f"{path} has no model_type")
@@ -145,20 +145,25 @@ class Checkpoint(Repository):
             config = library.AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
         except Exception as error:  # its validators have no common base for their errors
             raise ExportError(f"{path} has a wrong value: {summary(error)}") from error
+        self._check_kind(config)
+        if self.fields.get("rope_scaling") and self.fields.get("rope_parameters"):
+            used = getattr(config.get_text_config(), "rope_parameters", None)
+            warn(f"{path} has both rope_scaling and rope_parameters; transformers uses {used}")
+        return config
+
+    def _check_kind(self, config: Any) -> None:
+        library, family = transformers_library(), self.fields["model_type"]
         is_encoder = type(config) in library.MODEL_FOR_MASKED_LM_MAPPING and not getattr(
             config, "is_decoder", False
         )
         if is_encoder or config.is_encoder_decoder or not _class_for(config):
             kind = "has an encoder, and " * (is_encoder or config.is_encoder_decoder)
-            raise ExportError(f"the architecture {family!r} {kind}is not a causal language model")
+            problem = f"the architecture {family!r} {kind}is not a causal language model"
+            raise ExportError(f"{problem}, and no modules.json makes it an embedding model")
         text = config.get_text_config()
         # Most of what `convert` would refuse is known here, before the weights are downloaded.
         if others := set(getattr(text, "layer_types", None) or ()) - LAYER_TYPES:
             raise unsupported(family, f"it has layers of the type {', '.join(sorted(others))}")
-        if self.fields.get("rope_scaling") and self.fields.get("rope_parameters"):
-            used = getattr(text, "rope_parameters", None)
-            warn(f"{path} has both rope_scaling and rope_parameters; transformers uses {used}")
-        return config
 
     def _shards(self) -> list[Path]:
         """The files that transformers would read, and no stale one beside them."""

@@ -22,16 +22,13 @@ SETTINGS = [
 GENERATION = "generation_config.json"
 
 
-def manifest(
-    model: str, module: Format2, context: int, dtype: str, bytes_per_token: int
-) -> dict[str, Any]:
+def manifest(module: Format2, context: int, dtype: str, bytes_per_token: int) -> dict[str, Any]:
     graph, inputs = module.graph, list(inspect.signature(module.forward).parameters)
     states = [{"input": "cache", "per": "token", "dtype": dtype, "elements": graph.kv_elements}]
     if elements := sum(graph.states):
         states.append({"input": "state", "per": "sequence", "dtype": "fp32", "elements": elements})
     return {
         "version": 1,
-        "name": Path(model).resolve().name if Path(model).is_dir() else model,
         "task": "generate",
         "context": context,
         "vocabulary": graph.vocabulary,
@@ -43,6 +40,10 @@ def manifest(
     }
 
 
+def name_of(model: str) -> str:
+    return Path(model).resolve().name if Path(model).is_dir() else model
+
+
 def _role(matrix: Matrix) -> str:
     if matrix.is_looked_up:
         return "tied" if matrix.is_multiplied else "table"
@@ -51,17 +52,16 @@ def _role(matrix: Matrix) -> str:
 
 def metadata(manifest: dict[str, Any], quantize: str | None) -> dict[str, str]:
     """The part of it that users find with torch's own `get_metadata`."""
-    cache, *_ = manifest["states"]
     fields = {
         "format_version": 2,
         "model": manifest["name"],
         "context_length": manifest["context"],
         "quantization": quantize or "none",
         "vocabulary_size": manifest["vocabulary"],
-        "kv_elements": cache["elements"],
-        "kv_dtype": cache["dtype"],
-        "bytes_per_token": manifest["bytes_per_token"],
     }
+    for cache in manifest["states"][:1]:
+        fields |= {"kv_elements": cache["elements"], "kv_dtype": cache["dtype"]}
+        fields["bytes_per_token"] = manifest["bytes_per_token"]
     return {f"aotload.{name}": str(value) for name, value in fields.items()}
 
 

@@ -27,7 +27,12 @@ from .format2 import Format2
 from .graph import Graph
 from .output import replacing
 from .progress import step
+from .repository import Repository
+from .sentences import EncoderCheckpoint, is_encoder
 from .traffic import bytes_per_token
+
+#: What is compiled, its manifest, and the files that go beside it.
+Contents = tuple[Format2, dict[str, Any], dict[str, bytes]]
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 #: For a model that names none.
@@ -70,20 +75,16 @@ def export(
         tempfile.TemporaryFile(dir=output.resolve().parent) as spool,
     ):
         print(f"1/3 reading {model}", file=sys.stderr)
-        checkpoint = Checkpoint(model, revision, adapter)
-        files = description.attachments(checkpoint)
-        if not files.keys() & description.TOKENIZERS:
-            warn(f"{model} has no tokenizer to put in the package")
-        graph, context = _read(checkpoint, context)
-        module = Format2(graph, DTYPES[dtype], quantize, torch.device(device))
-        if quantize == "int4":
-            tokenizer = checkpoint.folder if files.keys() & description.TOKENIZERS else None
-            rounded = calibrate(graph, tokenizer, spool, "1/3 rounding to int4")
-            module.deferred |= {f"{name}.weight": it for name, it in rounded.items()}
-        read = bytes_per_token(graph, DTYPES[dtype], quantize)
-        manifest = description.manifest(model, module, context, dtype, read) | {"exporter": version}
+        if is_encoder(Repository(model, revision)):
+            source = EncoderCheckpoint(model, revision, adapter)
+            module, manifest, files = _encoder(source, context, quantize, torch.device(device))
+        else:
+            checkpoint = Checkpoint(model, revision, adapter)
+            weights = (dtype, quantize, torch.device(device))
+            module, manifest, files = _language_model(checkpoint, context, weights, spool)
+        manifest |= {"name": description.name_of(model), "exporter": version}
         files["manifest.json"] = json.dumps(manifest, indent=1).encode()
-        kinds = {it.quantization(None) for it in graph.matrices.values() if not quantize}
+        kinds = {it.quantization(None) for it in module.graph.matrices.values() if not quantize}
         metadata = description.metadata(manifest, quantize or "+".join(sorted(filter(None, kinds))))
         code = Path(scratch) / "model.pt2"
         with (
@@ -94,7 +95,52 @@ def export(
         _check_imports(code)
         _write(module, code, constants, files, target)
     written = "exported" if quiet_output else f"wrote {output}"
-    print(f"{written}, with a context of {context} tokens", file=sys.stderr)
+    print(f"{written}, with a context of {manifest['context']} tokens", file=sys.stderr)
+
+
+def _language_model(
+    checkpoint: Checkpoint,
+    asked: int | None,
+    weights: tuple[str, str | None, torch.device],
+    spool: IO[bytes],
+) -> Contents:
+    (dtype, quantize, device), files = weights, description.attachments(checkpoint)
+    if not (has_tokenizer := files.keys() & description.TOKENIZERS):
+        warn(f"{checkpoint.name} has no tokenizer to put in the package")
+    graph, context = _read(checkpoint, asked)
+    module = Format2(graph, DTYPES[dtype], quantize, device)
+    if quantize == "int4":
+        tokenizer = checkpoint.folder if has_tokenizer else None
+        rounded = calibrate(graph, tokenizer, spool, "1/3 rounding to int4")
+        module.deferred |= {f"{name}.weight": it for name, it in rounded.items()}
+    read = bytes_per_token(graph, DTYPES[dtype], quantize)
+    return module, description.manifest(module, context, dtype, read), files
+
+
+def _encoder(
+    checkpoint: EncoderCheckpoint, asked: int | None, quantize: str | None, device: torch.device
+) -> Contents:
+    from .encoder import Encoder  # it needs transformers 5 too
+
+    if quantize == "int4":
+        raise ExportError(f"{checkpoint.name} is no language model, and takes only --quantize int8")
+    context = min(asked or checkpoint.context, checkpoint.context)
+    module = Encoder(checkpoint.text_model(), context, quantize, device)
+    manifest = {
+        "version": 1,
+        "task": checkpoint.task,
+        "context": context,
+        "vocabulary": module.graph.vocabulary,
+        "width": module.width,
+        "prompt": checkpoint.prompt,
+        "inputs": ["tokens", "mask", "types"],
+        "outputs": ["values"],
+        "states": [],
+        "weights": module.weight_roles(),
+    }
+    # transformers builds a tokenizer from its settings too, so the checkpoint's file may differ.
+    tokenizer = checkpoint.tokenizer.backend_tokenizer.to_str()
+    return module, manifest, {"tokenizer.json": tokenizer.encode()}
 
 
 def _check_machine(device: torch.device) -> None:

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from .coding import Coding, zero_terms
 from .errors import ExportError
-from .graph import Graph, Matrix
+from .graph import Graph, Matrix, Operators
 from .packing import pack_codes, pack_floats, pack_integers, packed_shape, padded, round_to_nearest
 from .stored import Block, Stored, as_stored, pieces
 
@@ -115,10 +115,14 @@ class Format2(nn.Module):
         slots: Tensor | None = None,
         state: Tensor | None = None,
     ) -> Tensor:
-        kind = _GpuCall if tokens.is_cuda else _Call
-        call = kind(self, (positions, sequences, page_table, cache), (sequences, slots, state))
+        call = self.operators((positions, sequences, page_table, cache), (sequences, slots, state))
         with _TopkByRanks() if tokens.is_cuda else nullcontext():
             return self.graph.run(call, tokens.long(), positions.long(), rows.long()).contiguous()
+
+    def operators(
+        self, paging: tuple[Tensor, ...] = (), slots: tuple[Tensor | None, ...] = ()
+    ) -> Operators:
+        return (_GpuCall if self.device.type == "cuda" else _Call)(self, paging, slots)
 
     def example(self) -> tuple[tuple[Tensor, ...], Any]:
         """Inputs, and their dynamic shapes."""

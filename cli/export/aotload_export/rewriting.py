@@ -30,7 +30,7 @@ _LOOKUPS = {aten.embedding, aten.index, aten.index_select, aten.gather}
 #: A constant that is no `Matrix` is held in memory, in f32.
 _LARGEST_CONSTANT = 1 << 25
 #: A matrix with fewer outputs is a gate.
-_FEW_OUTPUTS = 16
+FEW_OUTPUTS = 16
 _FEW_TERMS = 8
 
 
@@ -155,8 +155,8 @@ class _Rewriter:
         found, choosing = set(), set()
         for node in reversed(self.graph.nodes):
             is_choosing = kind_of(node) in _CHOICES or any(it in choosing for it in node.users)
-            if linear := self._as_linear(node):
-                if is_choosing or len(linear[2]) < _FEW_OUTPUTS:
+            if layer := self._as_linear(node):
+                if is_choosing or len(layer[2]) < FEW_OUTPUTS:
                     found.add(node)
             elif is_choosing and isinstance(node.meta.get("val"), Tensor | tuple | list):
                 choosing.add(node)
@@ -170,8 +170,8 @@ class _Rewriter:
         linears = ((it, self._as_linear(it)) for it in sorted(x.users) if it not in routers)
         return [
             it
-            for it, linear in linears
-            if linear and linear[0] is x and coding_of(linear[2]) == coding_of(own)
+            for it, layer in linears
+            if layer and layer[0] is x and coding_of(layer[2]) == coding_of(own)
         ]
 
     def _linear(self, group: list[fx.Node], is_exact: bool) -> None:
@@ -186,7 +186,7 @@ class _Rewriter:
             ]
             sources = tuple(self.known[it][0] if it else "" for it in biases)
             bias = self._constant(self._name(sources, f"{name}.bias"), torch.cat(values))
-        joined = self.graph.call_function(_linear, (self.operators, name, inputs[0], bias))
+        joined = self.graph.call_function(linear, (self.operators, name, inputs[0], bias))
         start = 0
         for node, part in zip(group, parts, strict=True):
             with self.graph.inserting_before(node):
@@ -300,7 +300,7 @@ def _short_matmul(left: Tensor, right: Tensor) -> Tensor:
     return (left[..., None] * right[..., None, :, :]).sum(-2)
 
 
-def _linear(operators: Operators, name: str, x: Tensor, bias: Tensor | None) -> Tensor:
+def linear(operators: Operators, name: str, x: Tensor, bias: Tensor | None) -> Tensor:
     y = operators.linear(name, x.reshape(-1, x.shape[-1]), bias)
     return y.view(*x.shape[:-1], y.shape[1])
 

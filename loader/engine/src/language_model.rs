@@ -13,13 +13,13 @@ pub(crate) struct LanguageModel {
 impl LanguageModel {
     pub fn new(mut model: Model) -> Result<Self> {
         model.prefer_cuda_graphs();
-        match model.manifest().task.clone() {
-            Task::Generate(generation) => Ok(Self { model, generation }),
-            Task::Tensors(incompatibility) => {
-                let model = model.path().display().to_string();
-                Err(Error::NotALanguageModel { model, incompatibility })
-            }
-        }
+        let incompatibility = match model.manifest().task.clone() {
+            Task::Generate(generation) => return Ok(Self { model, generation }),
+            Task::Embed(_) => "embeds texts for `aotload serve`".into(),
+            Task::Rerank(_) => "ranks texts for `aotload serve`".into(),
+            Task::Tensors(incompatibility) => incompatibility,
+        };
+        Err(Error::NotALanguageModel { model: model.path().display().to_string(), incompatibility })
     }
 
     pub fn shown_path(&self) -> String {

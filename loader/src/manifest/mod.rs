@@ -20,8 +20,22 @@ pub struct Manifest {
 #[derive(Clone, Debug)]
 pub enum Task {
     Generate(Generation),
+    Embed(Encoding),
+    Rerank(Encoding),
     /// It is called on its user's tensors. The text says why it is no language model.
     Tensors(String),
+}
+
+/// It takes padded texts as tokens, a mask and types, and gives a row of `f32` for each.
+#[derive(Clone, Debug, Deserialize)]
+pub struct Encoding {
+    /// The most tokens in a text.
+    pub context: usize,
+    pub vocabulary: usize,
+    /// Of a row.
+    pub width: usize,
+    /// What goes before each text.
+    pub prompt: String,
 }
 
 #[derive(Clone, Debug)]
@@ -87,21 +101,27 @@ impl Manifest {
         inputs: &[Input],
     ) -> Result<Self, ErrorKind> {
         let noted = |name: &str| artifact.metadata.get(&format!("aotload.{name}")).map(|it| &**it);
-        let stated = match (artifact.manifest(), noted("format_version")) {
-            (Some(json), None | Some("2")) => Stated::parse(json)?,
-            (None, Some("2")) => Stated::from_metadata(noted, constants)?,
+        match (artifact.manifest(), noted("format_version")) {
+            (Some(json), None | Some("2")) => stated::parse(json, constants, input_count),
+            (None, Some("2")) => {
+                Stated::from_metadata(noted, constants)?.into_manifest(constants, input_count)
+            }
             (_, format @ (None | Some("1"))) => {
                 let task = stock::task_of(constants, input_count, inputs, format.is_some());
-                return Ok(Self { name: noted("model").map(String::from), task });
+                Ok(Self { name: noted("model").map(String::from), task })
             }
-            (_, Some(other)) => return Err(ErrorKind::UnknownFormat(format!("format {other}"))),
-        };
-        stated.into_manifest(constants, input_count)
+            (_, Some(other)) => Err(ErrorKind::UnknownFormat(format!("format {other}"))),
+        }
     }
 
     /// Set for a language model.
     pub fn generation(&self) -> Option<&Generation> {
         if let Task::Generate(generation) = &self.task { Some(generation) } else { None }
+    }
+
+    /// Set for a model that embeds or ranks texts.
+    pub fn encoding(&self) -> Option<&Encoding> {
+        if let Task::Embed(it) | Task::Rerank(it) = &self.task { Some(it) } else { None }
     }
 }
 

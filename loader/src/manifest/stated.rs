@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{Convention, Generation, Manifest, Operand, Paged, Task, bytes_per_token};
+use super::{Convention, Encoding, Generation, Manifest, Operand, Paged, Task, bytes_per_token};
 use crate::constant::Role;
 use crate::{Constant, DType, ErrorKind};
 
@@ -49,19 +49,61 @@ fn damaged(problem: impl std::fmt::Display) -> ErrorKind {
     ErrorKind::Damaged(format!("its manifest: {problem}"))
 }
 
-impl Stated {
-    pub fn parse(json: &[u8]) -> Result<Self, ErrorKind> {
-        let fields: Value = serde_json::from_slice(json).map_err(damaged)?;
-        match fields["version"].as_u64() {
-            // A later exporter may name a task, an input or a state that is new.
-            Some(VERSION) => serde_json::from_value(fields).map_err(|error| {
-                ErrorKind::UnknownFormat(format!("a manifest with something new ({error})"))
-            }),
-            Some(other) => Err(ErrorKind::UnknownFormat(format!("a manifest of version {other}"))),
-            None => Err(damaged("it has no version")),
-        }
-    }
+#[derive(Deserialize)]
+struct StatedEncoder {
+    name: Option<String>,
+    inputs: Vec<String>,
+    weights: BTreeMap<String, Role>,
+    #[serde(flatten)]
+    encoding: Encoding,
+}
 
+pub(super) fn parse(
+    json: &[u8],
+    constants: &mut [Constant],
+    input_count: usize,
+) -> Result<Manifest, ErrorKind> {
+    let fields: Value = serde_json::from_slice(json).map_err(damaged)?;
+    match fields["version"].as_u64() {
+        Some(VERSION) => {}
+        Some(other) => {
+            return Err(ErrorKind::UnknownFormat(format!("a manifest of version {other}")));
+        }
+        None => return Err(damaged("it has no version")),
+    }
+    // A later exporter may name a task, an input or a state that is new.
+    let new =
+        |what: String| ErrorKind::UnknownFormat(format!("a manifest with something new ({what})"));
+    let unknown = |error: serde_json::Error| new(error.to_string());
+    let task = match fields["task"].as_str() {
+        Some("embed") => Task::Embed,
+        Some("rerank") => Task::Rerank,
+        _ => {
+            return Stated::deserialize(fields)
+                .map_err(unknown)?
+                .into_manifest(constants, input_count);
+        }
+    };
+    let StatedEncoder { name, inputs, weights, encoding } =
+        StatedEncoder::deserialize(fields).map_err(unknown)?;
+    if inputs != ["tokens", "mask", "types"] {
+        return Err(new(format!("the inputs {}", inputs.join(", "))));
+    } else if input_count != inputs.len() || encoding.width == 0 {
+        return Err(damaged("it does not describe this model"));
+    }
+    give_roles(&weights, constants);
+    Ok(Manifest { name, task: task(encoding) })
+}
+
+fn give_roles(weights: &BTreeMap<String, Role>, constants: &mut [Constant]) {
+    for constant in constants {
+        constant.role = weights.get(constant.name()).copied().unwrap_or(Role::Other);
+        // Any state is an input.
+        constant.is_read_only = true;
+    }
+}
+
+impl Stated {
     /// For a package that was stored before there were manifests.
     pub fn from_metadata<'a>(
         noted: impl Fn(&str) -> Option<&'a str>,
@@ -124,11 +166,7 @@ impl Stated {
             1.. => Ok(value as usize),
             _ => Err(damaged(format!("{name} is {value}"))),
         };
-        for constant in &mut *constants {
-            constant.role = weights.get(constant.name()).copied().unwrap_or(Role::Other);
-            // Its only state is an input.
-            constant.is_read_only = true;
-        }
+        give_roles(&weights, constants);
         let paged = Paged {
             inputs,
             logits: logits.ok_or_else(|| damaged("no output is the logits"))?,

@@ -9,6 +9,7 @@ mod answer;
 mod chat;
 #[cfg(feature = "constraints")]
 mod constraint;
+mod encoder;
 mod error;
 pub mod text_file;
 mod text_stream;
@@ -18,6 +19,7 @@ pub use answer::{AnswerFormat, AnswerReader, Content, Function, Part, ReasoningS
 pub use chat::{ChatTemplate, Conversation, Message, Reasoning, Role, ToolSyntax, Variables};
 #[cfg(feature = "constraints")]
 pub use constraint::Constraint;
+pub use encoder::{Encoded, EncoderTokenizer, Words};
 pub use error::Error;
 pub use text_stream::TextStream;
 pub use tokenizer::{Tokenizer, TokenizerFiles};

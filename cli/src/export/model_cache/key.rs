@@ -93,7 +93,7 @@ fn own_fingerprint(folder: &Path) -> Result<String> {
         let name = entry.with_context(|| unreadable(folder))?.file_name();
         names.extend(name.into_string().ok().filter(|name| is_read_by_export(name)));
     }
-    names.extend(shards(folder));
+    names.extend(shards(folder).chain(modules(folder)));
     // A file that cannot be read is the exporter's to report.
     let state = |name: String| {
         let it = fs::metadata(folder.join(&name)).ok();
@@ -121,4 +121,16 @@ fn shards(folder: &Path) -> impl Iterator<Item = String> {
     }
     let text = fs::read(folder.join("model.safetensors.index.json")).unwrap_or_default();
     serde_json::from_slice::<Index>(&text).unwrap_or_default().weight_map.into_values()
+}
+
+/// sentence-transformers keeps its pooling and its last layers in folders of their own.
+fn modules(folder: &Path) -> impl Iterator<Item = String> {
+    const LIST: &str = "modules.json";
+    let text = fs::read(folder.join(LIST)).ok();
+    let listed = text.as_deref().and_then(|it| serde_json::from_slice::<Vec<Value>>(it).ok());
+    let files = listed.into_iter().flatten().flat_map(|module| {
+        let path = Path::new(module["path"].as_str().unwrap_or_default());
+        ["config.json", "model.safetensors"].map(|it| path.join(it).display().to_string())
+    });
+    files.chain(text.map(|_| LIST.into()))
 }
