@@ -78,6 +78,8 @@ pub struct Survey {
     pub inputs: Vec<Input>,
     #[doc(hidden)]
     pub manifest: Manifest,
+    #[doc(hidden)]
+    pub call: crate::CallDescription,
     /// Where a load would put the constants, or why it could not. With no GPU to measure, that is
     /// for one as large as [`LoadOptions::device_memory`], or else large enough.
     pub plan: Result<MemoryPlan, Error>,
@@ -120,6 +122,7 @@ impl LoadOptions {
             let plan = self
                 .trial_plan(artifact, &found)
                 .map_err(|kind| Error::of_opening(path.as_ref(), self.model.as_deref(), kind));
+            let call = found.signature.describe(&found.call_spec, artifact);
             let survey::Description {
                 constants,
                 input_names,
@@ -134,6 +137,7 @@ impl LoadOptions {
                 output_names,
                 inputs: signature.inputs,
                 manifest,
+                call,
                 plan,
             })
         })

@@ -89,6 +89,8 @@ pub use plan::{default_reserve, host_reserve, padded_bytes};
 pub use profile::Profile;
 pub use report::{GpuReport, LoadReport, StepTime, UploadReport};
 pub use shortfall::Shortfall;
+#[doc(hidden)]
+pub use signature::CallDescription;
 pub use signature::Input;
 pub use size::ByteSize;
 pub use tensor::{Element, Tensor};

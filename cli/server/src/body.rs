@@ -44,7 +44,7 @@ fn late() -> ApiError {
     ApiError::new(StatusCode::REQUEST_TIMEOUT, "timeout", "the body took too long")
 }
 
-fn invalid(error: &axum::Error) -> ApiError {
+pub fn invalid(error: &dyn std::error::Error) -> ApiError {
     ApiError::new(
         StatusCode::BAD_REQUEST,
         "invalid_body",
@@ -52,7 +52,7 @@ fn invalid(error: &axum::Error) -> ApiError {
     )
 }
 
-fn over(limit: usize) -> ApiError {
+pub fn over(limit: usize) -> ApiError {
     let message = format!("the body has over {limit} bytes");
     ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "body_too_large", message)
 }

@@ -57,6 +57,16 @@ impl ApiError {
         Self { code, ..self }
     }
 
+    /// For a request that was translated: each pair is a field's name there, and the client's own.
+    pub fn renamed(mut self, names: &[(&str, &str)]) -> Self {
+        if let Some((theirs, own)) = names.iter().find(|it| Some(it.0) == self.parameter.as_deref())
+        {
+            (self.parameter, self.message) =
+                (Some((*own).into()), self.message.replace(theirs, own));
+        }
+        self
+    }
+
     pub fn body(&self) -> Value {
         let kind = match self.status {
             StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",

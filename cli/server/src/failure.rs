@@ -1,5 +1,7 @@
 //! Why a model cannot be served.
 
+use std::path::Path;
+
 use aotload::ErrorKind;
 
 #[derive(Clone, Debug)]
@@ -15,6 +17,10 @@ pub struct Failure {
 impl Failure {
     pub fn new(problem: impl Into<String>) -> Self {
         Self { problem: problem.into(), help: None, lacking_device_bytes: None, is_passing: false }
+    }
+
+    pub(crate) fn contradiction(artifact: &Path, problem: String) -> Self {
+        Self::new(format!("config.pbtxt does not fit {}: {problem}", artifact.display()))
     }
 
     pub fn with_help(self, help: impl Into<String>) -> Self {

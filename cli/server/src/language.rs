@@ -8,39 +8,22 @@ use tokio::sync::mpsc;
 use crate::Server;
 use crate::claim::Claim;
 use crate::error::ApiError;
-use crate::models::{self, Lease, ModelRequest};
+use crate::kind::Kind;
+use crate::models::{Lease, ModelRequest};
 use crate::worker::events::Events;
 use crate::worker::language::Submission;
 use crate::worker::{Interface, Queue};
 
 impl Server {
-    /// The model of that name, once it is loaded. With one model, the name is not checked.
+    /// The model of that name, once it is loaded.
     pub async fn language_model(&self, name: Option<&str>) -> Result<LanguageLease, ApiError> {
-        let model = match name {
-            _ if self.models.entries.len() == 1 => 0,
-            Some(name) => self.models.find(name)?,
-            None => self.only_language_model()?,
-        };
-        let lease = self
-            .models
-            .lease(model, ModelRequest { is_language: Some(true), ..ModelRequest::default() })
-            .await?;
+        let wanted = ModelRequest { kind: Some(Kind::Generate), ..ModelRequest::default() };
+        let lease = self.models.lease(self.models.choose(name, Kind::Generate)?, wanted).await?;
         match &lease.loaded().worker.interface {
             Interface::Language { encoder, queue } => {
                 Ok(LanguageLease { encoder: encoder.clone(), queue: Arc::clone(queue), lease })
             }
-            Interface::Tensors { .. } => Err(models::wrong_kind(lease.name(), false)),
-        }
-    }
-
-    fn only_language_model(&self) -> Result<usize, ApiError> {
-        let entries = &self.models.entries;
-        // One that cannot be read may be the one that was meant.
-        let may_be_one =
-            |at: &usize| !entries[*at].latest().profile().is_ok_and(|it| it.context.is_none());
-        match Vec::from_iter((0..entries.len()).filter(may_be_one))[..] {
-            [only] => Ok(only),
-            _ => Err(ApiError::invalid("model", format!("give a model; {}", self.models.listed()))),
+            _ => Err(ApiError::panicked()),
         }
     }
 }

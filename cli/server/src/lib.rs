@@ -1,4 +1,4 @@
-//! Serves many models from one memory budget: language models with OpenAI's API, and any other with
+//! Serves many models from one memory budget: models of text with OpenAI's API, and any other with
 //! the Open Inference Protocol. One thread speaks HTTP, and each loaded model has its own. This crate
 //! is internal to aotload and promises no stable interface.
 
@@ -12,6 +12,7 @@ mod connections;
 mod error;
 mod failure;
 mod gauges;
+mod kind;
 mod kserve;
 mod language;
 mod loader;
@@ -19,6 +20,9 @@ mod metrics;
 mod models;
 mod openai;
 mod routes;
+mod signature;
+mod stats;
+mod triton_config;
 mod worker;
 
 use std::net::TcpListener;
@@ -114,7 +118,7 @@ impl Prepared {
                 let report = &lease.loaded().worker.report;
                 let tokenizer = match &lease.loaded().worker.interface {
                     Interface::Language { encoder, .. } => encoder.tokenizer().ok(),
-                    Interface::Tensors { .. } => None,
+                    _ => None,
                 };
                 let with = tokenizer.map(|it| format!(", with the tokenizer {}", it.name()));
                 let (name, with) = (lease.name(), with.unwrap_or_default());

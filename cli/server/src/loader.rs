@@ -6,6 +6,7 @@ use std::path::Path;
 
 use aotload::{Inspection, LoadOptions, LoadReport, Model, Survey};
 use aotload_engine::{Engine, EngineOptions, MemoryEstimate};
+use aotload_text::EncoderTokenizer;
 
 use crate::failure::Failure;
 
@@ -45,11 +46,25 @@ pub struct Limits {
     /// These two are for one on a GPU.
     pub device_memory: Option<u64>,
     pub offload: bool,
+    pub threads: Option<usize>,
 }
 
 impl Limits {
+    /// For one of several copies of a model, each of which has so many threads.
+    pub fn shared_by(self, copies: usize, threads: usize) -> Self {
+        let share = |bytes: Option<u64>| bytes.map(|it| it / copies as u64);
+        Self {
+            working_memory: share(self.working_memory),
+            reserve: share(self.reserve),
+            device_memory: share(self.device_memory),
+            threads: (copies > 1).then_some(threads),
+            ..self
+        }
+    }
+
     fn apply(&self, options: LoadOptions) -> LoadOptions {
         let options = self.memory.into_iter().fold(options, LoadOptions::memory);
+        let options = self.threads.into_iter().fold(options, LoadOptions::threads);
         let options = self.device_memory.into_iter().fold(options, LoadOptions::device_memory);
         self.reserve.into_iter().fold(options, LoadOptions::reserve).offload(self.offload)
     }
@@ -73,9 +88,11 @@ impl Loader {
         let generation = survey.manifest.generation();
         // If a language model has none that can be read, its load says so.
         let tokenizer = generation.and_then(|_| self.engine.tokenizer_files(artifact).ok()?);
+        let own = survey.manifest.encoding().and_then(|_| self.encoders_tokenizer(artifact).ok());
         Ok(Examination {
             engine_memory: generation.and_then(|it| MemoryEstimate::of(it, &self.engine)),
-            tokenizer_bytes: tokenizer.map_or(0, |it| it.bytes() as u64),
+            tokenizer_bytes: tokenizer.map(|it| it.bytes()).or(own.map(|it| it.len())).unwrap_or(0)
+                as u64,
             ring_bytes: self.model.ring_bytes(),
             least_bytes: survey
                 .plan
@@ -98,6 +115,29 @@ impl Loader {
         let options = limits.apply(self.model.clone());
         // SAFETY: the operator trusts the file, and the clients too if their inputs go unchecked.
         Ok(unsafe { options.load(artifact) }.inspect(|model| self.finish(model, limits))?)
+    }
+
+    pub(crate) fn load_encoder(
+        &self,
+        artifact: &Path,
+        limits: &Limits,
+    ) -> Result<(Model, EncoderTokenizer), Failure> {
+        let tokenizer = EncoderTokenizer::new(
+            &self.encoders_tokenizer(artifact)?,
+            format!("in {}", artifact.display()),
+        );
+        let tokenizer = tokenizer.map_err(|error| Failure::new(error.to_string()))?;
+        let options = limits.apply(self.model.clone()).check_inputs(false);
+        // SAFETY: the operator trusts the file, and the server keeps each call within its manifest.
+        Ok((
+            unsafe { options.load(artifact) }.inspect(|model| self.finish(model, limits))?,
+            tokenizer,
+        ))
+    }
+
+    fn encoders_tokenizer(&self, artifact: &Path) -> Result<Vec<u8>, Failure> {
+        let lacking = || Failure::new(format!("{} has no tokenizer", artifact.display()));
+        self.model.attachments(artifact)?.remove("tokenizer.json").ok_or_else(lacking)
     }
 
     fn finish(&self, model: &Model, limits: &Limits) {

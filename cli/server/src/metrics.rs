@@ -1,6 +1,7 @@
 //! What the server counts. `gauges.rs` adds what it holds at the moment.
 
 use std::sync::atomic::AtomicU64;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use aotload_engine::{Completion, StopReason};
@@ -8,6 +9,8 @@ use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::{Metric, Registry};
+
+use crate::stats::Stats;
 
 /// The upper bounds of a histogram's buckets, in seconds.
 const BOUNDS: [f64; 15] =
@@ -34,6 +37,7 @@ pub struct ModelMetrics {
     pub load_seconds: Histogram,
     pub first_token_seconds: Histogram,
     pub request_seconds: Histogram,
+    pub stats: Arc<Mutex<Stats>>,
     tokens: [Counter; 3],
     /// Those that were accepted, and the others.
     drafted: [Counter; 2],
@@ -105,6 +109,7 @@ impl Metrics {
                 load_seconds,
                 first_token_seconds,
                 request_seconds,
+                stats: Arc::default(),
                 tokens: series(&tokens, &model, "kind", TOKEN_KINDS),
                 drafted: series(&drafted, &model, "outcome", ["accepted", "rejected"]),
                 all_tokens: series(&all_tokens, &[], "kind", TOKEN_KINDS),
@@ -121,6 +126,11 @@ impl Metrics {
 }
 
 impl ModelMetrics {
+    pub fn count_prompt_tokens(&self, count: usize) {
+        self.tokens[0].inc_by(count as u64);
+        self.all_tokens[0].inc_by(count as u64);
+    }
+
     pub fn count_completion(&self, completion: &Completion) {
         let Completion { prompt_len, reused_len, tokens, prefill, decode, .. } = completion;
         self.abandoned.inc_by((completion.stop_reason == StopReason::Cancelled).into());

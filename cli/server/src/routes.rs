@@ -12,7 +12,8 @@ use serde_json::{Value, json};
 
 use crate::claim::Claim;
 use crate::error::ApiError;
-use crate::{Server, access, body, gauges, kserve, models, openai};
+use crate::kind::Kind;
+use crate::{Server, access, body, gauges, kserve, openai};
 
 type Shared = State<Arc<Server>>;
 
@@ -35,7 +36,7 @@ pub fn router(server: Arc<Server>) -> Router {
     let router = Router::new()
         .merge(openai::routes())
         .merge(kserve::routes())
-        .route("/v1/models", get(language_models))
+        .route("/v1/models", get(text_models))
         .route("/v1/models/{*name}", get(named_model))
         .route("/metrics", get(metrics))
         .route("/health", get(health))
@@ -74,17 +75,19 @@ async fn admit(
     Ok(next.run(request).await)
 }
 
-/// `None` unless it is a language model.
+/// `None` unless it is a model of text.
 async fn listing(server: &Server, model: usize) -> Result<Option<Value>, ApiError> {
     let revision = server.models.revision(model).await?;
-    let context = revision.profile().ok().and_then(|it| server.models.budget.context(it));
+    let context = revision.profile().ok().and_then(|it| {
+        it.encoding.as_ref().map(|it| it.context).or(server.models.budget.context(it))
+    });
     let (name, started) = (server.models.entries[model].name(), server.started);
     Ok(context.map(|context| {
         json!({"id": name, "object": "model", "created": started, "owned_by": "aotload", "max_model_len": context})
     }))
 }
 
-async fn language_models(server: Shared) -> Result<Json<Value>, ApiError> {
+async fn text_models(server: Shared) -> Result<Json<Value>, ApiError> {
     let mut listed = Vec::new();
     for model in 0..server.models.entries.len() {
         listed.extend(listing(&server, model).await?);
@@ -95,5 +98,5 @@ async fn language_models(server: Shared) -> Result<Json<Value>, ApiError> {
 async fn named_model(server: Shared, Path(name): Path<String>) -> Result<Json<Value>, ApiError> {
     let model = server.models.find(&name)?;
     server.models.revision(model).await?.profile()?;
-    listing(&server, model).await?.map(Json).ok_or_else(|| models::wrong_kind(&name, false))
+    listing(&server, model).await?.map(Json).ok_or_else(|| Kind::Tensors.refusal(&name))
 }

@@ -36,16 +36,32 @@ pub(super) fn of_inputs(survey: &Survey) -> Vec<Vec<String>> {
     all
 }
 
-fn keys_at(leaves: &[Option<String>], places: impl Iterator<Item = usize>) -> Vec<String> {
+/// The subscripts that lead to each of `count` tensors, such as `[0][mask]`. There are none if the
+/// call spec has other values too.
+pub(super) fn subscripts(call_spec: &str, count: usize) -> Vec<String> {
+    let (spec, mut leaves) =
+        (serde_json::from_str::<Value>(call_spec).unwrap_or_default(), Vec::new());
+    collect(&spec[1], Leaf::default(), &mut leaves);
+    leaves.truncate(if leaves.len() == count { count } else { 0 });
+    leaves.into_iter().map(|it| it.subscripts).collect()
+}
+
+#[derive(Default)]
+struct Leaf {
+    key: Option<String>,
+    subscripts: String,
+}
+
+fn keys_at(leaves: &[Leaf], places: impl Iterator<Item = usize>) -> Vec<String> {
     let key = |(position, at): (usize, usize)| {
-        leaves.get(at).cloned().flatten().unwrap_or(position.to_string())
+        leaves.get(at).and_then(|it| it.key.clone()).unwrap_or(position.to_string())
     };
     places.enumerate().map(key).collect()
 }
 
-fn leaves_of(roots: &[Value]) -> Vec<Option<String>> {
+fn leaves_of(roots: &[Value]) -> Vec<Leaf> {
     let mut leaves = Vec::new();
-    roots.iter().for_each(|root| collect(root, None, &mut leaves));
+    roots.iter().for_each(|root| collect(root, Leaf::default(), &mut leaves));
     leaves
 }
 
@@ -53,9 +69,9 @@ fn children(node: &Value) -> &[Value] {
     node["children_spec"].as_array().map_or(&[], Vec::as_slice)
 }
 
-fn collect(node: &Value, path: Option<String>, keys: &mut Vec<Option<String>>) {
+fn collect(node: &Value, path: Leaf, leaves: &mut Vec<Leaf>) {
     if node["type"].is_null() {
-        return keys.push(path);
+        return leaves.push(path);
     }
     let context = node["context"]
         .as_str()
@@ -64,11 +80,13 @@ fn collect(node: &Value, path: Option<String>, keys: &mut Vec<Option<String>>) {
     // A dataclass lists the fields that have values, and then those that are None.
     let names = if context[0].is_array() { &context[0] } else { &context };
     for (at, child) in children(node).iter().enumerate() {
-        let path = match (&path, names[at].as_str()) {
+        let key = match (&path.key, names[at].as_str()) {
             (Some(path), Some(name)) => Some(format!("{path}.{name}")),
             (Some(path), None) => Some(format!("{path}.{at}")),
             (None, name) => name.map(String::from),
         };
-        collect(child, path, keys);
+        let place = names[at].as_i64().unwrap_or(at as i64).to_string();
+        let subscripts = format!("{}[{}]", path.subscripts, names[at].as_str().unwrap_or(&place));
+        collect(child, Leaf { key, subscripts }, leaves);
     }
 }

@@ -4,6 +4,7 @@ mod expression;
 mod input;
 mod keys;
 mod layout;
+mod outputs;
 mod sizes;
 mod small;
 mod source;
@@ -17,6 +18,19 @@ use verdict::Proofs;
 
 use crate::open::Artifact;
 use crate::{ErrorKind, LoadOptions, Tensor};
+
+/// What the server needs to name and describe an artifact's tensors before it loads that.
+#[derive(Clone, Debug)]
+#[expect(missing_docs, reason = "they are as in `Model`")]
+pub struct CallDescription {
+    pub input_keys: Vec<String>,
+    pub possible_input_keys: Vec<Vec<String>>,
+    pub output_keys: Vec<String>,
+    /// Of the inputs and of the outputs, such as `[1][mask]` for that keyword.
+    pub subscripts: [Vec<String>; 2],
+    /// For each output, the sizes that never vary, or an empty list.
+    pub output_sizes: Vec<Vec<Option<usize>>>,
+}
 
 pub(crate) struct Signature {
     /// Empty if the artifact has no input checks.
@@ -70,6 +84,20 @@ impl Signature {
             has_asserts,
             dynamic,
             accepted,
+        }
+    }
+
+    pub fn describe(&self, call_spec: &[String; 2], artifact: &Artifact) -> CallDescription {
+        let counts = [self.input_keys.len(), self.output_keys.len()];
+        CallDescription {
+            input_keys: self.input_keys.clone(),
+            possible_input_keys: self.possible_input_keys.clone(),
+            output_keys: self.output_keys.clone(),
+            subscripts: [0, 1].map(|side| keys::subscripts(&call_spec[side], counts[side])),
+            output_sizes: outputs::fixed_sizes(
+                artifact.wrapper_source().unwrap_or_default(),
+                counts[1],
+            ),
         }
     }
 

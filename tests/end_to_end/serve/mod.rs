@@ -9,3 +9,4 @@ mod openai;
 mod soak;
 mod state;
 mod tensors;
+mod triton;

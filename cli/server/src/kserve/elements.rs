@@ -1,4 +1,4 @@
-//! The protocol's element types, and their values in JSON.
+//! A tensor's values in JSON.
 
 use std::str::FromStr;
 
@@ -6,32 +6,7 @@ use aotload::DType;
 use half::{bf16, f16};
 use serde::Serialize;
 
-/// BF16 is Triton's addition.
-const TYPES: [(&str, DType); 13] = [
-    ("BOOL", DType::Bool),
-    ("UINT8", DType::U8),
-    ("UINT16", DType::U16),
-    ("UINT32", DType::U32),
-    ("UINT64", DType::U64),
-    ("INT8", DType::I8),
-    ("INT16", DType::I16),
-    ("INT32", DType::I32),
-    ("INT64", DType::I64),
-    ("FP16", DType::F16),
-    ("BF16", DType::Bf16),
-    ("FP32", DType::F32),
-    ("FP64", DType::F64),
-];
-
-pub fn type_called(name: &str) -> Result<DType, String> {
-    let listed = || format!("the datatype must be one of {}", TYPES.map(|it| it.0).join(", "));
-    TYPES.iter().find(|it| it.0 == name).map(|it| it.1).ok_or_else(listed)
-}
-
-pub fn name_of(dtype: DType) -> Result<&'static str, String> {
-    let lacking = || format!("the protocol has no datatype for {dtype}");
-    TYPES.iter().find(|it| it.1 == dtype).map(|it| it.0).ok_or_else(lacking)
-}
+use crate::signature::datatypes::name_of;
 
 /// The little-endian bytes of a list that is flat, or nested as `shape` is. `json` must be valid.
 /// Numbers are read from its text, because a tree of values would be many times as large.
@@ -137,6 +112,7 @@ fn list<const N: usize, T: Serialize>(
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::signature::datatypes::TYPES;
 
     #[test]
     fn a_list_is_flat_or_nested_as_its_shape() {

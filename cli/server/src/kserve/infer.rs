@@ -1,29 +1,30 @@
 //! Calls a model for a client.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use aotload::Tensor;
 use axum::Extension;
 use axum::body::Body;
 use axum::extract::Path;
-use axum::http::{HeaderMap, StatusCode, header};
+use axum::http::HeaderMap;
 use axum::response::Response;
 use serde_json::json;
 use tokio::sync::oneshot;
 
-use super::names::Side;
+use super::compression::Coding;
 use super::request::Request;
 use super::response::{self, Wanted};
-use super::{JSON_LENGTH, Shared, Target, refusal};
+use super::{JSON_LENGTH, Shared, Target, refusal, signature_of};
 use crate::claim::Claim;
 use crate::error::ApiError;
-use crate::models::{self, ModelRequest, Revision};
-use crate::worker::Interface;
-use crate::worker::tensors::{Call, Output, Setback, Signature};
-use crate::{Server, body, off_thread};
-
-/// Each try after the first has twice the working memory, or a file that has changed.
-const MOST_TRIES: usize = 40;
+use crate::failure::Failure;
+use crate::kind::Kind;
+use crate::models::{Lease, Revision};
+use crate::signature::Signature;
+use crate::worker::tensors::{Call, Output};
+use crate::worker::{Interface, Setback};
+use crate::{Server, body, lock, off_thread};
 
 pub async fn infer(
     server: Shared,
@@ -32,40 +33,52 @@ pub async fn infer(
     headers: HeaderMap,
     body: Body,
 ) -> Result<Response, ApiError> {
-    let model = server.models.find(&target.name)?;
-    let json_len = json_len(&headers)?;
-    let body =
-        body::read(body, &claim, server.settings.tensor_body_limit, server.settings.read_timeout)
-            .await?;
-    let request =
-        Arc::new(off_thread(move || Request::parse(body, json_len)).await?.map_err(refusal)?);
-    claim.grow_patiently(request.tensor_bytes()).await?;
+    let (model, started) = (server.models.find(&target.name)?, Instant::now());
+    let outcome = answer(&server, (model, &target), claim, &headers, body).await;
+    lock(&server.models.metrics.models[model].stats)
+        .count_request(outcome.is_ok(), started.elapsed());
+    outcome
+}
+
+async fn answer(
+    server: &Server,
+    (model, target): (usize, &Target),
+    claim: Arc<Claim>,
+    headers: &HeaderMap,
+    body: Body,
+) -> Result<Response, ApiError> {
+    let (json_len, coding) = (json_len(headers)?, Coding::of_request(headers)?);
+    let (limit, own) = (server.settings.tensor_body_limit, Arc::clone(&claim));
+    let body = body::read(body, &claim, limit, server.settings.read_timeout).await?;
+    let parse = move || {
+        let body =
+            coding.into_iter().try_fold(body, |body, it| it.decompress(body, limit, &own))?;
+        Request::parse(body, json_len).map_err(refusal)
+    };
+    let request = Arc::new(off_thread(parse).await??);
+    // Joining a batch copies its inputs twice.
+    let is_joined = signature_of(&server.models.entries[model].latest(), "")
+        .is_ok_and(|it| it.batching.is_some());
+    claim.grow_patiently(request.tensor_bytes() * if is_joined { 3 } else { 1 }).await?;
     let given = Arc::clone(&request);
     let inputs = move |signature: &Signature| {
-        let outputs = Side::outputs(&signature.output_keys);
+        let outputs = signature.output_side();
         given.outputs.iter().try_for_each(|(name, _)| outputs.position(name).map(drop))?;
-        let fitting = signature
-            .possible_input_keys
-            .iter()
-            .find(|keys| given.has_names_of(&Side::inputs(keys)));
-        given.tensors(&Side::inputs(fitting.unwrap_or(&signature.input_keys)))
+        given.tensors(signature)
     };
-    let answer = call(&server, model, &target, false, &claim, inputs).await?;
+    let answer = call(server, model, target, false, &claim, inputs).await?;
     let mut envelope = json!({"model_name": server.models.entries[model].name(), "model_version": answer.revision.version()});
     if let Some(id) = &request.id {
         envelope["id"] = json!(id);
     }
+    let coding = Coding::for_response(headers);
     off_thread(move || {
-        response::write(&envelope, &answer.wanted_by(&request).map_err(refusal)?, claim)
+        response::write(&envelope, &answer.wanted_by(&request).map_err(refusal)?, coding, claim)
     })
     .await?
 }
 
 fn json_len(headers: &HeaderMap) -> Result<Option<usize>, ApiError> {
-    if headers.get(header::CONTENT_ENCODING).is_some_and(|it| it != "identity") {
-        let message = "a compressed body is not supported";
-        return Err(ApiError::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, "invalid_body", message));
-    }
     let number = headers.get(JSON_LENGTH).map(|it| it.to_str().ok().and_then(|it| it.parse().ok()));
     number
         .map(|it| it.ok_or_else(|| refusal("Inference-Header-Content-Length is not a number")))
@@ -79,72 +92,91 @@ pub struct Answer {
 }
 
 impl Answer {
-    /// With their names, and without those that are `None`.
-    fn all(&self) -> impl Iterator<Item = (String, &Output)> {
-        let side = Side::outputs(&self.signature.output_keys);
-        self.outputs
-            .iter()
-            .enumerate()
-            .filter_map(move |(at, it)| Some((side.name(at), it.as_ref()?)))
+    /// Gives the outputs the shapes that the configuration has for them.
+    fn conform(&mut self) -> Result<(), ApiError> {
+        for port in self.signature.output_side().ports {
+            let Some(Some(Output { dtype, shape, .. })) = self.outputs.get_mut(port.position)
+            else {
+                continue;
+            };
+            let has_form = port.has_form(*dtype, shape.len());
+            let Some(fitted) = port.for_client(shape).filter(|_| has_form) else {
+                let problem = port.contradiction(format_args!("{dtype} {shape:?}"));
+                let failure = Failure::contradiction(&self.revision.profile()?.path, problem);
+                // A wrong size may be due to this request alone.
+                if !has_form {
+                    self.revision.note_load(Some(&failure));
+                }
+                return Err(failure.into());
+            };
+            *shape = fitted;
+        }
+        Ok(())
     }
 
     fn wanted_by(&self, request: &Request) -> Result<Vec<Wanted<'_>>, String> {
+        let side = self.signature.output_side();
+        let output = |at: usize| self.outputs.get(at).and_then(Option::as_ref);
         if request.outputs.is_empty() {
-            let is_binary = request.are_outputs_binary;
-            return Ok(self
-                .all()
-                .map(|(name, output)| Wanted { name, output, is_binary })
-                .collect());
+            let wanted = |at| {
+                Some(Wanted {
+                    name: side.name(at),
+                    output: output(at)?,
+                    is_binary: request.are_outputs_binary,
+                })
+            };
+            return Ok((0..self.outputs.len()).filter_map(wanted).collect());
         }
-        let side = Side::outputs(&self.signature.output_keys);
         let wanted = request.outputs.iter().map(|(name, is_binary)| {
-            let output = self.outputs.get(side.position(name)?).and_then(Option::as_ref);
-            let output = output.ok_or_else(|| format!("output {name} is None"))?;
+            let output = output(side.position(name)?).ok_or_else(|| {
+                format!("output {name} is None, or config.pbtxt does not list it")
+            })?;
             Ok(Wanted { name: name.clone(), output, is_binary: *is_binary })
         });
         wanted.collect()
     }
 }
 
-/// The lease is given up between tries, so that the model can be loaded again with more memory.
 pub async fn call(
     server: &Server,
     model: usize,
     target: &Target,
     is_trial: bool,
     claim: &Arc<Claim>,
-    inputs: impl Fn(&Signature) -> Result<Vec<Tensor>, String> + Clone + Send + 'static,
+    inputs: impl Fn(&Signature) -> Result<Vec<Tensor>, String> + Clone + Send + Sync + 'static,
 ) -> Result<Answer, ApiError> {
-    let mut wanted = ModelRequest { is_language: Some(false), ..ModelRequest::default() };
-    for _ in 0..MOST_TRIES {
-        let lease = server.models.lease(model, wanted).await?;
+    let inputs = &inputs;
+    let once = |lease: Lease| async move {
         target.check_version(lease.revision())?;
-        let Interface::Tensors { signature, queue } = &lease.loaded().worker.interface else {
-            return Err(models::wrong_kind(lease.name(), true));
+        let Interface::Tensors { queue } = &lease.loaded().worker.interface else {
+            return Err(Setback::Failed(ApiError::panicked()));
         };
-        let (revision, signature) = (Arc::clone(lease.revision()), Arc::clone(signature));
+        let (revision, signature) =
+            (Arc::clone(lease.revision()), signature_of(lease.revision(), lease.name())?);
         let (make, shared) = (inputs.clone(), Arc::clone(&signature));
         let inputs = off_thread(move || make(&shared)).await?.map_err(refusal)?;
-        let (reply, outcome) = oneshot::channel();
+        let ((reply, outcome), claim) = (oneshot::channel(), Arc::clone(claim));
         queue.push(Call {
             inputs,
             is_trial,
-            claim: Arc::clone(claim),
+            queued: Instant::now(),
+            claim,
             reply,
             hold: lease.hold(),
         })?;
         drop(lease);
-        match outcome.await.map_err(|_| ApiError::panicked())? {
-            Ok(outputs) => {
-                let answer = Answer { revision, signature, outputs };
-                let seen =
-                    || answer.all().map(|(name, it)| (name, it.dtype, it.shape.len())).collect();
-                answer.revision.outputs.get_or_init(seen);
-                return Ok(answer);
-            }
-            Err(Setback::Retry { working_bytes }) => wanted.working_bytes = working_bytes,
-            Err(Setback::Failed(error)) => return Err(error),
-        }
-    }
-    Err(ApiError::unavailable("model_failed", "the model's file keeps changing"))
+        Ok(Answer {
+            revision,
+            signature,
+            outputs: outcome.await.map_err(|_| ApiError::panicked())??,
+        })
+    };
+    let mut answer = server.models.call(model, Kind::Tensors, once).await?;
+    let form =
+        |(at, it): (usize, &Option<Output>)| it.as_ref().map(|it| (at, it.dtype, it.shape.len()));
+    answer
+        .revision
+        .outputs
+        .get_or_init(|| answer.outputs.iter().enumerate().filter_map(form).collect());
+    answer.conform().map(|()| answer)
 }

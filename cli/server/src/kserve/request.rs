@@ -8,7 +8,7 @@ use serde::de::IgnoredAny;
 use serde_json::value::RawValue;
 
 use super::elements;
-use super::names::Side;
+use crate::signature::{Port, Signature, datatypes};
 
 /// For all of a request's JSON but its `data`. It is parsed into values that are many times as large.
 const MOST_DESCRIPTION_BYTES: usize = 256 << 10;
@@ -174,23 +174,35 @@ impl Request {
         self.inputs.iter().map(|it| it.bytes * if it.is_binary { 1 } else { 2 }).sum()
     }
 
-    pub fn has_names_of(&self, side: &Side) -> bool {
-        self.inputs.iter().all(|input| side.position(&input.name).is_ok())
-    }
-
     /// In the model's order. They are made afresh for each try, since a model may write to them.
-    pub fn tensors(&self, side: &Side) -> Result<Vec<Tensor>, String> {
+    pub fn tensors(&self, signature: &Signature) -> Result<Vec<Tensor>, String> {
+        let side = signature.input_side(self.inputs.iter().map(|it| &*it.name));
         let mut placed = Vec::from_iter(side.names().map(|_| None));
         for input in &self.inputs {
             if placed[side.position(&input.name)?].replace(input).is_some() {
                 return Err(format!("input {} is given twice", input.name));
             }
         }
-        let tensor = |(input, name): (Option<&Input>, String)| {
-            let input = input.ok_or_else(|| format!("input {name} is missing"))?;
-            input.tensor(&self.body).map_err(|problem| format!("input {}: {problem}", input.name))
+        let tensor = |(at, input): (usize, Option<&Input>)| {
+            let input = input.ok_or_else(|| format!("input {} is missing", side.name(at)))?;
+            let tensor = input.tensor(&self.body, side.port(at));
+            tensor.map_err(|problem| format!("input {}: {problem}", input.name))
         };
-        placed.into_iter().zip(side.names()).map(tensor).collect()
+        self.check_batch(signature.max_batch_size)?;
+        placed.into_iter().enumerate().map(tensor).collect()
+    }
+
+    fn check_batch(&self, most: usize) -> Result<(), String> {
+        let size = |input: &Input| input.shape.first().copied().unwrap_or(0);
+        let first = self.inputs.first().map_or(1, size);
+        if most > 0
+            && (!(1..=most).contains(&first) || self.inputs.iter().any(|it| size(it) != first))
+        {
+            return Err(format!(
+                "the inputs must have the same first size, from 1 to the max_batch_size of {most}"
+            ));
+        }
+        Ok(())
     }
 }
 
@@ -211,7 +223,7 @@ impl Input {
         let within = |problem: String| format!("input {name}: {problem}");
         let shape: Vec<usize> = fields.parse("shape", given.shape).map_err(within)?;
         let datatype: String = fields.parse("datatype", given.datatype).map_err(within)?;
-        let dtype = elements::type_called(&datatype).map_err(within)?;
+        let dtype = datatypes::type_called(&datatype).map_err(within)?;
         // Even an empty tensor's other sizes are multiplied, for its strides.
         let reach = shape.iter().try_fold(dtype.size(), |all, &size| all.checked_mul(size.max(1)));
         if reach.is_none_or(|it| it > isize::MAX as usize) {
@@ -240,7 +252,15 @@ impl Input {
         Ok(Self { name, dtype, shape, bytes, place, is_binary: given.data.is_none() })
     }
 
-    fn tensor(&self, body: &[u8]) -> Result<Tensor, String> {
+    fn tensor(&self, body: &[u8], port: Option<&Port>) -> Result<Tensor, String> {
+        let shape = port.map_or(Ok(self.shape.clone()), |port| {
+            port.for_model(&self.shape).filter(|_| port.dtype == self.dtype).ok_or_else(|| {
+                format!(
+                    "the configuration takes {} {:?}, not {} {:?}",
+                    port.dtype, port.shape, self.dtype, self.shape
+                )
+            })
+        })?;
         let (given, parsed) = (&body[self.place.clone()], Vec::new());
         let parsed = match self.is_binary {
             true if self.dtype == DType::Bool && given.iter().any(|&it| it > 1) => {
@@ -250,6 +270,6 @@ impl Input {
             false => elements::parse(&String::from_utf8_lossy(given), self.dtype, &self.shape)?,
         };
         let bytes = if self.is_binary { given } else { &parsed };
-        Tensor::from_bytes(self.dtype, &self.shape, bytes).map_err(|error| error.to_string())
+        Tensor::from_bytes(self.dtype, &shape, bytes).map_err(|error| error.to_string())
     }
 }

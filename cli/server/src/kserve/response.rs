@@ -6,9 +6,11 @@ use axum::http::{HeaderValue, header};
 use axum::response::Response;
 use serde_json::{Value, json};
 
+use super::compression::Coding;
 use super::{JSON_LENGTH, elements, refusal};
 use crate::claim::Claim;
 use crate::error::ApiError;
+use crate::signature::datatypes;
 use crate::worker::tensors::Output;
 
 /// An output as a client has asked for it.
@@ -22,6 +24,7 @@ pub struct Wanted<'a> {
 pub fn write(
     envelope: &Value,
     outputs: &[Wanted],
+    coding: Option<Coding>,
     claim: Arc<Claim>,
 ) -> Result<Response, ApiError> {
     let room =
@@ -44,7 +47,14 @@ pub fn write(
     let binary = || outputs.iter().filter(|it| it.is_binary);
     binary().for_each(|it| body.extend_from_slice(&it.output.bytes));
 
+    if let Some(coding) = coding {
+        claim.grow(body.len())?;
+        body = coding.compress(&body)?;
+    }
     let mut response = Response::new(claim.send(body));
+    response
+        .headers_mut()
+        .extend(coding.map(|it| (header::CONTENT_ENCODING, HeaderValue::from_static(it.name()))));
     let mut content_type = "application/json";
     if binary().next().is_some() {
         content_type = "application/octet-stream";
@@ -59,7 +69,7 @@ fn write_output(
     body: &mut Vec<u8>,
 ) -> Result<(), String> {
     let fields =
-        json!({"name": name, "datatype": elements::name_of(output.dtype)?, "shape": output.shape});
+        json!({"name": name, "datatype": datatypes::name_of(output.dtype)?, "shape": output.shape});
     if *is_binary {
         open(&fields, "parameters", body);
         body.extend(json!({"binary_data_size": output.bytes.len()}).to_string().bytes());

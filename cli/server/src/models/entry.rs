@@ -37,8 +37,8 @@ pub struct Revision {
     profile: Result<Profile, Failure>,
     /// Why it failed to load when that was last tried, or is expected to.
     load_failure: Mutex<Option<Failure>>,
-    /// The name, type and rank of each output, which only a call shows.
-    pub outputs: OnceLock<Vec<(String, DType, usize)>>,
+    /// The position, type and rank of each output, which only a call shows.
+    pub outputs: OnceLock<Vec<(usize, DType, usize)>>,
     /// Set once a call has been made only to see them, which is not repeated if it fails.
     pub trial: OnceCell<()>,
 }
@@ -76,7 +76,7 @@ impl Entry {
         let is_trusted = latest.profile.is_ok() || latest.seen.elapsed() < RETRY;
         let is_same = match self.source.snapshot() {
             Ok(now) => is_trusted && latest.snapshot == Some(now),
-            Err(_) => is_loaded && latest.profile.is_ok(),
+            Err(_) => is_loaded && latest.profile.is_ok() && self.source.config().is_ok(),
         };
         if !is_same {
             *lock(&self.latest) =
@@ -96,7 +96,19 @@ impl Revision {
         let tries = (0..MOST_TRIES).map(|_| Self::of(number, source.snapshot(), loader, settings));
         let mut settled = tries.filter(|it| it.snapshot == source.snapshot().ok());
         let restless = || Self::of(number, Err(source.keeps_changing()), loader, settings);
-        settled.next().unwrap_or_else(restless)
+        let revision = settled.next().unwrap_or_else(restless);
+        if let Some(ignored) = revision
+            .profile()
+            .ok()
+            .map(|it| it.ignored_settings.join(", "))
+            .filter(|it| !it.is_empty())
+        {
+            log::warn!(
+                "these settings in the config.pbtxt of {} have no effect: {ignored}",
+                source.name
+            );
+        }
+        revision
     }
 
     fn of(

@@ -27,13 +27,16 @@ pub use source::ModelSource;
 
 use crate::error::ApiError;
 use crate::failure::Failure;
+use crate::kind::Kind;
 use crate::loader::Loader;
 use crate::metrics::Metrics;
 use crate::off_thread;
-use crate::worker::Cores;
+use crate::worker::{Cores, Setback};
 
 /// How often an examination or a load starts again because the model's file changed under it.
 const MOST_TRIES: usize = 8;
+/// Each call after the first has twice the working memory, or a file that has changed.
+const MOST_CALLS: usize = 40;
 
 /// The flags of `aotload serve` that are about the models.
 #[derive(Clone, Default)]
@@ -62,8 +65,8 @@ pub struct ModelSettings {
 /// What a request wants of a model.
 #[derive(Clone, Copy, Default)]
 pub struct ModelRequest {
-    /// `None` takes either kind.
-    pub is_language: Option<bool>,
+    /// `None` takes any.
+    pub kind: Option<Kind>,
     pub working_bytes: u64,
 }
 
@@ -110,7 +113,7 @@ impl Models {
             residents: Residents::new(Scheduler::new(budget.capacity, settings.idle_timeout))
                 .into(),
             metrics: Metrics::new(entries.iter().map(Entry::name)),
-            cores: Cores::new(settings.lanes).into(),
+            cores: Cores::new(settings.lanes.max(1) * settings.threads).into(),
             is_serving: false.into(),
             gpu_failure: OnceLock::new(),
             emptied: Default::default(),
@@ -129,6 +132,21 @@ impl Models {
             let message = format!("there is no model called {shown}; {}", self.listed());
             ApiError::new(StatusCode::NOT_FOUND, "model_not_found", message)
         })
+    }
+
+    /// For OpenAI's routes. With one model, the name is not checked, and the only model of a kind needs none.
+    pub fn choose(&self, name: Option<&str>, kind: Kind) -> Result<usize, ApiError> {
+        // One that cannot be read may be the one that was meant.
+        let may_be_meant =
+            |at: &usize| !self.entries[*at].latest().profile().is_ok_and(|it| it.kind != kind);
+        match name {
+            _ if self.entries.len() == 1 => Ok(0),
+            Some(name) => self.find(name),
+            None => match Vec::from_iter((0..self.entries.len()).filter(may_be_meant))[..] {
+                [only] => Ok(only),
+                _ => Err(ApiError::invalid("model", format!("give a model; {}", self.listed()))),
+            },
+        }
     }
 
     /// Such as "the models are a, b".
@@ -182,9 +200,9 @@ impl Models {
         let (entry, since) = (&self.entries[model], Instant::now());
         for _ in 0..MOST_TRIES {
             let revision = self.revision(model).await?;
-            let is_language = revision.profile()?.context.is_some();
-            if wanted.is_language.is_some_and(|it| it != is_language) {
-                return Err(wrong_kind(entry.name(), is_language));
+            let kind = revision.profile()?.kind;
+            if wanted.kind.is_some_and(|it| it != kind) {
+                return Err(kind.refusal(entry.name()));
             }
             let need = self.need(model, &revision, wanted)?;
             entry.is_withdrawn.store(false, Relaxed);
@@ -193,6 +211,25 @@ impl Models {
             }
         }
         Err(entry.source.keeps_changing().into())
+    }
+
+    /// Repeats a call that is set back. `call` must give up its lease once it is queued, so that the
+    /// model can be loaded again with more memory.
+    pub async fn call<T, Call: Future<Output = Result<T, Setback>>>(
+        self: &Arc<Self>,
+        model: usize,
+        kind: Kind,
+        call: impl Fn(Lease) -> Call,
+    ) -> Result<T, ApiError> {
+        let mut wanted = ModelRequest { kind: Some(kind), working_bytes: 0 };
+        for _ in 0..MOST_CALLS {
+            match call(self.lease(model, wanted).await?).await {
+                Ok(answer) => return Ok(answer),
+                Err(Setback::Retry { working_bytes }) => wanted.working_bytes = working_bytes,
+                Err(Setback::Failed(error)) => return Err(error),
+            }
+        }
+        Err(self.entries[model].source.keeps_changing().into())
     }
 
     /// Unloads it as soon as its requests have ended.
@@ -215,16 +252,6 @@ impl Models {
         }
         first_failure.map_or(Ok(()), |failure| Err(failure.into()))
     }
-}
-
-pub fn wrong_kind(name: &str, is_language: bool) -> ApiError {
-    let message = match is_language {
-        true => format!(
-            "{name} is a language model, which /v1/chat/completions and /v1/completions serve"
-        ),
-        false => format!("{name} is not a language model, and /v2/models/{name}/infer serves it"),
-    };
-    ApiError::invalid("model", message)
 }
 
 /// The only model goes by the exporter's name for it. Among several, that is a second name for a

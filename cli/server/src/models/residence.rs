@@ -223,13 +223,19 @@ impl Load {
     fn assignment(&self) -> Result<Assignment, Failure> {
         let (Models { settings, loader, cores, .. }, profile) =
             (&*self.models, self.revision.profile()?);
+        // Weights that come from storage are read for one call at a time.
+        let instances = if self.limits.memory.is_some() { 1 } else { profile.instances };
+        let threads = (settings.threads / instances).max(1);
         Ok(Assignment {
             name: self.name().into(),
             path: profile.path.clone(),
-            is_language: profile.context.is_some(),
+            kind: profile.kind,
+            signature: profile.signature.clone(),
+            instances,
+            threads,
             is_stateful: settings.is_stateful,
             queue_size: settings.queue_size,
-            limits: self.limits,
+            limits: self.limits.shared_by(instances, threads),
             loader: loader.choosing(profile.model.as_deref()),
             cores: (!profile.is_on_gpu).then(|| Arc::clone(cores)),
             metrics: self.metrics().clone(),
@@ -291,7 +297,11 @@ impl Supervisor for Load {
 
     fn more_working(&self, needed: u64) -> Option<u64> {
         let (profile, had) = (self.revision.profile().ok()?, self.need.allotment.working_bytes);
-        self.models.budget.more_working(profile, had, needed)
+        self.models.budget.more_working(
+            profile,
+            had,
+            needed.saturating_mul(profile.instances as u64),
+        )
     }
 }
 

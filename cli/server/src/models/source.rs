@@ -3,12 +3,14 @@
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use aotload::LoadOptions;
 
 use super::listing::{children, unreadable};
 use super::triton;
 use crate::failure::Failure;
+use crate::triton_config::Config;
 
 /// Where an unzipped package has its models.
 const MODELS: &str = "data/aotinductor";
@@ -22,6 +24,7 @@ pub struct ModelSource {
     pub(super) has_versions: bool,
     /// Set if it is one of several in its package.
     model: Option<String>,
+    config: triton::ConfigFile,
 }
 
 /// The artifact that a source stands for at one moment.
@@ -30,6 +33,7 @@ pub struct Snapshot {
     pub path: PathBuf,
     pub model: Option<String>,
     pub version: String,
+    pub config: Arc<Config>,
     files: Vec<Stamp>,
 }
 
@@ -44,7 +48,7 @@ struct Stamp {
 impl ModelSource {
     /// An artifact, whatever it looks like.
     pub fn artifact(name: String, path: PathBuf) -> Self {
-        Self { name, path, has_versions: false, model: None }
+        Self { name, path, has_versions: false, model: None, config: Default::default() }
     }
 
     /// The one artifact at `path`, or all of those in a folder.
@@ -82,11 +86,9 @@ impl ModelSource {
     pub fn each_model(self, options: &LoadOptions) -> Vec<Self> {
         let models =
             if self.has_versions { Vec::new() } else { options.models_to_choose_from(&self.path) };
-        let one = |model: String| Self {
-            name: format!("{}.{model}", self.name),
-            path: self.path.clone(),
-            has_versions: false,
-            model: Some(model),
+        let one = |model: String| {
+            let name = format!("{}.{model}", self.name);
+            Self { model: Some(model), ..Self::artifact(name, self.path.clone()) }
         };
         if models.is_empty() { vec![self] } else { models.into_iter().map(one).collect() }
     }
@@ -97,11 +99,13 @@ impl ModelSource {
         let named = whole.as_deref().unwrap_or(path);
         let name = if path.is_dir() { named.file_name() } else { named.file_stem() };
         Self {
-            name: name.unwrap_or_default().to_string_lossy().into(),
-            path: path.into(),
             has_versions,
-            model: None,
+            ..Self::artifact(name.unwrap_or_default().to_string_lossy().into(), path.into())
         }
+    }
+
+    pub(super) fn config(&self) -> Result<Arc<Config>, Failure> {
+        if self.has_versions { self.config.read(&self.path) } else { Ok(Arc::default()) }
     }
 
     pub(super) fn keeps_changing(&self) -> Failure {
@@ -109,15 +113,22 @@ impl ModelSource {
     }
 
     pub(super) fn snapshot(&self) -> Result<Snapshot, Failure> {
+        let config = self.config()?;
         let (path, version) = if self.has_versions {
-            triton::artifact_in(&self.path)?
+            triton::artifact_in(&self.path, &config)?
         } else {
             (self.path.clone(), 1)
         };
         let mut files = Vec::new();
         // From the folder that a package was unzipped in, down to a model's files.
         stamp(&path, MODELS.split('/').count() + 3, &mut files)?;
-        Ok(Snapshot { path, model: self.model.clone(), version: version.to_string(), files })
+        Ok(Snapshot {
+            path,
+            model: self.model.clone(),
+            version: version.to_string(),
+            config,
+            files,
+        })
     }
 }
 

@@ -46,6 +46,9 @@ pub struct Choice {
     has_begun: bool,
     calls: usize,
     new_chars: usize,
+    tokens: usize,
+    /// The tokens up to the last that had reasoning.
+    pub reasoning_tokens: usize,
     finish_reason: Option<&'static str>,
 }
 
@@ -62,13 +65,23 @@ pub struct Sent<'a> {
 impl Choice {
     pub fn new(origin: Origin) -> Self {
         let unsent = Unsent::default();
-        Self { origin, unsent, has_begun: false, calls: 0, new_chars: 0, finish_reason: None }
+        Self {
+            origin,
+            unsent,
+            has_begun: false,
+            calls: 0,
+            new_chars: 0,
+            tokens: 0,
+            reasoning_tokens: 0,
+            finish_reason: None,
+        }
     }
 
     /// There is a `tokenizer` if logprobs were asked for.
     pub fn push(&mut self, piece: Piece, tokenizer: Option<&Tokenizer>) {
         let Piece { token, text, logprob, .. } = piece;
         let mut offset = self.new_chars;
+        self.tokens += 1;
         match &mut self.origin {
             Origin::Chat(reader) => {
                 let parts = reader.push(token, &text);
@@ -122,7 +135,10 @@ impl Choice {
         for part in parts {
             match (part, calls.last_mut()) {
                 (Part::Content(more), _) => *text += &more,
-                (Part::Reasoning(more), _) => *reasoning += &more,
+                (Part::Reasoning(more), _) => {
+                    *reasoning += &more;
+                    self.reasoning_tokens = self.tokens;
+                }
                 (Part::Call(name), _) => {
                     calls.push(CallPiece {
                         index: self.calls,

@@ -47,6 +47,10 @@ impl Fields {
         self.values.get_mut(name).map(Value::take).unwrap_or_default()
     }
 
+    pub fn set(&mut self, name: &str, value: Value) {
+        self.values.insert(name.into(), value);
+    }
+
     pub fn get<T: DeserializeOwned>(&self, name: &'static str) -> Result<Option<T>, ApiError> {
         Option::deserialize(self.value(name))
             .map_err(|error| ApiError::invalid(name, format!("{name}: {error}")))

@@ -81,7 +81,15 @@ fn lacking(endpoint: Endpoint) -> impl Iterator<Item = (&'static str, Value)> {
 }
 
 pub fn check(fields: &Fields, endpoint: Endpoint) -> Result<(), ApiError> {
-    for (name, neutral) in lacking(endpoint) {
+    refuse(fields, lacking(endpoint))
+}
+
+/// Each field comes with a list of the values that are accepted.
+pub fn refuse(
+    fields: &Fields,
+    lacking: impl IntoIterator<Item = (&'static str, Value)>,
+) -> Result<(), ApiError> {
+    for (name, neutral) in lacking {
         let value = fields.value(name);
         let is_same = |it: &Value| it == value || it.is_number() && it.as_f64() == value.as_f64();
         if !is_nothing(value) && !neutral.as_array().is_some_and(|all| all.iter().any(is_same)) {

@@ -1,4 +1,4 @@
-//! OpenAI's completions and chat completions.
+//! OpenAI's routes.
 
 mod choice;
 mod fields;
@@ -9,6 +9,8 @@ mod messages;
 mod prepare;
 mod request;
 mod response;
+mod responses;
+mod texts;
 mod tools;
 
 use std::convert::Infallible;
@@ -23,7 +25,9 @@ use axum::http::header;
 use axum::response::{IntoResponse, Response, Sse, sse};
 use axum::routing::post;
 use axum::{Extension, Router};
+use fields::Fields;
 pub use fields::IgnoredFields;
+use futures_util::stream::BoxStream;
 use futures_util::{Stream, StreamExt, TryFutureExt, TryStreamExt, stream};
 use prepare::{Prepared, Preparer};
 use request::ParsedRequest;
@@ -54,6 +58,31 @@ pub fn routes() -> Router<Arc<Server>> {
     Router::new()
         .route("/v1/chat/completions", route(Endpoint::Chat))
         .route("/v1/completions", route(Endpoint::Text))
+        .route("/v1/responses", post(responses::respond))
+        .route("/v1/embeddings", post(texts::embed))
+        .route("/v1/rerank", post(texts::rerank))
+}
+
+/// Also gives what the parsed body has claimed.
+async fn read_body<T: Send + 'static>(
+    server: &Arc<Server>,
+    claim: &Claim,
+    body: Body,
+    parse: impl FnOnce(&mut Fields, &Server) -> Result<T, ApiError> + Send + 'static,
+) -> Result<(T, usize), ApiError> {
+    let (limit, patience) = (server.settings.body_limit, server.settings.read_timeout);
+    let body = body::read(body, claim, limit, patience).await?;
+    claim.grow_patiently(body.len() * (JSON_GROWTH - 1)).await?;
+    let (server, claimed) = (Arc::clone(server), body.len() * JSON_GROWTH);
+    let parse = move || {
+        let mut fields = Fields::parse(&body)?;
+        parse(&mut fields, &server).inspect(|_| server.ignored_fields.note(&fields))
+    };
+    Ok((off_thread(parse).await??, claimed))
+}
+
+fn json_response(body: Body) -> Response {
+    ([(header::CONTENT_TYPE, "application/json")], body).into_response()
 }
 
 /// When the client leaves, this or its stream is dropped, which cancels the request.
@@ -63,27 +92,27 @@ async fn complete(
     body: Body,
     endpoint: Endpoint,
 ) -> Result<Response, ApiError> {
-    let (limit, patience) = (server.settings.body_limit, server.settings.read_timeout);
-    let body = body::read(body, &claim, limit, patience).await?;
-    claim.grow_patiently(body.len() * (JSON_GROWTH - 1)).await?;
-    let (shared, body_bytes) = (Arc::clone(&server), body.len() * JSON_GROWTH);
-    let asked = off_thread(move || request::parse(endpoint, &body, &shared)).await??;
-
-    let streams = asked.streams;
-    let mut starting = Box::pin(Running::start(server, asked, claim, body_bytes));
-    let running = match streams {
-        false => starting.await?,
-        true => match timeout(LOAD_PATIENCE, &mut starting).await {
-            Ok(running) => running?,
-            Err(_) => {
-                return stream_of(starting.map_ok(Running::chunks).try_flatten_stream()).await;
-            }
-        },
+    let parse = move |fields: &mut Fields, server: &Server| {
+        request::parse(endpoint, fields, &server.settings)
     };
-    let syntax = running.tool_syntax.map(|it| [("aotload-tool-syntax", it.to_string())]);
-    let response = if streams { stream_of(running.chunks()).await } else { running.whole().await };
-    Ok((syntax, response?).into_response())
+    let (asked, body_bytes) = read_body(&server, &claim, body, parse).await?;
+    let streams = asked.streams;
+    let starting = Running::start(server, asked, claim, body_bytes);
+    if !streams {
+        let running = starting.await?;
+        return Ok((running.syntax_header(), running.whole().await?).into_response());
+    }
+    let (syntax, chunks) = Running::stream(starting).await?;
+    let data = |text| sse::Event::default().data(text);
+    let events = chunks.map_ok(move |it| it.into_iter().map(data).collect());
+    let response =
+        stream_of(events, move |error| data(error.body().to_string()), Some(data("[DONE]".into())));
+    Ok((syntax, response.await?).into_response())
 }
+
+type SyntaxHeader = Option<[(&'static str, String); 1]>;
+/// The chunks that each event brings.
+type Chunks = BoxStream<'static, Result<Vec<String>, ApiError>>;
 
 /// A request that its model has.
 struct Running {
@@ -114,6 +143,20 @@ impl Running {
         Ok(Self { answer, events, streams_usage, tool_syntax })
     }
 
+    fn syntax_header(&self) -> SyntaxHeader {
+        self.tool_syntax.map(|it| [("aotload-tool-syntax", it.to_string())])
+    }
+
+    async fn stream(
+        starting: impl Future<Output = Result<Self, ApiError>> + Send + 'static,
+    ) -> Result<(SyntaxHeader, Chunks), ApiError> {
+        let mut starting = Box::pin(starting);
+        match timeout(LOAD_PATIENCE, &mut starting).await {
+            Ok(running) => running.map(|it| (it.syntax_header(), it.chunks())),
+            Err(_) => Ok((None, starting.map_ok(Self::chunks).try_flatten_stream().boxed())),
+        }
+    }
+
     /// Takes one event, and gives the index of a choice that has something to send.
     async fn advance(&mut self) -> Result<Option<usize>, ApiError> {
         let event = self.events.next().await;
@@ -124,12 +167,10 @@ impl Running {
         while !self.answer.has_ended() {
             self.advance().await?;
         }
-        let whole = off_thread(move || self.answer.whole()).await??;
-        Ok(([(header::CONTENT_TYPE, "application/json")], whole).into_response())
+        off_thread(move || self.answer.whole()).await?.map(json_response)
     }
 
-    /// The chunks that each event brings.
-    fn chunks(self) -> impl Stream<Item = Result<Vec<String>, ApiError>> {
+    fn chunks(self) -> Chunks {
         stream::try_unfold(self, |mut this| async move {
             if this.answer.has_ended() {
                 return Ok(None);
@@ -138,19 +179,23 @@ impl Running {
             let has_usage = this.streams_usage && this.answer.has_ended();
             Ok(Some((this.answer.chunks(index, has_usage)?, this)))
         })
+        .boxed()
     }
 }
 
+/// `failed` tells of an error that comes after the status.
 async fn stream_of(
-    batches: impl Stream<Item = Result<Vec<String>, ApiError>> + Send + 'static,
+    batches: impl Stream<Item = Result<Vec<sse::Event>, ApiError>> + Send + 'static,
+    failed: impl Fn(ApiError) -> sse::Event + Send + 'static,
+    last: Option<sse::Event>,
 ) -> Result<Response, ApiError> {
-    let (mut batches, data) = (batches.boxed(), |text| sse::Event::default().data(text));
+    let mut batches = batches.boxed();
     let first = match timeout(QUEUE_PATIENCE, batches.try_next()).await {
-        Ok(first) => first?.into_iter().flatten().map(data).collect(),
+        Ok(first) => first?.unwrap_or_default(),
         Err(_) => vec![sse::Event::default().comment("queued")],
     };
-    let rest = batches.map(|batch| batch.unwrap_or_else(|error| vec![error.body().to_string()]));
-    let rest = rest.flat_map(stream::iter).chain(stream::iter(["[DONE]".into()])).map(data);
+    let rest = batches.map(move |batch| batch.unwrap_or_else(|error| vec![failed(error)]));
+    let rest = rest.flat_map(stream::iter).chain(stream::iter(last));
     let events = stream::iter(first).chain(rest).map(Ok::<_, Infallible>);
     Ok(Sse::new(events).keep_alive(sse::KeepAlive::new().interval(KEEP_ALIVE)).into_response())
 }

@@ -11,8 +11,8 @@ use super::fields::{Fields, is_nothing, unsupported};
 use super::format::{self, AskedFormat};
 use super::tools::OfferedTools;
 use super::{Endpoint, lacking, messages};
+use crate::Settings;
 use crate::error::ApiError;
-use crate::{Server, Settings};
 
 /// OpenAI's default for a completion. A chat has none.
 const COMPLETION_TOKENS: usize = 16;
@@ -47,12 +47,15 @@ pub struct Chat {
     pub reasoning_effort: Option<String>,
 }
 
-pub fn parse(endpoint: Endpoint, body: &[u8], server: &Server) -> Result<ParsedRequest, ApiError> {
-    let mut fields = Fields::parse(body)?;
-    lacking::check(&fields, endpoint)?;
-    let mut request = generation(&fields, endpoint, &server.settings)?;
+pub fn parse(
+    endpoint: Endpoint,
+    fields: &mut Fields,
+    settings: &Settings,
+) -> Result<ParsedRequest, ApiError> {
+    lacking::check(fields, endpoint)?;
+    let mut request = generation(fields, endpoint, settings)?;
     let input = match endpoint {
-        Endpoint::Chat => Input::Chat(chat(&mut fields)?),
+        Endpoint::Chat => Input::Chat(chat(fields)?),
         Endpoint::Text => {
             let echoes = fields.flag("echo")?;
             request.prompt_logprobs = request.logprobs.filter(|_| echoes);
@@ -60,16 +63,14 @@ pub fn parse(endpoint: Endpoint, body: &[u8], server: &Server) -> Result<ParsedR
         }
     };
     let stream_options = Fields::new(fields.get("stream_options")?.unwrap_or_default());
-    let asked = ParsedRequest {
+    Ok(ParsedRequest {
         model: fields.value("model").as_str().map(String::from),
         input,
         request,
-        format: format::parse(&mut fields)?,
+        format: format::parse(fields)?,
         streams: fields.flag("stream")?,
         streams_usage: stream_options.flag("include_usage")?,
-    };
-    server.ignored_fields.note(&fields);
-    Ok(asked)
+    })
 }
 
 fn chat(fields: &mut Fields) -> Result<Chat, ApiError> {

@@ -59,6 +59,7 @@ struct Usage {
     prompt: usize,
     cached: usize,
     completion: usize,
+    reasoning: usize,
 }
 
 impl Usage {
@@ -68,6 +69,7 @@ impl Usage {
             "completion_tokens": self.completion,
             "total_tokens": self.prompt + self.completion,
             "prompt_tokens_details": {"cached_tokens": self.cached},
+            "completion_tokens_details": {"reasoning_tokens": self.reasoning},
         })
     }
 }
@@ -119,6 +121,7 @@ impl Answer {
                 }
                 self.usage.completion += completion.tokens.len();
                 self.choices[index].end(completion);
+                self.usage.reasoning += self.choices[index].reasoning_tokens;
                 self.unfinished -= 1;
                 Ok(Some(index))
             }

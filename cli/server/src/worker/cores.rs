@@ -11,12 +11,12 @@ use crate::lock;
 const SLICE: Duration = Duration::from_millis(25);
 
 pub struct Cores {
-    /// How many turns there can be at once.
-    lanes: u64,
+    count: u64,
     counts: Mutex<Counts>,
     changed: Condvar,
 }
 
+/// In threads.
 #[derive(Default)]
 struct Counts {
     asked: u64,
@@ -25,30 +25,32 @@ struct Counts {
 
 pub struct Turn<'a> {
     cores: &'a Cores,
+    threads: u64,
     began: Instant,
 }
 
 impl Cores {
-    pub fn new(lanes: usize) -> Self {
-        Self { lanes: lanes.max(1) as u64, counts: Mutex::default(), changed: Condvar::new() }
+    pub fn new(count: usize) -> Self {
+        Self { count: count as u64, counts: Mutex::default(), changed: Condvar::new() }
     }
 
     /// Goes on with `turn` if it has time left, and otherwise waits behind those who wait already.
-    pub fn turn<'a>(&'a self, turn: Option<Turn<'a>>) -> Turn<'a> {
+    pub fn turn<'a>(&'a self, turn: Option<Turn<'a>>, threads: usize) -> Turn<'a> {
+        let threads = self.count.min(threads as u64);
         turn.filter(|it| it.began.elapsed() < SLICE).unwrap_or_else(|| {
             let mut counts = lock(&self.counts);
-            counts.asked += 1;
+            counts.asked += threads;
             let number = counts.asked;
-            let waited = self.changed.wait_while(counts, |it| number > it.ended + self.lanes);
+            let waited = self.changed.wait_while(counts, |it| number > it.ended + self.count);
             drop(waited.unwrap_or_else(PoisonError::into_inner));
-            Turn { cores: self, began: Instant::now() }
+            Turn { cores: self, threads, began: Instant::now() }
         })
     }
 }
 
 impl Drop for Turn<'_> {
     fn drop(&mut self) {
-        lock(&self.cores.counts).ended += 1;
+        lock(&self.cores.counts).ended += self.threads;
         self.cores.changed.notify_all();
     }
 }
@@ -61,11 +63,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn no_more_compute_at_once_than_there_are_lanes() {
-        let (cores, computing) = (Cores::new(2), AtomicU64::new(0));
+    fn no_more_compute_at_once_than_the_cores_have_room_for() {
+        let (cores, computing) = (Cores::new(5), AtomicU64::new(0));
         let compute = || {
             for _ in 0..200 {
-                let _turn = cores.turn(None);
+                let _turn = cores.turn(None, 2);
                 assert!(computing.fetch_add(1, SeqCst) < 2);
                 thread::yield_now();
                 computing.fetch_sub(1, SeqCst);

@@ -1,11 +1,13 @@
 //! Each loaded model has a thread, which loads it, answers the requests of its queue, and drops it.
 
+mod batching;
 mod context;
 mod cores;
 pub mod events;
 pub mod language;
 mod queue;
 pub mod tensors;
+pub mod texts;
 
 use std::sync::{Arc, Mutex};
 use std::thread;
@@ -13,12 +15,14 @@ use std::time::{Duration, Instant};
 
 use aotload::{InitialBuffers, LoadReport, Model, WorkingMemory};
 use aotload_engine::{Encoder, Engine};
-pub use context::{Assignment, Hold, Supervisor};
+use aotload_text::EncoderTokenizer;
+pub use context::{Assignment, Hold, Setback, Supervisor};
 use context::{WorkerContext, without_panic};
 pub use cores::Cores;
 pub use queue::Queue;
 
 use crate::failure::Failure;
+use crate::kind::Kind;
 
 /// Hears how a load goes. It ends in `failed`, or in `loaded` and then `unloaded`.
 pub trait LoadObserver: Supervisor + Clone + Send + 'static {
@@ -42,7 +46,8 @@ pub struct WorkerHandle {
 
 pub enum Interface {
     Language { encoder: Encoder, queue: Arc<Queue<language::Submission>> },
-    Tensors { signature: Arc<tensors::Signature>, queue: Arc<Queue<tensors::Call>> },
+    Texts { tokenizer: Arc<EncoderTokenizer>, queue: Arc<Queue<texts::Job>> },
+    Tensors { queue: Arc<Queue<tensors::Call>> },
 }
 
 impl WorkerHandle {
@@ -50,6 +55,7 @@ impl WorkerHandle {
     pub fn closer(&self) -> Box<dyn FnOnce()> {
         match &self.interface {
             Interface::Language { queue, .. } => Box::new(closer(queue)),
+            Interface::Texts { queue, .. } => Box::new(closer(queue)),
             Interface::Tensors { queue, .. } => Box::new(closer(queue)),
         }
     }
@@ -58,6 +64,7 @@ impl WorkerHandle {
     pub fn counts(&self) -> (usize, usize) {
         match &self.interface {
             Interface::Language { queue, .. } => queue.counts(),
+            Interface::Texts { queue, .. } => queue.counts(),
             Interface::Tensors { queue, .. } => queue.counts(),
         }
     }
@@ -70,9 +77,13 @@ fn closer<Submission: queue::Abandon>(
     move || queue.close()
 }
 
+fn model_thread() -> thread::Builder {
+    thread::Builder::new().name("aotload-model".into()).stack_size(8 << 20)
+}
+
 pub fn spawn(assignment: Assignment, observer: &impl LoadObserver) {
-    let (builder, own) = (thread::Builder::new().name("aotload-model".into()), observer.clone());
-    let spawned = builder.stack_size(8 << 20).spawn(move || {
+    let own = observer.clone();
+    let spawned = model_thread().spawn(move || {
         let outcome = load_and_serve(&assignment, &own);
         (assignment.loader.release_memory)();
         outcome.map_or_else(|failure| own.failed(failure), |()| own.unloaded());
@@ -85,7 +96,9 @@ pub fn spawn(assignment: Assignment, observer: &impl LoadObserver) {
 
 enum Runner {
     Engine(Box<Engine>),
-    Model(Box<Model>, InitialBuffers),
+    Encoder(Box<(Model, EncoderTokenizer)>),
+    /// One for each instance.
+    Models(Vec<(Model, InitialBuffers)>),
 }
 
 fn load_and_serve(
@@ -101,9 +114,9 @@ fn load_and_serve(
     let announce = |model: &Model, kv_bytes, interface| {
         let (working, report) =
             (Arc::new(Mutex::new(model.working_memory())), model.report().clone());
-        let context = WorkerContext::new(assignment, observer, Arc::clone(&working));
-        observer.loaded(WorkerHandle { report, kv_bytes, working, interface }, started.elapsed());
-        context
+        let handle = WorkerHandle { report, kv_bytes, working: Arc::clone(&working), interface };
+        observer.loaded(handle, started.elapsed());
+        move || WorkerContext::new(assignment, observer, Arc::clone(&working))
     };
     match runner {
         Runner::Engine(engine) => {
@@ -111,26 +124,49 @@ fn load_and_serve(
             let interface =
                 Interface::Language { encoder: engine.encoder(), queue: Arc::clone(&queue) };
             let context = announce(engine.model(), engine.kv_bytes(), interface);
-            language::answer_all(*engine, &queue, context);
+            language::answer_all(*engine, &queue, context());
         }
-        Runner::Model(model, buffers) => {
-            let (queue, signature) =
-                (Arc::new(Queue::new(queue_size, 1)), tensors::Signature::of(&model).into());
-            let context =
-                announce(&model, 0, Interface::Tensors { signature, queue: Arc::clone(&queue) });
-            tensors::answer_all(*model, &buffers, &queue, context);
+        Runner::Encoder(loaded) => {
+            let ((model, tokenizer), queue) =
+                (*loaded, Arc::new(Queue::new(queue_size, texts::PARALLEL)));
+            let encoding = model.manifest().encoding().cloned().ok_or(None)?;
+            let interface =
+                Interface::Texts { tokenizer: tokenizer.into(), queue: Arc::clone(&queue) };
+            let context = announce(&model, 0, interface);
+            texts::answer_all(model, &encoding, &queue, context());
+        }
+        Runner::Models(mut others) => {
+            let (signature, first) =
+                assignment.signature.as_deref().zip(others.pop()).ok_or(None)?;
+            let each = signature.batching.as_ref().map_or(1, |_| signature.max_batch_size);
+            let queue = Arc::new(Queue::new(queue_size, each.saturating_mul(assignment.instances)));
+            let context = announce(&first.0, 0, Interface::Tensors { queue: Arc::clone(&queue) });
+            let answer_all = |model| tensors::answer_all(model, signature, &queue, context());
+            thread::scope(|scope| {
+                // If the system refuses a thread, the others do its share.
+                others
+                    .into_iter()
+                    .for_each(|it| drop(model_thread().spawn_scoped(scope, || answer_all(it))));
+                answer_all(first);
+            });
         }
     }
     Ok(())
 }
 
 fn load_runner(
-    Assignment { loader, path, limits, is_language, .. }: &Assignment,
+    Assignment { loader, path, limits, kind, instances, .. }: &Assignment,
 ) -> Result<Runner, Failure> {
-    if *is_language {
-        return Ok(Runner::Engine(loader.load_engine(path, limits)?.into()));
-    }
-    let model = loader.load_model(path, limits)?;
-    let buffers = model.initial_buffers()?;
-    Ok(Runner::Model(model.into(), buffers))
+    let instance = |_| {
+        let model = loader.load_model(path, limits)?;
+        let buffers = model.initial_buffers()?;
+        Ok((model, buffers))
+    };
+    Ok(match kind {
+        Kind::Generate => Runner::Engine(loader.load_engine(path, limits)?.into()),
+        Kind::Embed | Kind::Rerank => Runner::Encoder(loader.load_encoder(path, limits)?.into()),
+        Kind::Tensors => {
+            Runner::Models((0..*instances).map(instance).collect::<Result<_, Failure>>()?)
+        }
+    })
 }

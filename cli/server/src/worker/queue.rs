@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::sync::{Condvar, Mutex, PoisonError};
+use std::time::Duration;
 
 use axum::http::StatusCode;
 
@@ -50,7 +51,7 @@ impl<Item: Abandon> Queue<Item> {
             return Err(ApiError::new(StatusCode::TOO_MANY_REQUESTS, "queue_full", message));
         }
         state.waiting.push_back(job);
-        self.changed.notify_one();
+        self.changed.notify_all();
         Ok(())
     }
 
@@ -66,6 +67,31 @@ impl<Item: Abandon> Queue<Item> {
         (state.running > 0).then(|| state.waiting.drain(..count).collect())
     }
 
+    /// For threads that share the queue, and finish what they take before they take more. `choose` gives
+    /// the places of the jobs to start, in order, or else how long to wait for others.
+    pub fn take_chosen(
+        &self,
+        choose: impl Fn(&VecDeque<Item>) -> Result<Vec<usize>, Duration>,
+    ) -> Option<Vec<Item>> {
+        loop {
+            self.drop_abandoned();
+            let waited = self
+                .changed
+                .wait_while(lock(&self.state), |it| it.waiting.is_empty() && !it.is_closed);
+            let mut state = waited.unwrap_or_else(PoisonError::into_inner);
+            state.waiting.front()?;
+            match choose(&state.waiting) {
+                Ok(places) => {
+                    state.running += places.len();
+                    let taken =
+                        places.iter().enumerate().map(|(gone, at)| state.waiting.remove(at - gone));
+                    return taken.collect();
+                }
+                Err(patience) => drop(self.changed.wait_timeout(state, patience)),
+            }
+        }
+    }
+
     /// To be called before the client hears of the end, so that its next request finds room.
     pub fn finish(&self) {
         lock(&self.state).running -= 1;
@@ -73,7 +99,7 @@ impl<Item: Abandon> Queue<Item> {
 
     pub fn close(&self) {
         lock(&self.state).is_closed = true;
-        self.changed.notify_one();
+        self.changed.notify_all();
     }
 
     /// How many are running, and how many waiting.

@@ -5,6 +5,7 @@ mod fields;
 mod formats;
 mod limits;
 mod neighbours;
+mod responses;
 mod tools;
 
 use std::fs;
