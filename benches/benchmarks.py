@@ -8,6 +8,7 @@ import os
 import re
 from pathlib import Path
 
+import embedding
 import engine
 import hybrid
 import loading
@@ -20,6 +21,7 @@ from samples import print_table
 
 BENCHMARKS = {"load": loading, "engine": engine, "server": server, "stock": stock, "upload": upload}
 BENCHMARKS |= {"scarce": scarce, "hybrid": hybrid, "speculation": speculation}
+BENCHMARKS |= {"embedding": embedding}
 
 
 def main() -> None:
@@ -30,10 +32,10 @@ def main() -> None:
         command.set_defaults(samples=module.samples)
         command.add_argument("folder", type=Path, help="for the exports, which are reused and kept")
         command.add_argument("--rounds", type=int, default=5, help="how often each is measured")
-        if module in (engine, server, hybrid):
+        if module in (engine, server, hybrid, speculation):
             meaning = "its source, with its programs in build/bin"
             command.add_argument("--llama-cpp", type=Path, required=True, help=meaning)
-        if module is hybrid:
+        if module in (engine, hybrid):
             command.add_argument("--ik-llama-cpp", type=Path, required=True, help="the same")
     arguments = vars(parser.parse_args())
     arguments["folder"].mkdir(parents=True, exist_ok=True)

@@ -9,8 +9,8 @@ from typing import Any
 
 from huggingface_hub import snapshot_download
 
-from commands import AOTLOAD, THREADS, json_of
-from engine import NEW_TOKENS, PROMPT, our_rates
+from commands import AOTLOAD
+from engine import beside_peers
 from measured_files import SMOL, WIDTHS, made
 from samples import Sample
 
@@ -60,15 +60,6 @@ def split_for_ik(file: Path, llama_cpp: Path) -> Path:
     return target
 
 
-def their_rates(source: Path, file: Path, *settings: str) -> dict[str, float]:
-    """The best under any of the settings."""
-    sizes = ["-p", PROMPT, "-n", NEW_TOKENS, "-t", THREADS, "-r", 1, "-o", "json"]
-    command = (source / "build/bin/llama-bench", "-m", file, *sizes)
-    rows = [row for it in settings for row in json_of(*command, *it.split())]
-    counts = {"prefill": "n_prompt", "decode": "n_gen"}
-    return {phase: max(it["avg_ts"] for it in rows if it[key]) for phase, key in counts.items()}
-
-
 def samples(folder: Path, rounds: int, llama_cpp: Path, ik_llama_cpp: Path) -> Iterator[Sample]:
     model, whole = checkpoint(folder / "qwen3.5"), folder / "qwen3.5-bf16.gguf"
     converter = (sys.executable, llama_cpp / "convert_hf_to_gguf.py")
@@ -81,9 +72,4 @@ def samples(folder: Path, rounds: int, llama_cpp: Path, ik_llama_cpp: Path) -> I
         made(gguf, *quantizer, whole, gguf, WIDTHS[width])
         split = split_for_ik(gguf, llama_cpp)
         for _ in range(rounds):
-            peers = {"llama.cpp": their_rates(llama_cpp, gguf, "")}
-            peers["ik_llama.cpp"] = their_rates(ik_llama_cpp, split, "-rtr 0", "-rtr 1")
-            ours = our_rates(package, sequences="1")
-            for peer, theirs in peers.items():
-                for phase, rate in theirs.items():
-                    yield Sample(f"{width}, {phase}", "tokens/s", peer, ours[1, phase], rate)
+            yield from beside_peers(width, package, (llama_cpp, gguf), (ik_llama_cpp, split))

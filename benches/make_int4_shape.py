@@ -85,8 +85,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("output", type=Path, help="the .pt2 to write, with Qwen3-30B-A3B's shape")
     parser.add_argument("--small", action="store_true", help="0.2 GB and not 17")
+    parser.add_argument("--llama", action="store_true", help="Llama 3.1 8B's shape")
     arguments = parser.parse_args()
-    export_random(SMALL_QWEN if arguments.small else QWEN_30B, arguments.output, "cpu")
+    shape = LLAMA_8B if arguments.llama else SMALL_QWEN if arguments.small else QWEN_30B
+    export_random(shape, arguments.output, "cpu")
 
 
 if __name__ == "__main__":

@@ -9,6 +9,14 @@ from huggingface_hub import snapshot_download
 from commands import AOTLOAD, ROOT
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CHECKPOINTS = {
+    "smol": SMOL,
+    "smol-360m": "HuggingFaceTB/SmolLM2-360M-Instruct",
+    "granite": "ibm-granite/granite-3.1-1b-a400m-instruct",
+    "granite-4": "ibm-granite/granite-4.0-350m",
+}
+#: The shape of Llama 3.1 8B in int4, with random weights.
+RANDOM_8B = "llama-8b"
 #: Our `--quantize`, and llama.cpp's name for that width.
 WIDTHS = {"bf16": "BF16", "int8": "Q8_0", "int4": "Q4_0"}
 
@@ -31,16 +39,24 @@ def llama_shape_for_cuda(folder: Path, *, tenth: bool) -> Path:
     return made(file, *fake, ROOT / "benches/make_8b_shape.py", file, *flags)
 
 
-def smol_package(folder: Path, width: str) -> Path:
-    file, flags = folder / f"smol-{width}.pt2", [] if width == "bf16" else ["--quantize", width]
-    return made(file, AOTLOAD, "export", SMOL, "-o", file, "--python", sys.executable, *flags)
+def package_of(folder: Path, model: str, width: str) -> Path:
+    file, flags = folder / f"{model}-{width}.pt2", [] if width == "bf16" else ["--quantize", width]
+    if model == RANDOM_8B:
+        return by_script(file, "make_int4_shape.py", "--llama")
+    export = (AOTLOAD, "export", CHECKPOINTS[model], "--python", sys.executable)
+    return made(file, *export, "-o", file, *flags)
 
 
-def smol_gguf(folder: Path, width: str, llama_cpp: Path) -> Path:
-    file = folder / f"smol-{width}.gguf"
+def gguf_of(folder: Path, model: str, width: str, llama_cpp: Path) -> Path:
+    file = folder / f"{model}-{width}.gguf"
+    if model == RANDOM_8B:
+        return by_script(file, "make_8b_gguf.py", str(llama_cpp))
+    if file.exists():
+        return file
     if width != "bf16":
-        whole = smol_gguf(folder, "bf16", llama_cpp)
+        whole = gguf_of(folder, model, "bf16", llama_cpp)
         return made(file, llama_cpp / "build/bin/llama-quantize", whole, file, WIDTHS[width])
-    checkpoint = snapshot_download(SMOL, allow_patterns=["*.json", "model.safetensors"])
+    files = ["*.json", "merges.txt", "model*.safetensors"]
+    checkpoint = snapshot_download(CHECKPOINTS[model], allow_patterns=files)
     converter = (sys.executable, llama_cpp / "convert_hf_to_gguf.py")
     return made(file, *converter, checkpoint, "--outtype", "bf16", "--outfile", file)

@@ -7,6 +7,7 @@ use std::thread;
 use std::time::Instant;
 
 use aotload_kernels::Isa;
+use memmap2::{Advice, MmapMut};
 
 /// Far more than any cache holds.
 const BYTES: usize = 1 << 30;
@@ -27,18 +28,21 @@ fn rate(threads: usize, work: &(dyn Fn(usize) -> usize + Sync)) -> f64 {
     (0..3).map(once).fold(0.0, f64::max)
 }
 
-/// Touches each cache line, in several places at once: one stream does not keep a core's bus full.
-fn read(words: &[u64], streams: usize, lead: usize) -> usize {
-    let (len, mut sum) = (words.len() / streams, 0);
-    for at in (0..len).step_by(8) {
-        for stream in words.chunks_exact(len) {
-            // SAFETY: a prefetch never faults.
-            unsafe { _mm_prefetch(stream.as_ptr().wrapping_add(at + lead).cast(), _MM_HINT_T1) };
+/// Touches each cache line, in several places at once: one stream may not keep a core's bus full.
+/// It prefetches so many bytes ahead, to the cache that `HINT` names.
+fn read<const HINT: i32>(bytes: &[u8], streams: usize, lead: usize) -> usize {
+    let (len, mut sum) = (bytes.len() / streams, 0);
+    for at in (0..len).step_by(64) {
+        for stream in bytes.chunks_exact(len) {
+            if lead > 0 {
+                // SAFETY: a prefetch never faults.
+                unsafe { _mm_prefetch::<HINT>(stream.as_ptr().wrapping_add(at + lead).cast()) };
+            }
             sum ^= stream[at];
         }
     }
     black_box(sum);
-    size_of_val(words)
+    bytes.len()
 }
 
 /// The function for an instruction that does `$count` multiply-adds.
@@ -103,12 +107,18 @@ fn arithmetic(threads: usize) -> String {
     format!(r#"{{"f32": {single:.0}, "f64": {double:.0}, "bf16": {bf16:.0}, "int8": {int8:.0}}}"#)
 }
 
+/// The best of many loops, on large pages if Linux gives them, as it may for a file of weights.
 fn bandwidth(threads: usize) -> f64 {
-    let memory = vec![1u64; BYTES / 8];
-    let shares = Vec::from_iter(memory.chunks_exact(memory.len() / threads));
-    let ways = [(1, 512), (4, 128), (8, 64)];
-    let rates = ways.map(|(streams, lead)| rate(threads, &|at| read(shares[at], streams, lead)));
-    rates.into_iter().fold(0.0, f64::max)
+    let mut memory = MmapMut::map_anon(BYTES).unwrap_or_else(|error| panic!("{error}"));
+    drop(memory.advise(Advice::HugePage));
+    memory.fill(1);
+    // An odd length keeps the streams out of each other's cache sets.
+    let shares = Vec::from_iter(memory.chunks_exact(BYTES / threads - 41 * 1024));
+    let (near, far) = (read::<_MM_HINT_T0> as fn(&[u8], _, _) -> _, read::<_MM_HINT_T1>);
+    let ways = [(near, 0), (near, 1024), (far, 1024), (far, 4096)];
+    let loops = [1, 4, 8, 16].into_iter().flat_map(|streams| ways.map(|way| (streams, way)));
+    let rates = loops.map(|(streams, (read, lead))| rate(threads, &|at| read(shares[at], streams, lead)));
+    rates.fold(0.0, f64::max)
 }
 
 fn main() {

@@ -13,12 +13,11 @@ from pathlib import Path
 from typing import Any
 
 from commands import AOTLOAD, ROOT, generate
-from measured_files import by_script, made
+from measured_files import by_script, made, package_of
 from samples import Sample
 from storage import evict, read_rate
 
 GIB = 1 << 30
-GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
 def available() -> int:
@@ -99,10 +98,7 @@ def continued(file: Path, *flags: str) -> tuple[Any, str]:
 
 
 def real_experts(folder: Path, rounds: int) -> Iterator[Sample]:
-    file = folder / "granite.pt2"
-    made(
-        file, AOTLOAD, "export", GRANITE, "-o", file, "--quantize=int8", "--python", sys.executable
-    )
+    file = package_of(folder, "granite", "int8")
     for name, share in [("half", 2), ("a quarter", 4)] * rounds:
         read_rate(file)
         whole, _ = continued(file)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from commands import AOTLOAD, THREADS
-from measured_files import smol_gguf, smol_package
+from measured_files import gguf_of, package_of
 from samples import Sample
 from servers import Server, serving
 
@@ -55,7 +55,7 @@ def first_tokens(server: Server, unload: Callable[[Server, str], None]) -> list[
 
 
 def samples(folder: Path, rounds: int, llama_cpp: Path) -> Iterator[Sample]:
-    package, gguf = smol_package(folder, "int8"), smol_gguf(folder, "int8", llama_cpp)
+    package, gguf = package_of(folder, "smol", "int8"), gguf_of(folder, "smol", "int8", llama_cpp)
     aotload = (AOTLOAD, "serve", "--threads", THREADS, "--no-speculation")
     slots = ("--threads", THREADS, "--parallel", CLIENTS, "--ctx-size", 8192)
     llama = (llama_cpp / "build/bin/llama-server", *slots)

@@ -13,7 +13,7 @@ from typing import Any
 import pytest
 
 from commands import AOTLOAD, ROOT, on_simulator
-from measured_files import llama_shape_for_cuda, made, smol_package
+from measured_files import llama_shape_for_cuda, made, package_of
 from servers import serving
 
 MIB = 1 << 20
@@ -25,7 +25,7 @@ def models(folder):
     repository = folder / "repository"
     made(repository, sys.executable, ROOT / "tests/serving/export_models.py", repository)
     stock = {name: repository / name / "1/model.pt2" for name in ("minilm", "resnet")}
-    return stock | {"smol": smol_package(folder, "int8")}
+    return stock | {"smol": package_of(folder, "smol", "int8")}
 
 
 @pytest.fixture

@@ -1,3 +1,4 @@
+import contextlib
 import os
 import subprocess
 from pathlib import Path
@@ -15,20 +16,38 @@ def checkpoint():
 
 
 @pytest.fixture(scope="session")
-def base_url(checkpoint):
+def binary():
+    return AOTLOAD
+
+
+@pytest.fixture(scope="session")
+def serving():
+    """Starts a server, and gives its URL and its process."""
+
+    @contextlib.contextmanager
+    def start(*arguments):
+        command = [AOTLOAD, "serve", *map(str, arguments), "--port", "0"]
+        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+            log = ""
+            for line in server.stderr:
+                log += line
+                if "http://127.0.0.1:" in line:
+                    break
+            else:
+                pytest.fail(log)
+            try:
+                yield f"{line.split()[-1]}/v1", server
+            finally:
+                server.terminate()
+
+    return start
+
+
+@pytest.fixture(scope="session")
+def base_url(checkpoint, serving):
     """SmolLM2's own template has no place for tools. fp32 allows a close comparison."""
-    flags = ["--dtype", "fp32", "--chat-template", "chatml", "--port", "0"]
-    command = [AOTLOAD, "serve", checkpoint, *flags]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
-        log = ""
-        for line in server.stderr:
-            log += line
-            if "http://127.0.0.1:" in line:
-                break
-        else:
-            pytest.fail(log)
-        yield f"{line.split()[-1]}/v1"
-        server.terminate()
+    with serving(checkpoint, "--dtype", "fp32", "--chat-template", "chatml") as (url, _):
+        yield url
 
 
 @pytest.fixture(scope="session")

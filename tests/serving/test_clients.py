@@ -2,9 +2,12 @@
 
 import asyncio
 import contextlib
+import gzip
 import os
 import re
+import resource
 import subprocess
+import urllib.error
 import urllib.request
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -94,7 +97,9 @@ def test_triton_reads_the_metadata_and_steers_the_repository(server: Server) -> 
         assert metadata["inputs"] == [
             {"name": name, "datatype": "INT64", "shape": [-1, -1]} for name in TEXTS
         ]
-        assert metadata["outputs"] == [{"name": "embedding", "datatype": "FP32", "shape": [-1, -1]}]
+        assert metadata["outputs"] == [
+            {"name": "embedding", "datatype": "FP32", "shape": [-1, 384]}
+        ]
         client.unload_model("resnet")
         states = {it["name"]: it["state"] for it in client.get_model_repository_index()}
         assert states == {"minilm": "READY", "resnet": "UNAVAILABLE"}
@@ -173,3 +178,63 @@ def test_a_body_past_the_limit_is_refused_with_the_reason(server: Server) -> Non
     with pytest.raises(InferenceServerException, match="the body has over") as refusal:
         infer(server, "resnet", {"INPUT__0": np.tile(IMAGES, (60, 1, 1, 1))}, "OUTPUT__0")
     assert refusal.value.status() == "413"
+
+
+CONFIG = """
+name: "minilm"
+backend: "pytorch"
+platform: "torch_aoti"
+max_batch_size: 4
+dynamic_batching { preferred_batch_size: [ 3 ] max_queue_delay_microseconds: 60000000 }
+input: [
+  { name: "KWARGS[attention_mask]", data_type: TYPE_INT64, dims: [ -1 ] },
+  { name: "KWARGS[input_ids]", data_type: TYPE_INT64, dims: [ -1 ] }
+]
+output: [ { name: "RESULT[embedding]", data_type: TYPE_FP32, dims: [ 384 ] } ]
+instance_group [ { count: 2, kind: KIND_CPU } ]
+"""
+
+
+def test_a_repository_for_tritons_backend_batches_and_spares_a_bad_requests_neighbours(
+    tmp_path: Path,
+) -> None:
+    (tmp_path / "minilm").mkdir()
+    (tmp_path / "minilm/1").symlink_to(REPOSITORY / "minilm/1")
+    (tmp_path / "minilm/config.pbtxt").write_text(CONFIG)
+
+    def ask(row: int, shift: int = 0) -> np.ndarray:
+        tensors = {f"KWARGS[{name}]": it[row : row + 1] for name, it in TEXTS.items()}
+        tensors["KWARGS[input_ids]"] = tensors["KWARGS[input_ids]"] + shift
+        return infer(server, "minilm", tensors, "RESULT[embedding]")
+
+    with serving(tmp_path) as server, ThreadPoolExecutor(3) as clients, server.client() as client:
+        assert_close(np.concatenate(list(clients.map(ask, range(3)))), EMBEDDINGS)
+        (stats,) = client.get_inference_statistics("minilm")["model_stats"]
+        assert (stats["inference_count"], stats["execution_count"]) == (3, 1)
+        first, bad, last = clients.submit(ask, 0), clients.submit(ask, 1, 30522), ask(2)
+        assert_close(np.concatenate([first.result(), last]), EMBEDDINGS[::2])
+        assert "out of bounds" in str(bad.exception())
+        config = client.get_model_config("minilm")
+        assert config["dynamic_batching"]["preferred_batch_size"] == [3]
+        assert config["output"][0]["dims"] == [384]
+
+
+@pytest.mark.parametrize("coding", ["gzip", "deflate"])
+def test_bodies_are_compressed_both_ways(server: Server, coding: str) -> None:
+    images = triton.InferInput("ARGS[0]", IMAGES.shape, "FP32").set_data_from_numpy(IMAGES)
+    codings = {f"{it}_compression_algorithm": coding for it in ("request", "response")}
+    with server.client() as client:
+        assert_close(client.infer("resnet", [images], **codings).as_numpy("OUTPUT__0"), LOGITS)
+
+
+def test_a_body_that_unpacks_to_ten_times_the_limit_is_refused_under_a_cap() -> None:
+    with serving(REPOSITORY, "--memory", "1GiB") as server:
+        resource.prlimit(server.pid, resource.RLIMIT_DATA, (300 * MIB,) * 2)
+        url = f"http://{server.address}/v2/models/resnet/infer"
+        for body, status in [(gzip.compress(bytes(64 * MIB)) * 10, 413), (b"no gzip", 400)]:
+            with pytest.raises(urllib.error.HTTPError) as refusal:
+                urllib.request.urlopen(
+                    urllib.request.Request(url, body, {"Content-Encoding": "gzip"})
+                )
+            assert refusal.value.status == status
+        assert_close(infer(server, "minilm", TEXTS, "embedding"), EMBEDDINGS)

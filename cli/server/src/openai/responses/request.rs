@@ -7,11 +7,10 @@ use crate::openai::fields::{Fields, refused, unsupported};
 use crate::openai::lacking;
 
 /// A chat's fields, and where a response has them.
-pub const RENAMED: [(&str, &str); 5] = [
+pub const RENAMED: [(&str, &str); 4] = [
     ("messages", "input"),
     ("max_completion_tokens", "max_output_tokens"),
     ("response_format", "text.format"),
-    ("verbosity", "text.verbosity"),
     ("reasoning_effort", "reasoning.effort"),
 ];
 
@@ -53,7 +52,9 @@ pub fn into_chat(fields: &mut Fields) -> Result<Value, ApiError> {
             format.clone()
         },
     );
-    fields.set("verbosity", echo["text"]["verbosity"].clone());
+    // openai-agents sends this hint unasked. It is logged as ignored, and the response leaves it out.
+    let verbosity = echo["text"].as_object_mut().and_then(|it| it.shift_remove("verbosity"));
+    fields.set("text.verbosity", verbosity.unwrap_or_default());
     fields.set("reasoning_effort", echo["reasoning"]["effort"].clone());
     fields.set("max_completion_tokens", echo["max_output_tokens"].clone());
     // Clients ask for that out of habit, and the response says that it is not stored.
