@@ -117,7 +117,8 @@ fn bandwidth(threads: usize) -> f64 {
     let (near, far) = (read::<_MM_HINT_T0> as fn(&[u8], _, _) -> _, read::<_MM_HINT_T1>);
     let ways = [(near, 0), (near, 1024), (far, 1024), (far, 4096)];
     let loops = [1, 4, 8, 16].into_iter().flat_map(|streams| ways.map(|way| (streams, way)));
-    let rates = loops.map(|(streams, (read, lead))| rate(threads, &|at| read(shares[at], streams, lead)));
+    let rates =
+        loops.map(|(streams, (read, lead))| rate(threads, &|at| read(shares[at], streams, lead)));
     rates.fold(0.0, f64::max)
 }
 

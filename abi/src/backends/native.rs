@@ -1,9 +1,9 @@
 //! The native backend: our own tensors, operators and threads.
 
 use std::cell::RefCell;
-use std::collections::HashSet;
 
 use aotload_tensor::{Blocking, Storage};
+use rustc_hash::FxHashSet;
 
 use crate::backend::{Backend, Handle, Opaque};
 use crate::host::table::cuda_operators::kernels_of;
@@ -17,7 +17,7 @@ use crate::{Error, Gpu, KernelFile, Tensor};
 pub struct Native {
     needs_libgomp: bool,
     nodes: Option<ProxyNodes>,
-    handles: RefCell<HashSet<*mut Tensor>>,
+    handles: RefCell<FxHashSet<*mut Tensor>>,
 }
 
 impl Native {

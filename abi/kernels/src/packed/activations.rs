@@ -76,66 +76,85 @@ pub(super) fn prepare<'a>(
 }
 
 dispatch! {
+    /// The loops are plain and short, so that they are vectorized and overlap.
     fn convert<S>(_simd, row: &[f32], form: Form, target: &mut [f32]) {
+        /// The groups whose scales are found together.
+        const RUN: usize = 16;
+        if form == Form::Floats {
+            let (values, padding) = target.split_at_mut(row.len());
+            values.copy_from_slice(row);
+            return padding.fill(0.0);
+        }
         let (whole, rest) = row.as_chunks::<GROUP>();
-        let mut last = [0.0; GROUP];
-        last[..rest.len()].copy_from_slice(rest);
-        for (at, words) in target.chunks_exact_mut(form.words()).enumerate() {
-            convert_group(whole.get(at).unwrap_or(&last), form, words);
+        let mut last = [[0.0; GROUP]];
+        last[0][..rest.len()].copy_from_slice(rest);
+        let mut targets = target.chunks_exact_mut(form.words());
+        for run in whole.chunks(RUN).chain([&last[..usize::from(!rest.is_empty())]]) {
+            let (mut scales, mut factors) = ([0.0; RUN], [0.0; RUN]);
+            for (scale, values) in scales.iter_mut().zip(run) {
+                *scale = largest(values);
+            }
+            for (factor, scale) in factors.iter_mut().zip(&mut scales) {
+                (*factor, *scale) = (if *scale > 1e-30 { 127.0 / *scale } else { 0.0 }, *scale / 127.0);
+            }
+            for (at, (values, words)) in run.iter().zip(&mut targets).enumerate() {
+                store_group(&rounded(values, factors[at]), scales[at], form, words);
+            }
         }
     }
 }
 
-/// The loops are plain, so that they are vectorized.
+/// Of their magnitudes. It is not finite if any value is not.
 #[inline(always)]
-fn convert_group(values: &[f32; GROUP], form: Form, words: &mut [f32]) {
-    match form {
-        Form::Floats => words.copy_from_slice(values),
-        Form::Bytes { weight_offset } => {
-            let ((rounded, scale), mut sum) = (round(values), 0i32);
-            let bytes: &mut [i8] = cast_slice_mut(&mut words[..GROUP / 4]);
-            for (byte, value) in bytes.iter_mut().zip(rounded) {
-                (*byte, sum) = (value as i8, sum.wrapping_add(value));
-            }
-            words[GROUP / 4..].copy_from_slice(&[scale, cast(sum.wrapping_mul(-weight_offset))]);
-        }
-        Form::SplitBytes => {
-            let (rounded, scale) = round(values);
-            let bytes: &mut [i8] = cast_slice_mut(&mut words[..GROUP / 4]);
-            bytes.iter_mut().zip(rounded).for_each(|(byte, value)| *byte = value as i8);
-            let correction = |half: &[i32]| {
-                let sum = half.iter().fold(0i32, |sum, &it| sum.wrapping_add(it));
-                cast(sum.wrapping_mul(-i32::from(FP4_OFFSET)))
-            };
-            let (first, second) = rounded.split_at(GROUP / 2);
-            words[GROUP / 4..].copy_from_slice(&[correction(first), scale, correction(second)]);
-        }
-        Form::Halves => {
-            let (rounded, scale) = round(values);
-            let halves: &mut [[i16; 4]] = cast_slice_mut(&mut words[..GROUP / 2]);
-            for (four, &[a, b, c, d]) in halves.iter_mut().zip(rounded.as_chunks().0) {
-                *four = [a as i16, c as i16, b as i16, d as i16];
-            }
-            // The tile reads each weight as the high byte of a half.
-            words[GROUP / 2..].copy_from_slice(&[scale / 256.0, 0.0]);
-        }
-    }
-}
-
-/// Integers from -127 to 127, and their scale. It is not finite if any value is not.
-#[inline(always)]
-fn round(values: &[f32; GROUP]) -> ([i32; GROUP], f32) {
-    /// Adding this leaves the nearest integer in the low bits.
-    const ROUNDER: f32 = 1.5 * (1u32 << 23) as f32;
-    let (mut largest, mut rounded) = (0, [0; GROUP]);
+fn largest(values: &[f32; GROUP]) -> f32 {
+    let mut largest = 0;
     for value in values {
         // As integers, so that a NaN wins.
         largest = value.abs().to_bits().max(largest);
     }
-    let largest = f32::from_bits(largest);
-    let factor = if largest > 1e-30 { 127.0 / largest } else { 0.0 };
-    for (nearest, value) in rounded.iter_mut().zip(values) {
-        *nearest = cast::<f32, i32>(value * factor + ROUNDER).wrapping_sub(cast(ROUNDER));
+    f32::from_bits(largest)
+}
+
+#[inline(always)]
+fn rounded(values: &[f32; GROUP], factor: f32) -> [i32; GROUP] {
+    /// Adding this leaves the nearest integer in the low bits.
+    const ROUNDER: f32 = 1.5 * (1u32 << 23) as f32;
+    let mut rounded = [0; GROUP];
+    for at in 0..GROUP {
+        rounded[at] = cast::<f32, i32>(values[at] * factor + ROUNDER).wrapping_sub(cast(ROUNDER));
     }
-    (rounded, largest / 127.0)
+    rounded
+}
+
+#[inline(always)]
+fn store_group(rounded: &[i32; GROUP], scale: f32, form: Form, words: &mut [f32]) {
+    if form == Form::Halves {
+        let halves: &mut [[i16; 4]] = cast_slice_mut(&mut words[..GROUP / 2]);
+        for (four, &[a, b, c, d]) in halves.iter_mut().zip(rounded.as_chunks().0) {
+            *four = [a as i16, c as i16, b as i16, d as i16];
+        }
+        // The tile reads each weight as the high byte of a half.
+        return words[GROUP / 2..].copy_from_slice(&[scale / 256.0, 0.0]);
+    }
+    let (bytes, ending) = words.split_at_mut(GROUP / 4);
+    let bytes: &mut [i8] = cast_slice_mut(bytes);
+    for at in 0..GROUP {
+        bytes[at] = rounded[at] as i8;
+    }
+    if let Form::Bytes { weight_offset } = form {
+        ending.copy_from_slice(&[scale, correction(rounded, weight_offset)]);
+    } else {
+        let (first, second) = rounded.split_at(GROUP / 2);
+        let offset = FP4_OFFSET.into();
+        ending.copy_from_slice(&[correction(first, offset), scale, correction(second, offset)]);
+    }
+}
+
+#[inline(always)]
+fn correction(rounded: &[i32], weight_offset: i32) -> f32 {
+    let mut sum = 0i32;
+    for &value in rounded {
+        sum = sum.wrapping_add(value);
+    }
+    cast(sum.wrapping_mul(-weight_offset))
 }

@@ -7,9 +7,10 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::compiler_fence;
 
 use super::activations::FP4_OFFSET;
+use super::ahead::{Ahead, FLOATS_PER_FETCH};
 use super::{FP4_LEVELS, GROUP, LATER_SCALES, PANEL, SCALE_BYTES};
 use crate::Float;
-use crate::simd::{CACHE_LINE, Integers, Simd, prefetch};
+use crate::simd::{CACHE_LINE, Integers, MAX_LANES, Simd, prefetch};
 
 /// `vpdpbusd`, of a sum, unsigned bytes and signed bytes.
 pub(super) trait Vnni<S: Simd>:
@@ -27,6 +28,7 @@ const UNSIGNED_FP4: [u8; 64] = {
     }
     table
 };
+const LEAD_BYTES: usize = 12 * CACHE_LINE;
 /// The word of a row's group that makes up for unsigned weights.
 const CORRECTION: usize = GROUP / 4 + 1;
 
@@ -54,14 +56,19 @@ impl<S: Integers, const R: usize, const V: usize> Group<S, R, V> {
         }
     }
 
-    /// For a tile that is quicker than memory. Some CPUs do not foresee a new page of it.
+    /// Called before these bytes of each block are used.
     #[inline(always)]
-    pub fn fetch_soon(&self, block_bytes: usize) {
-        for vector in (0..V).step_by(PANEL / S::LANES) {
-            for line in 0..block_bytes.div_ceil(CACHE_LINE) {
-                prefetch(self.blocks[vector].wrapping_add((12 + line) * CACHE_LINE));
+    pub fn fetch(&self, ahead: &mut Ahead, offset: usize, len: usize) {
+        // One tile of few rows is quicker than memory, and some CPUs do not foresee a new page of
+        // it. On a Zen 3, which has only AVX2, asking for that slows the stream by a sixth.
+        if R <= 2 && S::LANES == MAX_LANES {
+            for block in self.blocks {
+                for line in 0..len.div_ceil(CACHE_LINE) {
+                    prefetch(block.wrapping_add(offset + LEAD_BYTES + line * CACHE_LINE));
+                }
             }
         }
+        ahead.fetch();
     }
 
     /// A vector's part of the 16 elements at `offset` in its block.
@@ -114,50 +121,62 @@ impl<S: Integers, const R: usize, const V: usize> Group<S, R, V> {
     }
 
     #[inline(always)]
-    pub unsafe fn add_floats(&self, float: Float, sums: &mut Sums<S, R, V>) {
+    pub unsafe fn add_floats(&self, float: Float, ahead: &mut Ahead, sums: &mut Sums<S, R, V>) {
         let simd = self.simd;
         let mut weights = [simd.splat(0.0); V];
-        for input in 0..GROUP {
-            // SAFETY: see the type.
-            unsafe {
-                for vector in 0..V {
-                    weights[vector] = self.weights(vector, float, input * PANEL * float.size());
-                }
-                self.outer(
-                    input,
-                    weights,
-                    sums,
-                    #[inline(always)]
-                    |sum, a, b| simd.mul_add(a, b, sum),
-                );
-            }
-        }
-    }
-
-    #[inline(always)]
-    pub unsafe fn add_pairs(&self, sums: &mut Sums<S, R, V>) {
-        let simd = self.simd;
-        let mut weights = [simd.splat(0.0); V];
-        for pair in 0..GROUP / 2 {
-            for half in 0..2 {
+        for first in (0..GROUP).step_by(FLOATS_PER_FETCH) {
+            self.fetch(
+                ahead,
+                first * PANEL * float.size(),
+                FLOATS_PER_FETCH * PANEL * float.size(),
+            );
+            for step in 0..FLOATS_PER_FETCH {
+                let input = first + step;
                 // SAFETY: see the type.
                 unsafe {
                     for vector in 0..V {
-                        // Read twice, since there is no register to keep it in.
-                        let both = self.weights_again(vector, 4 * PANEL * pair);
-                        weights[vector] = match half {
-                            0 => simd.words_left_16(both),
-                            _ => simd.and(both, simd.splat_word(0xffff_0000)),
-                        };
+                        weights[vector] = self.weights(vector, float, input * PANEL * float.size());
                     }
-                    let word = 2 * pair + half;
                     self.outer(
-                        word,
+                        input,
                         weights,
                         sums,
                         #[inline(always)]
                         |sum, a, b| simd.mul_add(a, b, sum),
                     );
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    pub unsafe fn add_pairs(&self, ahead: &mut Ahead, sums: &mut Sums<S, R, V>) {
+        let simd = self.simd;
+        let mut weights = [simd.splat(0.0); V];
+        for first in (0..GROUP).step_by(FLOATS_PER_FETCH) {
+            self.fetch(ahead, 2 * PANEL * first, 2 * PANEL * FLOATS_PER_FETCH);
+            for step in 0..FLOATS_PER_FETCH / 2 {
+                let pair = first / 2 + step;
+                for half in 0..2 {
+                    // SAFETY: see the type.
+                    unsafe {
+                        for vector in 0..V {
+                            // Read twice, since there is no register to keep it in.
+                            let both = self.weights_again(vector, 4 * PANEL * pair);
+                            weights[vector] = match half {
+                                0 => simd.words_left_16(both),
+                                _ => simd.and(both, simd.splat_word(0xffff_0000)),
+                            };
+                        }
+                        let word = 2 * pair + half;
+                        self.outer(
+                            word,
+                            weights,
+                            sums,
+                            #[inline(always)]
+                            |sum, a, b| simd.mul_add(a, b, sum),
+                        );
+                    }
                 }
             }
         }

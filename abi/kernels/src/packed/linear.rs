@@ -3,21 +3,27 @@
 use std::ops::Range;
 
 use super::activations::{Form, prepare};
-use super::tile::{self, Ahead, Shape, Strip};
-use super::{PANEL, PackedMatrix};
+use super::ahead::{Ahead, FLOATS_PER_FETCH};
+use super::tile::{self, Shape, Strip};
+use super::{GROUP, PANEL, PackedMatrix};
 use crate::pool::{for_each, sized_for};
 use crate::rows::SharedOutput;
 use crate::scratch::Scratch;
-use crate::simd::CACHE_LINE;
+use crate::simd::{CACHE_LINE, MAX_LANES};
 use crate::{Cpu, Error, Isa, Rows};
 
 /// Of one task, so that their inputs stay in the second-level cache.
 const MOST_ROWS: usize = 144;
-/// The weights that all of a task's rows use in turn stay in the first-level cache.
-const CHUNK_BYTES: usize = 20 << 10;
 /// Of one task, so that a thread that is held up delays little.
 const TASK_BYTES: usize = 4 << 20;
+const TASK_SUMS: usize = 48 << 10;
 const LEAST_COLUMNS: usize = 2 * PANEL;
+
+/// The weights that all of a task's rows use in turn. With AVX2 they stay in the first-level cache.
+/// A tile of AVX-512 is so quick that storing its sums that often costs more than the second level.
+fn chunk_bytes(isa: Isa) -> usize {
+    if isa.lanes() == MAX_LANES { 160 << 10 } else { 20 << 10 }
+}
 
 /// `output = input × matrixᵀ + bias`, row-major.
 pub fn linear(
@@ -159,7 +165,7 @@ fn column_ranges(
     threads: usize,
 ) -> impl Iterator<Item = Range<usize>> {
     let (outputs, mut start) = (matrix.outputs, 0);
-    let longest = ((16 << 10) / rows).min(TASK_BYTES / matrix.panel_bytes() * PANEL);
+    let longest = (TASK_SUMS / rows).min(TASK_BYTES / matrix.panel_bytes() * PANEL);
     std::iter::from_fn(move || {
         let (share, unit) = match rows {
             ..=4 => (outputs.div_ceil(threads), PANEL),
@@ -181,7 +187,7 @@ unsafe fn sum(
     columns: Range<usize>,
     output: &SharedOutput,
 ) {
-    let shape = Shape::for_rows(isa, matrix.packing, rows.len());
+    let shape = Shape::for_rows(isa, matrix.packing, rows.len()).within(columns.len());
     let (tiles, panels) = (rows.len().div_ceil(shape.rows), shape.columns / PANEL);
     if tiles == 1 && panels > 1 {
         // Each of a tile's panels goes on with its neighbour. The CPU foresees such long runs.
@@ -199,9 +205,10 @@ unsafe fn sum(
     let (whole, rest) = rows.split_at(rows.len() / shape.rows * shape.rows);
     let (block, pitch) = (matrix.packing.block_bytes(), matrix.panel_bytes());
     // A few rows stay cached whole, so the weights are read in their own order.
-    let chunks = if tiles <= 2 { 1 } else { (panels * pitch).div_ceil(CHUNK_BYTES) };
+    let chunks = if tiles <= 2 { 1 } else { (panels * pitch).div_ceil(chunk_bytes(isa)) };
     let chunk_len = matrix.groups().div_ceil(chunks);
-    let lines_per_group = (panels * block).div_ceil(tiles * CACHE_LINE);
+    let fetches = tiles * if matrix.packing.is_quantized() { 1 } else { GROUP / FLOATS_PER_FETCH };
+    let lines_per_fetch = (panels * block).div_ceil(fetches * CACHE_LINE);
     for first_group in (0..matrix.groups()).step_by(chunk_len) {
         let groups = first_group..matrix.groups().min(first_group + chunk_len);
         for first_column in columns.clone().step_by(shape.columns) {
@@ -216,7 +223,7 @@ unsafe fn sum(
                 if chunks == 1 { (panels * pitch, 0) } else { (chunk_len * block, panels - 1) };
             let mut ahead = Ahead {
                 next,
-                lines_per_group,
+                lines_per_fetch,
                 end: next.wrapping_add(run_bytes),
                 runs,
                 pitch,

@@ -4,6 +4,7 @@
 //! has the same bits whatever the other rows, the tiles and the threads are.
 
 mod activations;
+mod ahead;
 mod group;
 mod linear;
 mod tile;

@@ -5,13 +5,12 @@ use std::ops::Range;
 use std::{array, ptr, slice};
 
 use super::activations::Form;
+use super::ahead::Ahead;
 use super::group::{Group, Vnni};
 use super::{PANEL, PackedMatrix, Packing};
 use crate::matmul::Word;
 use crate::rows::SharedOutput;
-use crate::simd::{
-    Avx2, Avx512, CACHE_LINE, Integers, Level, MAX_LANES, Portable, Simd, Support, prefetch_far,
-};
+use crate::simd::{Avx2, Avx512, Integers, Level, Portable, Simd, Support};
 use crate::{Float, Isa, Rows};
 
 /// As many sums as the registers hold.
@@ -30,10 +29,16 @@ impl Shape {
             Level::Portable => (2, 16),
             // Memory is fastest when several panels are read at once.
             Level::Avx2(_) if count <= 2 => (2, 64 / count),
+            Level::Avx512(_) if count == 1 => (1, 128),
             Level::Avx2(_) => (most, 16),
             Level::Avx512(_) => (most, 64),
         };
         Self { rows: count.div_ceil(count.div_ceil(rows)), columns }
+    }
+
+    /// The widest tile would mostly repeat itself on a small matrix, such as a router's.
+    pub fn within(self, columns: usize) -> Self {
+        if self.columns > 64 && columns <= 64 { Self { columns: 64, ..self } } else { self }
     }
 }
 
@@ -55,42 +60,6 @@ pub(super) struct Strip<'a> {
     pub output: &'a SharedOutput<'a>,
     /// Weights to fetch from memory meanwhile.
     pub ahead: &'a mut Ahead,
-}
-
-/// Runs of weights to fetch, a few cache lines with each group. They need not be readable.
-pub(super) struct Ahead {
-    pub next: *const u8,
-    pub lines_per_group: usize,
-    /// Where this run ends.
-    pub end: *const u8,
-    /// How many more runs there are, and the distance between their ends.
-    pub runs: usize,
-    pub pitch: usize,
-    pub run_bytes: usize,
-}
-
-impl Ahead {
-    pub const NOTHING: Self = Self {
-        next: ptr::null(),
-        lines_per_group: 0,
-        end: ptr::null(),
-        runs: 0,
-        pitch: 0,
-        run_bytes: 0,
-    };
-
-    #[inline(always)]
-    fn fetch(&mut self) {
-        if self.next < self.end {
-            for line in 0..self.lines_per_group {
-                prefetch_far(self.next.wrapping_add(line * CACHE_LINE));
-            }
-            self.next = self.next.wrapping_add(self.lines_per_group * CACHE_LINE);
-        } else if self.runs > 0 {
-            (self.runs, self.end) = (self.runs - 1, self.end.wrapping_add(self.pitch));
-            self.next = self.end.wrapping_sub(self.run_bytes);
-        }
-    }
 }
 
 /// Calls `$kernel::<R, V>` for the strip's shape.
@@ -120,10 +89,10 @@ pub(super) unsafe fn multiply(isa: Isa, strip: Strip) {
                 for_shape!(avx2(simd, strip), 8: 1 2, 2 2, 3 2, 4 2, 5 2, 6 2, 1 8, 2 4)
             }
             (Level::Avx512(simd), Support::Present) => {
-                for_shape!(avx512_vnni(simd, strip), 16: 1 4, 2 4, 3 4, 4 4)
+                for_shape!(avx512_vnni(simd, strip), 16: 1 8, 1 4, 2 4, 3 4, 4 4)
             }
             (Level::Avx512(simd), _) => {
-                for_shape!(avx512(simd, strip), 16: 1 4, 2 4, 3 4, 4 4, 5 4, 6 4)
+                for_shape!(avx512(simd, strip), 16: 1 8, 1 4, 2 4, 3 4, 4 4, 5 4, 6 4)
             }
         }
     }
@@ -270,17 +239,15 @@ unsafe fn run<S: Integers, const R: usize, const V: usize>(
             }
         }
         for _ in groups.clone() {
-            ahead.fetch();
-            // On a Zen 3, which has only AVX2, asking ahead slows the stream by a sixth.
-            if R <= 2 && S::LANES == MAX_LANES {
-                group.fetch_soon(packing.block_bytes());
+            if packing.is_quantized() {
+                group.fetch(ahead, 0, packing.block_bytes());
             }
             // SAFETY: the rows and the panels have this group, as checked above.
             unsafe {
                 match packing {
-                    Packing::F32 => group.add_floats(Float::F32, &mut sums),
-                    Packing::F16 => group.add_floats(Float::F16, &mut sums),
-                    Packing::Bf16 => group.add_pairs(&mut sums),
+                    Packing::F32 => group.add_floats(Float::F32, ahead, &mut sums),
+                    Packing::F16 => group.add_floats(Float::F16, ahead, &mut sums),
+                    Packing::Bf16 => group.add_pairs(ahead, &mut sums),
                     Packing::Int8 => group.add_scaled(group.int8_dots(vnni), 0, words, &mut sums),
                     Packing::Int4 => group.add_scaled(group.int4_dots(vnni), 0, words, &mut sums),
                     Packing::Fp4 => group.add_fp4(vnni, words, &mut sums),

@@ -122,12 +122,14 @@ pub unsafe fn attention(
     })
 }
 
+/// `fill` must write every element.
 pub(super) fn new_result(
     cx: Context,
     sizes: &[usize],
     fill: impl FnOnce(&mut [f32]) -> Result<(), Error>,
 ) -> Result<Tensor, Error> {
-    let mut result = Tensor::zeros(DType::F32, sizes, cx.account)?;
+    let mut result =
+        Tensor::allocate_in(None, DType::F32, sizes.into(), row_major(sizes)?, cx.account)?;
     if result.numel() > 0 {
         fill(cast_slice_mut(result.bytes_mut()?))?;
     }
