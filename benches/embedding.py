@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -27,10 +28,10 @@ TRITON_CLIENTS, TRITON_CALLS, TRITON_TOKENS = 16, 640, 16
 
 
 def sentences() -> list[str]:
-    """The manual's, in a random order."""
+    """Drawn from the manual. No side caches anything."""
     manual = " ".join(it.read_text() for it in sorted((ROOT / "docs").glob("*.md")))
     found = re.findall(r"[A-Z][^.|#]{10,300}\. ", " ".join(manual.split()))
-    return random.Random(0).sample(found, SENTENCES)
+    return random.Random(0).choices(found, k=SENTENCES)
 
 
 def rate(count: int, work: Callable[[], object]) -> float:
@@ -57,15 +58,15 @@ def send_all(server: Server, path: str, bodies: Sequence[object], clients: int) 
 
 def with_onnx_runtime(tokenizer: Any) -> Callable[[list[str]], None]:
     """It batches by length, as sentence-transformers does."""
-    import onnxruntime
-
     file = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
-    session = onnxruntime.InferenceSession(file)
+    session = import_module("onnxruntime").InferenceSession(file)
 
     def embed(texts: list[str]) -> None:
         texts = sorted(texts, key=len)
         for at in range(0, len(texts), LIBRARY_BATCH):
-            batch = dict(tokenizer(texts[at : at + LIBRARY_BATCH], padding=True, return_tensors="np"))
+            batch = dict(
+                tokenizer(texts[at : at + LIBRARY_BATCH], padding=True, return_tensors="np")
+            )
             sums = (session.run(None, batch)[0] * batch["attention_mask"][..., None]).sum(1)
             sums /= np.linalg.norm(sums, axis=1, keepdims=True)
 
@@ -73,9 +74,8 @@ def with_onnx_runtime(tokenizer: Any) -> Callable[[list[str]], None]:
 
 
 def embeddings(folder: Path, rounds: int) -> Iterator[Sample]:
-    from sentence_transformers import SentenceTransformer
-
-    file, texts, library = folder / "minilm.pt2", sentences(), SentenceTransformer(MINILM)
+    library = import_module("sentence_transformers").SentenceTransformer(MINILM)
+    file, texts = folder / "minilm.pt2", sentences()
     made(file, AOTLOAD, "export", MINILM, "-o", file, "--python", sys.executable)
     peers: dict[str, Any] = {"sentence-transformers": library.encode}
     peers["ONNX Runtime"] = with_onnx_runtime(library.tokenizer)
@@ -96,7 +96,10 @@ def batching(folder: Path, rounds: int) -> Iterator[Sample]:
     exported = folder / "repository"
     made(exported / "minilm", sys.executable, ROOT / "tests/serving/export_models.py", exported)
     shape = {"datatype": "INT64", "shape": [1, TRITON_TOKENS]}
-    tensors = {"input_ids": range(2000, 2000 + TRITON_TOKENS), "attention_mask": [1] * TRITON_TOKENS}
+    tensors = {
+        "input_ids": range(2000, 2000 + TRITON_TOKENS),
+        "attention_mask": [1] * TRITON_TOKENS,
+    }
     inputs = [{"name": name, "data": list(it)} | shape for name, it in tensors.items()]
     bodies = [{"inputs": inputs, "parameters": {"binary_data_output": True}}] * TRITON_CALLS
     with tempfile.TemporaryDirectory() as repository:

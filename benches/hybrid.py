@@ -38,6 +38,13 @@ def checkpoint(folder: Path) -> Path:
     return folder
 
 
+def qwen_package(folder: Path, width: str) -> Path:
+    file, flags = folder / f"qwen3.5-{width}.pt2", ("--quantize", width, "--python", sys.executable)
+    if file.exists():
+        return file
+    return made(file, AOTLOAD, "export", checkpoint(folder / "qwen3.5"), "-o", file, *flags)
+
+
 def split_for_ik(file: Path, llama_cpp: Path) -> Path:
     sys.path.insert(0, str(llama_cpp / "gguf-py"))
     gguf, target = importlib.import_module("gguf"), file.with_stem(f"{file.stem}-ik")
@@ -65,9 +72,7 @@ def samples(folder: Path, rounds: int, llama_cpp: Path, ik_llama_cpp: Path) -> I
     converter = (sys.executable, llama_cpp / "convert_hf_to_gguf.py")
     made(whole, *converter, model, "--no-mtp", "--outtype", "bf16", "--outfile", whole)
     for width in ("int8", "int4"):
-        package, gguf = (folder / f"qwen3.5-{width}.{it}" for it in ("pt2", "gguf"))
-        flags = ("--quantize", width, "--python", sys.executable)
-        made(package, AOTLOAD, "export", model, "-o", package, *flags)
+        package, gguf = qwen_package(folder, width), folder / f"qwen3.5-{width}.gguf"
         quantizer = (llama_cpp / "build/bin/llama-quantize", "--token-embedding-type", "q8_0")
         made(gguf, *quantizer, whole, gguf, WIDTHS[width])
         split = split_for_ik(gguf, llama_cpp)

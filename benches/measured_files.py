@@ -11,7 +11,6 @@ from commands import AOTLOAD, ROOT
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHECKPOINTS = {
     "smol": SMOL,
-    "smol-360m": "HuggingFaceTB/SmolLM2-360M-Instruct",
     "granite": "ibm-granite/granite-3.1-1b-a400m-instruct",
     "granite-4": "ibm-granite/granite-4.0-350m",
 }

@@ -5,7 +5,6 @@ import mmap
 import os
 import re
 import subprocess
-import sys
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from commands import AOTLOAD, ROOT, generate
-from measured_files import by_script, made, package_of
+from measured_files import by_script, package_of
 from samples import Sample
 from storage import evict, read_rate
 

@@ -1,34 +1,78 @@
-"""Decoding with and without speculation, on an edit of code and on prose."""
+"""Decoding with and without speculation, where it should gain and where it must not lose."""
 
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
-from commands import AOTLOAD, ROOT, json_of
-from measured_files import made
+from commands import AOTLOAD, ROOT, THREADS, json_of
+from hybrid import qwen_package
+from measured_files import gguf_of, package_of
 from samples import Sample
+from server import crowd
+from servers import serving
 
-MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+NEW_TOKENS, PLAIN = 280, "--no-speculation"
 CODE = (ROOT / "benches/samples.py").read_text()
-EDIT = "Rename `pairs` to `turns` in this code, and write out the whole file."
+EDIT = "Rename `Sample` to `Measurement` everywhere in this code, and write out the whole file."
+#: A model this small needs the first change made for it.
+START = f"```python\n{CODE.partition('class Sample')[0]}class Measurement("
 #: The question, how the answer starts, and the temperature.
 TASKS = {
-    "Editing code": (f"{EDIT}\n\n```python\n{CODE}```", "```python\n", 0.0),
+    "Editing code": (f"```python\n{CODE}```\n\n{EDIT}", START, 0.0),
     "Prose": ("Write a long essay on how rivers have shaped cities.", "", 0.7),
 }
+#: llama.cpp's two ways to draft from n-grams, with their defaults.
+NGRAMS = ("ngram-simple", "ngram-mod")
 
 
-def samples(folder: Path, rounds: int) -> Iterator[Sample]:
-    for width, flags in {"bf16": [], "int8": ["--quantize", "int8"]}.items():
-        file = folder / f"smol-360m-{width}.pt2"
-        made(file, AOTLOAD, "export", MODEL, "-o", file, "--python", sys.executable, *flags)
-        for task, (question, start, temperature) in TASKS.items():
-            prompt = f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n{start}"
-            job = ["--prompt", prompt, "--temperature", temperature, "--json"]
-            for seed in range(rounds):
-                command = [AOTLOAD, "generate", file, *job, "--max-new-tokens=320", "--seed", seed]
-                reports = json_of(*command), json_of(*command, "--no-speculation")
-                if reports[0]["tokens"] != reports[1]["tokens"]:
-                    sys.exit(f"{task}: speculation has changed the tokens")
-                ours, plain = (it["run"]["decode_tokens_per_second"] for it in reports)
-                yield Sample(f"{task}, {width}", "tokens/s", "--no-speculation", ours, plain)
+def prompt_of(task: str) -> str:
+    question, start, _ = TASKS[task]
+    role = "<|start_of_role|>{}<|end_of_role|>"
+    return f"{role.format('user')}{question}<|end_of_text|>\n{role.format('assistant')}{start}"
+
+
+def both_ways(work: str, file: Path, *flags: object) -> tuple[Sample, str]:
+    command = [AOTLOAD, "generate", file, *flags, "--json"]
+    reports = json_of(*command), json_of(*command, PLAIN)
+    if reports[0]["tokens"] != reports[1]["tokens"]:
+        sys.exit(f"{work}: speculation has changed the tokens")
+    ours, plain = (it["run"]["decode_tokens_per_second"] for it in reports)
+    return Sample(work, "tokens/s", PLAIN, ours, plain), reports[0]["text"]
+
+
+def their_rate(llama_cpp: Path, gguf: Path, kind: str, task: str, seed: int) -> Any:
+    """A fresh server each time, since it would draft from its earlier answers."""
+    command = (llama_cpp / "build/bin/llama-server", "-m", gguf, "-t", THREADS, "-c", 2048)
+    body = {"prompt": prompt_of(task), "temperature": TASKS[task][2], "seed": seed}
+    with serving(*command, "--spec-type", kind) as server:
+        answer = server.ask("/completion", body | {"n_predict": NEW_TOKENS})
+    return answer["timings"]["predicted_per_second"]
+
+
+def samples(folder: Path, rounds: int, llama_cpp: Path) -> Iterator[Sample]:
+    gguf = gguf_of(folder, "granite-4", "int8", llama_cpp)
+    for seed, task in ((seed, task) for seed in range(rounds) for task in TASKS):
+        job = ["--prompt", prompt_of(task), "--temperature", TASKS[task][2], "--seed", seed]
+        for width in ("bf16", "int8"):
+            file, work = package_of(folder, "granite-4", width), f"{task}, {width}"
+            sample, text = both_ways(work, file, *job, "--max-new-tokens", NEW_TOKENS)
+            if task == "Editing code" and "[Measurement]" not in text:
+                sys.exit(f"{work}: the model has not edited the code")
+            yield sample
+        for kind in ("none", *NGRAMS):
+            theirs = their_rate(llama_cpp, gguf, kind, task, seed)
+            yield sample._replace(peer=f"llama.cpp with {kind}", theirs=theirs)
+
+    experts, state = package_of(folder, "granite", "int8"), qwen_package(folder, "int8")
+    for seed in range(rounds):
+        job = ["--prompt", prompt_of("Prose"), "--max-new-tokens=96", "--seed", seed]
+        half = ["--memory", experts.stat().st_size // 2, "--temperature=0.7"]
+        yield both_ways("Prose, experts from storage", experts, *job, *half)[0]
+        for work, temperature in {"Random tokens": 1, "A loop": 0}.items():
+            flags = ["--temperature", temperature, "--top-k=0", "--ignore-eos"]
+            yield both_ways(f"{work}, with a state", state, *job, *flags)[0]
+    serve = (AOTLOAD, "serve", package_of(folder, "granite-4", "int8"))
+    with serving(*serve) as ours, serving(*serve, PLAIN) as plain:
+        for rates in [(crowd(ours, it), crowd(plain, it)) for it in range(rounds + 1)][1:]:
+            yield Sample("Prose, eight at once", "tokens/s", PLAIN, *rates)

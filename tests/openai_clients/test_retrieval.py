@@ -216,7 +216,9 @@ def test_the_routes_obey_the_limits_at_ten_times_the_usual_size_under_a_cap(serv
         assert statuses(small, **key, Host="example.com") == [403] * 5
         assert statuses(bodies("a"), **key, **{"Content-Length": str(20 * MIB)}) == [413] * 3
         # A client usually sends a few dozen sentences, or one page.
-        assert statuses(bodies("A sentence of a length that is rather usual in a text. ", 800), **key) == [200, 200, 400]
+        assert statuses(
+            bodies("A sentence of a length that is rather usual in a text. ", 800), **key
+        ) == [200, 200, 400]
         assert statuses(bodies("word " * 400_000), **key) == [200, 200, 400]
         assert statuses(bodies(" " * 2_000_000), **key)[:2] == [413] * 2
         assert statuses(bodies("a"), **key) == [200] * 3

@@ -55,7 +55,7 @@ class Model:
             if isinstance(value, (Number, str)):
                 if not self._trusts_inputs:
                     raise InputError(
-                        f"the model would ignore {value!r}, since the export compiled its own value "
+                        f"the model would ignore {value!r}, since the export compiled its own "
                         "in and does not tell which; pass None, or load with trust_inputs=True"
                     )
                 first = self._first_values.setdefault(at, value)
