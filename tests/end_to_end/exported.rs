@@ -25,6 +25,15 @@ fn they_give_transformers_tokens_in_chunks_of_any_size() {
     }
 }
 
+#[test]
+fn one_with_a_state_and_four_bit_floats_gives_transformers_tokens() {
+    let (artifact, answers) = fixtures::stored("format-2-state-fp4");
+    let [prompt, greedy] = ["prompt", "greedy"]
+        .map(|it| serde_json::from_value::<Vec<i32>>(answers[it].clone()).unwrap());
+    let flags = format!("{} --max-new-tokens {} --ignore-eos", prompt_ids(&prompt), greedy.len());
+    assert_eq!(tokens(&command::json(&mut generate(&artifact, &flags))), greedy);
+}
+
 /// With another manifest, or with none.
 fn with_manifest(edit: impl Fn(Value) -> Option<Value>) -> Scratch {
     let mut members = members_of(WITH_MANIFEST);
@@ -67,7 +76,7 @@ fn a_packed_embedding_is_a_lookup_table_unless_it_gives_the_logits_too() {
 fn a_manifest_that_is_later_or_wrong_is_refused() {
     for (name, value, phrase) in [
         ("version", json!(2), "install a later aotload"),
-        ("task", json!("embed"), "install a later aotload"),
+        ("task", json!("transcribe"), "install a later aotload"),
         ("inputs", json!(["tokens", "images"]), "install a later aotload"),
         ("inputs", json!(["tokens"]), "names 1 of 6 inputs"),
         ("context", json!(0), "context is 0"),

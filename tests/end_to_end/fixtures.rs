@@ -37,6 +37,13 @@ pub fn path(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../fixtures").join(name)
 }
 
+/// A package of `tests/stored`, and the answers of the library that it was exported from.
+pub fn stored(name: &str) -> (PathBuf, serde_json::Value) {
+    let file = path("../tests/stored").join(name);
+    let answers = serde_json::from_slice(&fs::read(file.with_extension("json")).unwrap()).unwrap();
+    (file.with_extension("pt2"), answers)
+}
+
 pub fn read(name: &str) -> Vec<u8> {
     fs::read(path(name)).unwrap()
 }

@@ -1,5 +1,6 @@
 //! OpenAI's API over plain HTTP. `tests/openai_clients` has the real clients.
 
+mod embeddings;
 mod endings;
 mod fields;
 mod formats;
