@@ -192,7 +192,8 @@ def test_the_example_answers_from_the_manual_in_a_budget_too_small_for_its_model
 def test_the_routes_obey_the_limits_at_ten_times_the_usual_size_under_a_cap(serving, checkpoint):
     models = (MINILM, RANKER, checkpoint, "--dtype", "fp32")
     with serving(*models, "--memory", "1GiB", "--api-key", "key") as (url, server):
-        resource.prlimit(server.pid, resource.RLIMIT_DATA, (1024 * MIB,) * 2)
+        # A model's addresses count twice here, though they take no memory.
+        resource.prlimit(server.pid, resource.RLIMIT_DATA, (1800 * MIB,) * 2)
         key = {"Authorization": "Bearer key"}
 
         def bodies(text, count=1):

@@ -1,6 +1,6 @@
 //! Tokens for a model that embeds a text, or scores a pair of them.
 
-use tokenizers::{Encoding, Tokenizer, TruncationParams, truncate_encodings};
+use tokenizers::{Encoding, Token, Tokenizer, TruncationParams, truncate_encodings};
 
 use crate::{Error, Result};
 
@@ -16,17 +16,6 @@ pub struct Encoded {
     pub tokens: Vec<u32>,
     /// Which text of a pair each belongs to.
     pub types: Vec<u32>,
-}
-
-/// A text's tokens, or enough of the first ones.
-#[derive(Clone)]
-pub struct Words(Encoding);
-
-impl Words {
-    /// How many tokens it has.
-    pub fn count(&self) -> usize {
-        self.0.len()
-    }
 }
 
 /// The `tokenizer.json` that the exporter has written for an encoder.
@@ -65,13 +54,13 @@ impl EncoderTokenizer {
         &self.frame
     }
 
-    /// Reads only as far as gives more than `limit` tokens. `will_read` hears of each length first.
+    /// Without special tokens. It reads only as far as gives more than `limit` tokens. `will_read` hears of each length first.
     pub fn words<E: From<Error>>(
         &self,
         text: &str,
         limit: usize,
         mut will_read: impl FnMut(usize) -> Result<(), E>,
-    ) -> Result<Words, E> {
+    ) -> Result<Vec<u32>, E> {
         let enough = limit.saturating_add(SLACK);
         let mut len = enough.saturating_mul(TOKEN_BYTES);
         loop {
@@ -80,7 +69,7 @@ impl EncoderTokenizer {
             let words =
                 self.inner.encode_fast(&text[..end], false).map_err(|it| self.failed(it))?;
             if end == text.len() || words.len() > enough {
-                return Ok(Words(words));
+                return Ok(words.get_ids().into());
             }
             len = len.saturating_mul(2);
         }
@@ -90,22 +79,29 @@ impl EncoderTokenizer {
     /// tells whether anything was cut.
     pub fn join(
         &self,
-        first: Words,
-        second: Option<Words>,
+        first: &[u32],
+        second: Option<&[u32]>,
         limit: usize,
     ) -> Result<(Encoded, bool)> {
+        // Beyond the limit, it matters only which text is the longer.
+        let start_of = |text: &[u32], other: &[u32], type_id| {
+            let kept = text.iter().take(limit.saturating_add((text.len() > other.len()).into()));
+            let tokens = kept.map(|&id| Token::new(id, String::new(), (0, 0)));
+            Encoding::from_tokens(tokens.collect(), type_id)
+        };
         let join = || -> tokenizers::Result<_> {
-            let second = second.map(|it| it.0);
-            let nothing = second.as_ref().map(|_| Encoding::default());
+            let nothing = second.map(|_| Encoding::default());
             let specials = self.inner.post_process(Encoding::default(), nothing, true)?.len();
             let max_length = limit.checked_sub(specials).filter(|&it| it > 1);
             let max_length = max_length.ok_or("the limit leaves no room for it")?;
-            let is_cut = first.0.len() + second.as_ref().map_or(0, Encoding::len) > max_length;
-            let limits = TruncationParams { max_length, ..Default::default() };
-            let (mut first, mut second) = truncate_encodings(first.0, second, &limits)?;
+            let is_cut = first.len() + second.map_or(0, <[_]>::len) > max_length;
+            let (mut first, mut second) = truncate_encodings(
+                start_of(first, second.unwrap_or_default(), 0),
+                second.map(|it| start_of(it, first, 1)),
+                &TruncationParams { max_length, ..Default::default() },
+            )?;
             // Otherwise each part that was cut off is joined with each of the other text's.
             [&mut first].into_iter().chain(&mut second).for_each(|it| drop(it.take_overflowing()));
-            second.iter_mut().for_each(|it| it.set_type_ids(vec![1; it.len()]));
             let whole = self.inner.post_process(first, second, true)?;
             Ok((
                 Encoded { tokens: whole.get_ids().into(), types: whole.get_type_ids().into() },

@@ -19,7 +19,7 @@ pub use answer::{AnswerFormat, AnswerReader, Content, Function, Part, ReasoningS
 pub use chat::{ChatTemplate, Conversation, Message, Reasoning, Role, ToolSyntax, Variables};
 #[cfg(feature = "constraints")]
 pub use constraint::Constraint;
-pub use encoder::{Encoded, EncoderTokenizer, Words};
+pub use encoder::{Encoded, EncoderTokenizer};
 pub use error::Error;
 pub use text_stream::TextStream;
 pub use tokenizer::{Tokenizer, TokenizerFiles};

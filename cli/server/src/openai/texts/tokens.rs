@@ -1,7 +1,7 @@
 //! Reads a request's texts, and makes them what an encoder takes.
 
 use aotload::manifest::Encoding;
-use aotload_text::{Encoded, EncoderTokenizer, Words};
+use aotload_text::{Encoded, EncoderTokenizer};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -124,20 +124,18 @@ impl Tokenizing<'_> {
         match inputs {
             Inputs::Tokens(all) => self.each("input", all, |tokens| self.given(tokens)),
             Inputs::Texts(all) => self.each("input", all, |text| {
-                let text = [&*self.encoding.prompt, text].concat();
-                self.with_words(&text, limit, |words| {
-                    Ok(self.tokenizer.join(words, None, limit)?)
-                })
+                let words = self.words(&[&*self.encoding.prompt, text].concat(), limit)?;
+                Ok(self.tokenizer.join(&words, None, limit)?)
             }),
-            // Which text is cut depends on which is the longer, so the query is read whole.
-            Inputs::Pairs { query, documents } => self.with_words(query, usize::MAX, |query| {
-                self.claim.grow(query.count() * EncoderTokenizer::GROWTH)?;
+            Inputs::Pairs { query, documents } => {
+                // Which text is cut depends on which is the longer, so the query is read whole.
+                let query = self.words(query, usize::MAX)?;
+                self.claim.grow(size_of_val(&query[..]))?;
                 self.each("documents", documents, |document| {
-                    let join =
-                        |words| Ok(self.tokenizer.join(query.clone(), Some(words), limit)?);
-                    self.with_words(document, limit.max(query.count()), join)
+                    let words = self.words(document, limit.max(query.len()))?;
+                    Ok(self.tokenizer.join(&query, Some(&words), limit)?)
                 })
-            }),
+            }
         }
     }
 
@@ -145,19 +143,14 @@ impl Tokenizing<'_> {
         self.encoding.context.min(self.truncation.0.unwrap_or(usize::MAX))
     }
 
-    /// The memory for reading a text is claimed only while `work` has its words.
-    fn with_words<T>(
-        &self,
-        text: &str,
-        limit: usize,
-        work: impl FnOnce(Words) -> Result<T, ApiError>,
-    ) -> Result<T, ApiError> {
+    /// Claims the memory for reading it, and gives that back.
+    fn words(&self, text: &str, limit: usize) -> Result<Vec<u32>, ApiError> {
         let mut claimed = 0;
         let will_read = |len: usize| {
             let more = len * EncoderTokenizer::GROWTH - claimed;
             self.claim.grow(more).inspect(|()| claimed += more)
         };
-        let outcome = self.tokenizer.words(text, limit, will_read).and_then(work);
+        let outcome = self.tokenizer.words(text, limit, will_read);
         self.claim.shrink(claimed);
         outcome
     }
