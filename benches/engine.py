@@ -7,7 +7,6 @@ from pathlib import Path
 from commands import AOTLOAD, PEAKS, THREADS, generate, json_of, output_of
 from measured_files import RANDOM_8B, WIDTHS, gguf_of, package_of
 from samples import Sample
-from storage import evict, read_rate
 
 PROMPT, NEW_TOKENS = 128, 32
 MODELS = [("smol", it) for it in WIDTHS] + [("granite", "int8"), ("granite-4", "int8")]
@@ -52,11 +51,6 @@ def samples(folder: Path, rounds: int, llama_cpp: Path, ik_llama_cpp: Path) -> I
     for model, width in MODELS:
         package, gguf = package_of(folder, model, width), gguf_of(folder, model, width, llama_cpp)
         name = f"{model} in {width}"
-        # Pages that come from storage are large, and those of a file that was just written are not.
-        for file in (package, gguf):
-            evict(file)
-        our_rates(package)
-        read_rate(gguf)
         # Each turn of the largest takes minutes.
         for _ in range(1 if model == RANDOM_8B else rounds):
             yield from beside_peers(name, package, (llama_cpp, gguf), (ik_llama_cpp, gguf))

@@ -87,6 +87,8 @@ fn layers_match(isa: Isa) {
         let [count, outputs, inputs] = match case / 5 {
             0 => [150, 20, 33],
             1 => [14, 70, 1500],
+            // Enough rows to unpack the weights, and several chunks of those.
+            2 => [71, 70, 2500],
             _ => [rng.random_range(1..14), rng.random_range(1..300), rng.random_range(1..100)],
         };
         let (bytes, weights) = random_matrix(rng, packing, [outputs, inputs]);

@@ -101,7 +101,7 @@ impl Kernel {
             sums: (sums.address(), pitch),
             ahead,
         };
-        let Isa { level, bf16, vnni } = self.isa;
+        let Isa { level, bf16, vnni, .. } = self.isa;
         // SAFETY: the tile's bounds were checked. The tokens and `Present` prove the features.
         unsafe {
             match (level, self.word) {

@@ -1,6 +1,6 @@
 //! The rows of a linear layer's input, in the form that its tiles multiply.
 
-use bytemuck::{cast, cast_slice_mut};
+use bytemuck::{cast, cast_slice, cast_slice_mut};
 
 use super::{GROUP, Packing};
 use crate::pool::{for_each, sized_for};
@@ -67,8 +67,15 @@ pub(super) fn prepare<'a>(
     let words = scratch.take(input.count.saturating_mul(width))?;
     let tasks = words.chunks_mut(ROWS_PER_TASK * width).enumerate();
     for_each(sized_for(cpu.pool, input.count * input.width), tasks, |(), (task, words)| {
-        for (at, target) in words.chunks_exact_mut(width).enumerate() {
-            convert(cpu.isa, input.row(task * ROWS_PER_TASK + at), form, target);
+        for at in 0..words.len() / width {
+            let row = task * ROWS_PER_TASK + at;
+            // A token has the same row for each of its experts.
+            let bits = |row| cast_slice::<f32, u32>(input.row(row));
+            if at > 0 && bits(row) == bits(row - 1) {
+                words.copy_within((at - 1) * width..at * width, at * width);
+            } else {
+                convert(cpu.isa, input.row(row), form, &mut words[at * width..][..width]);
+            }
         }
         Ok(())
     })?;

@@ -193,7 +193,7 @@ impl<S: Integers, const R: usize, const V: usize> Group<S, R, V> {
     }
 
     #[inline(always)]
-    pub unsafe fn int8_dots(&self, vnni: Option<impl Vnni<S>>) -> Sums<S, R, V> {
+    pub unsafe fn int8_dots(&self, vnni: Option<impl Vnni<S>>, is_unsigned: bool) -> Sums<S, R, V> {
         let simd = self.simd;
         let mut weights = [simd.splat(0.0); V];
         // SAFETY: see the type.
@@ -202,8 +202,11 @@ impl<S: Integers, const R: usize, const V: usize> Group<S, R, V> {
                 let mut dots = self.corrections(CORRECTION);
                 for step in 0..GROUP / 4 {
                     for vector in 0..V {
-                        let signed = self.quantized(vector, step);
-                        weights[vector] = simd.xor(signed, simd.splat_word(0x8080_8080));
+                        weights[vector] = self.quantized(vector, step);
+                        if !is_unsigned {
+                            weights[vector] =
+                                simd.xor(weights[vector], simd.splat_word(0x8080_8080));
+                        }
                     }
                     self.outer(step, weights, &mut dots, vnni);
                 }

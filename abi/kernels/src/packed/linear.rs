@@ -1,11 +1,12 @@
 //! Cuts a linear layer into tasks for the threads, and each task into tiles.
 
+use std::cmp::Reverse;
 use std::ops::Range;
 
 use super::activations::{Form, prepare};
 use super::ahead::{Ahead, FLOATS_PER_FETCH};
 use super::tile::{self, Shape, Strip};
-use super::{GROUP, PANEL, PackedMatrix};
+use super::{GROUP, PANEL, PackedMatrix, unpack};
 use crate::pool::{for_each, sized_for};
 use crate::rows::SharedOutput;
 use crate::scratch::Scratch;
@@ -92,6 +93,8 @@ pub fn expert_linear_as_read<T>(
             let rows = users.get_mut(at).map(std::mem::take).filter(|rows| !rows.is_empty());
             products.extend(rows.map(|rows| Matmul { matrix, rows }));
         }
+        // The largest start first, so that the threads end together.
+        products.sort_by_key(|it| Reverse(it.rows.len()));
         multiply(cpu, input, &products, None, output)
     }))
 }
@@ -144,9 +147,9 @@ fn multiply(
             .map(move |it| (Matmul { matrix, rows }, it))
         })
     });
-    for_each(pool, tasks, |(), (product, columns)| {
+    for_each(pool, tasks, |scratch, (product, columns)| {
         // SAFETY: tasks differ in their rows or in their columns.
-        unsafe { sum(cpu.isa, input, product, columns.clone(), &output) };
+        unsafe { sum(cpu.isa, input, product, columns.clone(), &output, scratch) }?;
         for (&row, bias) in product.rows.iter().zip(bias.iter().cycle()) {
             // SAFETY: as above.
             let sums =
@@ -186,7 +189,8 @@ unsafe fn sum(
     Matmul { matrix, rows }: Matmul,
     columns: Range<usize>,
     output: &SharedOutput,
-) {
+    scratch: &mut Scratch,
+) -> Result<(), Error> {
     let shape = Shape::for_rows(isa, matrix.packing, rows.len()).within(columns.len());
     let (tiles, panels) = (rows.len().div_ceil(shape.rows), shape.columns / PANEL);
     if tiles == 1 && panels > 1 {
@@ -195,17 +199,29 @@ unsafe fn sum(
         for start in (columns.start..).step_by(PANEL).take(panel_step) {
             let (columns, groups, ahead) =
                 (start..columns.end, 0..matrix.groups(), &mut { Ahead::NOTHING });
-            let strip =
-                Strip { matrix, shape, inputs, rows, columns, panel_step, groups, output, ahead };
+            let strip = Strip {
+                matrix,
+                unpacked: None,
+                shape,
+                inputs,
+                rows,
+                columns,
+                panel_step,
+                groups,
+                output,
+                ahead,
+            };
             // SAFETY: the caller's promise.
             unsafe { tile::multiply(isa, strip) };
         }
-        return;
+        return Ok(());
     }
     let (whole, rest) = rows.split_at(rows.len() / shape.rows * shape.rows);
     let (block, pitch) = (matrix.packing.block_bytes(), matrix.panel_bytes());
+    let unpacked_block = unpack::block_bytes(isa, matrix.packing, tiles);
+    let strip_bytes = panels * matrix.groups() * unpacked_block.unwrap_or(block);
     // A few rows stay cached whole, so the weights are read in their own order.
-    let chunks = if tiles <= 2 { 1 } else { (panels * pitch).div_ceil(chunk_bytes(isa)) };
+    let chunks = if tiles <= 2 { 1 } else { strip_bytes.div_ceil(chunk_bytes(isa)) };
     let chunk_len = matrix.groups().div_ceil(chunks);
     let fetches = tiles * if matrix.packing.is_quantized() { 1 } else { GROUP / FLOATS_PER_FETCH };
     let lines_per_fetch = (panels * block).div_ceil(fetches * CACHE_LINE);
@@ -229,12 +245,21 @@ unsafe fn sum(
                 pitch,
                 run_bytes,
             };
+            let own =
+                first_column / PANEL..columns.end.min(first_column + shape.columns).div_ceil(PANEL);
+            let unpacked = match unpacked_block {
+                Some(bytes) => {
+                    Some(unpack::unpack(isa, matrix, (own, groups.clone()), bytes, scratch)?)
+                }
+                None => None,
+            };
             for rows in [whole, rest].into_iter().filter(|it| !it.is_empty()) {
                 let (shape, groups) =
                     (Shape { rows: shape.rows.min(rows.len()), ..shape }, groups.clone());
                 let columns = first_column..columns.end;
                 let strip = Strip {
                     matrix,
+                    unpacked,
                     shape,
                     inputs,
                     rows,
@@ -249,4 +274,5 @@ unsafe fn sum(
             }
         }
     }
+    Ok(())
 }

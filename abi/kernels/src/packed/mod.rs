@@ -8,6 +8,7 @@ mod ahead;
 mod group;
 mod linear;
 mod tile;
+mod unpack;
 
 pub use linear::{Arrived, expert_linear, expert_linear_as_read, linear};
 

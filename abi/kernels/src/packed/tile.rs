@@ -7,6 +7,7 @@ use std::{array, ptr, slice};
 use super::activations::Form;
 use super::ahead::Ahead;
 use super::group::{Group, Vnni};
+use super::unpack::UNSIGNED_BLOCK_BYTES;
 use super::{PANEL, PackedMatrix, Packing};
 use crate::matmul::Word;
 use crate::rows::SharedOutput;
@@ -45,6 +46,8 @@ impl Shape {
 /// Tiles of one shape, one below the other.
 pub(super) struct Strip<'a> {
     pub matrix: PackedMatrix<'a>,
+    /// The strip's own blocks, if they have been [unpacked](super::unpack).
+    pub unpacked: Option<&'a [u8]>,
     /// Its rows divide those of the strip.
     pub shape: Shape,
     /// Whole rows in the packing's [`Form`].
@@ -150,9 +153,11 @@ unsafe fn any_packing<S: Integers, const R: usize, const V: usize>(
     // SAFETY: as for `multiply`.
     unsafe {
         match strip.matrix.packing {
-            Packing::F32 => run::<S, R, V>(simd, Packing::F32, strip, vnni),
-            Packing::F16 => run::<S, R, V>(simd, Packing::F16, strip, vnni),
-            Packing::Bf16 => run::<S, R, V>(simd, Packing::Bf16, strip, vnni),
+            Packing::F16 => run::<S, R, V>(simd, Packing::F16, false, strip, vnni),
+            Packing::Bf16 if strip.unpacked.is_none() => {
+                run::<S, R, V>(simd, Packing::Bf16, false, strip, vnni)
+            }
+            Packing::F32 | Packing::Bf16 => run::<S, R, V>(simd, Packing::F32, false, strip, vnni),
             _ if const { R <= 4 } => quantized::<S, R, V>(simd, strip, vnni),
             _ => unreachable!("`Shape` has no other"),
         }
@@ -168,9 +173,10 @@ unsafe fn quantized<S: Integers, const R: usize, const V: usize>(
     // SAFETY: as for `multiply`.
     unsafe {
         match strip.matrix.packing {
-            Packing::Int8 => run::<S, R, V>(simd, Packing::Int8, strip, vnni),
-            Packing::Int4 => run::<S, R, V>(simd, Packing::Int4, strip, vnni),
-            Packing::Fp4 => run::<S, R, V>(simd, Packing::Fp4, strip, vnni),
+            _ if strip.unpacked.is_some() => run::<S, R, V>(simd, Packing::Int8, true, strip, vnni),
+            Packing::Int8 => run::<S, R, V>(simd, Packing::Int8, false, strip, vnni),
+            Packing::Int4 => run::<S, R, V>(simd, Packing::Int4, false, strip, vnni),
+            Packing::Fp4 => run::<S, R, V>(simd, Packing::Fp4, false, strip, vnni),
             _ => unreachable!("floats take another kernel"),
         }
     }
@@ -180,10 +186,12 @@ unsafe fn quantized<S: Integers, const R: usize, const V: usize>(
 unsafe fn run<S: Integers, const R: usize, const V: usize>(
     simd: S,
     packing: Packing,
-    Strip { matrix, inputs, rows, columns, panel_step, groups, output, ahead, .. }: Strip,
+    is_unsigned: bool,
+    Strip { matrix, unpacked, inputs, rows, columns, panel_step, groups, output, ahead, .. }: Strip,
     vnni: Option<impl Vnni<S>>,
 ) {
     let words = Form::of(packing, vnni.is_some()).words();
+    let block_bytes = if is_unsigned { UNSIGNED_BLOCK_BYTES } else { packing.block_bytes() };
     assert!(
         groups.end <= matrix.groups()
             && columns.start < columns.end
@@ -197,9 +205,11 @@ unsafe fn run<S: Integers, const R: usize, const V: usize>(
         let panel = (columns.start
             + if offsets[vector] < columns.len() { offsets[vector] } else { 0 })
             / PANEL;
-        blocks[vector] = matrix.bytes
-            [panel * matrix.panel_bytes() + groups.start * packing.block_bytes()..]
-            .as_ptr();
+        let own = match unpacked {
+            Some(bytes) => &bytes[(panel - columns.start / PANEL) * groups.len() * block_bytes..],
+            None => &matrix.bytes[panel * matrix.panel_bytes() + groups.start * block_bytes..],
+        };
+        blocks[vector] = own[..groups.len() * block_bytes].as_ptr();
     }
     let is_whole = offsets[V - 1] + S::LANES <= columns.len();
     let mut room = [[simd.splat(0.0); V]; R];
@@ -240,7 +250,7 @@ unsafe fn run<S: Integers, const R: usize, const V: usize>(
         }
         for _ in groups.clone() {
             if packing.is_quantized() {
-                group.fetch(ahead, 0, packing.block_bytes());
+                group.fetch(ahead, 0, block_bytes);
             }
             // SAFETY: the rows and the panels have this group, as checked above.
             unsafe {
@@ -248,12 +258,14 @@ unsafe fn run<S: Integers, const R: usize, const V: usize>(
                     Packing::F32 => group.add_floats(Float::F32, ahead, &mut sums),
                     Packing::F16 => group.add_floats(Float::F16, ahead, &mut sums),
                     Packing::Bf16 => group.add_pairs(ahead, &mut sums),
-                    Packing::Int8 => group.add_scaled(group.int8_dots(vnni), 0, words, &mut sums),
+                    Packing::Int8 => {
+                        group.add_scaled(group.int8_dots(vnni, is_unsigned), 0, words, &mut sums)
+                    }
                     Packing::Int4 => group.add_scaled(group.int4_dots(vnni), 0, words, &mut sums),
                     Packing::Fp4 => group.add_fp4(vnni, words, &mut sums),
                 }
             }
-            group.advance(words, packing.block_bytes());
+            group.advance(words, block_bytes);
         }
         for at in 0..R {
             for vector in 0..V {

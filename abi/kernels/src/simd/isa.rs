@@ -18,6 +18,8 @@ pub struct Isa {
     pub(crate) bf16: Support,
     /// `vpdpbusd`
     pub(crate) vnni: Support,
+    /// Whether other work on vectors takes the place of multiplying, as with Intel's AVX-512.
+    pub(crate) has_two_vector_ports: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -42,6 +44,11 @@ impl Support {
     }
 }
 
+/// Only AMD has SSE4a.
+fn is_amd() -> bool {
+    is_x86_feature_detected!("sse4a")
+}
+
 impl Isa {
     /// The fastest one that `AOTLOAD_MAX_ISA` allows.
     pub fn best() -> Result<Self, Error> {
@@ -62,7 +69,8 @@ impl Isa {
     }
 
     fn of(level: Level) -> Self {
-        Self { level, bf16: Support::Absent, vnni: Support::Absent }
+        let has_two_vector_ports = matches!(level, Level::Avx512(_)) && !is_amd();
+        Self { level, bf16: Support::Absent, vnni: Support::Absent, has_two_vector_ports }
     }
 
     /// Plain Rust, which needs no extension.
@@ -85,9 +93,9 @@ impl Isa {
         let (bf16, vnni) = match self.level {
             Level::Portable => (false, false),
             Level::Avx2(_) => (false, is_x86_feature_detected!("avxvnni")),
-            // Only AMD has SSE4a. On Intel, the bf16 instruction is no faster than two FMAs.
+            // On Intel, the bf16 instruction is no faster than two FMAs.
             Level::Avx512(_) => (
-                is_x86_feature_detected!("avx512bf16") && is_x86_feature_detected!("sse4a"),
+                is_x86_feature_detected!("avx512bf16") && is_amd(),
                 is_x86_feature_detected!("avx512vnni"),
             ),
         };
@@ -96,7 +104,12 @@ impl Isa {
 
     /// Adds slow models of the dot-product instructions, so that any CPU can test their kernels.
     pub fn with_modelled_dot_products(self) -> Self {
-        Self { bf16: Support::Modelled, vnni: Support::Modelled, ..self }
+        Self {
+            bf16: Support::Modelled,
+            vnni: Support::Modelled,
+            has_two_vector_ports: true,
+            ..self
+        }
     }
 
     /// Whether bf16 is multiplied in pairs.

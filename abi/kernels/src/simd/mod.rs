@@ -104,7 +104,7 @@ macro_rules! dispatch {
             use $crate::simd::{Avx2, Avx512, Level, Portable, Simd};
 
             #[inline(always)]
-            fn generic<$S: Simd>($simd: $S, $($arg: $type),*) $(-> $result)? $body
+            fn generic<$S: Simd + $crate::simd::Integers>($simd: $S, $($arg: $type),*) $(-> $result)? $body
 
             #[target_feature(enable = "avx2,fma,f16c")]
             fn avx2(simd: Avx2, $($arg: $type),*) $(-> $result)? {
