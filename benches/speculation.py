@@ -38,7 +38,7 @@ def both_ways(work: str, file: Path, *flags: object) -> tuple[Sample, str]:
     if reports[0]["tokens"] != reports[1]["tokens"]:
         sys.exit(f"{work}: speculation has changed the tokens")
     ours, plain = (it["run"]["decode_tokens_per_second"] for it in reports)
-    return Sample(work, "tokens/s", PLAIN, ours, plain), reports[0]["text"]
+    return Sample(work, "tokens/s", PLAIN, ours, plain), reports[0].get("text")
 
 
 def their_rate(llama_cpp: Path, gguf: Path, kind: str, task: str, seed: int) -> Any:
@@ -64,13 +64,21 @@ def samples(folder: Path, rounds: int, llama_cpp: Path) -> Iterator[Sample]:
             theirs = their_rate(llama_cpp, gguf, kind, task, seed)
             yield sample._replace(peer=f"llama.cpp with {kind}", theirs=theirs)
 
+    yield from costly_rows(folder, rounds)
+
+
+def costly_rows(folder: Path, rounds: int) -> Iterator[Sample]:
+    """Where a wrong guess would cost the most."""
     experts, state = package_of(folder, "granite", "int8"), qwen_package(folder, "int8")
     for seed in range(rounds):
-        job = ["--prompt", prompt_of("Prose"), "--max-new-tokens=96", "--seed", seed]
+        job = ["--max-new-tokens=96", "--seed", seed]
         half = ["--memory", experts.stat().st_size // 2, "--temperature=0.7"]
+        half += ["--prompt", prompt_of("Prose")]
         yield both_ways("Prose, experts from storage", experts, *job, *half)[0]
-        for work, temperature in {"Random tokens": 1, "A loop": 0}.items():
-            flags = ["--temperature", temperature, "--top-k=0", "--ignore-eos"]
+        # Its weights are random. A penalty below 1 keeps it to a few tokens, so there are guesses.
+        for work, temperature in {"A few tokens at random": 2, "A loop": 0}.items():
+            flags = ["--prompt-ids=1,2,3", "--temperature", temperature, "--top-k=4"]
+            flags += ["--repetition-penalty=0.02", "--ignore-eos"]
             yield both_ways(f"{work}, with a state", state, *job, *flags)[0]
     serve = (AOTLOAD, "serve", package_of(folder, "granite-4", "int8"))
     with serving(*serve) as ours, serving(*serve, PLAIN) as plain:
