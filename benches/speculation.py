@@ -76,10 +76,10 @@ def costly_rows(folder: Path, rounds: int) -> Iterator[Sample]:
         half += ["--prompt", prompt_of("Prose")]
         yield both_ways("Prose, experts from storage", experts, *job, *half)[0]
         # Its weights are random. A penalty below 1 keeps it to a few tokens, so there are guesses.
-        for work, temperature in {"A few tokens at random": 2, "A loop": 0}.items():
-            flags = ["--prompt-ids=1,2,3", "--temperature", temperature, "--top-k=4"]
-            flags += ["--repetition-penalty=0.02", "--ignore-eos"]
-            yield both_ways(f"{work}, with a state", state, *job, *flags)[0]
+        few = ["--prompt-ids=1,2,3", "--temperature=2", "--top-k=4", "--repetition-penalty=0.02"]
+        yield both_ways("A few tokens at random, with a state", state, *job, *few, "--ignore-eos")[
+            0
+        ]
     serve = (AOTLOAD, "serve", package_of(folder, "granite-4", "int8"))
     with serving(*serve) as ours, serving(*serve, PLAIN) as plain:
         for rates in [(crowd(ours, it), crowd(plain, it)) for it in range(rounds + 1)][1:]:
