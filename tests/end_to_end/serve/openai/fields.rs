@@ -55,7 +55,7 @@ fn bad_requests_get_errors_in_openais_shape() {
             400,
             Some("messages"),
         ),
-        ("POST /v1/embeddings", json!({}), 404, None),
+        ("POST /v1/images/generations", json!({}), 404, None),
         ("POST /health", json!({}), 405, None),
     ] {
         let (found, answer) = server.post(route, &body);
