@@ -58,12 +58,15 @@ def locate(
         raise ExportError(f"{model} is no folder, and downloading it failed: {error}") from error
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_any_json(path: Path) -> Any:
     try:
-        fields = json.loads(path.read_bytes())
+        return json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
         raise ExportError(f"cannot read {path}: {error}") from error
-    if not isinstance(fields, dict):
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    if not isinstance(fields := read_any_json(path), dict):
         raise ExportError(f"{path} is not a JSON object")
     return fields
 

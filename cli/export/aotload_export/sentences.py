@@ -1,7 +1,6 @@
 """Reads an embedding model or a cross-encoder as sentence-transformers would."""
 
 import contextlib
-import json
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,7 +10,7 @@ from torch import Tensor, nn
 from .adapter import CONFIG as ADAPTER_CONFIG
 from .checkpoint import Checkpoint, transformers_library
 from .errors import ExportError, summary
-from .repository import Repository, read_json, read_tensors
+from .repository import Repository, read_any_json, read_json, read_tensors
 from .stored import loaded
 
 MODULES, SETTINGS = "modules.json", "config_sentence_transformers.json"
@@ -169,7 +168,7 @@ class EncoderCheckpoint(Checkpoint):
         if not self.has(MODULES):
             return []
         found = []
-        for at, entry in enumerate(json.loads((self.folder / MODULES).read_bytes())):
+        for at, entry in enumerate(read_any_json(self.folder / MODULES)):
             library, *_, kind = entry["type"].split(".")
             known = [{"Transformer"}, {"Pooling"}, {"Dense", "Normalize", "Dropout"}][min(at, 2)]
             is_placed = bool(entry["path"]) == (at > 0) and (at == 0 or self.task == "embed")

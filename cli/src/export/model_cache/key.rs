@@ -126,8 +126,8 @@ fn shards(folder: &Path) -> impl Iterator<Item = String> {
 /// sentence-transformers keeps its pooling and its last layers in folders of their own.
 fn modules(folder: &Path) -> impl Iterator<Item = String> {
     const LIST: &str = "modules.json";
-    let text = fs::read(folder.join(LIST)).ok();
-    let listed = text.as_deref().and_then(|it| serde_json::from_slice::<Vec<Value>>(it).ok());
+    let text = aotload_text::text_file::read(&folder.join(LIST)).ok();
+    let listed = text.as_deref().and_then(|it| serde_json::from_str::<Vec<Value>>(it).ok());
     let files = listed.into_iter().flatten().flat_map(|module| {
         let path = Path::new(module["path"].as_str().unwrap_or_default());
         ["config.json", "model.safetensors"].map(|it| path.join(it).display().to_string())
