@@ -27,7 +27,7 @@ pub struct CommandLine {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Compile a language model from Hugging Face into a package that needs nothing else.
+    /// Compile a language model, an embedding model or a reranker from Hugging Face into a package that needs nothing else.
     Export(commands::export::Arguments),
     /// Talk to a language model.
     Chat(commands::chat::Arguments),

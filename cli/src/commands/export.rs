@@ -47,7 +47,7 @@ pub struct Arguments {
     #[arg(long, value_parser = ["x86-64-v3", "native"])]
     cpu: Option<String>,
 
-    /// The type of the weights and the KV cache
+    /// The type of a language model's weights and KV cache
     #[arg(long, default_value = "bf16", value_parser = exporter::dtype, value_name = "bf16|fp16|fp32")]
     dtype: &'static str,
 

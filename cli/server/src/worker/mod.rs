@@ -1,5 +1,6 @@
 //! Each loaded model has a thread, which loads it, answers the requests of its queue, and drops it.
 
+mod backlog;
 mod batching;
 mod context;
 mod cores;
@@ -129,11 +130,11 @@ fn load_and_serve(
         Runner::Encoder(loaded) => {
             let ((model, tokenizer), queue) =
                 (*loaded, Arc::new(Queue::new(queue_size, texts::PARALLEL)));
-            let encoding = model.manifest().encoding().cloned().ok_or(None)?;
+            let width = model.manifest().encoding().ok_or(None)?.width;
             let interface =
                 Interface::Texts { tokenizer: tokenizer.into(), queue: Arc::clone(&queue) };
             let context = announce(&model, 0, interface);
-            texts::answer_all(model, &encoding, &queue, context());
+            texts::answer_all(model, width, &queue, context());
         }
         Runner::Models(mut others) => {
             let (signature, first) =

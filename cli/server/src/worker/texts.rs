@@ -1,24 +1,18 @@
 //! Embeds or scores texts. Those of all waiting requests are batched by their lengths.
 
-use std::cmp::Reverse;
 use std::collections::BTreeMap;
-use std::ops::Range;
 
-use aotload::manifest::Encoding;
 use aotload::{ErrorKind, Model, Tensor};
 use aotload_text::Encoded;
 use tokio::sync::oneshot;
 
+use super::backlog::{Backlog, Pending};
 use super::context::{Hold, Setback, WorkerContext};
 use super::queue::{Abandon, Queue};
 use crate::error::ApiError;
 
 /// How many requests can share a batch.
 pub const PARALLEL: usize = 64;
-/// In a batch of several texts. With more, its tensors leave the caches.
-const MOST_TOKENS: usize = 512;
-/// A call costs about as much as this many tokens, so less padding is the cheaper choice.
-const MOST_PADDING: usize = 24;
 
 pub struct Job {
     /// At least one. Each is within the model's context and vocabulary.
@@ -40,105 +34,82 @@ struct Running {
     texts_left: usize,
 }
 
-struct Pending {
-    len: usize,
-    job: u64,
-    index: usize,
+struct Worker<'a> {
+    model: Model,
+    /// Of a row.
+    width: usize,
+    queue: &'a Queue<Job>,
+    context: WorkerContext<'a>,
+    running: BTreeMap<u64, Running>,
+    backlog: Backlog,
 }
 
 pub(super) fn answer_all(
     mut model: Model,
-    encoding: &Encoding,
+    width: usize,
     queue: &Queue<Job>,
-    mut context: WorkerContext,
+    context: WorkerContext,
 ) {
     model.read_ahead();
-    let (mut running, mut pending) = (BTreeMap::<u64, Running>::new(), Vec::new());
-    let (mut jobs_started, mut turn, mut most_tokens) = (0, 0, MOST_TOKENS);
+    let (running, backlog, mut jobs_started) = (BTreeMap::new(), Backlog::new(), 0);
+    let mut worker = Worker { model, width, queue, context, running, backlog };
     while let Some(jobs) = queue.take() {
         for job in jobs {
             jobs_started += 1;
-            let texts = job.texts.iter().enumerate();
-            pending.extend(texts.map(|(index, it)| Pending {
-                len: it.tokens.len(),
-                job: jobs_started,
-                index,
-            }));
-            let (values, texts_left) =
-                (vec![0.0; job.texts.len() * encoding.width], job.texts.len());
-            running.insert(jobs_started, Running { job, values, texts_left });
+            worker.backlog.add(jobs_started, job.texts.iter().map(|it| it.tokens.len()));
+            let (values, texts_left) = (vec![0.0; job.texts.len() * width], job.texts.len());
+            worker.running.insert(jobs_started, Running { job, values, texts_left });
         }
-        pending.sort_by_key(|it| Reverse(it.len));
-        // Requests take turns, so that a short one does not wait for a long one.
-        turn = running.range(turn + 1..).chain(&running).next().map_or(0, |it| *it.0);
-        let batch = batch_with(turn, &pending, most_tokens);
-        let texts = Vec::from_iter(
-            pending[batch.clone()].iter().map(|it| &running[&it.job].job.texts[it.index]),
-        );
-        let outcome = match context.compute(|| run(&mut model, &texts)) {
-            Ok(Err(error))
-                if texts.len() > 1 && matches!(error.kind(), ErrorKind::OutOfMemory { .. }) =>
-            {
-                most_tokens = texts.len() / 2 * texts[0].tokens.len();
-                continue;
-            }
-            Ok(Err(error)) => Err(context.setback(&error, &model, true)),
-            Ok(Ok(values)) if values.len() == texts.len() * encoding.width => Ok(values),
-            Ok(Ok(_)) => {
-                Err(ApiError::internal("the model's output does not fit its manifest").into())
-            }
-            Err(error) => Err(error.into()),
-        };
-        let mut failed = Vec::new();
-        for (row, Pending { len, job, index }) in pending.drain(batch).enumerate() {
-            match (&outcome, running.get_mut(&job)) {
-                (Ok(values), Some(own)) => {
-                    let width = encoding.width;
-                    own.values[index * width..][..width]
-                        .copy_from_slice(&values[row * width..][..width]);
-                    own.texts_left -= 1;
-                    context.assignment.metrics.count_prompt_tokens(len);
-                }
-                _ => failed.push(job),
-            }
-        }
-        let has_ended = |(id, it): &(&u64, &Running)| {
-            it.texts_left == 0 || it.job.is_abandoned() || failed.contains(id)
-        };
-        let ended = Vec::from_iter(running.iter().filter(has_ended).map(|it| *it.0));
-        pending.retain(|it| !ended.contains(&it.job));
-        if pending.is_empty() {
-            context.release_cores();
-        }
-        for (id, Running { job, values, .. }) in
-            ended.iter().filter_map(|id| running.remove_entry(id))
-        {
-            let setback = outcome.as_ref().err().filter(|_| failed.contains(&id));
-            context.count_request(&job.hold);
-            context.note_memory(&model);
-            queue.finish();
-            drop((job.hold, job.texts));
-            drop(job.reply.send(setback.cloned().map_or(Ok(values), Err)));
+        worker.step();
+        let ended =
+            worker.running.iter().filter(|(_, it)| it.texts_left == 0 || it.job.is_abandoned());
+        Vec::from_iter(ended.map(|it| *it.0)).into_iter().for_each(|id| worker.end(id, None));
+        if worker.running.is_empty() {
+            worker.context.release_cores();
         }
     }
 }
 
-/// Cuts the texts, which are longest first, into batches, and gives the first with a text of `job`.
-fn batch_with(job: u64, pending: &[Pending], most_tokens: usize) -> Range<usize> {
-    let (mut start, mut padding, mut has_job) = (0, 0, false);
-    for (at, text) in pending.iter().enumerate() {
-        padding += pending[start].len - text.len;
-        if at > start
-            && (padding > MOST_PADDING || (at + 1 - start) * pending[start].len > most_tokens)
-        {
-            if has_job {
-                return start..at;
+impl Worker<'_> {
+    fn step(&mut self) {
+        let (batch, model) = (self.backlog.take_batch(), &mut self.model);
+        let texts =
+            Vec::from_iter(batch.iter().map(|it| &self.running[&it.job].job.texts[it.index]));
+        let setback = match self.context.compute(|| run(model, &texts)) {
+            Ok(Ok(values)) if values.len() == batch.len() * self.width => {
+                return self.keep(&batch, &values);
             }
-            (start, padding) = (at, 0);
-        }
-        has_job |= text.job == job;
+            Ok(Ok(_)) => ApiError::internal("the model's output does not fit its manifest").into(),
+            Ok(Err(error))
+                if batch.len() > 1 && matches!(error.kind(), ErrorKind::OutOfMemory { .. }) =>
+            {
+                return self.backlog.put_back(batch);
+            }
+            Ok(Err(error)) => self.context.setback(&error, model, true),
+            Err(error) => error.into(),
+        };
+        batch.iter().for_each(|it| self.end(it.job, Some(setback.clone())));
     }
-    start..pending.len()
+
+    fn keep(&mut self, batch: &[Pending], values: &[f32]) {
+        for (&Pending { len, job, index }, row) in batch.iter().zip(values.chunks(self.width)) {
+            if let Some(own) = self.running.get_mut(&job) {
+                own.values[index * row.len()..][..row.len()].copy_from_slice(row);
+                own.texts_left -= 1;
+            }
+            self.context.assignment.metrics.count_prompt_tokens(len);
+        }
+    }
+
+    fn end(&mut self, id: u64, setback: Option<Setback>) {
+        let Some(Running { job, values, .. }) = self.running.remove(&id) else { return };
+        self.backlog.remove(id);
+        self.context.count_request(&job.hold);
+        self.context.note_memory(&self.model);
+        self.queue.finish();
+        drop((job.hold, job.texts));
+        drop(job.reply.send(setback.map_or(Ok(values), Err)));
+    }
 }
 
 fn run(model: &mut Model, texts: &[&Encoded]) -> Result<Vec<f32>, aotload::Error> {
@@ -156,11 +127,4 @@ fn run(model: &mut Model, texts: &[&Encoded]) -> Result<Vec<f32>, aotload::Error
         padded(&|it, at| it.types.get(at).copied())?,
     ];
     model.run(&inputs)?.first().map_or(Ok(Vec::new()), Tensor::to_f32_vec)
-}
-
-#[test]
-fn a_batch_has_a_text_of_the_job_and_little_padding() {
-    let texts = [(600, 1), (200, 1), (200, 2), (200, 1), (40, 1), (30, 3), (28, 1), (9, 4)];
-    let pending = texts.map(|(len, job)| Pending { len, job, index: 0 });
-    assert_eq!([1, 2, 3, 4].map(|job| batch_with(job, &pending, 512)), [0..1, 1..3, 4..7, 7..8]);
 }

@@ -27,7 +27,7 @@ pub struct ExportArguments {
     #[arg(long, value_name = "int8|int4", overrides_with = "quantize")]
     quantize: Option<String>,
 
-    /// The type of the weights and the KV cache [default: bf16]
+    /// The type of a language model's weights and KV cache [default: bf16]
     #[arg(long, value_name = "bf16|fp16|fp32", overrides_with = "dtype")]
     dtype: Option<String>,
 
