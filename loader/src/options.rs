@@ -44,6 +44,7 @@ pub struct LoadOptions {
     pub(crate) readers: usize,
     pub(crate) memory: Option<u64>,
     pub(crate) set_aside: u64,
+    pub(crate) code_bytes: u64,
     pub(crate) device_memory: Option<u64>,
     pub(crate) reserve: Option<u64>,
     pub(crate) offload: bool,
@@ -100,6 +101,7 @@ impl Default for LoadOptions {
             readers: 0,
             memory: None,
             set_aside: 0,
+            code_bytes: 12 << 20,
             device_memory: None,
             reserve: None,
             offload: false,
@@ -315,6 +317,15 @@ impl LoadOptions {
     #[must_use]
     pub fn set_aside(mut self, bytes: u64) -> Self {
         self.set_aside = self.set_aside.saturating_add(bytes);
+        self
+    }
+
+    /// For the command: what its code takes of the budget. The default is for the part of this
+    /// library that a model's calls use.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn code_bytes(mut self, bytes: u64) -> Self {
+        self.code_bytes = bytes;
         self
     }
 

@@ -121,12 +121,15 @@ proptest! {
 fn the_kernels_count_stays_within_the_budget_and_a_prompt_reads_each_expert_once() {
     let artifact = exports().join("experts.pt2");
     let flags = format!("{} --max-new-tokens 20 --seed 1", prompt_ids(&Vec::from_iter(0..200)));
-    let [whole, streamed] =
-        ["", "--memory 160MiB"].map(|it| json(&mut generate(&artifact, &format!("{flags} {it}"))));
-    assert_eq!(tokens(&streamed), tokens(&whole));
+    let least = least_budget(&artifact);
+    let budget = least + (100 << 20);
+    let [whole, streamed, smallest] = [1 << 30, budget, least]
+        .map(|it| json(&mut generate(&artifact, &format!("{flags} --memory {it}"))));
+    assert!(tokens(&streamed) == tokens(&whole) && tokens(&smallest) == tokens(&whole));
     let number = |report: &serde_json::Value, path| report.pointer(path).unwrap().as_f64().unwrap();
-    let peak = |report| number(report, "/run/peak_host_bytes") / f64::from(1 << 20);
-    assert!(peak(&streamed) <= 160.0 && peak(&whole) > 200.0, "{streamed}");
+    let peak = |report| number(report, "/run/peak_host_bytes") as u64;
+    assert!(peak(&streamed) <= budget && peak(&whole) > budget, "{streamed}");
+    assert!(peak(&smallest) <= least, "{smallest}");
     assert!(
         number(&streamed, "/run/prefill_storage/read_bytes")
             <= number(&streamed, "/load/paged_bytes")
@@ -140,10 +143,13 @@ fn a_model_that_fits_is_not_streamed() {
     assert_eq!((model.storage_reads(), model.report().paged_bytes), (None, 0));
 }
 
+fn least_budget(artifact: &Path) -> u64 {
+    json(&mut inspect(artifact, "--memory 1GiB"))["plan"]["least_budget_bytes"].as_u64().unwrap()
+}
+
 /// In KiB, with room for about half of the demo's weights.
 fn tight_budget() -> u64 {
-    let plan = &json(&mut inspect(&fixtures::path(DEMO), "--memory 1GiB"))["plan"];
-    plan["least_budget_bytes"].as_u64().unwrap() / 1024 + 600
+    least_budget(&fixtures::path(DEMO)) / 1024 + 600
 }
 
 #[test]

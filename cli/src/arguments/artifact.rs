@@ -11,6 +11,7 @@ use clap::Args;
 
 use super::loading::{Loading, Mode, size};
 use crate::export::model_cache::ExportArguments;
+use crate::process::budget::with_budget;
 use crate::process::crash::{self, Suspect};
 
 #[derive(Args, Clone)]
@@ -82,7 +83,7 @@ impl LoadArguments {
     }
 
     fn with_memory(&self, options: LoadOptions) -> LoadOptions {
-        self.memory.into_iter().fold(options, LoadOptions::memory)
+        self.memory.into_iter().fold(options, with_budget)
     }
 
     /// Loads the artifact with these arguments on top of `options`.

@@ -12,6 +12,7 @@ use clap::Args;
 
 use super::protocol::{Event, Figures, SampleJob, Workload};
 use crate::arguments::loading::mode_used;
+use crate::process::budget::with_budget;
 use crate::tensors::file::InputFile;
 use crate::tensors::peer::{PREFIX, Staged};
 use crate::terminal::logging::log;
@@ -31,7 +32,7 @@ pub fn run(Arguments { artifact, job }: &Arguments) -> Result<()> {
     }
     let options = job.loading.model.iter().fold(LoadOptions::new(), LoadOptions::model);
     let options = EngineOptions::new()
-        .load_options(job.memory.into_iter().fold(options, LoadOptions::memory))
+        .load_options(job.memory.into_iter().fold(options, with_budget))
         .tokenizer_need(TokenizerNeed::Unused)
         .parallel(job.sequences)
         .speculation(job.speculates);
@@ -75,7 +76,7 @@ pub fn run(Arguments { artifact, job }: &Arguments) -> Result<()> {
 
 /// After the first, at least five calls and a second of them. `torch_runner.py` does the same.
 fn time_calls(artifact: &Path, job: &SampleJob, file: &Path, folder: &Path) -> Result<()> {
-    let options = job.memory.into_iter().fold(job.checks.options(), LoadOptions::memory);
+    let options = job.memory.into_iter().fold(job.checks.options(), with_budget);
     let mut model = job.loading.load(artifact, job.mode, options)?;
     let (inputs, _) = InputFile::read(file)?.in_order_of(&model)?;
     let staged = Some(Staged::inputs(&model, &inputs, folder)?);

@@ -8,8 +8,8 @@ use crate::open::Artifact;
 use crate::ring::Ring;
 use crate::{Constant, Device, ErrorKind, LoadMode, LoadOptions, Manifest};
 
-/// Our own code and the system's libraries, as far as a run brings them into memory.
-const RUNTIME_BYTES: u64 = 24 << 20;
+/// The system's libraries, and our small allocations.
+const RUNTIME_BYTES: u64 = 12 << 20;
 /// A stack, and the kernels' scratch space.
 const THREAD_BYTES: u64 = 2 << 20;
 
@@ -62,7 +62,8 @@ impl Budget {
         Self {
             bytes: options.memory.unwrap_or_else(available),
             is_stated: options.memory.is_some(),
-            overhead: (RUNTIME_BYTES + own + unknown + slots).saturating_add(options.set_aside),
+            overhead: (RUNTIME_BYTES + options.code_bytes + own + unknown + slots)
+                .saturating_add(options.set_aside),
             reserve: options.reserve.filter(|_| !artifact.is_cuda()),
             runners: runners as u64,
             token_bytes: manifest.generation().map(|it| it.bytes_per_token),
