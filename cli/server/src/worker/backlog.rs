@@ -35,7 +35,7 @@ impl Backlog {
         self.put(lens.enumerate().map(|(index, len)| Pending { len, job, index }));
     }
 
-    /// For a batch that had too little memory. Later ones are half as large.
+    /// For a batch that had too little memory. Later ones are half as large, until no job is left.
     pub fn put_back(&mut self, batch: Vec<Pending>) {
         self.most_tokens = batch.iter().map(|it| it.len).sum::<usize>() / 2;
         self.put(batch);
@@ -50,6 +50,9 @@ impl Backlog {
     pub fn remove(&mut self, job: u64) {
         self.texts.retain(|it| it.job != job);
         self.turns.retain(|&it| it != job);
+        if self.turns.is_empty() {
+            self.most_tokens = MOST_TOKENS;
+        }
     }
 
     pub fn take_batch(&mut self) -> Vec<Pending> {
@@ -112,11 +115,14 @@ mod tests {
     }
 
     #[test]
-    fn a_batch_that_is_put_back_comes_again_in_halves() {
+    fn a_batch_that_is_put_back_comes_again_in_halves_until_no_job_is_left() {
         let mut backlog = Backlog::new();
         backlog.add(0, [50; 4].into_iter());
         let batch = backlog.take_batch();
         backlog.put_back(batch);
         assert_eq!([(); 2].map(|()| lens(&mut backlog)), [[50, 50]; 2]);
+        backlog.remove(0);
+        backlog.add(1, [50; 4].into_iter());
+        assert_eq!(lens(&mut backlog), [50; 4]);
     }
 }
