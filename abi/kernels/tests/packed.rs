@@ -82,9 +82,9 @@ fn bits(values: &[f32]) -> Vec<u32> {
 
 fn layers_match(isa: Isa) {
     let rng = &mut StdRng::seed_from_u64(17);
-    for case in 0..40 {
-        let packing = PACKINGS[case % 5];
-        let [count, outputs, inputs] = match case / 5 {
+    for case in 0..8 * PACKINGS.len() {
+        let packing = PACKINGS[case % PACKINGS.len()];
+        let [count, outputs, inputs] = match case / PACKINGS.len() {
             0 => [150, 20, 33],
             1 => [14, 70, 1500],
             // Enough rows to unpack the weights, and several chunks of those.
@@ -96,7 +96,7 @@ fn layers_match(isa: Isa) {
         let pitch = inputs + rng.random_range(0..3);
         let mut input = Vec::from_iter((0..count * pitch).map(|_| rng.random_range(-1.0..1.0)));
         // The largest sums of products, and a group with no scale.
-        input[..inputs].fill(if case % 2 == 0 { 1.0 } else { 0.0 });
+        input[..inputs].fill(if case / PACKINGS.len() % 2 == 0 { 1.0 } else { 0.0 });
         let bias = Vec::from_iter((0..outputs).map(|it| it as f32 / 99.0));
         let (mut together, mut alone) = (vec![f32::NAN; count * outputs], vec![f32::NAN; outputs]);
         let rows = Rows::new(&input, [count, inputs], pitch).unwrap();
@@ -107,6 +107,9 @@ fn layers_match(isa: Isa) {
             assert_eq!(bits(found), bits(&alone), "{packing:?} {count} {outputs} {inputs}");
             let row = match packing {
                 Packing::Int8 | Packing::Int4 | Packing::Fp4 => rounded(&row[..inputs]),
+                Packing::Bf16 if isa.has_bf16() => {
+                    row.iter().map(|&it| half::bf16::from_f32(it).into()).collect()
+                }
                 _ => row.iter().map(|&it| it.into()).collect(),
             };
             for ((&found, weights), &bias) in found.iter().zip(&weights).zip(&bias) {

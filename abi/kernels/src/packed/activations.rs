@@ -5,14 +5,16 @@ use bytemuck::{cast, cast_slice, cast_slice_mut};
 use super::{GROUP, Packing};
 use crate::pool::{for_each, sized_for};
 use crate::scratch::Scratch;
-use crate::simd::dispatch;
-use crate::{Cpu, Error, Rows};
+use crate::simd::{Simd, dispatch};
+use crate::{Cpu, Error, Float, Rows};
 
-/// How one group of a row is stored. A rounded group ends in its scale, and in the sum that makes
-/// up for weights that are read as unsigned.
+/// How one group of a row is stored. A group of integers ends in its scale, and in the sum that
+/// makes up for weights that are read as unsigned.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Form {
     Floats,
+    /// Rounded to bf16, two in a word.
+    Pairs,
     /// For weights that are read as this much more than their value.
     Bytes {
         weight_offset: i32,
@@ -26,12 +28,13 @@ pub(super) enum Form {
 
 impl Form {
     #[inline(always)]
-    pub fn of(packing: Packing, has_vnni: bool) -> Self {
+    pub fn of(packing: Packing, has_dot_product: bool) -> Self {
         match packing {
+            Packing::Bf16 if has_dot_product => Self::Pairs,
             Packing::F32 | Packing::F16 | Packing::Bf16 => Self::Floats,
             Packing::Int4 => Self::Bytes { weight_offset: 8 },
             Packing::Fp4 => Self::SplitBytes,
-            Packing::Int8 if has_vnni => Self::Bytes { weight_offset: 128 },
+            Packing::Int8 if has_dot_product => Self::Bytes { weight_offset: 128 },
             // Without VNNI, the sum of two products of bytes could overflow.
             Packing::Int8 => Self::Halves,
         }
@@ -42,6 +45,7 @@ impl Form {
     pub fn words(self) -> usize {
         match self {
             Self::Floats => GROUP,
+            Self::Pairs => GROUP / 2,
             Self::Bytes { .. } => GROUP / 4 + 2,
             Self::SplitBytes => GROUP / 4 + 3,
             Self::Halves => GROUP / 2 + 2,
@@ -84,7 +88,7 @@ pub(super) fn prepare<'a>(
 
 dispatch! {
     /// The loops are plain and short, so that they are vectorized and overlap.
-    fn convert<S>(_simd, row: &[f32], form: Form, target: &mut [f32]) {
+    fn convert<S>(simd, row: &[f32], form: Form, target: &mut [f32]) {
         /// The groups whose scales are found together.
         const RUN: usize = 16;
         if form == Form::Floats {
@@ -96,6 +100,12 @@ dispatch! {
         let mut last = [[0.0; GROUP]];
         last[0][..rest.len()].copy_from_slice(rest);
         let mut targets = target.chunks_exact_mut(form.words());
+        if form == Form::Pairs {
+            for (values, words) in whole.iter().chain(&last).zip(targets) {
+                store_pairs(simd, values, cast_slice_mut(words));
+            }
+            return;
+        }
         for run in whole.chunks(RUN).chain([&last[..usize::from(!rest.is_empty())]]) {
             let (mut scales, mut factors) = ([0.0; RUN], [0.0; RUN]);
             for (scale, values) in scales.iter_mut().zip(run) {
@@ -108,6 +118,13 @@ dispatch! {
                 store_group(&rounded(values, factors[at]), scales[at], form, words);
             }
         }
+    }
+}
+
+#[inline(always)]
+fn store_pairs<S: Simd>(simd: S, values: &[f32; GROUP], bytes: &mut [u8]) {
+    for at in (0..GROUP).step_by(S::LANES) {
+        simd.narrow(Float::Bf16, simd.load(&values[at..]), &mut bytes[2 * at..]);
     }
 }
 

@@ -12,12 +12,12 @@ use super::{FP4_LEVELS, GROUP, LATER_SCALES, PANEL, SCALE_BYTES};
 use crate::Float;
 use crate::simd::{CACHE_LINE, Integers, MAX_LANES, Simd, prefetch};
 
-/// `vpdpbusd`, of a sum, unsigned bytes and signed bytes.
-pub(super) trait Vnni<S: Simd>:
+/// Of a sum, weights and inputs: `vdpbf16ps`, or `vpdpbusd`, whose weights are unsigned.
+pub(super) trait DotProduct<S: Simd>:
     Fn(S::Vector, S::Vector, S::Vector) -> S::Vector + Copy
 {
 }
-impl<S: Simd, F: Fn(S::Vector, S::Vector, S::Vector) -> S::Vector + Copy> Vnni<S> for F {}
+impl<S: Simd, F: Fn(S::Vector, S::Vector, S::Vector) -> S::Vector + Copy> DotProduct<S> for F {}
 
 /// For each 16 bytes of the widest vector.
 const UNSIGNED_FP4: [u8; 64] = {
@@ -109,7 +109,7 @@ impl<S: Integers, const R: usize, const V: usize> Group<S, R, V> {
         word: usize,
         weights: [S::Vector; V],
         sums: &mut Sums<S, R, V>,
-        combine: impl Vnni<S>,
+        combine: impl DotProduct<S>,
     ) {
         for row in 0..R {
             // SAFETY: the caller keeps within the group.
@@ -150,13 +150,28 @@ impl<S: Integers, const R: usize, const V: usize> Group<S, R, V> {
     }
 
     #[inline(always)]
-    pub unsafe fn add_pairs(&self, ahead: &mut Ahead, sums: &mut Sums<S, R, V>) {
+    pub unsafe fn add_pairs(
+        &self,
+        dot: Option<impl DotProduct<S>>,
+        ahead: &mut Ahead,
+        sums: &mut Sums<S, R, V>,
+    ) {
         let simd = self.simd;
         let mut weights = [simd.splat(0.0); V];
         for first in (0..GROUP).step_by(FLOATS_PER_FETCH) {
             self.fetch(ahead, 2 * PANEL * first, 2 * PANEL * FLOATS_PER_FETCH);
             for step in 0..FLOATS_PER_FETCH / 2 {
                 let pair = first / 2 + step;
+                if let Some(dot) = dot {
+                    // SAFETY: see the type.
+                    unsafe {
+                        for vector in 0..V {
+                            weights[vector] = self.weights(vector, Float::F32, 4 * PANEL * pair);
+                        }
+                        self.outer(pair, weights, sums, dot);
+                    }
+                    continue;
+                }
                 for half in 0..2 {
                     // SAFETY: see the type.
                     unsafe {
@@ -193,12 +208,16 @@ impl<S: Integers, const R: usize, const V: usize> Group<S, R, V> {
     }
 
     #[inline(always)]
-    pub unsafe fn int8_dots(&self, vnni: Option<impl Vnni<S>>, is_unsigned: bool) -> Sums<S, R, V> {
+    pub unsafe fn int8_dots(
+        &self,
+        dot: Option<impl DotProduct<S>>,
+        is_unsigned: bool,
+    ) -> Sums<S, R, V> {
         let simd = self.simd;
         let mut weights = [simd.splat(0.0); V];
         // SAFETY: see the type.
         unsafe {
-            if let Some(vnni) = vnni {
+            if let Some(dot) = dot {
                 let mut dots = self.corrections(CORRECTION);
                 for step in 0..GROUP / 4 {
                     for vector in 0..V {
@@ -208,7 +227,7 @@ impl<S: Integers, const R: usize, const V: usize> Group<S, R, V> {
                                 simd.xor(weights[vector], simd.splat_word(0x8080_8080));
                         }
                     }
-                    self.outer(step, weights, &mut dots, vnni);
+                    self.outer(step, weights, &mut dots, dot);
                 }
                 return dots;
             }
@@ -236,25 +255,25 @@ impl<S: Integers, const R: usize, const V: usize> Group<S, R, V> {
     }
 
     #[inline(always)]
-    pub unsafe fn int4_dots(&self, vnni: Option<impl Vnni<S>>) -> Sums<S, R, V> {
+    pub unsafe fn int4_dots(&self, dot: Option<impl DotProduct<S>>) -> Sums<S, R, V> {
         // SAFETY: see the type.
-        unsafe { self.nibble_dots(vnni, 0..GROUP / 8, CORRECTION, None) }
+        unsafe { self.nibble_dots(dot, 0..GROUP / 8, CORRECTION, None) }
     }
 
     /// Each half of the group has scales of its own.
     #[inline(always)]
     pub unsafe fn add_fp4(
         &self,
-        vnni: Option<impl Vnni<S>>,
+        dot: Option<impl DotProduct<S>>,
         words: usize,
         sums: &mut Sums<S, R, V>,
     ) {
         // SAFETY: see the type, and the table is as long as any vector.
         unsafe {
             let table = Some(self.simd.load_unchecked(Float::F32, UNSIGNED_FP4.as_ptr()));
-            self.add_scaled(self.nibble_dots(vnni, 0..2, words - 3, table), 0, words, sums);
+            self.add_scaled(self.nibble_dots(dot, 0..2, words - 3, table), 0, words, sums);
             self.add_scaled(
-                self.nibble_dots(vnni, 2..4, words - 1, table),
+                self.nibble_dots(dot, 2..4, words - 1, table),
                 LATER_SCALES,
                 words,
                 sums,
@@ -266,7 +285,7 @@ impl<S: Integers, const R: usize, const V: usize> Group<S, R, V> {
     #[inline(always)]
     unsafe fn nibble_dots(
         &self,
-        vnni: Option<impl Vnni<S>>,
+        dot: Option<impl DotProduct<S>>,
         steps: Range<usize>,
         correction: usize,
         table: Option<S::Vector>,
@@ -275,7 +294,7 @@ impl<S: Integers, const R: usize, const V: usize> Group<S, R, V> {
         let mut weights = [simd.splat(0.0); V];
         // SAFETY: see the type.
         unsafe {
-            let mut dots = if vnni.is_some() { self.corrections(correction) } else { [weights; R] };
+            let mut dots = if dot.is_some() { self.corrections(correction) } else { [weights; R] };
             for step in steps {
                 for nibble in 0..2 {
                     for vector in 0..V {
@@ -287,8 +306,8 @@ impl<S: Integers, const R: usize, const V: usize> Group<S, R, V> {
                         }
                     }
                     let word = 2 * step + nibble;
-                    match vnni {
-                        Some(vnni) => self.outer(word, weights, &mut dots, vnni),
+                    match dot {
+                        Some(dot) => self.outer(word, weights, &mut dots, dot),
                         // A half holds the 16 products of its part of a group.
                         None => self.outer(
                             word,
@@ -300,7 +319,7 @@ impl<S: Integers, const R: usize, const V: usize> Group<S, R, V> {
                     }
                 }
             }
-            if vnni.is_none() {
+            if dot.is_none() {
                 let ones = [simd.splat_word(0x0001_0001); V];
                 self.outer(
                     correction,

@@ -10,7 +10,7 @@ use super::{GROUP, PANEL, PackedMatrix, unpack};
 use crate::pool::{for_each, sized_for};
 use crate::rows::SharedOutput;
 use crate::scratch::Scratch;
-use crate::simd::{CACHE_LINE, MAX_LANES};
+use crate::simd::{CACHE_LINE, MAX_LANES, Support};
 use crate::{Cpu, Error, Isa, Rows};
 
 /// Of one task, so that their inputs stay in the second-level cache.
@@ -120,7 +120,7 @@ fn checked<'a>(
     {
         return Err(Error::Shapes(vec![[input.count, input.width, outputs, inputs]]));
     }
-    prepare(cpu, input, Form::of(packing, cpu.isa.has_vnni()), scratch)
+    prepare(cpu, input, Form::of(packing, packing.dot_product(cpu.isa) != Support::Absent), scratch)
 }
 
 /// `input` has been [`checked`] for these matrices.

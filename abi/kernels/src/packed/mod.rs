@@ -12,7 +12,8 @@ mod unpack;
 
 pub use linear::{Arrived, expert_linear, expert_linear_as_read, linear};
 
-use crate::{Error, Float};
+use crate::simd::Support;
+use crate::{Error, Float, Isa};
 
 /// The outputs in a panel.
 const PANEL: usize = 16;
@@ -62,6 +63,15 @@ impl Packing {
     #[inline(always)]
     fn is_quantized(self) -> bool {
         matches!(self, Self::Int8 | Self::Int4 | Self::Fp4)
+    }
+
+    /// Of the instruction that multiplies and adds all the weights in a word at once.
+    fn dot_product(self, isa: Isa) -> Support {
+        match self {
+            Self::F32 | Self::F16 => Support::Absent,
+            Self::Bf16 => isa.bf16,
+            Self::Int8 | Self::Int4 | Self::Fp4 => isa.vnni,
+        }
     }
 
     /// One weight of a block.

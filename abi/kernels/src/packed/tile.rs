@@ -1,12 +1,13 @@
 //! A few rows times a few vectors of outputs, with the sums in registers.
 
 use std::arch::x86_64::*;
+use std::mem::transmute;
 use std::ops::Range;
 use std::{array, ptr, slice};
 
 use super::activations::Form;
 use super::ahead::Ahead;
-use super::group::{Group, Vnni};
+use super::group::{DotProduct, Group};
 use super::unpack::UNSIGNED_BLOCK_BYTES;
 use super::{PANEL, PackedMatrix, Packing};
 use crate::matmul::Word;
@@ -78,11 +79,11 @@ macro_rules! for_shape {
 /// # Safety
 /// No other thread may use the strip's part of the output.
 pub(super) unsafe fn multiply(isa: Isa, strip: Strip) {
-    let vnni = if strip.matrix.packing.is_quantized() { isa.vnni } else { Support::Absent };
+    let packing = strip.matrix.packing;
     // SAFETY: a token exists only if the CPU has its features, and so does `Support::Present`.
     // The caller vouches for the output.
     unsafe {
-        match (isa.level, vnni) {
+        match (isa.level, packing.dot_product(isa)) {
             _ if isa.vnni == Support::Modelled => for_shape!(portable(true, strip), 4: 1 4, 2 4),
             (Level::Portable, _) => for_shape!(portable(false, strip), 4: 1 4, 2 4),
             (Level::Avx2(simd), Support::Present) => {
@@ -90,6 +91,9 @@ pub(super) unsafe fn multiply(isa: Isa, strip: Strip) {
             }
             (Level::Avx2(simd), _) => {
                 for_shape!(avx2(simd, strip), 8: 1 2, 2 2, 3 2, 4 2, 5 2, 6 2, 1 8, 2 4)
+            }
+            (Level::Avx512(simd), Support::Present) if packing == Packing::Bf16 => {
+                for_shape!(avx512_bf16(simd, strip), 16: 1 8, 1 4, 2 4, 3 4, 4 4, 5 4, 6 4)
             }
             (Level::Avx512(simd), Support::Present) => {
                 for_shape!(avx512_vnni(simd, strip), 16: 1 8, 1 4, 2 4, 3 4, 4 4)
@@ -101,64 +105,77 @@ pub(super) unsafe fn multiply(isa: Isa, strip: Strip) {
     }
 }
 
-/// For tests, plain Rust can stand in for VNNI.
-unsafe fn portable<const R: usize, const V: usize>(models_vnni: bool, strip: Strip) {
-    let vnni = |sums: [f32; 4], unsigned: [f32; 4], signed: [f32; 4]| {
-        array::from_fn(|lane| Word::I8Quad.model(signed[lane], unsigned[lane], sums[lane]))
+/// For tests, plain Rust can stand in for the dot-product instructions.
+unsafe fn portable<const R: usize, const V: usize>(is_modelled: bool, strip: Strip) {
+    let word = if strip.matrix.packing == Packing::Bf16 { Word::Bf16Pair } else { Word::I8Quad };
+    let dot = |sums: [f32; 4], weights: [f32; 4], inputs: [f32; 4]| {
+        array::from_fn(|lane| word.model(inputs[lane], weights[lane], sums[lane]))
     };
     // SAFETY: as for `multiply`.
-    unsafe { any_packing::<_, R, V>(Portable, strip, models_vnni.then_some(vnni)) }
+    unsafe { any_packing::<_, R, V>(Portable, strip, is_modelled.then_some(dot)) }
 }
 
-type NoVnni<Vector> = fn(Vector, Vector, Vector) -> Vector;
+type NoDotProduct<Vector> = fn(Vector, Vector, Vector) -> Vector;
 
 #[target_feature(enable = "avx2,fma,f16c")]
 unsafe fn avx2<const R: usize, const V: usize>(simd: Avx2, strip: Strip) {
     // SAFETY: as for `multiply`.
-    unsafe { any_packing::<_, R, V>(simd, strip, None::<NoVnni<__m256>>) }
+    unsafe { any_packing::<_, R, V>(simd, strip, None::<NoDotProduct<__m256>>) }
 }
 
 #[target_feature(enable = "avx512f,avx512bw")]
 unsafe fn avx512<const R: usize, const V: usize>(simd: Avx512, strip: Strip) {
     // SAFETY: as for `multiply`.
-    unsafe { any_packing::<_, R, V>(simd, strip, None::<NoVnni<__m512>>) }
+    unsafe { any_packing::<_, R, V>(simd, strip, None::<NoDotProduct<__m512>>) }
 }
 
 #[target_feature(enable = "avx2,fma,f16c,avxvnni")]
 unsafe fn avx2_vnni<const R: usize, const V: usize>(simd: Avx2, strip: Strip) {
-    let vnni = |sum, unsigned, signed| {
+    let dot = |sum, unsigned, signed| {
         let (unsigned, signed) = (_mm256_castps_si256(unsigned), _mm256_castps_si256(signed));
         _mm256_castsi256_ps(_mm256_dpbusd_avx_epi32(_mm256_castps_si256(sum), unsigned, signed))
     };
     // SAFETY: as for `multiply`.
-    unsafe { quantized::<_, R, V>(simd, strip, Some(vnni)) }
+    unsafe { quantized::<_, R, V>(simd, strip, Some(dot)) }
 }
 
 #[target_feature(enable = "avx512f,avx512bw,avx512vnni")]
 unsafe fn avx512_vnni<const R: usize, const V: usize>(simd: Avx512, strip: Strip) {
-    let vnni = |sum, unsigned, signed| {
+    let dot = |sum, unsigned, signed| {
         let (unsigned, signed) = (_mm512_castps_si512(unsigned), _mm512_castps_si512(signed));
         _mm512_castsi512_ps(_mm512_dpbusd_epi32(_mm512_castps_si512(sum), unsigned, signed))
     };
     // SAFETY: as for `multiply`.
-    unsafe { quantized::<_, R, V>(simd, strip, Some(vnni)) }
+    unsafe { quantized::<_, R, V>(simd, strip, Some(dot)) }
+}
+
+#[target_feature(enable = "avx512f,avx512bw,avx512bf16")]
+unsafe fn avx512_bf16<const R: usize, const V: usize>(simd: Avx512, strip: Strip) {
+    let dot = |sum, weights, inputs| {
+        // SAFETY: any bits are valid as either type.
+        let [weights, inputs] =
+            unsafe { transmute::<[__m512; 2], [__m512bh; 2]>([weights, inputs]) };
+        _mm512_dpbf16_ps(sum, weights, inputs)
+    };
+    // SAFETY: as for `multiply`.
+    unsafe { run::<_, R, V>(simd, Packing::Bf16, false, strip, Some(dot)) }
 }
 
 #[inline(always)]
 unsafe fn any_packing<S: Integers, const R: usize, const V: usize>(
     simd: S,
     strip: Strip,
-    vnni: Option<impl Vnni<S>>,
+    dot: Option<impl DotProduct<S>>,
 ) {
     // SAFETY: as for `multiply`.
     unsafe {
         match strip.matrix.packing {
-            Packing::F16 => run::<S, R, V>(simd, Packing::F16, false, strip, vnni),
+            Packing::F16 => run::<S, R, V>(simd, Packing::F16, false, strip, dot),
             Packing::Bf16 if strip.unpacked.is_none() => {
-                run::<S, R, V>(simd, Packing::Bf16, false, strip, vnni)
+                run::<S, R, V>(simd, Packing::Bf16, false, strip, dot)
             }
-            Packing::F32 | Packing::Bf16 => run::<S, R, V>(simd, Packing::F32, false, strip, vnni),
-            _ if const { R <= 4 } => quantized::<S, R, V>(simd, strip, vnni),
+            Packing::F32 | Packing::Bf16 => run::<S, R, V>(simd, Packing::F32, false, strip, dot),
+            _ if const { R <= 4 } => quantized::<S, R, V>(simd, strip, dot),
             _ => unreachable!("`Shape` has no other"),
         }
     }
@@ -168,15 +185,15 @@ unsafe fn any_packing<S: Integers, const R: usize, const V: usize>(
 unsafe fn quantized<S: Integers, const R: usize, const V: usize>(
     simd: S,
     strip: Strip,
-    vnni: Option<impl Vnni<S>>,
+    dot: Option<impl DotProduct<S>>,
 ) {
     // SAFETY: as for `multiply`.
     unsafe {
         match strip.matrix.packing {
-            _ if strip.unpacked.is_some() => run::<S, R, V>(simd, Packing::Int8, true, strip, vnni),
-            Packing::Int8 => run::<S, R, V>(simd, Packing::Int8, false, strip, vnni),
-            Packing::Int4 => run::<S, R, V>(simd, Packing::Int4, false, strip, vnni),
-            Packing::Fp4 => run::<S, R, V>(simd, Packing::Fp4, false, strip, vnni),
+            _ if strip.unpacked.is_some() => run::<S, R, V>(simd, Packing::Int8, true, strip, dot),
+            Packing::Int8 => run::<S, R, V>(simd, Packing::Int8, false, strip, dot),
+            Packing::Int4 => run::<S, R, V>(simd, Packing::Int4, false, strip, dot),
+            Packing::Fp4 => run::<S, R, V>(simd, Packing::Fp4, false, strip, dot),
             _ => unreachable!("floats take another kernel"),
         }
     }
@@ -188,9 +205,9 @@ unsafe fn run<S: Integers, const R: usize, const V: usize>(
     packing: Packing,
     is_unsigned: bool,
     Strip { matrix, unpacked, inputs, rows, columns, panel_step, groups, output, ahead, .. }: Strip,
-    vnni: Option<impl Vnni<S>>,
+    dot: Option<impl DotProduct<S>>,
 ) {
-    let words = Form::of(packing, vnni.is_some()).words();
+    let words = Form::of(packing, dot.is_some()).words();
     let block_bytes = if is_unsigned { UNSIGNED_BLOCK_BYTES } else { packing.block_bytes() };
     assert!(
         groups.end <= matrix.groups()
@@ -257,12 +274,12 @@ unsafe fn run<S: Integers, const R: usize, const V: usize>(
                 match packing {
                     Packing::F32 => group.add_floats(Float::F32, ahead, &mut sums),
                     Packing::F16 => group.add_floats(Float::F16, ahead, &mut sums),
-                    Packing::Bf16 => group.add_pairs(ahead, &mut sums),
+                    Packing::Bf16 => group.add_pairs(dot, ahead, &mut sums),
                     Packing::Int8 => {
-                        group.add_scaled(group.int8_dots(vnni, is_unsigned), 0, words, &mut sums)
+                        group.add_scaled(group.int8_dots(dot, is_unsigned), 0, words, &mut sums)
                     }
-                    Packing::Int4 => group.add_scaled(group.int4_dots(vnni), 0, words, &mut sums),
-                    Packing::Fp4 => group.add_fp4(vnni, words, &mut sums),
+                    Packing::Int4 => group.add_scaled(group.int4_dots(dot), 0, words, &mut sums),
+                    Packing::Fp4 => group.add_fp4(dot, words, &mut sums),
                 }
             }
             group.advance(words, block_bytes);

@@ -21,7 +21,7 @@ const LEAST_TILES: usize = 12;
 pub(super) fn block_bytes(isa: Isa, packing: Packing, tiles: usize) -> Option<usize> {
     match packing {
         _ if tiles < LEAST_TILES || !isa.has_two_vector_ports => None,
-        Packing::Bf16 => Some(Packing::F32.block_bytes()),
+        Packing::Bf16 if !isa.has_bf16() => Some(Packing::F32.block_bytes()),
         Packing::Int8 | Packing::Int4 if isa.has_vnni() => Some(UNSIGNED_BLOCK_BYTES),
         _ => None,
     }

@@ -69,7 +69,12 @@ impl Isa {
     }
 
     fn of(level: Level) -> Self {
-        let has_two_vector_ports = matches!(level, Level::Avx512(_)) && !is_amd();
+        let has_two_vector_ports = match level {
+            // So that any CPU can test what follows from it.
+            Level::Portable => true,
+            Level::Avx2(_) => false,
+            Level::Avx512(_) => !is_amd(),
+        };
         Self { level, bf16: Support::Absent, vnni: Support::Absent, has_two_vector_ports }
     }
 
