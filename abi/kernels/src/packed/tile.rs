@@ -1,7 +1,6 @@
 //! A few rows times a few vectors of outputs, with the sums in registers.
 
-use std::arch::x86_64::*;
-use std::mem::transmute;
+use std::arch::{asm, x86_64::*};
 use std::ops::Range;
 use std::{array, ptr, slice};
 
@@ -12,7 +11,7 @@ use super::unpack::UNSIGNED_BLOCK_BYTES;
 use super::{PANEL, PackedMatrix, Packing};
 use crate::matmul::Word;
 use crate::rows::SharedOutput;
-use crate::simd::{Avx2, Avx512, Integers, Level, Portable, Simd, Support};
+use crate::simd::{Avx2, Avx512, Integers, Level, Portable, Simd, Support, is_amd};
 use crate::{Float, Isa, Rows};
 
 /// As many sums as the registers hold.
@@ -29,9 +28,9 @@ impl Shape {
         let (rows, columns) = match isa.level {
             _ if isa.vnni == Support::Modelled => (2, 16),
             Level::Portable => (2, 16),
-            // Memory is fastest when several panels are read at once.
+            // Memory is fastest when several panels are read at once: four on AMD, eight on Intel.
             Level::Avx2(_) if count <= 2 => (2, 64 / count),
-            Level::Avx512(_) if count == 1 => (1, 128),
+            Level::Avx512(_) if count == 1 && !is_amd() => (1, 128),
             Level::Avx2(_) => (most, 16),
             Level::Avx512(_) => (most, 64),
         };
@@ -151,11 +150,16 @@ unsafe fn avx512_vnni<const R: usize, const V: usize>(simd: Avx512, strip: Strip
 
 #[target_feature(enable = "avx512f,avx512bw,avx512bf16")]
 unsafe fn avx512_bf16<const R: usize, const V: usize>(simd: Avx512, strip: Strip) {
-    let dot = |sum, weights, inputs| {
-        // SAFETY: any bits are valid as either type.
-        let [weights, inputs] =
-            unsafe { transmute::<[__m512; 2], [__m512bh; 2]>([weights, inputs]) };
-        _mm512_dpbf16_ps(sum, weights, inputs)
+    let dot = |mut sum: __m512, weights: __m512, inputs: __m512| {
+        // The intrinsic is moved behind all of a group's loads, for which the registers are too few.
+        // SAFETY: it has the function's features, and changes only `sum`.
+        unsafe {
+            asm!(
+                "vdpbf16ps {}, {}, {}", inout(zmm_reg) sum, in(zmm_reg) weights, in(zmm_reg) inputs,
+                options(nomem, nostack, preserves_flags),
+            );
+        }
+        sum
     };
     // SAFETY: as for `multiply`.
     unsafe { run::<_, R, V>(simd, Packing::Bf16, false, strip, Some(dot)) }

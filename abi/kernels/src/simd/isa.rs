@@ -45,7 +45,7 @@ impl Support {
 }
 
 /// Only AMD has SSE4a.
-fn is_amd() -> bool {
+pub(crate) fn is_amd() -> bool {
     is_x86_feature_detected!("sse4a")
 }
 

@@ -11,7 +11,7 @@ mod x86;
 
 pub(crate) use integer::Integers;
 pub use isa::Isa;
-pub(crate) use isa::{Level, Support};
+pub(crate) use isa::{Level, Support, is_amd};
 pub(crate) use portable::Portable;
 pub(crate) use x86::{Avx2, Avx512, prefetch, prefetch_far};
 
