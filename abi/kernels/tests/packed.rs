@@ -96,7 +96,7 @@ fn layers_match(isa: Isa) {
         let pitch = inputs + rng.random_range(0..3);
         let mut input = Vec::from_iter((0..count * pitch).map(|_| rng.random_range(-1.0..1.0)));
         // The largest sums of products, and a group with no scale.
-        input[..inputs].fill(if case / PACKINGS.len() % 2 == 0 { 1.0 } else { 0.0 });
+        input[..inputs].fill(if (case / PACKINGS.len()).is_multiple_of(2) { 1.0 } else { 0.0 });
         let bias = Vec::from_iter((0..outputs).map(|it| it as f32 / 99.0));
         let (mut together, mut alone) = (vec![f32::NAN; count * outputs], vec![f32::NAN; outputs]);
         let rows = Rows::new(&input, [count, inputs], pitch).unwrap();
