@@ -12,11 +12,15 @@ use tempfile::TempDir;
 use super::harness::*;
 use super::many_models::alone;
 use super::tensors::*;
+use crate::command::aotload;
 use crate::fixtures::*;
 
 const CLIENTS: usize = 5;
 const ROUNDS: usize = 8;
 const REQUESTS_A_ROUND: usize = 250;
+/// glibc's arenas and thread caches go on filling for thousands of loads, which looks like a leak.
+const NO_CACHES: [(&str, &str); 1] =
+    [("GLIBC_TUNABLES", "glibc.malloc.arena_max=1:glibc.malloc.tcache_count=0")];
 
 /// A name whose file is each of two fixtures in turn.
 struct Slot {
@@ -99,8 +103,8 @@ fn ten_slots(pairs: &[[&'static str; 2]]) -> (TempDir, [Slot; 10]) {
     (folder, slots)
 }
 
-/// The server's private memory must stay flat, as it is between rounds with nothing loaded.
-fn soak(server: &Server, slots: &[Slot; 10]) {
+/// Gives the server's private memory in KiB after each round, with nothing loaded.
+fn soak(server: &Server, slots: &[Slot; 10]) -> Vec<u64> {
     let (sent, most_loaded) = (AtomicUsize::new(0), AtomicUsize::new(0));
     let request = || {
         let number = sent.fetch_add(1, SeqCst) as u64;
@@ -139,14 +143,17 @@ fn soak(server: &Server, slots: &[Slot; 10]) {
         slots.iter().map(loads).sum::<f64>()
     );
     assert_eq!(most_loaded.into_inner(), 3);
-    // A leak shows in every round. One more arena or cached stack is a single step.
-    let mut growth = Vec::from_iter(private.windows(2).map(|it| it[1].saturating_sub(it[0])));
-    growth.sort_unstable();
-    assert!(growth[growth.len() / 2] < 400 && private[ROUNDS - 1] < private[2] + 4096);
+    private
 }
 
-#[test]
-fn on_the_cpu() {
+fn assert_no_leak(private: &[u64]) {
+    // A leak shows in every round. One more cached stack is a single step.
+    let mut growth = Vec::from_iter(private.windows(2).map(|it| it[1].saturating_sub(it[0])));
+    growth.sort_unstable();
+    assert!(growth[growth.len() / 2] < 100 && private[ROUNDS - 1] < private[2] + 1024);
+}
+
+fn soak_on_the_cpu(variables: &[(&str, &str)]) -> Vec<u64> {
     let (folder, slots) = ten_slots(&[
         [PAGED, BIASED],
         [QUANTIZED, CONVOLUTIONS],
@@ -155,21 +162,35 @@ fn on_the_cpu() {
         [DYNAMIC, MISALIGNED],
     ]);
     let memory = memory_for(72 << 20, folder.path(), SMALL);
-    let server = Server::of(folder.path(), &format!("{SMALL} --memory {memory}"));
-    soak(&server, &slots);
+    let mut command = aotload("serve", folder.path(), &format!("{SMALL} --memory {memory}"));
+    let server = Server::start(command.envs(variables.iter().copied()));
+    let private = soak(&server, &slots);
     let peak = server.kernel_count("VmHWM");
     eprintln!("resident peak: {peak} of {memory} bytes");
     assert!(peak <= memory);
     server.stop();
+    private
+}
+
+#[test]
+fn the_cpu_keeps_its_budget_with_the_default_allocator() {
+    soak_on_the_cpu(&[]);
+}
+
+#[test]
+fn nothing_leaks_on_the_cpu() {
+    assert_no_leak(&soak_on_the_cpu(&NO_CACHES));
 }
 
 #[test]
 fn on_the_simulated_gpu() {
     let (folder, slots) = ten_slots(&[[ONLY_CUBLAS, VIEW], [VIEW, ONLY_CUBLAS]]);
     let (simulator, budget) = (Simulator::new(""), 4000 << 10);
+    let mut command = simulator.command(env!("CARGO_BIN_EXE_aotload"));
+    command.arg("serve").arg(folder.path()).envs(NO_CACHES);
     let server =
-        Server::on(&simulator, folder.path(), &format!("--reserve 1MiB --device-memory {budget}"));
-    soak(&server, &slots);
+        Server::start(command.args(["--reserve=1MiB", &format!("--device-memory={budget}")]));
+    assert_no_leak(&soak(&server, &slots));
     server.stop();
     let report = simulator.report();
     eprintln!("allocated at most: {} of {budget} bytes", report.peak_allocated_bytes);
